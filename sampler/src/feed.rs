@@ -1,0 +1,74 @@
+//! The rings between one GPU's thread and whoever drains them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use crossbeam_queue::ArrayQueue;
+
+use crate::{ProcessList, Sample};
+
+/// How long the reader may stay away before samples are dropped.
+const BACKLOG: Duration = Duration::from_secs(5);
+
+/// One GPU's samples, oldest first. A full ring drops its oldest sample and counts it.
+#[derive(Clone, Debug)]
+pub struct Feed(Arc<Rings>);
+
+#[derive(Debug)]
+struct Rings {
+    samples: ArrayQueue<Sample>,
+    processes: ArrayQueue<ProcessList>,
+    dropped: AtomicU64,
+}
+
+impl Feed {
+    pub(crate) fn new(interval: Duration) -> Self {
+        let capacity = (BACKLOG.div_duration_f64(interval) as usize).clamp(32, 1024);
+        Self(Arc::new(Rings {
+            samples: ArrayQueue::new(capacity),
+            processes: ArrayQueue::new(1),
+            dropped: AtomicU64::new(0),
+        }))
+    }
+
+    pub(crate) fn push(&self, sample: Sample) {
+        if self.0.samples.force_push(sample).is_some() {
+            self.0.dropped.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub(crate) fn replace_processes(&self, list: ProcessList) {
+        self.0.processes.force_push(list);
+    }
+
+    /// The oldest sample not yet taken.
+    pub fn take_sample(&self) -> Option<Sample> {
+        self.0.samples.pop()
+    }
+
+    /// The newest list of processes, if it has not been taken yet.
+    pub fn take_processes(&self) -> Option<ProcessList> {
+        self.0.processes.pop()
+    }
+
+    /// The number of samples dropped since this was last called.
+    pub fn take_dropped(&self) -> u64 {
+        self.0.dropped.swap(0, Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_ring_drops_its_oldest_and_counts_them() {
+        let feed = Feed::new(Duration::from_millis(100));
+        for second in 0..53 {
+            feed.push(Sample { at: Duration::from_secs(second), ..Sample::default() });
+        }
+        assert_eq!((feed.take_dropped(), feed.take_dropped()), (3, 0));
+        assert_eq!(feed.take_sample().unwrap().at, Duration::from_secs(3));
+    }
+}

@@ -1,0 +1,169 @@
+//! The fixed-size values that travel from a GPU's thread to the engine.
+
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+
+use crate::signal::{Signal, SignalSet};
+
+/// Why a reading has no value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+#[non_exhaustive]
+pub enum Unknown {
+    /// This GPU or driver does not have the signal, or not in its present mode.
+    #[error("unsupported")]
+    Unsupported,
+    /// The driver wants more privilege.
+    #[error("denied")]
+    Denied,
+    /// The value cannot be true, and was discarded.
+    #[error("out of range")]
+    OutOfRange,
+    /// The GPU has fallen off the bus or is otherwise out of reach.
+    #[error("GPU lost")]
+    Lost,
+    /// The driver has been unloaded or replaced.
+    #[error("driver not loaded")]
+    DriverGone,
+    /// Any other failure, with the driver's own code.
+    #[error("driver error {0}")]
+    Error(u32),
+}
+
+/// For each signal: a value, a reason why there is none, or nothing if it was not asked for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Readings([Option<Result<f64, Unknown>>; Signal::ALL.len()]);
+
+impl Default for Readings {
+    fn default() -> Self {
+        Self([None; Signal::ALL.len()])
+    }
+}
+
+impl Readings {
+    /// Records a reading. A value outside the signal's range becomes [`Unknown::OutOfRange`].
+    pub fn set(&mut self, signal: Signal, reading: Result<f64, Unknown>) {
+        self.0[signal as usize] = Some(match reading {
+            Ok(value) if !signal.range().contains(&value) => Err(Unknown::OutOfRange),
+            reading => reading,
+        });
+    }
+
+    /// The reading, if the signal was asked for.
+    pub fn get(&self, signal: Signal) -> Option<Result<f64, Unknown>> {
+        self.0[signal as usize]
+    }
+
+    /// The value, if there is one.
+    pub fn value(&self, signal: Signal) -> Option<f64> {
+        self.get(signal)?.ok()
+    }
+
+    /// The signals that were asked for, with their readings.
+    pub fn iter(&self) -> impl Iterator<Item = (Signal, Result<f64, Unknown>)> {
+        Signal::ALL.iter().filter_map(|&signal| Some((signal, self.get(signal)?)))
+    }
+
+    /// Moves all but `kept` into a new value.
+    pub(crate) fn take_except(&mut self, kept: SignalSet) -> Self {
+        let mut taken = std::mem::take(self);
+        for signal in kept.iter() {
+            self.0[signal as usize] = taken.0[signal as usize].take();
+        }
+        taken
+    }
+}
+
+/// What one GPU answered at one moment.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Sample {
+    /// When, on the sampler's [`Clock`](crate::Clock) or the trace's.
+    pub at: Duration,
+    /// The signals that were due.
+    pub readings: Readings,
+    /// The time that the driver took to answer.
+    pub driver_time: Duration,
+}
+
+/// A process that has a context on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Process {
+    /// Its id in our PID namespace.
+    pub pid: u32,
+    /// The GPU memory that it holds, where the driver tells.
+    pub memory_bytes: Option<u64>,
+}
+
+/// The compute, graphics and MPS processes on one GPU, each once.
+#[derive(Clone, Debug, Default)]
+pub struct ProcessList {
+    pub(crate) at: Duration,
+    processes: ArrayVec<Process, { Self::CAPACITY }>,
+}
+
+impl ProcessList {
+    /// Room for seven MIG instances with 60 MPS clients each.
+    pub(crate) const CAPACITY: usize = 512;
+
+    /// When the list was read.
+    pub fn at(&self) -> Duration {
+        self.at
+    }
+
+    /// The processes.
+    pub fn processes(&self) -> &[Process] {
+        &self.processes
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.processes.clear();
+    }
+
+    /// A process with both kinds of context is in two of the driver's lists, each time with all
+    /// of its memory, so the figures must not be added.
+    pub(crate) fn add(&mut self, pid: u32, memory_bytes: Option<u64>) -> Result<(), Unknown> {
+        if let Some(known) = self.processes.iter_mut().find(|known| known.pid == pid) {
+            known.memory_bytes = known.memory_bytes.max(memory_bytes);
+            return Ok(());
+        }
+        self.processes.try_push(Process { pid, memory_bytes }).map_err(|_| Unknown::OutOfRange)
+    }
+}
+
+/// What a GPU is. Only the UUID identifies it: index and minor differ, and both can change.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GpuInfo {
+    /// NVML's index.
+    pub index: u32,
+    /// As in `GPU-5f3c…`. Empty in a trace that does not record it.
+    pub uuid: String,
+    /// The product's name.
+    pub model: Option<String>,
+    /// The PCI address, as `nvidia-smi` prints it.
+    pub pci_bus_id: Option<String>,
+    /// The `N` of `/dev/nvidiaN`.
+    pub minor: Option<u32>,
+    /// The board's serial number.
+    pub serial: Option<String>,
+    /// The version of the driver that serves it.
+    pub driver_version: Option<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blank_markers_are_never_numbers() {
+        let mut readings = Readings::default();
+        for &signal in Signal::ALL {
+            for blank in [u64::MAX as f64, 9_223_372_036_854_775_794.0, 2f64.powi(47), f64::NAN] {
+                readings.set(signal, Ok(blank));
+                assert_eq!(readings.get(signal), Some(Err(Unknown::OutOfRange)), "{signal:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! NVML: loading the library, and opening its GPUs.
+//!
+//! The raw bindings are used throughout. The safe wrapper allocates for field values and process
+//! lists, has no fallback to older entry points, and drops newer return codes and throttle bits.
+
+/// Calls an NVML function. A symbol that the library lacks is unsupported.
+macro_rules! call {
+    ($nvml:expr, $function:ident($($argument:expr),*)) => {
+        match &$nvml.library.$function {
+            Ok(function) => $crate::source::nvml::status(function($($argument),*)),
+            Err(_) => Err($crate::Unknown::Unsupported),
+        }
+    };
+}
+
+mod fields;
+mod processes;
+mod queries;
+mod version;
+
+use std::ffi::{CStr, c_char, c_uint};
+use std::path::Path;
+use std::sync::Arc;
+
+use nvml_wrapper_sys::bindings as sys;
+
+use self::version::Version;
+use super::{Driver, Gpu, Harvest, Query};
+use crate::signal::SignalSet;
+use crate::{GpuInfo, Unknown};
+
+/// The unversioned name exists only where the development package is installed.
+const LIBRARY: &str = "libnvidia-ml.so.1";
+
+pub(crate) struct Nvml {
+    library: Box<sys::NvmlLib>,
+    version: Option<String>,
+}
+
+fn status(code: sys::nvmlReturn_t) -> Result<(), Unknown> {
+    Err(match code {
+        sys::nvmlReturn_enum_NVML_SUCCESS => return Ok(()),
+        // An older driver calls a field, a sensor or a struct version that it does not know invalid.
+        sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED
+        | sys::nvmlReturn_enum_NVML_ERROR_INVALID_ARGUMENT
+        | sys::nvmlReturn_enum_NVML_ERROR_FUNCTION_NOT_FOUND
+        | sys::nvmlReturn_enum_NVML_ERROR_ARGUMENT_VERSION_MISMATCH
+        | sys::nvmlReturn_enum_NVML_ERROR_VGPU_ECC_NOT_SUPPORTED
+        | sys::nvmlReturn_enum_NVML_ERROR_DEPRECATED => Unknown::Unsupported,
+        sys::nvmlReturn_enum_NVML_ERROR_NO_PERMISSION => Unknown::Denied,
+        sys::nvmlReturn_enum_NVML_ERROR_GPU_IS_LOST => Unknown::Lost,
+        sys::nvmlReturn_enum_NVML_ERROR_UNINITIALIZED
+        | sys::nvmlReturn_enum_NVML_ERROR_DRIVER_NOT_LOADED => Unknown::DriverGone,
+        other => Unknown::Error(other),
+    })
+}
+
+fn load(path: Option<&Path>) -> Result<sys::NvmlLib, String> {
+    // SAFETY: loading runs the library's initialisers. It is NVIDIA's, found where the
+    // administrator's loader settings put it, and the bindings match its header.
+    let open = |path: &Path| unsafe { sys::NvmlLib::new(path) };
+    open(path.unwrap_or(Path::new(LIBRARY))).or_else(|error| {
+        // glibc never looks again in a folder that was missing at start-up, and driver containers
+        // create theirs later.
+        let folders = std::env::var_os("LD_LIBRARY_PATH").filter(|_| path.is_none());
+        std::env::split_paths(&folders.unwrap_or_default())
+            .filter(|folder| folder.is_absolute())
+            .find_map(|folder| open(&folder.join(LIBRARY)).ok())
+            .ok_or_else(|| {
+                format!(
+                    "cannot load NVML: {error}. Install the NVIDIA driver, or add the folder \
+                     that holds {LIBRARY} to LD_LIBRARY_PATH"
+                )
+            })
+    })
+}
+
+fn explain_failed_init(cause: Unknown) -> String {
+    let advice = match cause {
+        Unknown::DriverGone => "the NVIDIA kernel driver is not loaded",
+        Unknown::Denied => "permission denied. Give the agent access to /dev/nvidia*",
+        Unknown::Error(sys::nvmlReturn_enum_NVML_ERROR_LIB_RM_VERSION_MISMATCH) => {
+            "the library and the kernel module differ in version. Reload the module, or reboot"
+        }
+        other => return format!("cannot start NVML: {other}. See whether nvidia-smi works"),
+    };
+    format!("cannot start NVML: {advice}")
+}
+
+/// Runs a call that writes a C string into a buffer of the given length.
+fn text(read: impl FnOnce(*mut c_char, c_uint) -> Result<(), Unknown>) -> Result<String, Unknown> {
+    let mut buffer = [0; sys::NVML_DEVICE_UUID_V2_BUFFER_SIZE as usize];
+    read(buffer.as_mut_ptr(), buffer.len() as c_uint)?;
+    string(&buffer)
+}
+
+fn string(chars: &[c_char]) -> Result<String, Unknown> {
+    let bytes: Vec<u8> = chars.iter().map(|char| char.to_ne_bytes()[0]).collect();
+    let text = CStr::from_bytes_until_nul(&bytes).ok().filter(|text| !text.is_empty());
+    Ok(text.ok_or(Unknown::OutOfRange)?.to_string_lossy().into_owned())
+}
+
+impl Nvml {
+    pub(crate) fn connect(path: Option<&Path>) -> Result<Self, String> {
+        struct Uninitialized {
+            library: Box<sys::NvmlLib>,
+        }
+        let loaded = Uninitialized { library: Box::new(load(path)?) };
+        // SAFETY: takes no arguments.
+        unsafe { call!(loaded, nvmlInit_v2()) }.map_err(explain_failed_init)?;
+        // SAFETY: `text` passes a buffer and its length.
+        let version = text(|to, n| unsafe { call!(loaded, nvmlSystemGetDriverVersion(to, n)) });
+        Ok(Self { library: loaded.library, version: version.ok() })
+    }
+
+    fn identify(&self, index: u32, handle: sys::nvmlDevice_t) -> Result<GpuInfo, Unknown> {
+        // SAFETY: the handle is this library's. `text` passes a buffer and its length, the other
+        // pointers are to locals of the declared types, and zeroes are a valid `nvmlPciInfo_t`.
+        unsafe {
+            let (mut pci, mut minor) = (std::mem::zeroed::<sys::nvmlPciInfo_t>(), 0);
+            Ok(GpuInfo {
+                index,
+                uuid: text(|to, n| call!(self, nvmlDeviceGetUUID(handle, to, n)))?,
+                model: text(|to, n| call!(self, nvmlDeviceGetName(handle, to, n))).ok(),
+                serial: text(|to, n| call!(self, nvmlDeviceGetSerial(handle, to, n))).ok(),
+                pci_bus_id: call!(self, nvmlDeviceGetPciInfo_v3(handle, &mut pci))
+                    .and_then(|()| string(&pci.busId))
+                    .ok(),
+                minor: call!(self, nvmlDeviceGetMinorNumber(handle, &mut minor))
+                    .map(|()| minor)
+                    .ok(),
+                driver_version: self.version.clone(),
+            })
+        }
+    }
+}
+
+impl Drop for Nvml {
+    fn drop(&mut self) {
+        // SAFETY: pairs with the `nvmlInit_v2` in `connect`. Every `Device` holds a reference to
+        // `self`, so no call is in flight.
+        let _ = unsafe { call!(self, nvmlShutdown()) };
+    }
+}
+
+impl Driver for Nvml {
+    fn version(&self) -> Option<String> {
+        self.version.clone()
+    }
+
+    fn gpu_count(&self) -> Result<u32, Unknown> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a local of the declared type.
+        unsafe { call!(self, nvmlDeviceGetCount_v2(&mut count)) }.map(|()| count)
+    }
+
+    fn open(self: Arc<Self>, index: u32) -> Result<(GpuInfo, Box<dyn Gpu>), Unknown> {
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: the pointer is to a local of the declared type.
+        unsafe { call!(self, nvmlDeviceGetHandleByIndex_v2(index, &mut handle)) }?;
+        let info = self.identify(index, handle)?;
+        let version = self.version.as_deref().and_then(Version::parse);
+        let records = processes::Records::new();
+        Ok((info, Box::new(Device { nvml: self, handle, version, records })))
+    }
+}
+
+struct Device {
+    nvml: Arc<Nvml>,
+    /// Valid for as long as `nvml` lives.
+    handle: sys::nvmlDevice_t,
+    version: Option<Version>,
+    records: processes::Records,
+}
+
+impl Gpu for Device {
+    fn queries(&self) -> Vec<Query> {
+        queries::QUERIES.iter().map(|&(query, _)| query).collect()
+    }
+
+    fn read(&mut self, query: usize, wanted: SignalSet, into: &mut Harvest) {
+        (queries::QUERIES[query].1)(self, wanted, into);
+    }
+}

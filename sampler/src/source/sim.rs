@@ -1,0 +1,164 @@
+//! A simulated node: eight H100s whose readings are a function of time.
+//!
+//! Memory size, idle power, clocks and limits are those of a real H100 80GB HBM3.
+
+use std::sync::Arc;
+
+use super::{Driver, Gpu, Harvest, Query};
+use crate::signal::{Signal, SignalSet};
+use crate::{Clock, GpuInfo, Unknown};
+
+const DRIVER_VERSION: &str = "580.105.08";
+const MIB: f64 = 1024.0 * 1024.0;
+const IDLE_WATTS: f64 = 69.0;
+const LIMIT_WATTS: f64 = 700.0;
+/// Above the kernel's highest pid, so that no real process is ever meant.
+const FIRST_PID: u32 = 5_000_000;
+
+/// When the failing GPU starts to trickle corrected errors, and when they take off, in seconds.
+const ECC_TRICKLE_AT: f64 = 2.0;
+const ECC_STORM_AT: f64 = 15.0;
+
+/// What runs on a simulated GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SimWorkload {
+    /// Four GPUs near their power cap, with a pause for each checkpoint.
+    Training,
+    /// A quarter of a second of work every four seconds.
+    Bursty,
+    /// Holds memory and does nothing.
+    Notebook,
+    /// A steady server, on the GPU whose memory is failing.
+    Inference,
+}
+
+const WORKLOADS: [Option<SimWorkload>; 8] = {
+    use SimWorkload::*;
+    let training = Some(Training);
+    [training, training, training, training, Some(Bursty), Some(Notebook), Some(Inference), None]
+};
+
+impl SimWorkload {
+    /// The workload that a simulated process belongs to.
+    pub fn of_pid(pid: u32) -> Option<Self> {
+        *WORKLOADS.get(pid.checked_sub(FIRST_PID)? as usize)?
+    }
+
+    fn memory_bytes(self) -> f64 {
+        MIB * match self {
+            Self::Training => 71_230.0,
+            Self::Bursty => 9_480.0,
+            Self::Notebook => 23_104.0,
+            Self::Inference => 73_400.0,
+        }
+    }
+
+    /// Utilization at `t` seconds. `noise` is between 0 and 1.
+    fn load(self, t: f64, noise: f64) -> f64 {
+        match self {
+            Self::Training if t % 45.0 > 42.0 => 0.04 * noise,
+            Self::Training => 0.94 + 0.06 * noise,
+            Self::Bursty if t % 4.0 < 0.25 => 1.0,
+            Self::Bursty | Self::Notebook => 0.0,
+            Self::Inference => 0.45 + 0.15 * (t / 7.0).sin() + 0.1 * noise,
+        }
+    }
+}
+
+pub(crate) struct Node(pub(crate) Clock);
+
+impl Driver for Node {
+    fn version(&self) -> Option<String> {
+        Some(DRIVER_VERSION.into())
+    }
+
+    fn gpu_count(&self) -> Result<u32, Unknown> {
+        Ok(WORKLOADS.len() as u32)
+    }
+
+    fn open(self: Arc<Self>, index: u32) -> Result<(GpuInfo, Box<dyn Gpu>), Unknown> {
+        let info = GpuInfo {
+            index,
+            uuid: format!("GPU-51300000-0000-4000-8000-{index:012x}"),
+            model: Some("NVIDIA H100 80GB HBM3".into()),
+            pci_bus_id: Some(format!("00000000:{:02X}:00.0", 0x53 + 0x11 * index)),
+            minor: Some(index),
+            serial: Some(format!("SIM{index:010}")),
+            driver_version: self.version(),
+        };
+        let gpu = SimGpu {
+            clock: self.0,
+            pid: FIRST_PID + index,
+            noise: fastrand::Rng::with_seed(index.into()),
+            t: self.0.now().as_secs_f64(),
+            joules: 0.0,
+            capped_seconds: 0.0,
+            celsius: 31.0 + f64::from(index % 3),
+        };
+        Ok((info, Box::new(gpu)))
+    }
+}
+
+struct SimGpu {
+    clock: Clock,
+    pid: u32,
+    noise: fastrand::Rng,
+    t: f64,
+    joules: f64,
+    capped_seconds: f64,
+    celsius: f64,
+}
+
+impl Gpu for SimGpu {
+    fn queries(&self) -> Vec<Query> {
+        vec![Query { name: "simulate", signals: SignalSet::of(Signal::ALL) }]
+    }
+
+    fn read(&mut self, _: usize, wanted: SignalSet, into: &mut Harvest) {
+        let workload = SimWorkload::of_pid(self.pid);
+        let t = self.clock.now().as_secs_f64();
+        let elapsed = t - std::mem::replace(&mut self.t, t);
+
+        let load = workload.map_or(0.0, |workload| workload.load(t, self.noise.f64()));
+        let resting = if workload.is_some() { IDLE_WATTS + 48.0 } else { IDLE_WATTS };
+        let watts = (resting + 590.0 * load + 3.0 * self.noise.f64()).min(LIMIT_WATTS);
+        let capped = watts >= LIMIT_WATTS;
+        self.joules += watts * elapsed;
+        self.capped_seconds += if capped { elapsed } else { 0.0 };
+        self.celsius += (27.0 + watts / 16.0 - self.celsius) * (elapsed / 8.0).min(1.0);
+
+        let memory = workload.map_or(0.0, SimWorkload::memory_bytes);
+        let ecc_errors = match workload {
+            Some(SimWorkload::Inference) => {
+                3.0 * (t - ECC_TRICKLE_AT).max(0.0) + 2_500.0 * (t - ECC_STORM_AT).max(0.0)
+            }
+            _ => 0.0,
+        };
+        for signal in wanted.iter() {
+            let value = match signal {
+                Signal::Utilization => (load * 100.0).round() / 100.0,
+                Signal::MemoryUtilization => (load * 55.0).round() / 100.0,
+                Signal::Power => (watts * 100.0).round() / 100.0,
+                Signal::PowerLimit => LIMIT_WATTS,
+                Signal::Energy => self.joules.round(),
+                Signal::MemoryUsed => memory,
+                Signal::MemoryTotal => 81_559.0 * MIB,
+                Signal::EccCorrected | Signal::LifetimeEccCorrected => ecc_errors.floor(),
+                Signal::ThrottleReasons if capped => 4.0,
+                Signal::PowerCapTime => self.capped_seconds,
+                Signal::Temperature => self.celsius.round(),
+                Signal::MemoryTemperature => self.celsius.round() + 8.0,
+                Signal::SmClock if workload.is_none() => 345e6,
+                Signal::SmClock if capped => 1_755e6,
+                Signal::SmClock => 1_980e6,
+                Signal::MemoryClock => 2_619e6,
+                Signal::ComputeProcesses if workload.is_some() => {
+                    into.processes.add(self.pid, Some(memory as u64)).map_or(0.0, |()| 1.0)
+                }
+                _ => 0.0,
+            };
+            into.readings.set(signal, Ok(value));
+        }
+    }
+}

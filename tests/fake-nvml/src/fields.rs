@@ -1,0 +1,72 @@
+//! `nvmlDeviceGetFieldValues`: a type and a return code per field, and ids that move.
+
+use std::ffi::c_int;
+
+use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlFieldValue_t, nvmlValue_t};
+
+use crate::call::{check, gpu, node};
+use crate::{Gpu, code};
+
+const DOUBLE: u32 = 0;
+const UNSIGNED_INT: u32 = 1;
+const UNSIGNED_LONG_LONG: u32 = 3;
+
+/// What a client reads when it asks for a moved id and gets a power smoothing setting.
+const POWER_SMOOTHING_SETTING: u64 = 1_000_000_000;
+
+fn field(gpu: &Gpu, id: u32) -> Result<(u32, u64), u32> {
+    let driver = node().driver_version();
+    let slowdowns = match driver {
+        _ if driver >= [580, 82, 0] => 269..272,
+        _ if driver >= [575, 0, 0] => 251..254,
+        _ => 0..0,
+    };
+    let (kind, reading) = match id {
+        3 => (UNSIGNED_LONG_LONG, &gpu.ecc_corrected),
+        4 => (UNSIGNED_LONG_LONG, &gpu.ecc_uncorrected),
+        5 => (UNSIGNED_LONG_LONG, &gpu.lifetime_ecc_corrected),
+        6 => (UNSIGNED_LONG_LONG, &gpu.lifetime_ecc_uncorrected),
+        74 => (UNSIGNED_LONG_LONG, &gpu.power_cap_nanoseconds),
+        76 => (UNSIGNED_LONG_LONG, &gpu.sync_boost_nanoseconds),
+        82 if driver[0] == 545 => (DOUBLE, &gpu.memory_celsius),
+        82 => (UNSIGNED_INT, &gpu.memory_celsius),
+        83 | 191 => (UNSIGNED_LONG_LONG, &gpu.energy_millijoules),
+        185 if driver[0] >= 530 => (UNSIGNED_INT, &gpu.average_milliwatts),
+        186 if driver[0] >= 530 => (UNSIGNED_INT, &gpu.instant_milliwatts),
+        _ if slowdowns.contains(&id) => {
+            let times = [
+                &gpu.sw_thermal_nanoseconds,
+                &gpu.hw_thermal_nanoseconds,
+                &gpu.power_brake_nanoseconds,
+            ];
+            (UNSIGNED_LONG_LONG, times[(id - slowdowns.start) as usize])
+        }
+        251..=273 if driver[0] >= 570 => return Ok((UNSIGNED_INT, POWER_SMOOTHING_SETTING)),
+        _ => return Err(code::NOT_SUPPORTED),
+    };
+    Ok((kind, reading.read()?))
+}
+
+export! {
+    fn nvmlDeviceGetFieldValues(device: nvmlDevice_t, count: c_int, values: *mut nvmlFieldValue_t) {
+        let gpu = gpu(device)?;
+        check(&node().field_values_error)?;
+        if count <= 0 || values.is_null() {
+            return Err(code::INVALID_ARGUMENT);
+        }
+        for value in std::slice::from_raw_parts_mut(values, count as usize) {
+            // Whatever the type leaves unused is rubbish, and so is the value of a failed field.
+            value.value = nvmlValue_t { ullVal: 0x5a5a_5a5a_0000_002a };
+            let answer = field(gpu, value.fieldId);
+            value.nvmlReturn = answer.err().unwrap_or(0);
+            if let Ok((kind, number)) = answer {
+                value.valueType = kind;
+                match kind {
+                    UNSIGNED_LONG_LONG => value.value.ullVal = number,
+                    _ => value.value.uiVal = number as u32,
+                }
+            }
+        }
+        Ok(())
+    }
+}

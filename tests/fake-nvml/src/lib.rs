@@ -1,0 +1,49 @@
+//! A stand-in for `libnvidia-ml.so.1`, with NVML's own symbols, types and awkward corners.
+//!
+//! The library answers from a [`Node`] in a file called `state` beside it. A test maps the same
+//! file and changes it while the program under test runs. Every call is counted there.
+
+#![allow(unsafe_code, non_snake_case)]
+
+/// Defines an NVML entry point. Its body returns an `Answer`, and may write through the pointer
+/// arguments, which `nvml.h` obliges the caller to make valid.
+macro_rules! export {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            unsafe fn answer($($argument: $type),*) -> $crate::call::Answer {
+                #[allow(unused_unsafe)]
+                // SAFETY: the caller passes pointers that are valid as `nvml.h` describes them.
+                unsafe { $body }
+            }
+            $crate::call::count();
+            // SAFETY: the same contract.
+            unsafe { answer($($argument),*) }.err().unwrap_or(0)
+        }
+    )*};
+}
+
+mod call;
+mod fields;
+mod identity;
+mod processes;
+mod readings;
+mod state;
+
+pub use state::{Cell, Gpu, Node, ProcessKind, Reading, STATE_FILE};
+
+/// NVML's return codes.
+pub mod code {
+    pub const UNINITIALIZED: u32 = 1;
+    pub const INVALID_ARGUMENT: u32 = 2;
+    pub const NOT_SUPPORTED: u32 = 3;
+    pub const NO_PERMISSION: u32 = 4;
+    pub const NOT_FOUND: u32 = 6;
+    pub const INSUFFICIENT_SIZE: u32 = 7;
+    pub const DRIVER_NOT_LOADED: u32 = 9;
+    pub const FUNCTION_NOT_FOUND: u32 = 13;
+    pub const GPU_IS_LOST: u32 = 15;
+    pub const LIB_RM_VERSION_MISMATCH: u32 = 18;
+    pub const ARGUMENT_VERSION_MISMATCH: u32 = 25;
+    pub const UNKNOWN: u32 = 999;
+}

@@ -1,0 +1,38 @@
+//! What the end-to-end, system and hardware tests and the benchmarks share.
+
+mod agent;
+mod child;
+mod http;
+mod node;
+mod scrape;
+
+use std::time::{Duration, Instant};
+
+pub use agent::{Agent, command};
+pub use child::Child;
+pub use fake_nvml::{Gpu, Node, ProcessKind, code};
+pub use http::{PROMETHEUS_HEADERS, Reply, free_address, get};
+pub use nix::sys::signal::Signal;
+pub use node::{FakeNode, MIB};
+pub use scrape::{Scrape, Series};
+
+/// Far longer than anything should take, so that a slow machine fails no test.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `probe` has a value. Gives up with `None`.
+pub fn poll<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
+    let began = Instant::now();
+    loop {
+        let value = probe();
+        if value.is_some() || began.elapsed() > PATIENCE {
+            return value;
+        }
+        std::thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// Waits for a condition, and fails with `what` if it never comes.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    assert!(poll(|| condition().then_some(())).is_some(), "gave up waiting until {what}");
+}
