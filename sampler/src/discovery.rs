@@ -1,6 +1,6 @@
 //! Finds the driver, keeps one thread running for each of its GPUs, and finds it again.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -144,10 +144,10 @@ impl Discovery {
         };
         self.workers.retain(|_, worker| !worker.is_finished());
         for index in 0..session.gpus {
-            if !self.workers.contains_key(&index) {
+            if let Entry::Vacant(place) = self.workers.entry(index) {
                 let worker = worker::spawn(session.clone(), index)
                     .map_err(|error| format!("cannot start a thread for GPU {index}: {error}"))?;
-                self.workers.insert(index, worker);
+                place.insert(worker);
             }
         }
         Ok(())

@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use crate::poller::Poller;
-use crate::source::{Gpu, Harvest};
+use crate::source::{Harvest, Opened};
 use crate::{Clock, Feed, GpuInfo, Readings, Sample, Source};
 
-fn open_all(source: &Source) -> Result<Vec<(GpuInfo, Box<dyn Gpu>)>, String> {
+fn open_all(source: &Source) -> Result<Vec<Opened>, String> {
     let driver = source.connect(Clock::start())?;
     (0..driver.gpu_count().map_err(|cause| cause.to_string())?)
         .map(|index| driver.clone().open(index).map_err(|cause| format!("GPU {index}: {cause}")))

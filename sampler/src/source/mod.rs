@@ -34,10 +34,12 @@ impl Source {
     }
 }
 
+pub(crate) type Opened = (GpuInfo, Box<dyn Gpu>);
+
 pub(crate) trait Driver: Send + Sync {
     fn version(&self) -> Option<String>;
     fn gpu_count(&self) -> Result<u32, Unknown>;
-    fn open(self: Arc<Self>, index: u32) -> Result<(GpuInfo, Box<dyn Gpu>), Unknown>;
+    fn open(self: Arc<Self>, index: u32) -> Result<Opened, Unknown>;
 }
 
 pub(crate) trait Gpu {

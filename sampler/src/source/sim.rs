@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::{Driver, Gpu, Harvest, Query};
+use super::{Driver, Gpu, Harvest, Opened, Query};
 use crate::signal::{Signal, SignalSet};
 use crate::{Clock, GpuInfo, Unknown};
 
@@ -77,7 +77,7 @@ impl Driver for Node {
         Ok(WORKLOADS.len() as u32)
     }
 
-    fn open(self: Arc<Self>, index: u32) -> Result<(GpuInfo, Box<dyn Gpu>), Unknown> {
+    fn open(self: Arc<Self>, index: u32) -> Result<Opened, Unknown> {
         let info = GpuInfo {
             index,
             uuid: format!("GPU-51300000-0000-4000-8000-{index:012x}"),

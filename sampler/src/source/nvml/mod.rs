@@ -25,7 +25,7 @@ use std::sync::Arc;
 use nvml_wrapper_sys::bindings as sys;
 
 use self::version::Version;
-use super::{Driver, Gpu, Harvest, Query};
+use super::{Driver, Gpu, Harvest, Opened, Query};
 use crate::signal::SignalSet;
 use crate::{GpuInfo, Unknown};
 
@@ -154,7 +154,7 @@ impl Driver for Nvml {
         unsafe { call!(self, nvmlDeviceGetCount_v2(&mut count)) }.map(|()| count)
     }
 
-    fn open(self: Arc<Self>, index: u32) -> Result<(GpuInfo, Box<dyn Gpu>), Unknown> {
+    fn open(self: Arc<Self>, index: u32) -> Result<Opened, Unknown> {
         let mut handle = std::ptr::null_mut();
         // SAFETY: the pointer is to a local of the declared type.
         unsafe { call!(self, nvmlDeviceGetHandleByIndex_v2(index, &mut handle)) }?;

@@ -1,0 +1,43 @@
+//! `gpuwarden demo`.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::Args;
+
+use super::output::print;
+use crate::config::{Config, SourceName, parse_address};
+
+#[derive(Args)]
+pub(super) struct Options {
+    /// The address to serve on
+    #[arg(long, value_name = "ADDR", value_parser = parse_address, default_value = "127.0.0.1:9488")]
+    listen: SocketAddr,
+}
+
+impl Options {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        let state = tempfile::tempdir().context("cannot make a temporary state folder")?;
+        let mut config = Config::default();
+        config.server.listen = self.listen;
+        config.state.dir = Some(state.path().into());
+        config.host.node_name = Some("demo".into());
+        config.sampling.source = SourceName::Sim;
+        config.idle.after = Duration::from_secs(10);
+
+        let introduce = |address| {
+            // The log has the address too, so a closed stdout is no reason to stop.
+            let _ = print(&format!(
+                "A simulated node with eight H100s is at http://{address}/metrics\n\
+                 \n  GPU 0-3  a training job\
+                 \n  GPU 4    a job that works for 250 ms every 4 s, and is never idle\
+                 \n  GPU 5    a notebook, idle after 10 s\
+                 \n  GPU 6    a server whose corrected ECC errors take off after 15 s\
+                 \n  GPU 7    nothing\n\
+                 \nSee it with `gpuwarden status --listen {address}`. Ctrl-C stops it."
+            ));
+        };
+        crate::live::run(|| Ok(config.clone()), introduce)
+    }
+}

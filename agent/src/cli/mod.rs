@@ -1,0 +1,105 @@
+//! The command line. Data goes to stdout and logs to stderr.
+
+mod config;
+mod demo;
+mod logging;
+mod output;
+mod replay;
+mod run;
+mod status;
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::config::{Config, ConfigError, parse_address};
+
+/// Watches this node's GPUs ten times a second, and tells Prometheus whose work is on them and
+/// which are idle or failing.
+#[derive(Parser)]
+#[command(name = "gpuwarden", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    logging: logging::Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the agent
+    Run(run::Options),
+    /// Run the agent on a simulated node, with short thresholds
+    Demo(demo::Options),
+    /// Show what the running agent sees
+    Status(status::Options),
+    /// Run a recorded `nvidia-smi --query-gpu=... --format=csv` log through the engine
+    Replay(replay::Options),
+    /// Check a config file, or print the defaults
+    #[command(subcommand)]
+    Config(config::Command),
+}
+
+#[derive(Args)]
+struct ConfigFile {
+    /// The config file [default: /etc/gpuwarden/config.toml, if it exists]
+    #[arg(long, env = "GPUWARDEN_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl ConfigFile {
+    fn load(&self) -> Result<Config, ConfigError> {
+        crate::config::load(self.config.as_deref())
+    }
+}
+
+/// Where an agent runs, or is to be found.
+#[derive(Args)]
+struct Place {
+    #[command(flatten)]
+    file: ConfigFile,
+    /// The agent's address, in place of server.listen
+    #[arg(long, env = "GPUWARDEN_LISTEN", value_name = "ADDR", value_parser = parse_address)]
+    listen: Option<SocketAddr>,
+    /// The agent's state folder, in place of state.dir
+    #[arg(long, env = "GPUWARDEN_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+impl Place {
+    fn load(&self) -> Result<Config, ConfigError> {
+        let mut config = self.file.load()?;
+        config.server.listen = self.listen.unwrap_or(config.server.listen);
+        config.state.dir = self.state_dir.clone().or(config.state.dir);
+        Ok(config)
+    }
+}
+
+/// Runs the command on this process's command line, and returns its exit status: 0 for success,
+/// 1 for failure, and 2 for bad usage or config.
+pub fn run() -> i32 {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code();
+        }
+    };
+    cli.logging.start();
+    let outcome = match cli.command {
+        Command::Run(options) => options.run(),
+        Command::Demo(options) => options.run(),
+        Command::Status(options) => options.run(),
+        Command::Replay(options) => options.run(),
+        Command::Config(command) => command.run(),
+    };
+    let Err(error) = outcome else { return 0 };
+    if cli.logging.is_json() {
+        tracing::error!("{error:#}");
+    } else {
+        let _ = writeln!(std::io::stderr(), "error: {error:#}");
+    }
+    if error.is::<ConfigError>() { 2 } else { 1 }
+}

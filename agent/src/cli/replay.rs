@@ -1,0 +1,135 @@
+//! `gpuwarden replay`.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use clap::Args;
+use gpuwarden_sampler::{Trace, TraceWarning};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use tracing::{info, warn};
+
+use super::ConfigFile;
+use super::output::{cell, percent, print, span, table, watts};
+use crate::engine::MAX_ACTIVITY_GAP;
+use crate::replay::{Summary, replay};
+
+#[derive(Args)]
+pub(super) struct Options {
+    /// The log, or - for standard input
+    file: PathBuf,
+    #[command(flatten)]
+    config: ConfigFile,
+    /// Print JSON in place of tables
+    #[arg(long)]
+    json: bool,
+}
+
+impl Options {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        let config = self.config.load()?;
+        let name = || format!("cannot replay {}", self.file.display());
+        let mut trace = Trace::new(self.open().with_context(name)?).with_context(name)?;
+        let summary = replay(&mut trace, config);
+        let (interval, warnings) = (trace.interval(), trace.warnings().to_vec());
+        // This takes the progress bar off the screen.
+        drop(trace);
+
+        for TraceWarning { line, count, message, .. } in warnings {
+            let more = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
+            warn!("line {line}{more}: {message}");
+        }
+        let summary = summary.with_context(name)?;
+        if interval > MAX_ACTIVITY_GAP {
+            let apart = span(interval.as_secs_f64());
+            warn!("the rows are {apart} apart, which is too coarse to call a GPU idle");
+        }
+        print(&if self.json { serde_json::to_string_pretty(&summary)? } else { tables(&summary) })
+    }
+
+    fn open(&self) -> io::Result<Progress> {
+        if self.file.as_os_str() == "-" {
+            return Ok(Progress::new(Box::new(io::stdin().lock()), None));
+        }
+        let file = File::open(&self.file)?;
+        let length = Some(file.metadata()?.len()).filter(|&length| length > 0);
+        Ok(Progress::new(Box::new(file), length))
+    }
+}
+
+/// Shows how much has been read: as a bar on a terminal, and otherwise in the log.
+struct Progress {
+    input: Box<dyn Read>,
+    bar: ProgressBar,
+    next_report: Instant,
+}
+
+impl Progress {
+    fn new(input: Box<dyn Read>, length: Option<u64>) -> Self {
+        let (bar, template) = match length {
+            Some(length) => {
+                (ProgressBar::new(length), "{wide_bar} {bytes} of {total_bytes}, {eta} left")
+            }
+            None => (ProgressBar::no_length(), "{spinner} {bytes}"),
+        };
+        bar.set_style(ProgressStyle::with_template(template).expect("a valid template"));
+        Self { input, bar, next_report: Instant::now() + Duration::from_secs(1) }
+    }
+}
+
+impl Read for Progress {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.input.read(buffer)?;
+        self.bar.inc(read as u64);
+        if self.bar.is_hidden() && Instant::now() >= self.next_report {
+            self.next_report = Instant::now() + Duration::from_secs(5);
+            let done = self.bar.position();
+            let share =
+                self.bar.length().map(|all| format!(" ({})", percent(done as f64 / all as f64)));
+            info!("read {}{}", HumanBytes(done), share.unwrap_or_default());
+        }
+        Ok(read)
+    }
+}
+
+fn tables(summary: &Summary) -> String {
+    let gpus = summary.gpus.iter().map(|gpu| {
+        let (power, utilization) = (gpu.power_watts, gpu.utilization_ratio);
+        [
+            gpu.gpu.to_string(),
+            gpu.samples.to_string(),
+            span(gpu.seconds),
+            cell(gpu.busy_seconds, span),
+            cell(gpu.longest_inactive_seconds, span),
+            cell(utilization, |stats| percent(stats.mean)),
+            cell(power, |stats| watts(stats.mean)),
+            cell(power, |stats| watts(stats.p95)),
+            cell(power, |stats| watts(stats.max)),
+            cell(gpu.energy_joules, |joules| format!("{:.2} Wh", joules / 3600.0)),
+        ]
+    });
+    let events = summary.events.iter().map(|event| {
+        let severity = event.severity.map(|severity| format!(" {severity}")).unwrap_or_default();
+        let flag = format!("{}{severity} {}", event.kind, event.state);
+        [event.timestamp.clone(), event.gpu.to_string(), flag, event.evidence.clone()]
+    });
+    let header = [
+        "GPU",
+        "SAMPLES",
+        "SPAN",
+        "BUSY",
+        "LONGEST INACTIVE",
+        "MEAN UTIL",
+        "MEAN POWER",
+        "P95",
+        "MAX",
+        "ENERGY",
+    ];
+    let events = match summary.events.len() {
+        0 => "No flag was raised.".into(),
+        _ => table(["TIME", "GPU", "FLAG", "EVIDENCE"], events),
+    };
+    format!("{}\n\n{events}", table(header, gpus))
+}

@@ -1,0 +1,89 @@
+//! The idle clock: how long a GPU has been seen to do nothing.
+
+use std::time::Duration;
+
+use super::event::Change;
+
+/// A longer gap between activity readings could hide a burst of work, so it is unknown time.
+/// The rule is one second; the rest lets a log taken once a second run late.
+pub(crate) const MAX_ACTIVITY_GAP: Duration = Duration::from_millis(1250);
+
+/// Unknown time stops the clock. This much of it in one piece restarts the clock.
+pub(super) const MAX_UNKNOWN: Duration = Duration::from_mins(2);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Activity {
+    Active,
+    Inactive,
+    Unknown,
+}
+
+#[derive(Default)]
+pub(super) struct IdleClock {
+    /// The last reading that was not unknown.
+    last: Option<(Duration, Activity)>,
+    /// Whether `last` tells what the GPU is doing now.
+    trusted: bool,
+    /// Inactive time since the last activity.
+    pub(super) stretch: Duration,
+    /// All inactive time. It never falls, so a job can mark where it came in.
+    pub(super) total: Duration,
+    /// `None` until two readings have come close enough together.
+    pub(super) longest: Option<Duration>,
+}
+
+impl IdleClock {
+    pub(super) fn observe(&mut self, at: Duration, activity: Activity) {
+        let gap = self.last.map(|(then, _)| at.saturating_sub(then));
+        if activity == Activity::Active || gap > Some(MAX_UNKNOWN) {
+            self.stretch = Duration::ZERO;
+        }
+        self.trusted = match activity {
+            Activity::Active => true,
+            Activity::Inactive => gap <= Some(MAX_ACTIVITY_GAP),
+            Activity::Unknown => false,
+        };
+        if activity == Activity::Unknown {
+            return;
+        }
+        let before = self.last.replace((at, activity)).map(|(_, before)| before);
+        if let Some(gap) = gap.filter(|&gap| gap <= MAX_ACTIVITY_GAP) {
+            if before == Some(Activity::Inactive) && activity == Activity::Inactive {
+                self.stretch += gap;
+                self.total += gap;
+            }
+            self.longest = self.longest.max(Some(self.stretch));
+        }
+    }
+
+    pub(super) fn activity(&self, now: Duration) -> Activity {
+        match self.last {
+            Some((_, Activity::Active)) if self.trusted => Activity::Active,
+            Some((at, _)) if self.trusted && now.saturating_sub(at) <= MAX_ACTIVITY_GAP => {
+                Activity::Inactive
+            }
+            _ => Activity::Unknown,
+        }
+    }
+}
+
+/// Remembers whether a GPU or a job has been reported idle, so that each change is reported once.
+#[derive(Default)]
+pub(super) struct IdleFlag {
+    raised: bool,
+}
+
+impl IdleFlag {
+    pub(super) fn update(&mut self, inactive_for: Duration, after: Duration) -> Option<Change> {
+        let raised = inactive_for >= after;
+        (std::mem::replace(&mut self.raised, raised) != raised).then(|| Change {
+            kind: "idle",
+            severity: None,
+            raised,
+            evidence: match raised {
+                true => format!("no activity for {}", humantime::format_duration(after)),
+                false => "the stretch of inactivity has ended".into(),
+            },
+        })
+    }
+}

@@ -1,0 +1,58 @@
+use super::*;
+
+fn job_after(rig: &mut Rig, seconds: f64, id: &str) -> Option<(bool, u128)> {
+    tenths(rig.run(seconds).jobs.iter().find(|job| &*job.id.id == id).expect(id).idleness)
+}
+
+#[test]
+fn a_jobs_clock_starts_when_it_comes_to_a_gpu_that_was_idle_already() {
+    let mut rig = Rig::new();
+    rig.run(300.0);
+    rig.jobs[0] = vec!["a"];
+    assert_eq!(job_after(&mut rig, 60.0, "a"), Some((false, 590)));
+    assert_eq!(job_after(&mut rig, 1.0, "a"), Some((true, 600)));
+    assert_eq!(rig.events.last().unwrap().subject, Subject::Job(JobId::new(Scheduler::Slurm, "a")));
+}
+
+#[test]
+fn a_job_is_idle_only_when_all_its_gpus_are_and_not_by_letting_one_go() {
+    let mut rig = Rig::new();
+    rig.jobs = [vec!["a"], vec!["a"]];
+    rig.set(1, Signal::Utilization, 1.0);
+    assert_eq!(job_after(&mut rig, 300.0, "a"), Some((false, 0)));
+    rig.jobs[1].clear();
+    assert_eq!(job_after(&mut rig, 11.0, "a"), Some((false, 100)));
+}
+
+#[test]
+fn a_job_with_an_unreadable_gpu_is_unknown_unless_it_is_seen_to_work() {
+    let mut rig = Rig::new();
+    rig.jobs = [vec!["a"], vec!["a"]];
+    rig.run(5.0);
+    rig.hung[1] = true;
+    assert_eq!(job_after(&mut rig, 300.0, "a"), None);
+    assert_eq!(job_after(rig.set(0, Signal::Utilization, 1.0), 1.0, "a"), Some((false, 0)));
+    assert!(rig.events.iter().all(|event| matches!(event.subject, Subject::Gpu(_))));
+}
+
+#[test]
+fn bursts_on_a_shared_gpu_may_be_anyones_so_nobody_is_idle() {
+    let mut rig = Rig::new();
+    rig.jobs[0] = vec!["a", "b"];
+    rig.run(1.0);
+    for _ in 0..50 {
+        assert_eq!(job_after(rig.set(0, Signal::Utilization, 1.0), 0.2, "a"), None);
+        assert_eq!(job_after(rig.set(0, Signal::Utilization, 0.0), 4.8, "a"), Some((false, 47)));
+    }
+    assert_eq!(job_after(&mut rig, 60.0, "b"), Some((true, 647)));
+}
+
+#[test]
+fn a_jobs_memory_is_the_sum_of_its_processes_and_goes_with_them() {
+    let mut rig = Rig::new();
+    rig.jobs[0] = vec!["a", "b", "a"];
+    let memory: Vec<_> = rig.run(1.0).jobs.iter().map(|job| job.gpus[0].memory_bytes).collect();
+    assert_eq!(memory, [Some(2_000), Some(1_000)]);
+    rig.jobs[0].clear();
+    assert!(rig.run(1.0).jobs.is_empty());
+}

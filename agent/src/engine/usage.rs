@@ -1,0 +1,77 @@
+//! Readings integrated over time: busy seconds, and the counters that an older GPU lacks.
+
+use std::time::Duration;
+
+use gpuwarden_sampler::{Readings, Sample, Signal, ThrottleReason, Unknown};
+
+use super::MAX_ACTIVITY_GAP;
+
+/// The area under a signal, by the trapezoid rule. Gaps add nothing.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Integral {
+    last: Option<(Duration, f64)>,
+    /// `None` before the first reading.
+    pub(super) total: Option<f64>,
+}
+
+impl Integral {
+    fn add(&mut self, at: Duration, value: Option<f64>, reach: Duration) {
+        let Some(value) = value else { return };
+        let total = self.total.get_or_insert(0.0);
+        if let Some((then, before)) = self.last.replace((at, value))
+            && at.saturating_sub(then) <= reach
+        {
+            *total += (before + value) / 2.0 * at.saturating_sub(then).as_secs_f64();
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Usage {
+    pub(super) busy: Integral,
+    pub(super) energy: Integral,
+    throttled: [Integral; ThrottleReason::ALL.len()],
+    /// The driver's counters that have ever answered. Ours never stand in for these, or the
+    /// series would jump between two origins.
+    driver_counts: Vec<Signal>,
+}
+
+impl Usage {
+    pub(super) fn observe(&mut self, sample: &Sample, interval: Duration) {
+        let reach = MAX_ACTIVITY_GAP.max(interval + interval / 4);
+        let value = |signal| sample.readings.value(signal);
+        self.busy.add(sample.at, value(Signal::Utilization), reach);
+        self.energy.add(sample.at, value(Signal::Power), reach);
+        let mask = value(Signal::ThrottleReasons);
+        for (reason, integral) in ThrottleReason::ALL.iter().zip(&mut self.throttled) {
+            integral.add(sample.at, mask.map(|mask| f64::from(reason.is_in(mask))), reach);
+        }
+        let counters = ThrottleReason::ALL.iter().filter_map(|reason| reason.counter());
+        for counter in counters.chain([Signal::Energy]) {
+            if value(counter).is_some() && !self.driver_counts.contains(&counter) {
+                self.driver_counts.push(counter);
+            }
+        }
+    }
+
+    pub(super) fn energy_joules(&self, fresh: &Readings) -> Option<f64> {
+        self.counter(fresh, Some(Signal::Energy), fresh.value(Signal::Power).and(self.energy.total))
+    }
+
+    pub(super) fn throttle_seconds(&self, fresh: &Readings) -> Vec<(ThrottleReason, f64)> {
+        let seconds = |(&reason, integral): (&ThrottleReason, &Integral)| {
+            let ours = fresh.value(Signal::ThrottleReasons).and(integral.total);
+            Some((reason, self.counter(fresh, reason.counter(), ours)?))
+        };
+        ThrottleReason::ALL.iter().zip(&self.throttled).filter_map(seconds).collect()
+    }
+
+    /// The driver's counter, or ours where the driver has none.
+    fn counter(&self, fresh: &Readings, drivers: Option<Signal>, ours: Option<f64>) -> Option<f64> {
+        let Some(signal) = drivers else { return ours };
+        match fresh.get(signal)? {
+            Err(Unknown::Unsupported) if !self.driver_counts.contains(&signal) => ours,
+            reading => reading.ok(),
+        }
+    }
+}

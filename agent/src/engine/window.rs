@@ -1,0 +1,151 @@
+//! Sliding windows over one signal, and the statistics of any run of values.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
+
+/// Above what the longest window holds at the shortest interval. Only a trace can reach it.
+const MAX_POINTS: usize = 100_000;
+
+/// Minimum, mean and maximum are exact.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Stats {
+    pub(crate) min: f64,
+    pub(crate) mean: f64,
+    pub(crate) p50: f64,
+    pub(crate) p95: f64,
+    pub(crate) max: f64,
+}
+
+/// The whole numbers that a histogram counts a signal in, per base unit.
+#[derive(Clone, Copy)]
+pub(crate) struct Tally(f64);
+
+impl Tally {
+    pub(crate) const RATIO: Self = Self(1e4);
+    pub(crate) const WATTS: Self = Self(1e3);
+    pub(crate) const BYTES: Self = Self(1.0 / 1024.0);
+}
+
+pub(crate) struct Distribution {
+    histogram: Histogram<u64>,
+    tally: Tally,
+    min: f64,
+    max: f64,
+    sum: f64,
+}
+
+impl Distribution {
+    /// A histogram grows tenfold with each digit, and two digits are enough for a window.
+    pub(super) fn within_one_percent() -> Self {
+        Self::new(2, Tally::RATIO)
+    }
+
+    pub(crate) fn new(significant_digits: u8, tally: Tally) -> Self {
+        let histogram = Histogram::new(significant_digits).expect("at most five digits");
+        Self { histogram, tally, min: f64::INFINITY, max: 0.0, sum: 0.0 }
+    }
+
+    fn reset(&mut self, tally: Tally) {
+        self.histogram.reset();
+        (self.tally, self.min, self.max, self.sum) = (tally, f64::INFINITY, 0.0, 0.0);
+    }
+
+    /// `value` must not be negative.
+    pub(crate) fn record(&mut self, value: f64) {
+        self.histogram.record((value * self.tally.0 + 0.5) as u64).expect("it resizes itself");
+        (self.min, self.max, self.sum) =
+            (self.min.min(value), self.max.max(value), self.sum + value);
+    }
+
+    pub(crate) fn stats(&self) -> Option<Stats> {
+        let Self { histogram, tally, min, max, sum } = self;
+        let percentile = |quantile| {
+            let top = histogram.value_at_quantile(quantile);
+            // A sensor's steps are round, so a round value in the bucket is most likely the true one.
+            let bottom = histogram.lowest_equivalent(top);
+            let mut roundings = (0..12).rev().map(|zeros| top - top % 10u64.pow(zeros));
+            let round = roundings.find(|&rounded| rounded >= bottom).unwrap_or(top);
+            (round as f64 / tally.0).clamp(*min, *max)
+        };
+        (!histogram.is_empty()).then(|| Stats {
+            min: *min,
+            mean: (sum / histogram.len() as f64).clamp(*min, *max),
+            p50: percentile(0.5),
+            p95: percentile(0.95),
+            max: *max,
+        })
+    }
+}
+
+/// Keeps the values themselves, at 16 bytes each. A histogram per second would cost far more.
+pub(super) struct Window {
+    /// Microseconds and value, oldest first.
+    points: VecDeque<(u64, f64)>,
+    tally: Tally,
+}
+
+fn microseconds(time: Duration) -> u64 {
+    time.as_micros() as u64
+}
+
+impl Window {
+    pub(super) fn new(tally: Tally) -> Self {
+        Self { points: VecDeque::new(), tally }
+    }
+
+    pub(super) fn push(&mut self, at: Duration, value: f64, span: Duration) {
+        let start = microseconds(at.saturating_sub(span));
+        while self.points.front().is_some_and(|&(at, _)| at < start)
+            || self.points.len() >= MAX_POINTS
+        {
+            self.points.pop_front();
+        }
+        self.points.push_back((microseconds(at), value));
+    }
+
+    pub(super) fn stats(
+        &self,
+        now: Duration,
+        span: Duration,
+        scratch: &mut Distribution,
+    ) -> Option<Stats> {
+        let start = microseconds(now.saturating_sub(span));
+        scratch.reset(self.tally);
+        for &(_, value) in self.points.range(self.points.partition_point(|&(at, _)| at < start)..) {
+            scratch.record(value);
+        }
+        scratch.stats()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn extremes_are_exact_and_percentiles_within_one_percent(
+            milliwatts in prop::collection::vec(0..2_000_000u32, 1..900),
+        ) {
+            let (span, tick) = (Duration::from_secs(60), Duration::from_millis(100));
+            let values: Vec<_> = milliwatts.iter().map(|&value| f64::from(value) / 1e3).collect();
+            let mut window = Window::new(Tally::WATTS);
+            (0..).zip(&values).for_each(|(n, &value)| window.push(tick * n, value, span));
+            let now = tick * (values.len() as u32 - 1) + tick / 2;
+            let stats = window.stats(now, span, &mut Distribution::within_one_percent()).unwrap();
+
+            let mut inside = values[values.len().saturating_sub(600)..].to_vec();
+            inside.sort_by(f64::total_cmp);
+            let rank = |percent: usize| inside[(inside.len() * percent).div_ceil(100) - 1];
+            prop_assert_eq!((stats.min, stats.max), (inside[0], rank(100)));
+            prop_assert!((stats.mean - inside.iter().sum::<f64>() / inside.len() as f64).abs() < 1e-6);
+            prop_assert!((stats.p50 - rank(50)).abs() <= rank(50) / 100.0);
+            prop_assert!((stats.p95 - rank(95)).abs() <= rank(95) / 100.0);
+        }
+    }
+}

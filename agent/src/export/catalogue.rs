@@ -1,0 +1,50 @@
+//! One row per metric: its name, labels and help, and how to read it from a snapshot.
+//!
+//! The exposition and `docs/metrics.md` both derive from these rows. The name gives the type and
+//! the unit: a counter ends in `_total`, and before that comes the base unit.
+
+mod agent;
+mod gpu;
+mod job;
+#[cfg(test)]
+mod reference;
+
+use super::Page;
+use crate::engine::{GpuSnapshot, JobSnapshot};
+
+/// Takes the values of a row's own labels, and the series' value. An unknown value is left out.
+pub(super) type Emit<'a> = &'a mut dyn FnMut(&[&str], Option<f64>);
+
+pub(super) struct Metric<Subject> {
+    pub(super) name: &'static str,
+    /// Beside those that name the subject.
+    pub(super) labels: &'static [&'static str],
+    pub(super) help: &'static str,
+    pub(super) read: fn(&Subject, Emit),
+}
+
+pub(super) const GPU_LABELS: [&str; 2] = ["gpu", "uuid"];
+pub(super) static GPU: &[Metric<GpuSnapshot>] = gpu::METRICS;
+
+pub(super) const JOB_LABELS: [&str; 2] = ["scheduler", "job_id"];
+pub(super) static JOB: &[Metric<JobSnapshot>] = job::METRICS;
+
+pub(super) static AGENT: &[Metric<Page>] = agent::METRICS;
+
+impl<Subject> Metric<Subject> {
+    pub(super) fn is_counter(&self) -> bool {
+        self.name.ends_with("_total")
+    }
+
+    /// The name without its unit and `_total`, and the unit.
+    pub(super) fn stem_and_unit(&self) -> (&'static str, Option<&'static str>) {
+        let family = self.name.strip_suffix("_total").unwrap_or(self.name);
+        match family.rsplit_once('_') {
+            Some((
+                stem,
+                unit @ ("seconds" | "bytes" | "ratio" | "watts" | "joules" | "celsius" | "hertz"),
+            )) => (stem, Some(unit)),
+            _ => (family, None),
+        }
+    }
+}

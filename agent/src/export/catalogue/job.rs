@@ -1,0 +1,43 @@
+//! The series of each job. They go when its last GPU process does.
+
+use super::Metric;
+use crate::engine::JobSnapshot;
+
+pub(super) const METRICS: &[Metric<JobSnapshot>] = &[
+    Metric {
+        name: "gpu_job_info",
+        labels: &["gpu", "uuid", "user"],
+        help: "1 for each GPU on which the job has a process.",
+        read: |job, emit| {
+            for gpu in &job.gpus {
+                let user = gpu.user.as_deref().unwrap_or_default();
+                emit(&[&gpu.info.index.to_string(), &gpu.info.uuid, user], Some(1.0));
+            }
+        },
+    },
+    Metric {
+        name: "gpu_job_memory_used_bytes",
+        labels: &["gpu", "uuid"],
+        help: "GPU memory held by the job's processes.",
+        read: |job, emit| {
+            for gpu in &job.gpus {
+                let bytes = gpu.memory_bytes.map(|bytes| bytes as f64);
+                emit(&[&gpu.info.index.to_string(), &gpu.info.uuid], bytes);
+            }
+        },
+    },
+    Metric {
+        name: "gpu_job_idle",
+        labels: &[],
+        help: "1 after idle.after without activity on any of the job's GPUs. Absent while that is unknown.",
+        read: |job, emit| emit(&[], job.idleness.map(|idleness| idleness.idle.into())),
+    },
+    Metric {
+        name: "gpu_job_inactive_duration_seconds",
+        labels: &[],
+        help: "The job's present stretch without activity.",
+        read: |job, emit| {
+            emit(&[], job.idleness.map(|idleness| idleness.inactive_for.as_secs_f64()))
+        },
+    },
+];

@@ -1,0 +1,65 @@
+//! A published snapshot, with each of its encodings made at most once, when first asked for.
+
+use std::io::Write;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+
+use super::exposition::{self, Format};
+use super::process::ProcessStats;
+use super::status::Status;
+use crate::engine::Snapshot;
+
+/// Where the engine's thread puts the newest page, and the server finds it.
+pub(crate) type Board = Arc<ArcSwap<Page>>;
+
+/// What does not change while the agent runs.
+#[derive(Debug)]
+pub(crate) struct About {
+    pub(crate) node: String,
+    pub(crate) source: &'static str,
+}
+
+#[derive(Debug)]
+pub(crate) struct Page {
+    pub(crate) about: Arc<About>,
+    pub(crate) snapshot: Snapshot,
+    pub(crate) ready: bool,
+    pub(super) published_at: Instant,
+    process: OnceLock<Option<ProcessStats>>,
+    /// By format, then plain and gzipped.
+    metrics: [[OnceLock<Bytes>; 2]; 2],
+    status: OnceLock<Bytes>,
+}
+
+impl Page {
+    pub(crate) fn new(about: Arc<About>, snapshot: Snapshot, ready: bool) -> Self {
+        let (process, metrics, status) = Default::default();
+        Self { about, snapshot, ready, published_at: Instant::now(), process, metrics, status }
+    }
+
+    pub(super) fn process(&self) -> Option<&ProcessStats> {
+        self.process.get_or_init(|| ProcessStats::read().ok()).as_ref()
+    }
+
+    pub(crate) fn metrics(self: &Arc<Self>, format: Format, gzip: bool) -> Bytes {
+        let [plain, gzipped] = &self.metrics[format as usize];
+        let text = plain.get_or_init(|| exposition::encode(self.clone(), format).into());
+        if gzip { gzipped.get_or_init(|| compress(text).into()) } else { text }.clone()
+    }
+
+    pub(super) fn status(&self) -> Bytes {
+        let encode =
+            || serde_json::to_vec(&Status::of(self)).expect("every key is a string").into();
+        self.status.get_or_init(encode).clone()
+    }
+}
+
+fn compress(text: &[u8]) -> Vec<u8> {
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
+    encoder.write_all(text).and_then(|()| encoder.finish()).expect("writing to memory")
+}

@@ -1,0 +1,107 @@
+//! What each request is answered with.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
+use hyper::{Method, Request, Response, StatusCode};
+
+use super::Page;
+use super::exposition::Format;
+
+pub(crate) const STATUS_ROUTE: &str = "/api/v1/status";
+
+/// The engine publishes twice a second whatever the driver does. A page this old means that the
+/// agent itself is stuck, and frozen values must not pass for fresh ones.
+const MAX_PAGE_AGE: Duration = Duration::from_secs(15);
+
+type Reply = Response<Full<Bytes>>;
+
+pub(super) fn respond<Body>(request: &Request<Body>, page: &Arc<Page>) -> Reply {
+    if !matches!(*request.method(), Method::GET | Method::HEAD) {
+        let reply = plain(StatusCode::METHOD_NOT_ALLOWED, "this port only reads\n");
+        return with(reply, header::ALLOW, "GET, HEAD");
+    }
+    if page.published_at.elapsed() > MAX_PAGE_AGE {
+        return plain(StatusCode::SERVICE_UNAVAILABLE, "the engine has stopped\n");
+    }
+    match request.uri().path() {
+        "/metrics" => metrics(request.headers(), page),
+        "/healthz" => plain(StatusCode::OK, "ok\n"),
+        "/readyz" if page.ready => plain(StatusCode::OK, "ok\n"),
+        "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, "waiting for the driver to answer\n"),
+        STATUS_ROUTE => content("application/json", page.status()),
+        _ => plain(
+            StatusCode::NOT_FOUND,
+            "gpuwarden serves /metrics, /healthz, /readyz and /api/v1/status\n",
+        ),
+    }
+}
+
+fn metrics(headers: &HeaderMap, page: &Arc<Page>) -> Reply {
+    let accepts = |kind| quality(headers, header::ACCEPT, kind);
+    let open_metrics = accepts("application/openmetrics-text");
+    let prefers_open_metrics = open_metrics > 0.0 && open_metrics >= accepts("text/plain");
+    let format = if prefers_open_metrics { Format::OpenMetrics } else { Format::Classic };
+    let gzip = quality(headers, header::ACCEPT_ENCODING, "gzip") > 0.0;
+
+    let reply = content(format.content_type(), page.metrics(format, gzip));
+    let reply = with(reply, header::VARY, "Accept, Accept-Encoding");
+    if gzip { with(reply, header::CONTENT_ENCODING, "gzip") } else { reply }
+}
+
+/// The highest `q` with which a header lists `choice`, or 0 if it does not.
+fn quality(headers: &HeaderMap, name: HeaderName, choice: &str) -> f32 {
+    let items = headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
+    let weigh = |item: &str| {
+        let mut parts = item.split(';').map(str::trim);
+        parts.next().filter(|named| named.eq_ignore_ascii_case(choice))?;
+        Some(parts.find_map(|part| part.strip_prefix("q=")?.parse().ok()).unwrap_or(1.0))
+    };
+    items.flat_map(|value| value.split(',')).filter_map(weigh).fold(0.0, f32::max)
+}
+
+fn plain(status: StatusCode, text: &'static str) -> Reply {
+    let mut reply = content("text/plain; charset=utf-8", text.into());
+    *reply.status_mut() = status;
+    reply
+}
+
+fn content(kind: &'static str, body: Bytes) -> Reply {
+    with(Response::new(body.into()), header::CONTENT_TYPE, kind)
+}
+
+fn with(mut reply: Reply, name: HeaderName, value: &'static str) -> Reply {
+    reply.headers_mut().insert(name, HeaderValue::from_static(value));
+    reply
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::Engine;
+    use crate::export::About;
+
+    fn status(path: &str, ready: bool, age: Duration) -> u16 {
+        let about = Arc::new(About { node: String::new(), source: "sim" });
+        let mut page =
+            Page::new(about, Engine::new(Default::default()).step(Duration::ZERO), ready);
+        page.published_at -= age;
+        respond(&Request::get(path).body(()).unwrap(), &Arc::new(page)).status().as_u16()
+    }
+
+    #[test]
+    fn only_readiness_waits_for_the_driver() {
+        let statuses =
+            ["/readyz", "/healthz", "/metrics"].map(|path| status(path, false, Duration::ZERO));
+        assert_eq!(statuses, [503, 200, 200]);
+    }
+
+    #[test]
+    fn a_stuck_engine_serves_no_frozen_values() {
+        let statuses = ["/healthz", "/metrics"].map(|path| status(path, true, MAX_PAGE_AGE * 2));
+        assert_eq!(statuses, [503, 503]);
+    }
+}

@@ -1,0 +1,71 @@
+//! An engine with full windows on 8 GPUs and 16 processes, for the benchmarks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpuwarden_sampler::{GpuInfo, Sample};
+
+use crate::config::Config;
+use crate::engine::{Engine, Input, Snapshot};
+use crate::export::{About, Format, Page};
+use crate::owners::{JobId, OwnedProcess, Owner, Scheduler};
+
+pub struct BusyNode {
+    engine: Engine,
+    gpus: Vec<(String, Arc<[OwnedProcess]>)>,
+    samples: std::iter::Cycle<std::vec::IntoIter<Sample>>,
+    now: Duration,
+    snapshot: Option<Snapshot>,
+}
+
+impl BusyNode {
+    /// Every GPU repeats `samples`, which are consecutive ticks at the default interval.
+    pub fn new(samples: Vec<Sample>) -> Self {
+        let mut engine = Engine::new(Config::default());
+        let add_gpu = |index: u32| {
+            let mut info = GpuInfo::default();
+            (info.index, info.uuid) = (index, format!("GPU-00000000-0000-4000-8000-{index:012}"));
+            let process = |pid: u32| {
+                let owner = Owner {
+                    job: JobId::new(Scheduler::Slurm, &pid.to_string()),
+                    ..Owner::default()
+                };
+                OwnedProcess { pid, memory_bytes: Some(1 << 30), owner: owner.into() }
+            };
+            engine.apply(Input::GpuFound(info.clone()));
+            (info.uuid, [2 * index, 2 * index + 1].map(process).into())
+        };
+        let gpus = (0..8).map(add_gpu).collect();
+        let samples = samples.into_iter().cycle();
+        let mut node = Self { engine, gpus, samples, now: Duration::ZERO, snapshot: None };
+        (0..130).for_each(|_| node.step());
+        node
+    }
+
+    /// Half a second of input, and a snapshot.
+    pub fn step(&mut self) {
+        for mut sample in self.samples.by_ref().take(5) {
+            self.now += Duration::from_millis(100);
+            sample.at = self.now;
+            for (uuid, _) in &self.gpus {
+                self.engine.apply(Input::Sample { uuid, sample: &sample });
+            }
+        }
+        for (uuid, processes) in self.gpus.iter().filter(|_| self.now.subsec_millis() == 0) {
+            self.engine.apply(Input::Processes {
+                uuid,
+                at: self.now,
+                processes: processes.clone(),
+            });
+        }
+        self.snapshot = Some(self.engine.step(self.now));
+        self.engine.take_events();
+    }
+
+    /// The first scrape of a new snapshot. Returns its length.
+    pub fn encode(&self, gzip: bool) -> usize {
+        let about = Arc::new(About { node: String::new(), source: "nvml" });
+        let page = Page::new(about, self.snapshot.clone().expect("a step has run"), true);
+        Arc::new(page).metrics(Format::OpenMetrics, gzip).len()
+    }
+}

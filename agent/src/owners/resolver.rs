@@ -1,0 +1,166 @@
+//! Finds each pid's owner in `/proc`, and remembers it for as long as the pid is the same process.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::unistd::{Uid, User};
+use procfs::process::Process;
+use procfs::{ProcError, ProcResult};
+
+use super::cgroup::{self, Placement};
+use super::{JobId, MAX_LABEL_BYTES, Owner, Scheduler, printable};
+
+/// How long a cgroup is believed. A process can be moved, as `pam_slurm_adopt` does.
+const RECHECK_AFTER: Duration = Duration::from_secs(5);
+
+/// The driver lists a process for a moment after it has ended. Only a pid that stays unreadable
+/// for longer than this is reported as unknown.
+const EXIT_GRACE: Duration = Duration::from_millis(1500);
+
+/// A pid that no GPU has listed for this long is forgotten.
+const FORGET_AFTER: Duration = Duration::from_secs(30);
+
+const MAX_PATH_BYTES: usize = 512;
+
+pub(crate) struct Resolver {
+    proc: PathBuf,
+    trust_nested_slurm: bool,
+    pids: HashMap<u32, Entry>,
+    unknown: Arc<Owner>,
+    errors: u64,
+}
+
+#[derive(Default)]
+struct Entry {
+    listed_at: Duration,
+    unreadable_since: Option<Duration>,
+    known: Option<Known>,
+}
+
+struct Known {
+    start_time: u64,
+    checked_at: Duration,
+    owner: Arc<Owner>,
+}
+
+impl Resolver {
+    pub(crate) fn new(proc: PathBuf) -> Self {
+        let unknown = Owner { job: JobId::new(Scheduler::None, "unknown"), ..Owner::default() };
+        Self {
+            proc,
+            trust_nested_slurm: false,
+            pids: HashMap::new(),
+            unknown: unknown.into(),
+            errors: 0,
+        }
+    }
+
+    /// Call before each round of `owner`.
+    pub(crate) fn begin_round(&mut self, now: Duration, trust_nested_slurm: bool) {
+        self.trust_nested_slurm = trust_nested_slurm;
+        self.pids.retain(|_, entry| now.saturating_sub(entry.listed_at) < FORGET_AFTER);
+    }
+
+    /// `None` for a process that ended before it could be read.
+    pub(crate) fn owner(&mut self, pid: u32, now: Duration) -> Option<Arc<Owner>> {
+        let entry = self.pids.entry(pid).or_default();
+        entry.listed_at = now;
+        let read = Process::new_with_root(self.proc.join(pid.to_string()))
+            .and_then(|process| refresh(&mut entry.known, &process, now, self.trust_nested_slurm));
+        if let Err(error) = read {
+            self.errors += u64::from(!matches!(error, ProcError::NotFound(_)));
+            if now.saturating_sub(*entry.unreadable_since.get_or_insert(now)) > EXIT_GRACE {
+                return Some(self.unknown.clone());
+            }
+        } else {
+            entry.unreadable_since = None;
+        }
+        entry.known.as_ref().map(|known| known.owner.clone())
+    }
+
+    /// Reads that failed for another reason than that the process had gone, since the last call.
+    pub(crate) fn take_errors(&mut self) -> u64 {
+        std::mem::take(&mut self.errors)
+    }
+}
+
+/// `process` holds its folder open, so all that is read here is of one process, or fails.
+fn refresh(
+    known: &mut Option<Known>,
+    process: &Process,
+    now: Duration,
+    trust_nested_slurm: bool,
+) -> ProcResult<()> {
+    let start_time = process.stat()?.starttime;
+    known.take_if(|known| known.start_time != start_time);
+    if known.as_ref().is_some_and(|known| now.saturating_sub(known.checked_at) < RECHECK_AFTER) {
+        return Ok(());
+    }
+    let file = read(process, "cgroup")?;
+    let placement = cgroup::parse(&file, trust_nested_slurm);
+    let owner = match known.as_ref().map(|known| &known.owner) {
+        // With cgroup v1, a process that is exiting shows at the root.
+        Some(owner) if placement.scheduler == Scheduler::None => owner.clone(),
+        Some(owner) if is_unchanged(owner, &placement) => owner.clone(),
+        _ => Arc::new(describe(placement, process)?),
+    };
+    *known = Some(Known { start_time, checked_at: now, owner });
+    Ok(())
+}
+
+fn is_unchanged(owner: &Owner, placement: &Placement) -> bool {
+    owner.job.scheduler == placement.scheduler && owner.cgroup.as_deref() == Some(placement.path)
+}
+
+fn describe(placement: Placement, process: &Process) -> ProcResult<Owner> {
+    let uid = match placement.uid {
+        Some(uid) => Some(uid),
+        // A pod's uid is its image's choice, and names nobody on this host.
+        None if placement.scheduler == Scheduler::Kubernetes => None,
+        None => real_uid(&read(process, "status")?),
+    };
+    let id = match (placement.scheduler, uid) {
+        (Scheduler::None, Some(uid)) => format!("uid-{uid}"),
+        (Scheduler::None, None) => "unknown".into(),
+        _ => placement.job_id,
+    };
+    Ok(Owner {
+        job: JobId::new(placement.scheduler, &id),
+        user: uid.map(user_name),
+        cgroup: Some(printable(placement.path, MAX_PATH_BYTES)),
+        step: placement.step.map(|step| printable(step, MAX_LABEL_BYTES)),
+        pod_uid: placement.pod_uid,
+        container_id: placement.container_id.map(str::to_owned),
+    })
+}
+
+/// procfs's own parsers for these files refuse names that are not UTF-8, which any user can choose.
+fn read(process: &Process, name: &str) -> ProcResult<String> {
+    let mut bytes = Vec::with_capacity(2048);
+    process.open_relative(name)?.read_to_end(&mut bytes).map_err(|error| {
+        let ended = error.raw_os_error() == Some(nix::errno::Errno::ESRCH as i32);
+        if ended { ProcError::NotFound(None) } else { error.into() }
+    })?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn real_uid(status: &str) -> Option<u32> {
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("Uid:"))?
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
+}
+
+fn user_name(uid: u32) -> String {
+    let user = User::from_uid(Uid::from_raw(uid)).ok().flatten();
+    user.map_or_else(|| uid.to_string(), |user| printable(&user.name, MAX_LABEL_BYTES))
+}
+
+#[cfg(test)]
+mod tests;

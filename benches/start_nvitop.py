@@ -1,0 +1,19 @@
+"""Start nvitop-exporter on loopback only.
+
+Left alone, it connects a socket towards a private address to learn its own.
+"""
+
+import importlib
+import sys
+
+
+def main() -> int:
+    """Run the exporter with this script's arguments."""
+    cli = importlib.import_module("nvitop_exporter.cli")
+    vars(cli)["get_ip_address"] = lambda: "127.0.0.1"
+    sys.argv += ["--bind-address", "127.0.0.1", "--hostname", "bench"]
+    return int(cli.main())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

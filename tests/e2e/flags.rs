@@ -1,0 +1,50 @@
+//! Idle and ECC flags, from the driver to the scrape and the log.
+
+use std::time::Duration;
+
+use gpuwarden_harness::{FakeNode, code};
+
+use crate::{assert_contains, start};
+
+#[test]
+fn only_the_gpu_that_is_seen_to_do_nothing_is_idle() {
+    let node = FakeNode::new(3);
+    node.gpus[1].utilization_percent.pulse(100, Duration::from_millis(250), Duration::from_secs(2));
+    node.gpus[2].utilization_percent.fail(code::NOT_SUPPORTED);
+    let agent = start(&node, "idle.after = '5s'");
+    let last = agent.watch(3 * 90, |scrape| {
+        assert_ne!(scrape.get(r#"gpu_idle{gpu="1"}"#), Some(1.0));
+        scrape.assert(&[
+            (r#"gpu_idle{gpu="2"}"#, None),
+            (r#"gpu_utilization_ratio{gpu="2"}"#, None),
+            (r#"gpu_busy_seconds_total{gpu="2"}"#, None),
+        ]);
+    });
+    assert!(last.get(r#"gpu_busy_seconds_total{gpu="1"}"#).unwrap() > 0.0);
+    agent.wait_for(r#"gpu_idle{gpu="0"}"#, 1.0);
+    assert_contains(&agent.wait_for_log("idle raised"), "gpu=0");
+
+    node.gpus[0].utilization_percent.set(1);
+    agent.wait_for(r#"gpu_idle{gpu="0"}"#, 0.0);
+    agent.wait_for_log("idle cleared");
+}
+
+#[test]
+fn a_storm_is_critical_a_burst_is_a_warning_and_old_errors_are_nothing() {
+    let node = FakeNode::new(4);
+    let [storm, burst, old, reset, ..] = &node.gpus;
+    old.ecc_corrected.set(30_000_000);
+    old.lifetime_ecc_corrected.set(30_000_000);
+    reset.ecc_corrected.set(30_000_000);
+    let agent = start(&node, "");
+
+    storm.ecc_corrected.rise(2_000);
+    burst.ecc_corrected.set(1_000_000);
+    reset.ecc_corrected.set(0);
+    agent.wait_for(r#"gpu_anomaly{gpu="0",kind="ecc_rate",severity="critical"}"#, 1.0);
+    assert_contains(&agent.wait_for_log("severity=\"critical\""), "corrected errors within 1m");
+
+    let scrape = agent.watch(4 * 20, |_| {});
+    let health: Vec<_> = scrape.all("gpu_health").iter().map(|series| series.value).collect();
+    assert_eq!((health, scrape.all("gpu_anomaly").len()), (vec![2.0, 1.0, 0.0, 0.0], 2));
+}

@@ -1,0 +1,44 @@
+//! The real binary, end to end, on the fake driver.
+
+mod commands;
+mod driver;
+mod flags;
+mod http;
+mod jobs;
+mod lifecycle;
+mod readings;
+mod replay;
+
+use std::process::{Command, Output};
+
+use gpuwarden_harness::{Agent, FakeNode};
+
+const BINARY: &str = env!("CARGO_BIN_EXE_gpuwarden");
+
+fn start(node: &FakeNode, settings: &str) -> Agent {
+    Agent::start(&mut node.run(BINARY, settings))
+}
+
+fn gpuwarden<const N: usize>(arguments: [&str; N]) -> Command {
+    let mut command = gpuwarden_harness::command(BINARY);
+    command.args(arguments);
+    command
+}
+
+/// Runs to the end, checks the exit status, and returns stdout and stderr.
+#[track_caller]
+fn finish(command: &mut Command, expected: i32) -> (String, String) {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!(status.code(), Some(expected), "{stdout}{stderr}");
+    (stdout, stderr)
+}
+
+fn slurm_cgroup(job: u32) -> String {
+    format!("0::/system.slice/slurmstepd.scope/job_{job}/step_0/user/task_0\n")
+}
+
+#[track_caller]
+fn assert_contains(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}

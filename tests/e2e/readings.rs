@@ -1,0 +1,189 @@
+//! What the driver says is what Prometheus gets, on new drivers and old.
+
+use std::time::Duration;
+
+use gpuwarden_harness::{FakeNode, MIB, ProcessKind, code};
+
+use crate::{assert_contains, slurm_cgroup, start};
+
+/// Every reading of the first GPU differs from every other, so that none can pass for another.
+fn busy_node() -> FakeNode {
+    let node = FakeNode::new(2);
+    let gpu = &node.gpus[0];
+    for (reading, value) in [
+        (&gpu.utilization_percent, 87),
+        (&gpu.memory_utilization_percent, 41),
+        (&gpu.encoder_percent, 12),
+        (&gpu.decoder_percent, 13),
+        (&gpu.instant_milliwatts, 642_250),
+        (&gpu.average_milliwatts, 630_000),
+        (&gpu.memory_used_bytes, 70_000 * MIB),
+        (&gpu.celsius, 64),
+        (&gpu.memory_celsius, 72),
+        (&gpu.sm_megahertz, 1_755),
+        (&gpu.ecc_corrected, 3),
+        (&gpu.ecc_uncorrected, 1),
+        (&gpu.lifetime_ecc_corrected, 40),
+        (&gpu.lifetime_ecc_uncorrected, 2),
+        (&gpu.throttle_mask, 0x4),
+        (&gpu.power_cap_nanoseconds, 7_015_500_000_000),
+        (&gpu.sync_boost_nanoseconds, 4_000_000_000),
+        (&gpu.sw_thermal_nanoseconds, 5_000_000_000),
+        (&gpu.hw_thermal_nanoseconds, 6_000_000_000),
+        (&gpu.power_brake_nanoseconds, 7_000_000_000),
+    ] {
+        reading.set(value);
+    }
+    for (pid, mebibytes) in [(101, 40_000), (102, 29_000)] {
+        node.start_process(pid, 1, 4_000_100, &slurm_cgroup(4242));
+        gpu.add_process(ProcessKind::Compute, pid, mebibytes * MIB);
+    }
+    node
+}
+
+#[test]
+fn the_scrape_matches_the_golden_one() {
+    let node = busy_node();
+    node.gpus[0].ecc_corrected.set(0);
+    let agent = start(&node, "health.ecc_corrected_warning = 3\nidle.after = '1s'");
+    node.gpus[0].ecc_corrected.set(3);
+    agent.wait_for("gpu_anomaly", 1.0);
+    agent.wait_for(r#"gpu_idle{gpu="1"}"#, 1.0);
+    let scrape = agent.wait_for("gpu_job_idle", 0.0);
+
+    let varies = [
+        "process_",
+        "gpuwarden_samples_",
+        "gpuwarden_source_seconds",
+        "gpu_sample_age",
+        r#"gpu_busy_seconds_total{gpu="0""#,
+        r#"gpu_inactive_duration_seconds{gpu="1""#,
+    ];
+    let steady = |line: &str| match line.rsplit_once(' ') {
+        Some((series, _)) if varies.iter().any(|start| line.starts_with(start)) => {
+            format!("{series} NaN\n")
+        }
+        _ => {
+            line.replace(concat!("version=\"", env!("CARGO_PKG_VERSION")), "version=\"VERSION")
+                + "\n"
+        }
+    };
+    let text: String = scrape.text.lines().map(steady).collect();
+    insta::with_settings!({ snapshot_path => "../fixtures", prepend_module_to_snapshot => false, omit_expression => true }, {
+        insta::assert_snapshot!("scrape", text);
+    });
+}
+
+#[test]
+fn every_driver_since_470_gives_the_same_readings_or_its_fallback() {
+    let drivers = [
+        [470, 57, 2],
+        [535, 54, 3],
+        [535, 104, 5],
+        [545, 23, 8],
+        [570, 86, 15],
+        [575, 51, 3],
+        [580, 65, 6],
+        [580, 82, 7],
+    ];
+    let started = drivers.map(|version| {
+        let node = busy_node();
+        node.set_driver_version(version);
+        (version, start(&node, ""), node)
+    });
+    for ([major, ..], agent, _node) in &started {
+        println!("driver {major}");
+        let counted = |seconds| Some(if *major >= 575 { seconds } else { 0.0 });
+        let used = if *major >= 510 { 70_000 } else { 70_480 };
+        agent.wait_for("gpu_job_info", 1.0).assert(&[
+            (r#"gpu_power_watts{gpu="0"}"#, Some(if *major >= 530 { 642.25 } else { 630.0 })),
+            (r#"gpu_memory_used_bytes{gpu="0"}"#, Some((used * MIB) as f64)),
+            (r#"gpu_temperature_celsius{gpu="0",sensor="gpu"}"#, Some(64.0)),
+            (r#"gpu_temperature_celsius{gpu="0",sensor="memory"}"#, Some(72.0)),
+            (r#"gpu_throttled{gpu="0",reason="power_cap"}"#, Some(1.0)),
+            (r#"gpu_throttle_seconds_total{gpu="0",reason="sw_thermal"}"#, counted(5.0)),
+            (r#"gpu_throttle_seconds_total{gpu="0",reason="hw_thermal"}"#, counted(6.0)),
+            (r#"gpu_throttle_seconds_total{gpu="0",reason="power_brake"}"#, counted(7.0)),
+            (r#"gpu_job_memory_used_bytes{job_id="4242"}"#, Some((69_000 * MIB) as f64)),
+            (r#"gpuwarden_source_errors_total{source="nvml"}"#, Some(0.0)),
+        ]);
+    }
+}
+
+#[test]
+fn counters_are_read_one_by_one_where_field_values_are_missing() {
+    let node = busy_node();
+    node.field_values_error.set(code::FUNCTION_NOT_FOUND.into());
+    start(&node, "").scrape().assert(&[
+        (r#"gpu_energy_joules_total{gpu="0"}"#, Some(5e6)),
+        (r#"gpu_ecc_errors_total{gpu="0",type="corrected"}"#, Some(3.0)),
+        (r#"gpu_ecc_errors_total{gpu="0",type="uncorrected"}"#, Some(1.0)),
+        (r#"gpu_ecc_lifetime_errors_total{gpu="0",type="corrected"}"#, Some(40.0)),
+        (r#"gpu_ecc_lifetime_errors_total{gpu="0",type="uncorrected"}"#, Some(2.0)),
+        (r#"gpu_temperature_celsius{gpu="0",sensor="memory"}"#, None),
+    ]);
+}
+
+#[test]
+fn what_a_gpu_lacks_or_garbles_is_left_out_and_logged_once() {
+    let node = FakeNode::new(1);
+    let gpu = &node.gpus[0];
+    gpu.ecc_corrected.fail(code::NOT_SUPPORTED);
+    gpu.memory_celsius.set(0);
+    gpu.encoder_percent.fail(code::NO_PERMISSION);
+    gpu.instant_milliwatts.set(u32::MAX.into());
+    let agent = start(&node, "");
+    agent.watch(25, |scrape| {
+        scrape.assert(&[
+            ("gpu_up", Some(1.0)),
+            (r#"gpu_ecc_errors_total{type="corrected"}"#, None),
+            (r#"gpu_ecc_errors_total{type="uncorrected"}"#, Some(0.0)),
+            (r#"gpu_temperature_celsius{sensor="memory"}"#, None),
+            ("gpu_encoder_utilization_ratio", None),
+            ("gpu_power_watts", None),
+            ("gpu_power_window_watts", None),
+        ]);
+    });
+    let log = agent.log();
+    assert_contains(&log, "does not report ecc_corrected_errors, memory_temperature_celsius");
+    assert_eq!(log.matches("cannot read power_watts: out of range").count(), 1);
+    assert_eq!(
+        agent.get("/api/v1/status").json()["gpus"][0]["unavailable"]["encoder_utilization_ratio"],
+        "denied"
+    );
+}
+
+#[test]
+fn a_spike_of_200_ms_is_seen_whole_and_outlasts_scrapes() {
+    let node = FakeNode::new(1);
+    let agent = start(&node, "");
+    // It repeats until it is seen, in case a loaded machine sleeps through one.
+    node.gpus[0].instant_milliwatts.pulse(
+        700_000,
+        Duration::from_millis(200),
+        Duration::from_secs(10),
+    );
+    let maximum = r#"gpu_power_window_watts{stat="max"}"#;
+    agent.wait_for(maximum, 700.0);
+    node.gpus[0].instant_milliwatts.set(100_000);
+    let later = agent.watch(30, |scrape| assert_eq!(scrape.get(maximum), Some(700.0)));
+    later.assert(&[
+        ("gpu_power_watts", Some(100.0)),
+        (r#"gpu_power_window_watts{stat="p50"}"#, Some(100.0)),
+    ]);
+}
+
+#[test]
+fn the_defaults_stay_within_45_calls_and_100_series_per_gpu() {
+    for field_values in [0, code::FUNCTION_NOT_FOUND] {
+        let node = busy_node();
+        node.field_values_error.set(field_values.into());
+        let agent = start(&node, "");
+        let (began, before) = (std::time::Instant::now(), node.calls.get());
+        let scrape = agent.watch(120, |_| {});
+        // A slow machine skips ticks, so it can only lower this figure.
+        let calls = (node.calls.get() - before) as f64 / 2.0 / began.elapsed().as_secs_f64();
+        assert!(calls <= 45.0, "{calls} calls per GPU-second");
+        assert!(scrape.all(r#"{gpu="0"}"#).len() <= 100);
+    }
+}
