@@ -7,7 +7,7 @@ use gpuwarden_sampler::{GpuInfo, Signal, Trace, TraceError};
 use serde::Serialize;
 
 use crate::config::Config;
-use crate::engine::{Distribution, Engine, Input, Severity, Stats, Tally};
+use crate::engine::{Distribution, Engine, Input, Severity, Stats, Tally, reach};
 
 /// The JSON of `replay --json`. What the trace lacks is `null`.
 #[derive(Serialize)]
@@ -23,6 +23,7 @@ pub(crate) struct GpuSummary {
     pub(crate) model: Option<String>,
     pub(crate) samples: u64,
     pub(crate) seconds: f64,
+    pub(crate) gap_seconds: f64,
     pub(crate) energy_joules: Option<f64>,
     pub(crate) busy_seconds: Option<f64>,
     pub(crate) longest_inactive_seconds: Option<f64>,
@@ -51,6 +52,7 @@ struct Rows {
     count: u64,
     first: Duration,
     last: Duration,
+    gaps: Duration,
     power: Distribution,
     utilization: Distribution,
 }
@@ -59,7 +61,9 @@ pub(crate) fn replay(
     trace: &mut Trace<impl Read>,
     mut config: Config,
 ) -> Result<Summary, TraceError> {
-    config.sampling.interval = trace.interval();
+    // Rounding can lengthen a step by as much as the timestamps' last digit.
+    config.sampling.interval = trace.interval() + trace.resolution();
+    let reach = reach(config.sampling.interval);
     let mut engine = Engine::new(config);
     let (mut all_rows, mut events) = (Vec::<Rows>::new(), Vec::new());
 
@@ -71,13 +75,22 @@ pub(crate) fn replay(
             engine.apply(Input::GpuFound(known_as));
             let [power, utilization] =
                 [Tally::WATTS, Tally::RATIO].map(|tally| Distribution::new(3, tally));
-            all_rows.push(Rows { key, count: 0, first: at, last: at, power, utilization });
+            all_rows.push(Rows {
+                key,
+                count: 0,
+                first: at,
+                last: at,
+                gaps: Duration::ZERO,
+                power,
+                utilization,
+            });
         }
         let rows = &mut all_rows[row.gpu];
+        rows.gaps += Some(at - rows.last).filter(|&step| step > reach).unwrap_or_default();
         (rows.count, rows.last) = (rows.count + 1, at);
         let value = |signal| row.sample.readings.value(signal).into_iter();
-        value(Signal::Power).for_each(|watts| rows.power.record(watts));
-        value(Signal::Utilization).for_each(|ratio| rows.utilization.record(ratio));
+        value(Signal::Power).for_each(|watts| rows.power.record(watts, 1));
+        value(Signal::Utilization).for_each(|ratio| rows.utilization.record(ratio, 1));
 
         engine.apply(Input::Sample { uuid: &rows.key, sample: &row.sample });
         events.extend(engine.take_events().into_iter().map(|event| TraceEvent {
@@ -100,6 +113,7 @@ pub(crate) fn replay(
             model: info.model.clone(),
             samples: rows.count,
             seconds: (rows.last - rows.first).as_secs_f64(),
+            gap_seconds: rows.gaps.as_secs_f64(),
             energy_joules: totals.energy_joules,
             busy_seconds: totals.busy_seconds,
             longest_inactive_seconds: totals.longest_inactive.map(|longest| longest.as_secs_f64()),

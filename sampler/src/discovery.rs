@@ -75,6 +75,8 @@ impl Sampler {
             stopping: stopping.clone(),
             session: None,
             workers: BTreeMap::new(),
+            displaced: Vec::new(),
+            last_count: 0,
             last_failure: None,
         };
         let thread = thread::Builder::new().name("discovery".into()).spawn(move || {
@@ -111,6 +113,9 @@ struct Discovery {
     session: Option<Arc<Session>>,
     /// By index. A thread that is stuck in the driver keeps its place, so threads cannot pile up.
     workers: BTreeMap<u32, JoinHandle<()>>,
+    /// Stuck threads that gave up their place, because it may now be another GPU's.
+    displaced: Vec<JoinHandle<()>>,
+    last_count: u32,
     last_failure: Option<String>,
 }
 
@@ -128,7 +133,7 @@ impl Discovery {
             thread::park_timeout(Clock::next_deadline(now, RETRY) - now);
         }
         self.close_session();
-        for worker in self.workers.into_values() {
+        for worker in self.workers.into_values().chain(self.displaced) {
             // A worker's panic has been reported by the panic hook already.
             let _ = worker.join();
         }
@@ -143,6 +148,11 @@ impl Discovery {
             None => self.open_session()?,
         };
         self.workers.retain(|_, worker| !worker.is_finished());
+        self.displaced.retain(|worker| !worker.is_finished());
+        let renumbered = std::mem::replace(&mut self.last_count, session.gpus) != session.gpus;
+        if renumbered && self.displaced.is_empty() {
+            self.displaced.extend(std::mem::take(&mut self.workers).into_values());
+        }
         for index in 0..session.gpus {
             if let Entry::Vacant(place) = self.workers.entry(index) {
                 let worker = worker::spawn(session.clone(), index)

@@ -12,6 +12,9 @@ use crate::{Feed, Sample, Unknown};
 /// before a stall is not taken for fresh, nor a counter read after it for old.
 const STALL: Duration = Duration::from_millis(250);
 
+const PROCESS_LISTS: [Signal; 3] =
+    [Signal::ComputeProcesses, Signal::GraphicsProcesses, Signal::MpsProcesses];
+
 pub(crate) struct Poller {
     gpu: Box<dyn Gpu>,
     /// Each query, with the signals that it has called unsupported.
@@ -46,7 +49,7 @@ impl Poller {
         let mut open = self.due(at);
         let mut driver_time = Duration::ZERO;
         let mut call_began = at;
-        let mut listed = false;
+        let (mut listed, mut incomplete) = (false, false);
         self.harvest.processes.clear();
 
         for (number, (query, unsupported)) in self.queries.iter_mut().enumerate() {
@@ -60,6 +63,7 @@ impl Poller {
                 match self.harvest.readings.get(signal) {
                     Some(Err(gone @ (Unknown::Lost | Unknown::DriverGone))) => return Err(gone),
                     Some(Err(Unknown::Unsupported)) => unsupported.insert(signal),
+                    Some(Err(_)) if PROCESS_LISTS.contains(&signal) => incomplete = true,
                     _ => {}
                 }
             }
@@ -78,7 +82,7 @@ impl Poller {
             call_began = call_ended;
         }
 
-        if listed {
+        if listed && !incomplete {
             self.harvest.processes.at = at;
             feed.replace_processes(self.harvest.processes.clone());
         }

@@ -47,6 +47,13 @@ impl Session {
         self.closed.store(true, Relaxed);
     }
 
+    /// A thread that returns from a long call must not speak for a session that has been replaced.
+    fn tell(&self, notice: Notice) {
+        if !self.closed.load(Relaxed) {
+            (self.notify)(notice);
+        }
+    }
+
     /// Sleeps until the next multiple of `period`. False if the session has closed.
     fn sleep(&self, period: Duration) -> bool {
         let mut now = self.clock.now();
@@ -80,7 +87,7 @@ impl Worker {
         while let Err(cause) = self.sample() {
             if self.last_failure.replace(cause) != Some(cause) {
                 let uuid = self.announced.as_ref().map(|(info, _)| info.uuid.clone());
-                (self.session.notify)(Notice::GpuFailed { index: self.index, uuid, cause });
+                self.session.tell(Notice::GpuFailed { index: self.index, uuid, cause });
             }
             if cause == Unknown::DriverGone {
                 self.session.close();
@@ -113,7 +120,7 @@ impl Worker {
             return feed.clone();
         }
         let feed = Feed::new(self.session.interval);
-        (self.session.notify)(Notice::GpuFound { info: info.clone(), feed: feed.clone() });
+        self.session.tell(Notice::GpuFound { info: info.clone(), feed: feed.clone() });
         self.announced = Some((info, feed.clone()));
         feed
     }

@@ -93,3 +93,15 @@ fn hung_gpus_hold_up_neither_the_others_nor_shutdown() {
     assert_eq!(agent.wait().code(), Some(0));
     assert_contains(&agent.log(), "a driver call is stuck");
 }
+
+#[test]
+fn a_stuck_thread_does_not_keep_its_index_when_the_gpus_are_renumbered() {
+    let node = FakeNode::new(3);
+    let agent = start(&node, "sampling.stale_after = '1s'");
+    node.gpus[0].hung.set(1);
+    agent.wait_for(r#"gpu_up{gpu="0"}"#, 0.0);
+    // The call that is stuck stays so, and new ones go through.
+    node.gpus[0].hung.set(2);
+    node.gpu_count.set(2);
+    agent.wait_for(r#"gpu_up{gpu="0"}"#, 1.0).assert(&[(r#"gpu_up{gpu="2"}"#, Some(0.0))]);
+}

@@ -44,7 +44,7 @@ fn several_gpus_are_summed_up_and_flagged_on_the_traces_clock() {
     let flat =
         |value: f64| json!({"min": value, "mean": value, "p50": value, "p95": value, "max": value});
     let busy = json!({
-        "gpu": 2, "uuid": null, "model": null, "samples": 201, "seconds": 100.0, "energy_joules": 40_000.0,
+        "gpu": 2, "uuid": null, "model": null, "samples": 201, "seconds": 100.0, "gap_seconds": 0.0, "energy_joules": 40_000.0,
         "busy_seconds": 50.0, "longest_inactive_seconds": 0.0,
         "power_watts": flat(400.0), "utilization_ratio": flat(0.5),
     });
@@ -213,4 +213,15 @@ fn real_data_with_every_column_of_nvidia_smi_replays() {
         }
     }
     assert!(replayed >= 6);
+}
+
+#[test]
+fn rounded_timestamps_lose_no_time_and_real_gaps_are_named() {
+    let times = (0..=100).map(|n| n * 1_200).chain([720_000]);
+    let rows: String = times.map(|t| format!("{}, 100\n", &stamp(t)[..19])).collect();
+    let (summary, warnings) =
+        replay(file(&format!("timestamp, utilization.gpu\n{rows}")).path(), "");
+    let gpu = &summary["gpus"][0];
+    assert_eq!([&gpu["busy_seconds"], &gpu["gap_seconds"]], [120.0, 600.0]);
+    assert_contains(&warnings, "10m of 12m lie in gaps");
 }

@@ -42,6 +42,10 @@ impl Options {
             warn!("line {line}{more}: {message}");
         }
         let summary = summary.with_context(name)?;
+        for gpu in summary.gpus.iter().filter(|gpu| gpu.gap_seconds > 0.0) {
+            let (gaps, all) = (span(gpu.gap_seconds), span(gpu.seconds));
+            warn!("GPU {}: {gaps} of {all} lie in gaps between rows, and add to no total", gpu.gpu);
+        }
         if interval > MAX_ACTIVITY_GAP {
             let apart = span(interval.as_secs_f64());
             warn!("the rows are {apart} apart, which is too coarse to call a GPU idle");

@@ -53,6 +53,14 @@ impl EccRate {
         self.judge(at, rules)
     }
 
+    /// Lets a warning clear although the counter can no longer be read.
+    pub(super) fn age(&mut self, now: Duration, rules: &Health) -> Option<Change> {
+        let (read_at, _) = self.baseline?;
+        (read_at + rules.ecc_window <= now).then_some(())?;
+        self.rises.clear();
+        self.judge(now, rules)
+    }
+
     fn judge(&mut self, now: Duration, rules: &Health) -> Option<Change> {
         let raised = self.anomaly.as_ref().map(|anomaly| anomaly.severity);
         if raised == Some(Severity::Critical) {

@@ -69,8 +69,10 @@ impl Gpu {
 
         let idle = self.idle_flag.update(self.idle_clock.stretch, config.idle.after);
         let corrected = sample.readings.value(Signal::EccCorrected);
-        let ecc =
-            corrected.and_then(|count| self.ecc_rate.observe(sample.at, count, &config.health));
+        let ecc = match corrected {
+            Some(count) => self.ecc_rate.observe(sample.at, count, &config.health),
+            None => self.ecc_rate.age(sample.at, &config.health),
+        };
         for change in idle.into_iter().chain(ecc) {
             events.push(change.about(Subject::Gpu(self.info.clone()), sample.at));
         }
@@ -91,6 +93,10 @@ impl Gpu {
     /// The GPU or its driver has gone, so what it last said no longer holds.
     pub(super) fn fail(&mut self) {
         self.latest.forget();
+    }
+
+    pub(super) fn is_up(&self, now: Duration, sampling: &Sampling) -> bool {
+        self.latest.is_up(now, sampling)
     }
 
     pub(super) fn activity(&self, now: Duration, sampling: &Sampling) -> Activity {

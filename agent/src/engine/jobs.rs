@@ -21,6 +21,7 @@ pub(super) struct Jobs(BTreeMap<JobId, Job>);
 struct Job {
     /// By UUID: the GPU's total of inactive time when the job's clock started on it.
     marks: BTreeMap<String, Duration>,
+    first_seen: Duration,
     last_seen: Duration,
     idle_flag: IdleFlag,
 }
@@ -35,7 +36,10 @@ impl Jobs {
         gpus: &Gpus,
     ) {
         for process in processes {
-            let job = self.0.entry(process.owner.job.clone()).or_default();
+            let job = self
+                .0
+                .entry(process.owner.job.clone())
+                .or_insert_with(|| Job { first_seen: at, ..Job::default() });
             job.last_seen = job.last_seen.max(at);
             if !job.marks.contains_key(uuid) {
                 job.marks.insert(uuid.into(), gpus[uuid].idle_clock.total);
@@ -51,19 +55,27 @@ impl Jobs {
         });
     }
 
+    /// `working` holds the index of every GPU that could be running anything, answering or not.
     pub(super) fn step(
         &mut self,
         now: Duration,
         gpus: &Gpus,
+        working: &[u32],
         config: &Config,
         events: &mut Vec<Event>,
     ) -> Vec<JobSnapshot> {
         // No list will ever end a job whose GPUs have all gone dark.
         self.0.retain(|_, job| now.saturating_sub(job.last_seen) <= MAX_UNKNOWN);
         let describe = |(id, job): (&JobId, &mut Job)| {
-            let change = job.idle_flag.update(job.inactive_for(gpus), config.idle.after);
-            events.extend(change.map(|change| change.about(Subject::Job(id.clone()), now)));
-            job.snapshot(id, now, gpus, config)
+            let unseen =
+                working.iter().any(|&index| job.could_work_unseen(index, now, gpus, config));
+            let snapshot = job.snapshot(id, now, gpus, unseen, config)?;
+            let inactive_for = job.inactive_for(gpus);
+            if snapshot.idleness.is_some() || inactive_for < config.idle.after {
+                let change = job.idle_flag.update(inactive_for, config.idle.after);
+                events.extend(change.map(|change| change.about(Subject::Job(id.clone()), now)));
+            }
+            Some(snapshot)
         };
         self.0.iter_mut().filter_map(describe).collect()
     }
@@ -87,14 +99,27 @@ impl Job {
         }
     }
 
+    /// Whether the GPU at `index` may be busy with this job, although no list of processes says so.
+    fn could_work_unseen(&self, index: u32, now: Duration, gpus: &Gpus, config: &Config) -> bool {
+        let sampling = &config.sampling;
+        !gpus.values().filter(|gpu| gpu.info.index == index).any(|gpu| {
+            let listed_since = gpu.processes.as_ref().is_some_and(|&(at, _)| at >= self.first_seen);
+            gpu.fresh_processes(now, sampling).is_some()
+|| gpu.activity(now, sampling) == Activity::Inactive
+// No job can move onto a GPU that has hung.
+|| (listed_since && !gpu.is_up(now, sampling))
+        })
+    }
+
     fn snapshot(
         &self,
         id: &JobId,
         now: Duration,
         gpus: &Gpus,
+        unseen: bool,
         config: &Config,
     ) -> Option<JobSnapshot> {
-        let (mut held, mut active, mut unknown) = (Vec::new(), false, false);
+        let (mut held, mut active, mut unknown) = (Vec::new(), false, unseen);
         for gpu in self.marks.keys().map(|uuid| &gpus[uuid]) {
             let Some(processes) = gpu.fresh_processes(now, &config.sampling) else {
                 unknown = true;

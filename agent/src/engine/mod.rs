@@ -13,7 +13,7 @@ mod snapshot;
 mod usage;
 mod window;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +25,7 @@ pub(crate) use self::gpu::Totals;
 pub(crate) use self::idle::MAX_ACTIVITY_GAP;
 use self::jobs::Jobs;
 pub(crate) use self::snapshot::*;
+pub(crate) use self::usage::reach;
 pub(crate) use self::window::{Distribution, Stats, Tally};
 use crate::config::Config;
 use crate::owners::OwnedProcess;
@@ -34,7 +35,7 @@ pub(crate) enum Input<'a> {
     Settings(Box<Config>),
     Driver(Driver),
     GpuFound(GpuInfo),
-    GpuFailed { uuid: &'a str },
+    GpuFailed { index: u32, uuid: Option<&'a str>, cause: Unknown },
     Sample { uuid: &'a str, sample: &'a Sample },
     SamplesDropped(u64),
     Processes { uuid: &'a str, at: Duration, processes: Arc<[OwnedProcess]> },
@@ -46,6 +47,8 @@ pub(crate) struct Engine {
     driver: Driver,
     /// By UUID. A GPU once seen stays.
     gpus: BTreeMap<String, Gpu>,
+    /// The indexes that the driver calls lost.
+    lost: BTreeSet<u32>,
     jobs: Jobs,
     counters: Counters,
     events: Vec<Event>,
@@ -58,6 +61,7 @@ impl Engine {
             config,
             driver: Driver::Starting,
             gpus: BTreeMap::new(),
+            lost: BTreeSet::new(),
             jobs: Jobs::default(),
             counters: Counters::default(),
             events: Vec::new(),
@@ -72,18 +76,21 @@ impl Engine {
                 if !matches!(driver, Driver::Up { .. }) {
                     self.gpus.values_mut().for_each(Gpu::fail);
                 }
+                self.lost.clear();
                 self.driver = driver;
             }
             Input::GpuFound(info) => match self.gpus.get_mut(&info.uuid) {
                 Some(gpu) => gpu.info = Arc::new(info),
                 None => drop(self.gpus.insert(info.uuid.clone(), Gpu::new(info))),
             },
-            Input::GpuFailed { uuid } => {
+            Input::GpuFailed { index, uuid, cause } => {
                 self.counters.driver.errors += 1;
-                self.gpus.get_mut(uuid).into_iter().for_each(Gpu::fail);
+                self.lost.extend((cause == Unknown::Lost).then_some(index));
+                uuid.and_then(|uuid| self.gpus.get_mut(uuid)).into_iter().for_each(Gpu::fail);
             }
             Input::Sample { uuid, sample } => {
                 let Some(gpu) = self.gpus.get_mut(uuid) else { return };
+                self.lost.remove(&gpu.info.index);
                 gpu.observe(sample, &self.config, &mut self.events);
                 let failed = |(_, reading): &(_, Result<f64, Unknown>)| {
                     reading.is_err_and(|cause| cause != Unknown::Unsupported)
@@ -110,7 +117,9 @@ impl Engine {
         let describe = |gpu: &Gpu| gpu.snapshot(now, &self.config, &mut self.scratch);
         let mut gpus: Vec<_> = self.gpus.values().map(describe).collect();
         gpus.sort_by_key(|gpu| gpu.info.index);
-        let jobs = self.jobs.step(now, &self.gpus, &self.config, &mut self.events);
+        let listed = if let Driver::Up { gpus, .. } = self.driver { gpus } else { 0 };
+        let working: Vec<_> = (0..listed).filter(|index| !self.lost.contains(index)).collect();
+        let jobs = self.jobs.step(now, &self.gpus, &working, &self.config, &mut self.events);
         Snapshot { at: now, driver: self.driver.clone(), gpus, jobs, counters: self.counters }
     }
 

@@ -21,7 +21,7 @@ pub(crate) struct Snapshot {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Driver {
     Starting,
-    Up { version: Option<String> },
+    Up { version: Option<String>, gpus: u32 },
     Down { reason: String },
 }
 

@@ -6,6 +6,11 @@ use gpuwarden_sampler::{Readings, Sample, Signal, ThrottleReason, Unknown};
 
 use super::MAX_ACTIVITY_GAP;
 
+/// The longest step between two readings that is not a gap.
+pub(crate) fn reach(interval: Duration) -> Duration {
+    MAX_ACTIVITY_GAP.max(interval + interval / 4)
+}
+
 /// The area under a signal, by the trapezoid rule. Gaps add nothing.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Integral {
@@ -38,7 +43,7 @@ pub(super) struct Usage {
 
 impl Usage {
     pub(super) fn observe(&mut self, sample: &Sample, interval: Duration) {
-        let reach = MAX_ACTIVITY_GAP.max(interval + interval / 4);
+        let reach = reach(interval);
         let value = |signal| sample.readings.value(signal);
         self.busy.add(sample.at, value(Signal::Utilization), reach);
         self.energy.add(sample.at, value(Signal::Power), reach);

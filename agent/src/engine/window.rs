@@ -54,10 +54,11 @@ impl Distribution {
     }
 
     /// `value` must not be negative.
-    pub(crate) fn record(&mut self, value: f64) {
-        self.histogram.record((value * self.tally.0 + 0.5) as u64).expect("it resizes itself");
-        (self.min, self.max, self.sum) =
-            (self.min.min(value), self.max.max(value), self.sum + value);
+    pub(crate) fn record(&mut self, value: f64, times: u64) {
+        let whole = (value * self.tally.0 + 0.5) as u64;
+        self.histogram.record_n(whole, times).expect("it resizes itself");
+        (self.min, self.max) = (self.min.min(value), self.max.max(value));
+        self.sum += value * times as f64;
     }
 
     pub(crate) fn stats(&self) -> Option<Stats> {
@@ -114,8 +115,13 @@ impl Window {
     ) -> Option<Stats> {
         let start = microseconds(now.saturating_sub(span));
         scratch.reset(self.tally);
-        for &(_, value) in self.points.range(self.points.partition_point(|&(at, _)| at < start)..) {
-            scratch.record(value);
+        let (older, newer) = self.points.as_slices();
+        for points in [older, newer] {
+            let inside = &points[points.partition_point(|&(at, _)| at < start)..];
+            // Sensors refresh no faster than they are read, so values come in runs.
+            for run in inside.chunk_by(|a, b| a.1 == b.1) {
+                scratch.record(run[0].1, run.len() as u64);
+            }
         }
         scratch.stats()
     }

@@ -97,7 +97,7 @@ impl Status {
         let snapshot = &page.snapshot;
         let (up, version, error) = match &snapshot.driver {
             Driver::Starting => (false, None, Some("the driver has not answered yet".into())),
-            Driver::Up { version } => (true, version.clone(), None),
+            Driver::Up { version, .. } => (true, version.clone(), None),
             Driver::Down { reason } => (false, None, Some(reason.clone())),
         };
         Self {

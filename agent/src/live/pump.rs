@@ -114,8 +114,8 @@ impl Pump {
         self.journal.notice(&notice);
         self.readiness.notice(&notice, self.clock.now() + self.config.sampling.stale_after);
         match notice {
-            Notice::DriverUp { version, .. } => {
-                self.engine.apply(Input::Driver(Driver::Up { version }))
+            Notice::DriverUp { version, gpus, .. } => {
+                self.engine.apply(Input::Driver(Driver::Up { version, gpus }))
             }
             Notice::DriverDown { reason, .. } => {
                 self.feeds.clear();
@@ -125,8 +125,8 @@ impl Pump {
                 self.feeds.insert(info.uuid.as_str().into(), feed);
                 self.engine.apply(Input::GpuFound(info));
             }
-            Notice::GpuFailed { uuid, .. } => {
-                self.engine.apply(Input::GpuFailed { uuid: &uuid.unwrap_or_default() });
+            Notice::GpuFailed { index, uuid, cause, .. } => {
+                self.engine.apply(Input::GpuFailed { index, uuid: uuid.as_deref(), cause });
             }
             _ => {}
         }

@@ -41,7 +41,9 @@ pub(super) fn parse(file: &str, trust_nested_slurm: bool) -> Placement<'_> {
 fn parse_path(path: &str, trust_nested_slurm: bool) -> Placement<'_> {
     let path = path.strip_suffix(" (deleted)").unwrap_or(path);
     // containerd without systemd's help writes `slice:prefix:id` as one folder.
-    let segments: Vec<_> = path.split(['/', ':']).filter(|segment| !segment.is_empty()).collect();
+    let pieces = |folder| str::splitn(folder, if folder.contains(".slice:") { 3 } else { 1 }, ':');
+    let segments: Vec<_> =
+        path.split('/').flat_map(pieces).filter(|piece| !piece.is_empty()).collect();
     let mut found = Placement { path, ..Placement::default() };
     let mut made_by_user = false;
 

@@ -103,7 +103,7 @@ fn refresh(
     let placement = cgroup::parse(&file, trust_nested_slurm);
     let owner = match known.as_ref().map(|known| &known.owner) {
         // With cgroup v1, a process that is exiting shows at the root.
-        Some(owner) if placement.scheduler == Scheduler::None => owner.clone(),
+        Some(owner) if placement.path == "/" => owner.clone(),
         Some(owner) if is_unchanged(owner, &placement) => owner.clone(),
         _ => Arc::new(describe(placement, process)?),
     };

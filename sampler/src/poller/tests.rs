@@ -98,3 +98,15 @@ fn a_lost_gpu_is_not_called_again_in_that_tick() {
     assert_eq!(rig.run(1), Err(Unknown::Lost));
     assert_eq!(rig.calls(), [1, 0, 0, 0]);
 }
+
+#[test]
+fn processes_are_published_only_if_no_list_failed() {
+    for (cause, published) in
+        [(Unknown::Unsupported, true), (Unknown::OutOfRange, false), (Unknown::Error(999), false)]
+    {
+        let mut rig =
+            Rig::new(&[(Signal::ComputeProcesses, Ok(1.0)), (Signal::MpsProcesses, Err(cause))]);
+        rig.run(1).unwrap();
+        assert_eq!(rig.2.take_processes().is_some(), published, "{cause}");
+    }
+}

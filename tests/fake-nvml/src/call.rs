@@ -79,7 +79,7 @@ pub(crate) fn gpu(handle: nvmlDevice_t) -> Result<&'static Gpu, u32> {
     gpu.calls.add(1);
     if gpu.hung.get() == 1 {
         HUNG_CALLS.fetch_add(1, SeqCst);
-        while gpu.hung.get() == 1 {
+        while gpu.hung.get() != 0 {
             std::thread::sleep(Duration::from_millis(10));
         }
         HUNG_CALLS.fetch_sub(1, SeqCst);

@@ -98,7 +98,7 @@ pub enum ProcessKind {
 pub struct Gpu {
     /// Every call on this GPU returns this code.
     pub error: Cell,
-    /// While this is 1, calls on this GPU do not return.
+    /// Calls made while this is 1 do not return until it is 0.
     pub hung: Cell,
     pub calls: Cell,
     pub minor: Cell,

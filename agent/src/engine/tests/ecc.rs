@@ -88,10 +88,22 @@ fn a_critical_anomaly_outlasts_the_storm_and_the_gpu() {
         rig.set(0, Signal::EccCorrected, f64::from(n * 1_000)).run(0.5);
     }
     rig.set(0, Signal::EccCorrected, 0.0).run(300.0);
-    rig.engine.apply(Input::GpuFailed { uuid: "0" });
+    rig.engine.apply(Input::GpuFailed { index: 0, uuid: Some("0"), cause: Unknown::Lost });
     let gpu = rig.gpu_after(0.0);
     assert_eq!((gpu.up, gpu.health()), (false, Some(2)));
     let raised: Vec<_> = rig.events.iter().filter(|event| event.kind == "ecc_rate").collect();
     assert_eq!(raised.iter().map(|event| event.severity).collect::<Vec<_>>(), [WARNING, CRITICAL]);
     assert!(raised[1].evidence.starts_with("3000 corrected errors within 1m, and 1000 without"));
+}
+
+#[test]
+fn a_warning_clears_when_the_counter_can_no_longer_be_read() {
+    let mut rig = Rig::new();
+    rig.set(0, Signal::EccCorrected, 0.0).run(1.0);
+    assert_eq!(rig.set(0, Signal::EccCorrected, 50.0).gpu_after(1.0).health(), Some(1));
+    assert_eq!(
+        rig.fail(0, Signal::EccCorrected, Unknown::Unsupported).gpu_after(59.0).health(),
+        Some(1)
+    );
+    assert_eq!(rig.gpu_after(2.0).health(), Some(0));
 }

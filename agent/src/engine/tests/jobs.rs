@@ -56,3 +56,27 @@ fn a_jobs_memory_is_the_sum_of_its_processes_and_goes_with_them() {
     rig.jobs[0].clear();
     assert!(rig.run(1.0).jobs.is_empty());
 }
+
+#[test]
+fn no_job_is_idle_while_it_could_be_working_on_a_gpu_that_we_cannot_see_into() {
+    let mut rig = Rig::new();
+    (rig.jobs[0], rig.hung[1]) = (vec!["a"], true);
+    assert_eq!(job_after(&mut rig, 100.0, "a"), None);
+    rig.hung[1] = false;
+    rig.set(1, Signal::Utilization, 1.0).fail(1, Signal::ComputeProcesses, Unknown::Denied);
+    assert_eq!(job_after(&mut rig, 1.0, "a"), None);
+    assert!(rig.events.iter().all(|event| matches!(event.subject, Subject::Gpu(_))));
+    assert_eq!(job_after(rig.set(1, Signal::Utilization, 0.0), 1.0, "a"), Some((true, 1010)));
+}
+
+#[test]
+fn a_gpu_that_is_lost_or_hangs_later_does_not_hide_other_gpus_idle_jobs() {
+    let mut rig = Rig::new();
+    rig.jobs[0] = vec!["a"];
+    rig.run(1.0);
+    rig.hung[1] = true;
+    assert_eq!(job_after(&mut rig, 100.0, "a"), Some((true, 1000)));
+    rig.jobs[0] = vec!["b"];
+    rig.engine.apply(Input::GpuFailed { index: 1, uuid: Some("1"), cause: Unknown::Lost });
+    assert_eq!(job_after(&mut rig, 61.0, "b"), Some((true, 600)));
+}

@@ -28,6 +28,7 @@ impl Rig {
         let mut config = Config::default();
         config.idle.after = Duration::from_mins(1);
         let mut engine = Engine::new(config);
+        engine.apply(Input::Driver(Driver::Up { version: None, gpus: 2 }));
         for index in 0..2 {
             let mut info = GpuInfo::default();
             (info.index, info.uuid) = (index, index.to_string());

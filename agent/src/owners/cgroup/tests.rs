@@ -93,6 +93,11 @@ fn shapes_are_matched_wherever_a_site_puts_them() {
                 "htcondor slot1_2",
             ),
             ("/nomad/shared/@pod.train", "nomad @pod"),
+            (
+                "/system.slice/system-vncserver.slice/vncserver@:1.service",
+                "systemd vncserver@:1.service",
+            ),
+            ("/system.slice/docker.service/system.slice:docker:@id", "container @id"),
             ("/system.slice/pbs.service", "systemd pbs.service"),
             (
                 "/user.slice/user-7.slice/user@7.service/app.slice/jupyter.service/kernels",

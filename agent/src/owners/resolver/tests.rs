@@ -53,6 +53,8 @@ fn a_moved_process_is_followed_but_an_exiting_one_keeps_its_job() {
     assert_eq!(job_at(&mut resolver, 7, 5).unwrap(), "1");
     node.start_process(7, 100, 4_000_123, "1:freezer:/\n");
     assert_eq!(job_at(&mut resolver, 7, 10).unwrap(), "1");
+    node.start_process(7, 100, 4_000_123, "0::/elsewhere\n");
+    assert_eq!(job_at(&mut resolver, 7, 15).unwrap(), "uid-4000123");
 }
 
 #[test]

@@ -95,6 +95,11 @@ impl Header {
                 let (found, wanted) = (names[column].1, unit.symbol());
                 return Some(Err(format!("column {name} is in {found:?}, not in {wanted:?}")));
             }
+            // Two counters differ by a fixed amount, which would read as a burst if one stood in for the other.
+            if unit == Unit::Count && readings.iter().any(|known: &Reading| known.signal == signal)
+            {
+                continue;
+            }
             readings.push(Reading { column, name, signal, unit });
         }
         Some(match (find(&["timestamp"]), readings.is_empty()) {

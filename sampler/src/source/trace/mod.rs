@@ -6,6 +6,7 @@
 mod columns;
 mod lines;
 mod number;
+mod rounds;
 mod rows;
 mod stamp;
 mod timeline;
@@ -86,6 +87,7 @@ pub struct Trace<R> {
     ahead: VecDeque<Row>,
     timeline: Timeline,
     interval: Duration,
+    resolution: Duration,
 }
 
 impl<R: Read> Trace<R> {
@@ -103,12 +105,19 @@ impl<R: Read> Trace<R> {
         }
         let timeline = Timeline::new(&ahead, &mut rows.warnings);
         let interval = timeline.clone().usual_interval(&ahead)?;
-        Ok(Self { rows, ahead: ahead.into(), timeline, interval })
+        let finest = ahead.iter().map(|row| row.stamp.resolution).min().unwrap_or(0);
+        let resolution = Duration::from_micros(finest.unsigned_abs());
+        Ok(Self { rows, ahead: ahead.into(), timeline, interval, resolution })
     }
 
     /// The usual time between two rows of one GPU.
     pub fn interval(&self) -> Duration {
         self.interval
+    }
+
+    /// The smallest step that the timestamps can show.
+    pub fn resolution(&self) -> Duration {
+        self.resolution
     }
 
     /// The GPUs met so far.

@@ -44,18 +44,24 @@ pub(super) fn is_blank(cell: &str) -> bool {
         || ["", "-", "N/A", "#N/A", "NA", "NaN", "null", "ERR!"].iter().any(spelt)
 }
 
-/// The value in base units, or what is wrong with the cell.
-pub(super) fn parse(cell: &str, unit: Unit) -> Result<f64, &'static str> {
+/// The decimal mark that a cell gives away, in a column whose values have no thousands to mark.
+pub(super) fn decimal_mark(cell: &str, unit: Unit) -> Option<char> {
+    let small = matches!(unit, Unit::Percent | Unit::Watts | Unit::Celsius) && !is_blank(cell);
+    cell.chars().rfind(|c| matches!(c, '.' | ',')).filter(|_| small)
+}
+
+/// The value in base units, or what is wrong with the cell. `mark` is the file's decimal mark.
+pub(super) fn parse(cell: &str, unit: Unit, mark: Option<char>) -> Result<f64, &'static str> {
     let end = cell.rfind(|c: char| c.is_ascii_digit()).ok_or("is not a number")? + 1;
     let (digits, written_unit) = (&cell[..end], cell[end..].trim());
-    let value = decimal(digits, unit)?;
+    let value = decimal(digits, unit, mark)?;
     if !unit.is_written(written_unit) {
         return Err("is not in the column's unit");
     }
     Ok(unit.to_base(value))
 }
 
-fn decimal(text: &str, unit: Unit) -> Result<f64, &'static str> {
+fn decimal(text: &str, unit: Unit, mark: Option<char>) -> Result<f64, &'static str> {
     let is_mark = |c| matches!(c, '.' | ',');
     let is_spacer = |c: char| c.is_whitespace() || matches!(c, '\'' | '’');
     let number = |text: &str| text.parse().map_err(|_| "is not a number");
@@ -69,12 +75,15 @@ fn decimal(text: &str, unit: Unit) -> Result<f64, &'static str> {
 
     let mixes_marks = text.contains('.') && text.contains(',');
     if !fraction.is_empty() && !mixes_marks && groups_thousands(text) {
+        const DOUBT: &str = "could hold a decimal mark or a thousands separator";
         match unit {
-            // nvidia-smi prints these whole, so three digits after a mark are thousands.
-            Unit::Mebibytes | Unit::Megahertz | Unit::Count => return number(&digits(text)),
-            Unit::Watts if whole.len() == 1 && text.contains(',') => {
-                return Err("could hold a decimal comma or a thousands separator");
+            _ if whole.contains(is_mark) => return number(&digits(text)),
+            Unit::Mebibytes | Unit::Megahertz | Unit::Count
+                if !text.contains(mark.ok_or(DOUBT)?) =>
+            {
+                return number(&digits(text));
             }
+            Unit::Watts if whole.len() == 1 && text.contains(',') => return Err(DOUBT),
             _ => {}
         }
     }
@@ -112,21 +121,28 @@ mod tests {
             "1\u{a0}056,12",
             "1.05612E+03",
         ] {
-            assert_eq!(parse(cell, Unit::Watts), Ok(1056.12), "{cell}");
+            assert_eq!(parse(cell, Unit::Watts, None), Ok(1056.12), "{cell}");
         }
-        for cell in ["1410", "1410 MHz", "1,410", "1.410", "1'410", "1410.00", "1410,000", "1 410"]
-        {
-            assert_eq!(parse(cell, Unit::Megahertz), Ok(1.41e9), "{cell}");
+        for cell in ["1410", "1410 MHz", "1'410", "1410.00", "1410,000", "1 410"] {
+            assert_eq!(parse(cell, Unit::Megahertz, None), Ok(1.41e9), "{cell}");
         }
-        assert_eq!(parse("30,000,000", Unit::Count), Ok(3e7));
-        assert_eq!(parse("56.120", Unit::Watts), Ok(56.12));
-        assert_eq!(parse("45%", Unit::Percent), Ok(0.45));
+        assert_eq!(parse("30,000,000", Unit::Count, None), Ok(3e7));
+        assert_eq!(parse("56.120", Unit::Watts, None), Ok(56.12));
+        assert_eq!(parse("45%", Unit::Percent, None), Ok(0.45));
+    }
+
+    #[test]
+    fn three_digits_after_a_mark_go_by_the_files_decimal_mark() {
+        let read = |mark| ["3.000", "3,000"].map(|cell| parse(cell, Unit::Count, mark).ok());
+        assert_eq!(read(Some('.')), [Some(3.0), Some(3000.0)]);
+        assert_eq!(read(Some(',')), [Some(3000.0), Some(3.0)]);
+        assert_eq!(read(None), [None, None]);
     }
 
     #[test]
     fn doubtful_numbers_are_refused() {
         for cell in ["1,050", "12 kW", "1.2.3", "5 6", "watts", "12-4"] {
-            assert!(parse(cell, Unit::Watts).is_err(), "{cell}");
+            assert!(parse(cell, Unit::Watts, None).is_err(), "{cell}");
         }
     }
 }

@@ -37,6 +37,7 @@ pub(super) struct Rows<R> {
     header: Header,
     cells: Cells,
     last_cell_above: String,
+    decimal_mark: Option<char>,
     pub(super) warnings: Warnings,
 }
 
@@ -53,6 +54,7 @@ impl<R: Read> Rows<R> {
             header,
             cells,
             last_cell_above: String::new(),
+            decimal_mark: None,
             warnings: Warnings::default(),
         })
     }
@@ -168,9 +170,15 @@ impl<R: Read> Rows<R> {
         let text =
             |column: Option<usize>| Some(cells.get(column?)).filter(|c| !number::is_blank(c));
         let owned = |column| text(column).map(|cell| cell.into_owned());
+        let shown = |column: &columns::Reading| {
+            number::decimal_mark(&cells.get(column.column), column.unit)
+        };
+        self.decimal_mark = self.decimal_mark.or_else(|| header.readings.iter().find_map(shown));
+        let mark = self.decimal_mark.or((header.separator == b',').then_some('.'));
         let index = text(header.index).map(|cell| {
-            let whole =
-                number::parse(&cell, Unit::Count).ok().filter(|n| n.fract() == 0.0 && *n >= 0.0);
+            let whole = number::parse(&cell, Unit::Count, mark)
+                .ok()
+                .filter(|n| n.fract() == 0.0 && *n >= 0.0);
             whole
                 .map(|n| n as u32)
                 .ok_or_else(|| format!("index {} is not a GPU's index", quote(&cell)))
@@ -185,7 +193,7 @@ impl<R: Read> Rows<R> {
                 readings.set(column.signal, Err(Unknown::Unsupported));
                 continue;
             };
-            let value = number::parse(&cell, column.unit)
+            let value = number::parse(&cell, column.unit, mark)
                 .map_err(|fault| format!("{} {} {fault}", column.name, quote(&cell)))?;
             readings.set(column.signal, Ok(value));
             let doubt = match readings.value(column.signal) {

@@ -118,6 +118,42 @@ fn unnamed_gpus_are_told_apart_by_their_rhythm() {
 }
 
 #[test]
+fn unnamed_gpus_with_no_rhythm_are_read_as_one_with_a_warning() {
+    let rows: Vec<_> = (0..80)
+        .map(|n| (format!("10:00:00.{:03}", n * 12), format!("{}.00", 70 + n % 8 * 50)))
+        .collect();
+    let rows: Vec<_> = rows.iter().map(|(time, watts)| (&**time, &**watts)).collect();
+    assert!(read(power_log(&rows)).unwrap().1[0].message.contains("may be of several"));
+}
+
+#[test]
+fn a_gpu_is_its_uuid_unless_that_is_missing_or_blanked() {
+    let gpus = |rows: &[(u32, &str)]| {
+        let row = |&(index, digit): &(u32, &str)| {
+            let uuid =
+                if digit.is_empty() { "[N/A]".into() } else { format!("GPU-{}", digit.repeat(36)) };
+            format!("2026/07/03 10:00:00.000, {index}, {uuid}, 70\n")
+        };
+        let log = "timestamp, index, uuid, power.draw\n".to_owned()
+            + &rows.iter().map(row).collect::<String>();
+        read(log).unwrap().0.iter().map(|row| row.0).collect::<Vec<_>>()
+    };
+    assert_eq!(gpus(&[(0, "1"), (1, "2"), (0, ""), (0, "2"), (0, "3")]), [0, 1, 0, 1, 2]);
+    assert_eq!(gpus(&[(0, "0"), (1, "0"), (0, "0")]), [0, 1, 0]);
+}
+
+#[test]
+fn one_counter_never_stands_in_for_another_and_three_decimals_are_not_thousands() {
+    let log = "timestamp;power.draw;ecc.errors.corrected.volatile.total;ecc.errors.corrected.volatile.dram\n\
+           2026/07/03 10:00:00.000;300.120;3.000;1\n2026/07/03 10:00:01.000;300.120;[N/A];1\n";
+    let count = |row: Result<TraceRow, _>| row.unwrap().sample.readings.value(Signal::EccCorrected);
+    assert_eq!(
+        Trace::new(log.as_bytes()).unwrap().map(count).collect::<Vec<_>>(),
+        [Some(3.0), None]
+    );
+}
+
+#[test]
 fn the_end_of_summer_time_adds_no_time() {
     let log = power_log(&[("02:59:59.000", "1"), ("02:00:00.000", "1"), ("02:00:01.000", "1")]);
     let (rows, warnings) = read(log).unwrap();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::rounds::{self, Rounds};
 use super::rows::Row;
 use super::stamp::{SECOND, Stamp};
 use super::{TraceError, Warnings};
@@ -24,55 +25,6 @@ struct GpuClock {
     went_back: bool,
 }
 
-/// The rhythm of a log of several GPUs that does not say which is which. nvidia-smi prints them
-/// in a fixed order, in a quick round, and then pauses.
-#[derive(Clone)]
-struct Rounds {
-    gpus: u32,
-    pause: i64,
-    last: Option<(Stamp, u32)>,
-}
-
-impl Rounds {
-    fn detect(rows: &[Row]) -> Option<Self> {
-        // Rounded stamps bunch up as well, so only nvidia-smi's own milliseconds are evidence.
-        if rows.iter().any(|row| row.identifies)
-            || rows.iter().all(|row| row.stamp.resolution > 1_000)
-        {
-            return None;
-        }
-        let steps: Vec<i64> = rows
-            .windows(2)
-            .map(|pair| pair[1].stamp.since(&pair[0].stamp))
-            .collect::<Option<_>>()?;
-        let median = |mut steps: Vec<i64>| {
-            steps.sort_unstable();
-            steps.get(steps.len() / 2).copied()
-        };
-        (2..=16).filter(|gpus| steps.len() > 2 * gpus).find_map(|gpus| {
-            let pause = median(steps.iter().copied().skip(gpus - 1).step_by(gpus).collect())? / 3;
-            let fits = |&(n, &step): &(usize, &i64)| (step > pause) == (n % gpus == gpus - 1);
-            let misfits = steps.len() - steps.iter().enumerate().filter(fits).count();
-            (misfits * 20 * gpus <= steps.len()).then_some(Self {
-                gpus: gpus as u32,
-                pause,
-                last: None,
-            })
-        })
-    }
-
-    fn position(&mut self, stamp: Stamp) -> u32 {
-        let position = match self.last {
-            Some((last, position)) if stamp.since(&last).is_some_and(|step| step <= self.pause) => {
-                (position + 1) % self.gpus
-            }
-            _ => 0,
-        };
-        self.last = Some((stamp, position));
-        position
-    }
-}
-
 impl Timeline {
     pub(super) fn new(first_rows: &[Row], warnings: &mut Warnings) -> Self {
         let first = &first_rows[0];
@@ -83,6 +35,9 @@ impl Timeline {
                  GPUs in turn. Add index to --query-gpu to be sure"
             );
             warnings.add(first.line, &message);
+        } else if rounds::look_mixed(first_rows) {
+            let message = "no column names the GPU, and the rows may be of several: read them as one. Add index to --query-gpu";
+            warnings.add(first.line, message);
         }
         if first.stamp.wraps_after.is_some() {
             warnings.add(
@@ -133,11 +88,17 @@ impl Timeline {
         Ok((gpu, Duration::from_micros(self.clocks[gpu].elapsed as u64)))
     }
 
-    /// The index comes first: it is still printed for a GPU that has stopped answering.
+    /// Indexes shift when a GPU drops out, and repeat between nodes. But an index is still printed
+    /// for a GPU that has stopped answering, and shared logs often have every UUID blanked alike.
     fn find(&self, index: Option<u32>, row: &Row) -> Result<Option<usize>, &'static str> {
         let (mut gpus, named) = (self.gpus.iter(), &row.gpu);
+        let genuine = named.uuid.len() == 40 && named.uuid.contains(|c| matches!(c, '1'..='9'));
         Ok(if let Some(index) = index {
-            gpus.position(|gpu| gpu.index == index)
+            let may_be = |gpu: &GpuInfo| {
+                named.uuid.is_empty() || gpu.uuid.is_empty() || gpu.uuid == named.uuid
+            };
+            let by_uuid = gpus.clone().position(|gpu| genuine && gpu.uuid == named.uuid);
+            by_uuid.or_else(|| gpus.rposition(|gpu| gpu.index == index && may_be(gpu)))
         } else if !named.uuid.is_empty() {
             gpus.position(|gpu| gpu.uuid == named.uuid)
         } else if named.pci_bus_id.is_some() {
