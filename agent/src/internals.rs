@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use gpuwarden_sampler::{GpuInfo, Sample};
 
-use crate::config::Config;
+use crate::config::{Config, SourceName};
 use crate::engine::{Engine, Input, Snapshot};
 use crate::export::{About, Format, Page};
 use crate::owners::{JobId, OwnedProcess, Owner, Scheduler};
+use crate::samplers::Role;
 
 pub struct BusyNode {
     engine: Engine,
@@ -48,12 +49,12 @@ impl BusyNode {
             self.now += Duration::from_millis(100);
             sample.at = self.now;
             for (uuid, _) in &self.gpus {
-                self.engine.apply(Input::Sample { uuid, sample: &sample });
+                self.engine.apply(Input::Sample { key: uuid, role: Role::Main, sample: &sample });
             }
         }
         for (uuid, processes) in self.gpus.iter().filter(|_| self.now.subsec_millis() == 0) {
             self.engine.apply(Input::Processes {
-                uuid,
+                key: uuid,
                 at: self.now,
                 processes: processes.clone(),
             });
@@ -64,7 +65,8 @@ impl BusyNode {
 
     /// The first scrape of a new snapshot. Returns its length.
     pub fn encode(&self, gzip: bool) -> usize {
-        let about = Arc::new(About { node: String::new(), source: "nvml" });
+        let about =
+            Arc::new(About { node: String::new(), source: SourceName::Nvml, supplement: None });
         let page = Page::new(about, self.snapshot.clone().expect("a step has run"), true);
         Arc::new(page).metrics(Format::OpenMetrics, gzip).len()
     }

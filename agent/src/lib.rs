@@ -3,13 +3,17 @@
 
 mod cli;
 mod config;
+mod doctor;
 mod engine;
 mod export;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
+mod kernel_log;
 mod live;
 mod owners;
 mod replay;
+mod samplers;
+mod xid;
 
 pub use cli::run;

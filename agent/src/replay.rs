@@ -3,11 +3,12 @@
 use std::io::Read;
 use std::time::Duration;
 
-use gpuwarden_sampler::{GpuInfo, Signal, Trace, TraceError};
+use gpuwarden_sampler::{GpuInfo, Pace, Signal, Trace, TraceError};
 use serde::Serialize;
 
 use crate::config::Config;
 use crate::engine::{Distribution, Engine, Input, Severity, Stats, Tally, reach};
+use crate::samplers::Role;
 
 /// The JSON of `replay --json`. What the trace lacks is `null`.
 #[derive(Serialize)]
@@ -64,10 +65,12 @@ pub(crate) fn replay(
     // Rounding can lengthen a step by as much as the timestamps' last digit.
     config.sampling.interval = trace.interval() + trace.resolution();
     let reach = reach(config.sampling.interval);
+    let pace = Pace::every(config.sampling.interval);
     let mut engine = Engine::new(config);
     let (mut all_rows, mut events) = (Vec::<Rows>::new(), Vec::new());
 
-    while let Some(row) = trace.next().transpose()? {
+    while let Some(mut row) = trace.next().transpose()? {
+        row.sample.pace = pace;
         let (info, at) = (&trace.gpus()[row.gpu], row.sample.at);
         if row.gpu == all_rows.len() {
             let (key, mut known_as) = (row.gpu.to_string(), GpuInfo::default());
@@ -92,7 +95,7 @@ pub(crate) fn replay(
         value(Signal::Power).for_each(|watts| rows.power.record(watts, 1));
         value(Signal::Utilization).for_each(|ratio| rows.utilization.record(ratio, 1));
 
-        engine.apply(Input::Sample { uuid: &rows.key, sample: &row.sample });
+        engine.apply(Input::Sample { key: &rows.key, role: Role::Main, sample: &row.sample });
         events.extend(engine.take_events().into_iter().map(|event| TraceEvent {
             seconds: event.at.as_secs_f64(),
             timestamp: row.timestamp.clone(),

@@ -1,181 +1,158 @@
 //! Finds the driver, keeps one thread running for each of its GPUs, and finds it again.
 
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use crate::worker::{self, RETRY, Session};
-use crate::{Clock, Feed, GpuInfo, Source, Unknown};
+use crate::sampler::{Control, Wanted};
+use crate::session::{RETRY, Session};
+use crate::{Clock, Notice, worker};
 
-/// A change in what can be sampled. Notices travel apart from samples and are never dropped.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Notice {
-    /// The driver answers.
-    #[non_exhaustive]
-    DriverUp {
-        /// Its version.
-        version: Option<String>,
-        /// How many GPUs it lists.
-        gpus: u32,
-    },
-    /// The driver is absent, or has gone, and every earlier feed has ended.
-    #[non_exhaustive]
-    DriverDown {
-        /// What failed, and what to do about it.
-        reason: String,
-    },
-    /// A GPU is being sampled. This replaces any earlier feed for its UUID.
-    #[non_exhaustive]
-    GpuFound {
-        /// What it is.
-        info: GpuInfo,
-        /// Where its samples arrive.
-        feed: Feed,
-    },
-    /// A GPU cannot be read. If it returns, so do its samples.
-    #[non_exhaustive]
-    GpuFailed {
-        /// NVML's index.
-        index: u32,
-        /// Its UUID, if it ever told us.
-        uuid: Option<String>,
-        /// Why.
-        cause: Unknown,
-    },
-}
+/// How often threads that are ending are looked at.
+const POLL: Duration = Duration::from_millis(10);
 
-pub(crate) type Notify = Arc<dyn Fn(Notice) + Send + Sync>;
+/// How long a new session waits for the old one's threads. A library that any of them still
+/// holds is not loaded afresh.
+const HANDOVER: Duration = Duration::from_millis(600);
 
-/// The threads that call the driver. Nothing else does, so nothing else can hang with it.
-#[derive(Debug)]
-pub struct Sampler {
-    stopping: Arc<AtomicBool>,
-    discovery: thread::Thread,
-    finished: mpsc::Receiver<()>,
-}
+/// The session's own, and one that is stuck.
+const MAX_EVENT_THREADS: usize = 2;
 
-impl Sampler {
-    /// Starts sampling every `interval`. `notify` is called on the sampler's own threads.
-    pub fn start(
-        source: Source,
-        interval: Duration,
-        clock: Clock,
-        notify: impl Fn(Notice) + Send + Sync + 'static,
-    ) -> std::io::Result<Self> {
-        let stopping = Arc::new(AtomicBool::new(false));
-        let (finish, finished) = mpsc::channel();
-        let discovery = Discovery {
-            source,
-            interval,
-            clock,
-            notify: Arc::new(notify),
-            stopping: stopping.clone(),
-            session: None,
-            workers: BTreeMap::new(),
-            displaced: Vec::new(),
-            last_count: 0,
-            last_failure: None,
-        };
-        let thread = thread::Builder::new().name("discovery".into()).spawn(move || {
-            discovery.run();
-            drop(finish);
-        })?;
-        Ok(Self { stopping, discovery: thread.thread().clone(), finished })
-    }
-
-    /// Ends the threads and lets go of the driver. False if a call is still stuck after `patience`.
-    pub fn stop(self, patience: Duration) -> bool {
-        self.ask_to_stop();
-        self.finished.recv_timeout(patience) != Err(mpsc::RecvTimeoutError::Timeout)
-    }
-
-    fn ask_to_stop(&self) {
-        self.stopping.store(true, Relaxed);
-        self.discovery.unpark();
-    }
-}
-
-impl Drop for Sampler {
-    fn drop(&mut self) {
-        self.ask_to_stop();
-    }
-}
-
-struct Discovery {
-    source: Source,
-    interval: Duration,
-    clock: Clock,
-    notify: Notify,
-    stopping: Arc<AtomicBool>,
+pub(crate) struct Discovery {
+    control: Arc<Control>,
     session: Option<Arc<Session>>,
     /// By index. A thread that is stuck in the driver keeps its place, so threads cannot pile up.
     workers: BTreeMap<u32, JoinHandle<()>>,
     /// Stuck threads that gave up their place, because it may now be another GPU's.
     displaced: Vec<JoinHandle<()>>,
+    event_threads: Vec<JoinHandle<()>>,
+    relays_events: bool,
     last_count: u32,
-    last_failure: Option<String>,
+    /// With the epoch in which it was told.
+    last_failure: Option<(u64, String)>,
 }
 
 impl Discovery {
-    fn run(mut self) {
-        while !self.stopping.load(Relaxed) {
-            if let Err(reason) = self.look() {
-                self.close_session();
-                if self.last_failure.as_ref() != Some(&reason) {
-                    (self.notify)(Notice::DriverDown { reason: reason.clone() });
-                    self.last_failure = Some(reason);
-                }
-            }
-            let now = self.clock.now();
-            thread::park_timeout(Clock::next_deadline(now, RETRY) - now);
-        }
-        self.close_session();
-        for worker in self.workers.into_values().chain(self.displaced) {
-            // A worker's panic has been reported by the panic hook already.
-            let _ = worker.join();
+    pub(crate) fn new(control: Arc<Control>) -> Self {
+        Self {
+            control,
+            session: None,
+            workers: BTreeMap::new(),
+            displaced: Vec::new(),
+            event_threads: Vec::new(),
+            relays_events: false,
+            last_count: 0,
+            last_failure: None,
         }
     }
 
-    fn look(&mut self) -> Result<(), String> {
-        let session = match &self.session {
-            Some(session) => {
-                session.check()?;
-                session.clone()
+    pub(crate) fn run(mut self) {
+        self.control.watchdog.enrol(None, self.control.clock);
+        loop {
+            let holds_driver = self.has_threads() || self.session.is_some();
+            match self.control.check_in(holds_driver) {
+                (Wanted::Running, epoch) => {
+                    if let Err(reason) = self.look(epoch) {
+                        self.close_session();
+                        self.tell_failure(epoch, reason);
+                    }
+                    let now = self.control.clock.now();
+                    thread::park_timeout(Clock::next_deadline(now, RETRY) - now);
+                }
+                _ if holds_driver => {
+                    self.close_session();
+                    thread::park_timeout(POLL);
+                }
+                (Wanted::Paused, _) => thread::park(),
+                (Wanted::Stopped, _) => return,
             }
-            None => self.open_session()?,
+        }
+    }
+
+    fn tell_failure(&mut self, epoch: u64, reason: String) {
+        let failure = Some((epoch, reason.clone()));
+        if std::mem::replace(&mut self.last_failure, failure) != self.last_failure {
+            self.control.tell(Notice::DriverDown { reason }, || self.control.epoch() == epoch);
+        }
+    }
+
+    fn look(&mut self, epoch: u64) -> Result<(), String> {
+        if let Some(session) = &self.session {
+            if session.epoch != epoch || session.count()? != session.gpus {
+                self.close_session();
+            } else if !session.is_open() {
+                return Err("the driver was unloaded".into());
+            }
+        }
+        let session = match &self.session {
+            Some(session) => session.clone(),
+            None => self.open_session(epoch)?,
         };
-        self.workers.retain(|_, worker| !worker.is_finished());
-        self.displaced.retain(|worker| !worker.is_finished());
+        self.has_threads();
         let renumbered = std::mem::replace(&mut self.last_count, session.gpus) != session.gpus;
         if renumbered && self.displaced.is_empty() {
             self.displaced.extend(std::mem::take(&mut self.workers).into_values());
         }
         for index in 0..session.gpus {
             if let Entry::Vacant(place) = self.workers.entry(index) {
-                let worker = worker::spawn(session.clone(), index)
-                    .map_err(|error| format!("cannot start a thread for GPU {index}: {error}"))?;
-                place.insert(worker);
+                let work = move |session| worker::run(session, index);
+                place.insert(spawn(format!("gpu-{index}"), Some(index), &session, work)?);
             }
+        }
+        if session.driver.has_events()
+            && !self.relays_events
+            && self.event_threads.len() < MAX_EVENT_THREADS
+        {
+            let relay = |session: Arc<Session>| session.relay_events();
+            self.event_threads.push(spawn("events".into(), None, &session, relay)?);
+            self.relays_events = true;
         }
         Ok(())
     }
 
-    fn open_session(&mut self) -> Result<Arc<Session>, String> {
-        let driver = self.source.connect(self.clock)?;
-        let session =
-            Arc::new(Session::new(driver, self.interval, self.clock, self.notify.clone())?);
-        (self.notify)(Notice::DriverUp { version: session.driver.version(), gpus: session.gpus });
-        self.last_failure = None;
+    fn open_session(&mut self, epoch: u64) -> Result<Arc<Session>, String> {
+        let until = self.control.clock.now() + HANDOVER;
+        while self.has_threads() && self.control.clock.now() < until {
+            thread::sleep(POLL);
+        }
+        if self.control.epoch() != epoch {
+            return Err("no longer wanted".into());
+        }
+        let session = Arc::new(Session::open(self.control.clone(), epoch)?);
+        session.tell(Notice::DriverUp { version: session.driver.version(), gpus: session.gpus });
+        (self.last_failure, self.relays_events) = (None, false);
         Ok(self.session.insert(session).clone())
     }
 
     fn close_session(&mut self) {
         if let Some(session) = self.session.take() {
             session.close();
-            self.workers.values().for_each(|worker| worker.thread().unpark());
+            for thread in self.workers.values().chain(&self.event_threads) {
+                thread.thread().unpark();
+            }
         }
     }
+
+    /// Forgets the threads that have ended, and tells whether any is left.
+    fn has_threads(&mut self) -> bool {
+        self.workers.retain(|_, thread| !thread.is_finished());
+        self.displaced.retain(|thread| !thread.is_finished());
+        self.event_threads.retain(|thread| !thread.is_finished());
+        self.workers.len() + self.displaced.len() + self.event_threads.len() > 0
+    }
+}
+
+fn spawn(
+    name: String,
+    gpu: Option<u32>,
+    session: &Arc<Session>,
+    work: impl FnOnce(Arc<Session>) + Send + 'static,
+) -> Result<JoinHandle<()>, String> {
+    let session = session.clone();
+    let spawned = thread::Builder::new().name(name.clone()).spawn(move || {
+        session.control.watchdog.enrol(gpu, session.control.clock);
+        work(session);
+    });
+    spawned.map_err(|error| format!("cannot start the thread {name}: {error}"))
 }

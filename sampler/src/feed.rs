@@ -1,12 +1,12 @@
 //! The rings between one GPU's thread and whoever drains them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam_queue::ArrayQueue;
 
-use crate::{ProcessList, Sample};
+use crate::{ProcessList, Sample, Signal};
 
 /// How long the reader may stay away before samples are dropped.
 const BACKLOG: Duration = Duration::from_secs(5);
@@ -20,15 +20,19 @@ struct Rings {
     samples: ArrayQueue<Sample>,
     processes: ArrayQueue<ProcessList>,
     dropped: AtomicU64,
+    call_nanoseconds: [AtomicU64; Signal::ALL.len()],
+    recheck: AtomicBool,
 }
 
 impl Feed {
     pub(crate) fn new(interval: Duration) -> Self {
-        let capacity = (BACKLOG.div_duration_f64(interval) as usize).clamp(32, 1024);
+        let capacity = (BACKLOG.div_duration_f64(interval) as usize).clamp(8, 1024);
         Self(Arc::new(Rings {
             samples: ArrayQueue::new(capacity),
             processes: ArrayQueue::new(1),
             dropped: AtomicU64::new(0),
+            call_nanoseconds: [const { AtomicU64::new(0) }; _],
+            recheck: AtomicBool::new(false),
         }))
     }
 
@@ -40,6 +44,24 @@ impl Feed {
 
     pub(crate) fn replace_processes(&self, list: ProcessList) {
         self.0.processes.force_push(list);
+    }
+
+    pub(crate) fn record_call(&self, signal: Signal, took: Duration) {
+        self.0.call_nanoseconds[signal as usize].store(took.as_nanos() as u64, Relaxed);
+    }
+
+    pub(crate) fn take_recheck(&self) -> bool {
+        self.0.recheck.swap(false, Relaxed)
+    }
+
+    /// Asks for the slow signals to be read soon, as after a fault.
+    pub fn recheck(&self) {
+        self.0.recheck.store(true, Relaxed);
+    }
+
+    /// How long the last call for this signal took. One call may answer several.
+    pub fn call_time(&self, signal: Signal) -> Duration {
+        Duration::from_nanos(self.0.call_nanoseconds[signal as usize].load(Relaxed))
     }
 
     /// The oldest sample not yet taken.

@@ -3,11 +3,13 @@
 use std::time::{Duration, Instant};
 
 use crate::poller::Poller;
+use crate::signal::SignalSet;
 use crate::source::{Harvest, Opened};
-use crate::{Clock, Feed, GpuInfo, Readings, Sample, Source};
+use crate::{Clock, Feed, GpuInfo, Options, Readings, Sample, Source};
 
 fn open_all(source: &Source) -> Result<Vec<Opened>, String> {
-    let driver = source.connect(Clock::start())?;
+    let driver = source
+        .connect(&Options::new(source.clone(), Duration::from_millis(100)), Clock::start())?;
     (0..driver.gpu_count().map_err(|cause| cause.to_string())?)
         .map(|index| driver.clone().open(index).map_err(|cause| format!("GPU {index}: {cause}")))
         .collect()
@@ -16,7 +18,7 @@ fn open_all(source: &Source) -> Result<Vec<Opened>, String> {
 /// Each call is the first GPU's next tick, through its ring, without the wait in between.
 pub fn ticker(source: &Source, interval: Duration) -> impl FnMut() -> Option<Sample> + use<> {
     let (_, gpu) = open_all(source).expect("a driver").swap_remove(0);
-    let (mut poller, feed) = (Poller::new(gpu, interval), Feed::new(interval));
+    let (mut poller, feed) = (Poller::new(gpu, SignalSet::ALL, interval), Feed::new(interval));
     let (clock, mut skipped) = (Clock::start(), Duration::ZERO);
     move || {
         skipped += interval;

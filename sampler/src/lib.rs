@@ -8,22 +8,33 @@
 mod clock;
 mod discovery;
 mod feed;
+mod identity;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
+mod meter;
+mod notice;
+mod pace;
 mod poller;
 mod sample;
+mod sampler;
+mod session;
 mod signal;
 mod source;
 mod throttle;
+mod watchdog;
 mod worker;
 
 pub use clock::Clock;
-pub use discovery::{Notice, Sampler};
 pub use feed::Feed;
-pub use sample::{GpuInfo, Process, ProcessList, Readings, Sample, Unknown};
+pub use identity::{GpuInfo, MigInfo};
+pub use notice::Notice;
+pub use pace::Pace;
+pub use sample::{Process, ProcessList, Readings, Sample, Unknown};
+pub use sampler::{Options, Sampler};
 pub use signal::Signal;
-pub use source::Source;
 pub use source::sim::SimWorkload;
 pub use source::trace::{Trace, TraceError, TraceRow, TraceWarning};
+pub use source::{DcgmOptions, Source};
 pub use throttle::ThrottleReason;
+pub use watchdog::StuckCall;

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
+use crate::Pace;
 use crate::signal::{Signal, SignalSet};
 
 /// Why a reading has no value.
@@ -16,6 +17,9 @@ pub enum Unknown {
     /// The driver wants more privilege.
     #[error("denied")]
     Denied,
+    /// A profiler holds the counters.
+    #[error("in use by a profiler")]
+    InUse,
     /// The value cannot be true, and was discarded.
     #[error("out of range")]
     OutOfRange,
@@ -32,18 +36,23 @@ pub enum Unknown {
 
 /// For each signal: a value, a reason why there is none, or nothing if it was not asked for.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Readings([Option<Result<f64, Unknown>>; Signal::ALL.len()]);
+pub struct Readings {
+    /// Most samples hold three of the many signals, and this saves a look at the others.
+    present: SignalSet,
+    readings: [Option<Result<f64, Unknown>>; Signal::ALL.len()],
+}
 
 impl Default for Readings {
     fn default() -> Self {
-        Self([None; Signal::ALL.len()])
+        Self { present: SignalSet::default(), readings: [None; Signal::ALL.len()] }
     }
 }
 
 impl Readings {
     /// Records a reading. A value outside the signal's range becomes [`Unknown::OutOfRange`].
     pub fn set(&mut self, signal: Signal, reading: Result<f64, Unknown>) {
-        self.0[signal as usize] = Some(match reading {
+        self.present.insert(signal);
+        self.readings[signal as usize] = Some(match reading {
             Ok(value) if !signal.range().contains(&value) => Err(Unknown::OutOfRange),
             reading => reading,
         });
@@ -51,7 +60,7 @@ impl Readings {
 
     /// The reading, if the signal was asked for.
     pub fn get(&self, signal: Signal) -> Option<Result<f64, Unknown>> {
-        self.0[signal as usize]
+        self.readings[signal as usize]
     }
 
     /// The value, if there is one.
@@ -61,20 +70,32 @@ impl Readings {
 
     /// The signals that were asked for, with their readings.
     pub fn iter(&self) -> impl Iterator<Item = (Signal, Result<f64, Unknown>)> {
-        Signal::ALL.iter().filter_map(|&signal| Some((signal, self.get(signal)?)))
+        self.present.iter().filter_map(|signal| Some((signal, self.get(signal)?)))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.present.is_empty()
+    }
+
+    pub(crate) fn fail(&mut self, signals: SignalSet, cause: Unknown) {
+        signals.iter().for_each(|signal| self.set(signal, Err(cause)));
+    }
+
+    pub(crate) fn remove(&mut self, signals: SignalSet) {
+        signals.iter().for_each(|signal| self.readings[signal as usize] = None);
+        self.present = self.present - signals;
     }
 
     /// Moves all but `kept` into a new value.
     pub(crate) fn take_except(&mut self, kept: SignalSet) -> Self {
-        let mut taken = std::mem::take(self);
-        for signal in kept.iter() {
-            self.0[signal as usize] = taken.0[signal as usize].take();
-        }
+        let mut taken = self.clone();
+        taken.remove(kept);
+        self.remove(taken.present);
         taken
     }
 }
 
-/// What one GPU answered at one moment.
+/// What one GPU or MIG instance answered at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Sample {
@@ -84,6 +105,8 @@ pub struct Sample {
     pub readings: Readings,
     /// The time that the driver took to answer.
     pub driver_time: Duration,
+    /// How often the signals are being read.
+    pub pace: Pace,
 }
 
 /// A process that has a context on a GPU.
@@ -132,26 +155,6 @@ impl ProcessList {
     }
 }
 
-/// What a GPU is. Only the UUID identifies it: index and minor differ, and both can change.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct GpuInfo {
-    /// NVML's index.
-    pub index: u32,
-    /// As in `GPU-5f3c…`. Empty in a trace that does not record it.
-    pub uuid: String,
-    /// The product's name.
-    pub model: Option<String>,
-    /// The PCI address, as `nvidia-smi` prints it.
-    pub pci_bus_id: Option<String>,
-    /// The `N` of `/dev/nvidiaN`.
-    pub minor: Option<u32>,
-    /// The board's serial number.
-    pub serial: Option<String>,
-    /// The version of the driver that serves it.
-    pub driver_version: Option<String>,
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -159,7 +162,7 @@ mod tests {
     #[test]
     fn blank_markers_are_never_numbers() {
         let mut readings = Readings::default();
-        for &signal in Signal::ALL {
+        for signal in (SignalSet::ALL - SignalSet::of(Signal::TRAFFIC)).iter() {
             for blank in [u64::MAX as f64, 9_223_372_036_854_775_794.0, 2f64.powi(47), f64::NAN] {
                 readings.set(signal, Ok(blank));
                 assert_eq!(readings.get(signal), Some(Err(Unknown::OutOfRange)), "{signal:?}");

@@ -7,19 +7,21 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tier {
     EveryTick,
+    /// As `HalfSecond`, but the last to be slowed.
+    Ecc,
     HalfSecond,
     Second,
     TenSeconds,
 }
 
 impl Tier {
-    pub(crate) const ALL: [Self; 4] =
-        [Self::EveryTick, Self::HalfSecond, Self::Second, Self::TenSeconds];
+    pub(crate) const ALL: [Self; 5] =
+        [Self::EveryTick, Self::Ecc, Self::HalfSecond, Self::Second, Self::TenSeconds];
 
     pub(crate) fn period(self, interval: Duration) -> Duration {
         interval.max(match self {
             Self::EveryTick => Duration::ZERO,
-            Self::HalfSecond => Duration::from_millis(500),
+            Self::Ecc | Self::HalfSecond => Duration::from_millis(500),
             Self::Second => Duration::from_secs(1),
             Self::TenSeconds => Duration::from_secs(10),
         })
@@ -40,6 +42,10 @@ const SECONDS: RangeInclusive<f64> = 0.0..=1e9;
 const CELSIUS: RangeInclusive<f64> = -50.0..=200.0;
 const HERTZ: RangeInclusive<f64> = 0.0..=1e11;
 const MASK: RangeInclusive<f64> = 0.0..=1e9;
+const FLAG: RangeInclusive<f64> = 0.0..=1.0;
+const FEW: RangeInclusive<f64> = 0.0..=1e4;
+// Only a `Meter` gives these, and it has checked each step.
+const TRAFFIC: RangeInclusive<f64> = 0.0..=f64::MAX;
 
 macro_rules! signals {
     ($($variant:ident $name:literal $tier:ident $range:ident $doc:literal,)*) => {
@@ -77,8 +83,8 @@ signals! {
     MemoryUsed "memory_used_bytes" HalfSecond BYTES "Memory in use.",
     MemoryTotal "memory_total_bytes" HalfSecond BYTES "Memory installed.",
     Energy "energy_joules" HalfSecond JOULES "Energy since the driver loaded.",
-    EccCorrected "ecc_corrected_errors" HalfSecond COUNT "Corrected errors since the driver loaded.",
-    EccUncorrected "ecc_uncorrected_errors" HalfSecond COUNT "Uncorrected errors since the driver loaded.",
+    EccCorrected "ecc_corrected_errors" Ecc COUNT "Corrected errors since the driver loaded.",
+    EccUncorrected "ecc_uncorrected_errors" Ecc COUNT "Uncorrected errors since the driver loaded.",
     ThrottleReasons "throttle_reasons_mask" HalfSecond MASK "The reasons now holding the clocks down, as NVML's bit mask.",
     PowerCapTime "throttle_power_cap_seconds" HalfSecond SECONDS "Time held at the power cap.",
     SyncBoostTime "throttle_sync_boost_seconds" HalfSecond SECONDS "Time held to a sync boost group's clock.",
@@ -96,14 +102,62 @@ signals! {
     ComputeProcesses "compute_processes" Second COUNT "Number of processes with a compute context.",
     GraphicsProcesses "graphics_processes" Second COUNT "Number of processes with a graphics context.",
     MpsProcesses "mps_processes" Second COUNT "Number of MPS clients.",
+    GraphicsActive "graphics_active_ratio" Second RATIO "Share of time in which the graphics and compute engine worked.",
+    SmActive "sm_active_ratio" Second RATIO "Share of multiprocessors with work.",
+    SmOccupancy "sm_occupancy_ratio" Second RATIO "Resident warps, as a share of the most possible.",
+    TensorActive "tensor_active_ratio" Second RATIO "Share of cycles in which a tensor pipe worked.",
+    DramActive "dram_active_ratio" Second RATIO "Share of the memory's bandwidth in use.",
+    Fp64Active "fp64_active_ratio" Second RATIO "Share of cycles in which the FP64 pipe worked.",
+    Fp32Active "fp32_active_ratio" Second RATIO "Share of cycles in which the FP32 pipe worked.",
+    Fp16Active "fp16_active_ratio" Second RATIO "Share of cycles in which the FP16 pipe worked.",
+    PcieTx "pcie_tx_bytes" Second TRAFFIC "Bytes sent over PCIe since the GPU was opened.",
+    PcieRx "pcie_rx_bytes" Second TRAFFIC "Bytes received over PCIe since the GPU was opened.",
+    NvlinkTx "nvlink_tx_bytes" Second TRAFFIC "Bytes sent over all NVLinks since the GPU was opened.",
+    NvlinkRx "nvlink_rx_bytes" Second TRAFFIC "Bytes received over all NVLinks since the GPU was opened.",
     PowerLimit "power_limit_watts" TenSeconds WATTS "The enforced power limit.",
+    RemappedCorrected "remapped_corrected_rows" TenSeconds FEW "Rows remapped after corrected errors.",
+    RemappedUncorrected "remapped_uncorrected_rows" TenSeconds FEW "Rows remapped after uncorrected errors.",
+    RemapPending "row_remap_pending" TenSeconds FLAG "Whether a remap waits for a reset.",
+    RemapFailed "row_remap_failed" TenSeconds FLAG "Whether a remap has ever failed.",
+    RetiredCorrected "retired_corrected_pages" TenSeconds FEW "Pages retired after corrected errors.",
+    RetiredUncorrected "retired_uncorrected_pages" TenSeconds FEW "Pages retired after uncorrected errors.",
+    RetirementPending "page_retirement_pending" TenSeconds FLAG "Whether a retirement waits for a reset.",
+    SramUncorrected "sram_lifetime_uncorrected_errors" TenSeconds COUNT "Uncorrected SRAM errors in the board's life.",
+    SramThresholdExceeded "sram_threshold_exceeded" TenSeconds FLAG "Whether SRAM errors have passed NVIDIA's limit.",
+    RecoveryAction "recovery_action" TenSeconds FEW "What the driver asks for, as NVML's code. Zero is nothing.",
+    PcieGeneration "pcie_generation" TenSeconds FEW "The PCIe link's present generation.",
+    PcieMaxGeneration "pcie_max_generation" TenSeconds FEW "The highest generation that GPU and slot allow.",
+    PcieWidth "pcie_width_lanes" TenSeconds FEW "The PCIe link's present width.",
+    PcieMaxWidth "pcie_max_width_lanes" TenSeconds FEW "The link's greatest width.",
+    PcieReplays "pcie_replays" TenSeconds COUNT "Packets sent again over PCIe.",
+    Nvlinks "nvlinks" TenSeconds FEW "Number of NVLinks.",
+    NvlinksUp "nvlinks_up" TenSeconds FEW "Number of NVLinks that are active or asleep.",
+    NvlinkFlitErrors "nvlink_crc_flit_errors" TenSeconds COUNT "Flow control CRC errors, before NVLink 5.",
+    NvlinkDataErrors "nvlink_crc_data_errors" TenSeconds COUNT "Data CRC errors, before NVLink 5.",
+    NvlinkReplays "nvlink_replay_errors" TenSeconds COUNT "Replays, before NVLink 5.",
+    NvlinkRecoveries "nvlink_recovery_errors" TenSeconds COUNT "Times that a link had to recover.",
+    NvlinkEffectiveErrors "nvlink_effective_errors" TenSeconds COUNT "Errors left after correction, from NVLink 5.",
+    FabricReady "fabric_ready" TenSeconds FLAG "Whether the GPU has joined its NVLink fabric.",
+    FabricHealth "fabric_health" TenSeconds FEW "NVML's summary: 1 healthy, 2 unhealthy, 3 limited.",
+    MigMode "mig_enabled" TenSeconds FLAG "Whether MIG mode is on.",
+    MigInstances "mig_instances" TenSeconds FEW "Number of GPU instances that can run work.",
 }
 
 impl Signal {
-    /// How often the signal is read when the sampler ticks every `interval`.
-    pub fn period(self, interval: Duration) -> Duration {
-        self.tier().period(interval)
-    }
+    /// The profiling counters. Each is a mean over the time since it was last read.
+    pub const ENGINES: &[Self] = &[
+        Self::GraphicsActive,
+        Self::SmActive,
+        Self::SmOccupancy,
+        Self::TensorActive,
+        Self::DramActive,
+        Self::Fp64Active,
+        Self::Fp32Active,
+        Self::Fp16Active,
+    ];
+
+    /// The counters of bytes on a GPU's links.
+    pub const TRAFFIC: &[Self] = &[Self::PcieTx, Self::PcieRx, Self::NvlinkTx, Self::NvlinkRx];
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -112,6 +166,24 @@ pub(crate) struct SignalSet(u128);
 const _: () = assert!(Signal::ALL.len() <= u128::BITS as usize);
 
 impl SignalSet {
+    pub(crate) const ALL: Self = Self::of(Signal::ALL);
+    pub(crate) const ENGINES: Self = Self::of(Signal::ENGINES);
+    pub(crate) const PROFILING: Self = Self::ENGINES.and(Signal::TRAFFIC);
+    pub(crate) const PROCESSES: Self =
+        Self::of(&[Signal::ComputeProcesses, Signal::GraphicsProcesses, Signal::MpsProcesses]);
+    pub(crate) const LAYOUT: Self = Self::of(&[Signal::MigMode, Signal::MigInstances]);
+    /// What a MIG instance has of its own. All else is the board's.
+    pub(crate) const INSTANCE: Self =
+        Self::PROCESSES.and(Signal::ENGINES).and(&[Signal::MemoryUsed, Signal::MemoryTotal]);
+
+    pub(crate) const fn and(self, signals: &[Signal]) -> Self {
+        Self(self.0 | Self::of(signals).0)
+    }
+
+    pub(crate) fn contains(self, signal: Signal) -> bool {
+        self.0 & 1 << signal as u32 != 0
+    }
+
     pub(crate) const fn of(signals: &[Signal]) -> Self {
         let (mut bits, mut i) = (0, 0);
         while i < signals.len() {
@@ -129,7 +201,7 @@ impl SignalSet {
         self.0 == 0
     }
 
-    pub(crate) fn iter(mut self) -> impl Iterator<Item = Signal> {
+    pub(crate) fn iter(mut self) -> impl Iterator<Item = Signal> + use<> {
         std::iter::from_fn(move || {
             let signal = *Signal::ALL.get(self.0.trailing_zeros() as usize)?;
             self.0 &= self.0 - 1;

@@ -1,78 +1,30 @@
-//! One GPU's thread: opens the GPU, ticks on the shared deadlines, and retries when it fails.
+//! One GPU's thread: opens the GPU, ticks it and its MIG instances, and retries when it fails.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use crate::discovery::{Notice, Notify};
 use crate::poller::Poller;
-use crate::source::Driver;
-use crate::{Clock, Feed, GpuInfo, Unknown};
+use crate::session::{RETRY, Session};
+use crate::signal::SignalSet;
+use crate::{Feed, GpuInfo, Notice, Unknown};
 
-/// How often an absent driver or a failed GPU is tried again.
-pub(crate) const RETRY: Duration = Duration::from_secs(2);
+/// An instance has nothing that changes faster, and a GPU can have seven.
+const INSTANCE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// One connection to the driver. It is shut down when the last thread lets go of it.
-pub(crate) struct Session {
-    pub(crate) driver: Arc<dyn Driver>,
-    pub(crate) gpus: u32,
-    interval: Duration,
-    clock: Clock,
-    notify: Notify,
-    closed: AtomicBool,
-}
-
-impl Session {
-    pub(crate) fn new(
-        driver: Arc<dyn Driver>,
-        interval: Duration,
-        clock: Clock,
-        notify: Notify,
-    ) -> Result<Self, String> {
-        let gpus = count(&*driver)?;
-        Ok(Self { driver, gpus, interval, clock, notify, closed: AtomicBool::new(false) })
-    }
-
-    /// Fails when the handles of this session can no longer be trusted.
-    pub(crate) fn check(&self) -> Result<(), String> {
-        match count(&*self.driver)? {
-            _ if self.closed.load(Relaxed) => Err("the driver was unloaded".into()),
-            gpus if gpus == self.gpus => Ok(()),
-            gpus => Err(format!("the driver listed {} GPUs and now lists {gpus}", self.gpus)),
+pub(crate) fn run(session: Arc<Session>, index: u32) {
+    let mut worker = Worker { session, index, announced: None, last_failure: None };
+    while let Err(cause) = worker.sample() {
+        if worker.last_failure.replace(cause) != Some(cause) {
+            let uuid = worker.announced.as_ref().map(|(info, _)| info.uuid.clone());
+            worker.session.tell(Notice::GpuFailed { index, uuid, cause });
+        }
+        if cause == Unknown::DriverGone {
+            worker.session.close();
+        }
+        if !worker.session.sleep(RETRY) {
+            break;
         }
     }
-
-    pub(crate) fn close(&self) {
-        self.closed.store(true, Relaxed);
-    }
-
-    /// A thread that returns from a long call must not speak for a session that has been replaced.
-    fn tell(&self, notice: Notice) {
-        if !self.closed.load(Relaxed) {
-            (self.notify)(notice);
-        }
-    }
-
-    /// Sleeps until the next multiple of `period`. False if the session has closed.
-    fn sleep(&self, period: Duration) -> bool {
-        let mut now = self.clock.now();
-        let deadline = Clock::next_deadline(now, period);
-        while now < deadline && !self.closed.load(Relaxed) {
-            thread::park_timeout(deadline - now);
-            now = self.clock.now();
-        }
-        !self.closed.load(Relaxed)
-    }
-}
-
-fn count(driver: &dyn Driver) -> Result<u32, String> {
-    driver.gpu_count().map_err(|cause| format!("cannot count the GPUs: {cause}"))
-}
-
-pub(crate) fn spawn(session: Arc<Session>, index: u32) -> std::io::Result<JoinHandle<()>> {
-    let worker = Worker { session, index, announced: None, last_failure: None };
-    thread::Builder::new().name(format!("gpu-{index}")).spawn(move || worker.run())
 }
 
 struct Worker {
@@ -83,34 +35,41 @@ struct Worker {
 }
 
 impl Worker {
-    fn run(mut self) {
-        while let Err(cause) = self.sample() {
-            if self.last_failure.replace(cause) != Some(cause) {
-                let uuid = self.announced.as_ref().map(|(info, _)| info.uuid.clone());
-                self.session.tell(Notice::GpuFailed { index: self.index, uuid, cause });
-            }
-            if cause == Unknown::DriverGone {
-                self.session.close();
-            }
-            if !self.session.sleep(RETRY) {
-                break;
-            }
-        }
-    }
-
     /// Samples until the session closes or the GPU fails.
     fn sample(&mut self) -> Result<(), Unknown> {
         // Opening can hang too, which is why it happens here and not on the discovery thread.
         let (info, gpu) = self.session.driver.clone().open(self.index)?;
-        let feed = self.announce(info);
-        let mut poller = Poller::new(gpu, self.session.interval);
-        loop {
-            poller.tick(|| self.session.clock.now(), &feed)?;
-            self.last_failure = None;
-            if !self.session.sleep(self.session.interval) {
-                return Ok(());
+        let (uuid, feed) = (info.uuid.clone(), self.announce(info));
+        let (session, options) = (&self.session, &self.session.control.options);
+        let now = || session.control.clock.now();
+        let mut board = Poller::new(gpu, options.source.scope(options), options.interval);
+        let (mut layout, mut instances) = (None, Vec::new());
+        while session.is_open() {
+            let mut stumbled = board.tick(now, &feed)?;
+            if let Some(new) = board.take_layout().filter(|&new| layout != Some(new)) {
+                instances.clear();
+                let opened = open_instances(session, &uuid, &mut board);
+                layout = opened.is_ok().then_some(new);
+                instances = opened.unwrap_or_default();
             }
+            for (instance, feed) in &mut instances {
+                stumbled |= instance.tick(now, feed)?;
+            }
+            // A stale MIG handle and a change of mode both first show as a reading that stops.
+            if stumbled {
+                feed.recheck();
+            }
+            if options.source.has_budget() {
+                let loads = instances.iter().map(|(instance, _)| instance.load());
+                let load = loads.chain([board.load()]).sum();
+                for poller in instances.iter_mut().map(|(poller, _)| poller).chain([&mut board]) {
+                    poller.fit(load, options.driver_budget);
+                }
+            }
+            self.last_failure = None;
+            session.sleep(options.interval);
         }
+        Ok(())
     }
 
     fn announce(&mut self, info: GpuInfo) -> Feed {
@@ -119,9 +78,27 @@ impl Worker {
         {
             return feed.clone();
         }
-        let feed = Feed::new(self.session.interval);
+        let feed = Feed::new(self.session.control.options.interval);
         self.session.tell(Notice::GpuFound { info: info.clone(), feed: feed.clone() });
         self.announced = Some((info, feed.clone()));
         feed
     }
+}
+
+fn open_instances(
+    session: &Session,
+    uuid: &str,
+    board: &mut Poller,
+) -> Result<Vec<(Poller, Feed)>, Unknown> {
+    let options = &session.control.options;
+    let scope = options.source.scope(options) & SignalSet::INSTANCE;
+    let interval = options.interval.max(INSTANCE_INTERVAL);
+    let (mut instances, mut pollers) = (Vec::new(), Vec::new());
+    for (info, instance) in board.gpu.instances()? {
+        let feed = Feed::new(interval);
+        instances.push((info, feed.clone()));
+        pollers.push((Poller::new(instance, scope, interval), feed));
+    }
+    session.tell(Notice::MigLayout { uuid: uuid.into(), instances });
+    Ok(pollers)
 }

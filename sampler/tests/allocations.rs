@@ -5,8 +5,8 @@ use std::alloc::System;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use gpuwarden_harness::{FakeNode, ProcessKind, code, wait_until};
-use gpuwarden_sampler::{Clock, Feed, Notice, Sampler, Signal, Source, Unknown};
+use gpuwarden_harness::{FakeNode, ProcessKind, Profile, code, wait_until};
+use gpuwarden_sampler::{Clock, Feed, Notice, Options, Sampler, Signal, Source, Unknown};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
 #[global_allocator]
@@ -21,21 +21,33 @@ fn wait_for(feed: &Feed, signal: Signal, reading: Result<f64, Unknown>) {
 
 #[test]
 fn the_sampling_loop_does_not_allocate() {
-    let node = FakeNode::new(2);
+    let node = FakeNode::of(&[Profile::H100, Profile::A100, Profile::H100]);
+    node.gpus[2].mig_mode.set(1);
+    let instance = node.gpus[2].create_instance(3, 5, 2);
     let (notify, notices) = mpsc::channel();
     let (source, interval) = (Source::NvmlAt(node.library()), Duration::from_millis(2));
     let starting = Region::new(ALLOCATOR);
-    let sampler =
-        Sampler::start(source, interval, Clock::start(), move |n| drop(notify.send(n))).unwrap();
-    let found = notices.iter().filter_map(|notice| match notice {
-        Notice::GpuFound { info, feed, .. } => Some((info.index, feed)),
-        Notice::DriverUp { .. } => None,
-        failure => panic!("{failure:?}"),
-    });
-    let feeds: std::collections::BTreeMap<_, _> = found.take(2).collect();
-    feeds.values().for_each(|feed| wait_for(feed, Signal::PowerLimit, Ok(700.0)));
+    let sampler = Sampler::start(Options::new(source, interval), Clock::start(), move |n| {
+        drop(notify.send(n))
+    })
+    .unwrap();
+    let (mut feeds, mut instance_feeds, mut layouts) =
+        (std::collections::BTreeMap::new(), Vec::new(), 0);
+    while layouts < 3 {
+        match notices.recv().unwrap() {
+            Notice::DriverUp { .. } => {}
+            Notice::GpuFound { info, feed, .. } => drop(feeds.insert(info.index, feed)),
+            Notice::MigLayout { instances, .. } => {
+                instance_feeds.extend(instances.into_iter().map(|(_, feed)| feed));
+                layouts += 1;
+            }
+            failure => panic!("{failure:?}"),
+        }
+    }
+    wait_for(&instance_feeds[0], Signal::GraphicsActive, Ok(0.0));
     assert!(starting.change().allocations > 0, "the counter is not counting");
 
+    // The fake library has an allocator of its own, so only the sampler's allocations count.
     let running = Region::new(ALLOCATOR);
     let (gpu, feed) = (&node.gpus[0], &feeds[&0]);
     (1..=100).for_each(|pid| gpu.add_process(ProcessKind::Compute, pid, 1));
@@ -44,6 +56,10 @@ fn the_sampling_loop_does_not_allocate() {
     wait_for(feed, Signal::Power, Ok(99.0));
     gpu.utilization_percent.fail(code::UNKNOWN);
     wait_for(feed, Signal::Utilization, Err(Unknown::Error(code::UNKNOWN)));
+    gpu.engines.tensor.set(50);
+    wait_for(feed, Signal::TensorActive, Ok(0.5));
+    instance.engines.graphics.set(25);
+    wait_for(&instance_feeds[0], Signal::GraphicsActive, Ok(0.25));
     gpu.limit_milliwatts.set(500_000);
     wait_for(feed, Signal::PowerLimit, Ok(500.0));
     wait_until("the ring that nobody drains overflows", || feeds[&1].take_dropped() > 0);
@@ -51,5 +67,5 @@ fn the_sampling_loop_does_not_allocate() {
 
     assert_eq!((change.allocations, change.reallocations), (0, 0));
     assert!(sampler.stop(Duration::from_secs(60)));
-    assert_eq!(node.sessions.get(), 0, "NVML was not shut down");
+    assert_eq!((node.sessions.get(), node.objects.get()), (0, 0), "NVML was not shut down");
 }

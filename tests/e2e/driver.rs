@@ -27,7 +27,7 @@ fn without_a_driver_it_says_so_once_serves_and_picks_it_up() {
 
 #[test]
 fn a_library_whose_folder_appears_later_is_found() {
-    let node = FakeNode::without_library(1);
+    let node = FakeNode::without_library(&[gpuwarden_harness::Profile::H100]);
     let agent = start(&node, "");
     // On a machine with a driver of its own, the loader finds that one in the meantime.
     if agent.get("/api/v1/status").json()["driver"]["error"]

@@ -1,9 +1,12 @@
 //! The command line. Data goes to stdout and logs to stderr.
 
+mod client;
 mod config;
 mod demo;
+mod doctor;
 mod logging;
 mod output;
+mod pause;
 mod replay;
 mod run;
 mod status;
@@ -14,7 +17,8 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::config::{Config, ConfigError, parse_address};
+use crate::config::{Config, ConfigError, SourceName, parse_address};
+use crate::export::Order;
 
 /// Watches this node's GPUs ten times a second, and tells Prometheus whose work is on them and
 /// which are idle or failing.
@@ -35,6 +39,12 @@ enum Command {
     Demo(demo::Options),
     /// Show what the running agent sees
     Status(status::Options),
+    /// Show what works on this node, what does not, and the fix
+    Doctor(doctor::Options),
+    /// Have the agent let go of the driver, for a reset, a MIG change or an upgrade
+    Pause(pause::Options),
+    /// End a pause
+    Resume(Home),
     /// Run a recorded `nvidia-smi --query-gpu=... --format=csv` log through the engine
     Replay(replay::Options),
     /// Check a config file, or print the defaults
@@ -55,25 +65,53 @@ impl ConfigFile {
     }
 }
 
-/// Where an agent runs, or is to be found.
+/// An agent's settings and state folder.
 #[derive(Args)]
-struct Place {
+struct Home {
     #[command(flatten)]
     file: ConfigFile,
-    /// The agent's address, in place of server.listen
-    #[arg(long, env = "GPUWARDEN_LISTEN", value_name = "ADDR", value_parser = parse_address)]
-    listen: Option<SocketAddr>,
     /// The agent's state folder, in place of state.dir
     #[arg(long, env = "GPUWARDEN_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
 }
 
-impl Place {
+impl Home {
     fn load(&self) -> Result<Config, ConfigError> {
         let mut config = self.file.load()?;
-        config.server.listen = self.listen.unwrap_or(config.server.listen);
         config.state.dir = self.state_dir.clone().or(config.state.dir);
         Ok(config)
+    }
+}
+
+/// Where an agent runs, or is to be found.
+#[derive(Args)]
+struct Place {
+    #[command(flatten)]
+    home: Home,
+    /// The agent's address, in place of server.listen
+    #[arg(long, env = "GPUWARDEN_LISTEN", value_name = "ADDR", value_parser = parse_address)]
+    listen: Option<SocketAddr>,
+}
+
+impl Place {
+    fn load(&self) -> Result<Config, ConfigError> {
+        let mut config = self.home.load()?;
+        config.server.listen = self.listen.unwrap_or(config.server.listen);
+        Ok(config)
+    }
+}
+
+#[derive(Args)]
+struct SourceFlag {
+    /// Where samples come from, in place of sampling.source
+    #[arg(long, env = "GPUWARDEN_SOURCE")]
+    source: Option<SourceName>,
+}
+
+impl SourceFlag {
+    fn apply(&self, mut config: Config) -> Config {
+        config.sampling.source = self.source.unwrap_or(config.sampling.source);
+        config
     }
 }
 
@@ -92,6 +130,9 @@ pub fn run() -> i32 {
         Command::Run(options) => options.run(),
         Command::Demo(options) => options.run(),
         Command::Status(options) => options.run(),
+        Command::Doctor(options) => options.run(),
+        Command::Pause(options) => options.run(),
+        Command::Resume(home) => pause::give(&home, Order::Resume),
         Command::Replay(options) => options.run(),
         Command::Config(command) => command.run(),
     };

@@ -2,25 +2,18 @@
 
 use clap::Args;
 
-use super::Place;
-use crate::config::SourceName;
+use super::{Place, SourceFlag};
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
     place: Place,
-    /// Where samples come from, in place of sampling.source
-    #[arg(long, env = "GPUWARDEN_SOURCE")]
-    source: Option<SourceName>,
+    #[command(flatten)]
+    source: SourceFlag,
 }
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let load = || {
-            let mut config = self.place.load()?;
-            config.sampling.source = self.source.unwrap_or(config.sampling.source);
-            Ok(config)
-        };
-        crate::live::run(load, |_| {})
+        crate::live::run(|| Ok(self.source.apply(self.place.load()?)), |_| {})
     }
 }

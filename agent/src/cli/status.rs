@@ -1,15 +1,13 @@
 //! `gpuwarden status`.
 
-mod client;
-
 use anyhow::Context;
 use clap::Args;
 use gpuwarden_sampler::Signal;
 
-use super::Place;
 use super::output::{cell, gibibytes, percent, print, span, table, watts};
+use super::{Place, client};
 use crate::export::STATUS_ROUTE;
-use crate::export::status::{Gpu, IdleStatus, Job, Status};
+use crate::export::status::{Gpu, IdleStatus, Job, MigInstance, Status, Xid};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -35,6 +33,7 @@ impl Options {
 
 fn tables(status: &Status) -> String {
     let driver = match (&status.driver.error, &status.driver.version) {
+        _ if status.paused => "paused".into(),
         (Some(error), _) => format!("no driver: {error}"),
         (None, version) => format!("driver {}", version.as_deref().unwrap_or("up")),
     };
@@ -45,23 +44,66 @@ fn tables(status: &Status) -> String {
             ["GPU", "MODEL", "UTIL", "MEAN", "POWER", "PEAK", "MEMORY", "TEMP", "STATE", "HEALTH"];
         parts.push(table(header, status.gpus.iter().map(gpu_row)));
     }
+    let instances = || {
+        status
+            .gpus
+            .iter()
+            .flat_map(|gpu| gpu.mig_instances.iter().map(|own| instance_row(gpu.gpu, own)))
+    };
+    if instances().next().is_some() {
+        parts.push(table(["GPU", "MIG", "PROFILE", "ACTIVE", "MEMORY", "STATE"], instances()));
+    }
     if !status.jobs.is_empty() {
         let header = ["JOB", "SCHEDULER", "USER", "GPUS", "MEMORY", "STATE"];
         parts.push(table(header, status.jobs.iter().map(job_row)));
     }
-    for gpu in &status.gpus {
-        for anomaly in &gpu.anomalies {
-            parts.push(format!(
-                "GPU {}: {} {}: {}",
-                gpu.gpu, anomaly.kind, anomaly.severity, anomaly.evidence
-            ));
-        }
-    }
+    parts.push(troubles(status).join("\n"));
     parts.join("\n\n")
 }
 
+fn troubles(status: &Status) -> Vec<String> {
+    let xid = |device: &str, own: &Xid| {
+        let what = own.meaning.as_ref().map_or(format!("SXid {}", own.code), |meaning| {
+            format!("Xid {} ({meaning})", own.code)
+        });
+        format!("{device}: {} of {what}, the last {} ago", own.count, span(own.age_seconds))
+    };
+    let mut lines = Vec::new();
+    for gpu in &status.gpus {
+        let name = format!("GPU {}", gpu.gpu);
+        lines.extend(gpu.error.iter().map(|error| format!("{name}: {error}")));
+        lines.extend(
+            gpu.anomalies
+                .iter()
+                .map(|own| format!("{name}: {} {}: {}", own.kind, own.severity, own.evidence)),
+        );
+        lines.extend(gpu.xids.iter().map(|own| xid(&name, own)));
+    }
+    for device in status.unlisted_gpus.iter().chain(&status.nvswitches) {
+        lines.extend(device.xids.iter().map(|own| xid(&device.pci_bus_id, own)));
+    }
+    for stuck in status.stuck_calls.iter().filter(|stuck| stuck.gpu.is_none()) {
+        lines.push(format!("{} has not returned for {}", stuck.call, span(stuck.seconds)));
+    }
+    for own in &status.other_sources {
+        lines.extend(own.error.iter().map(|error| format!("{}: {error}", own.source)));
+    }
+    lines
+}
+
+fn instance_row(gpu: u32, instance: &MigInstance) -> [String; 6] {
+    [
+        gpu.to_string(),
+        instance.mig_instance.to_string(),
+        cell(instance.profile.clone(), |profile| profile),
+        cell(instance.usage.reading(Signal::GraphicsActive), percent),
+        cell(instance.usage.reading(Signal::MemoryUsed), gibibytes),
+        state(&instance.usage.idleness),
+    ]
+}
+
 fn gpu_row(gpu: &Gpu) -> [String; 10] {
-    let reading = |signal: Signal| gpu.readings.get(signal.name()).copied();
+    let reading = |signal: Signal| gpu.usage.reading(signal);
     [
         gpu.gpu.to_string(),
         cell(gpu.model.as_deref(), |model| model.trim_start_matches("NVIDIA ").into()),
@@ -71,7 +113,7 @@ fn gpu_row(gpu: &Gpu) -> [String; 10] {
         cell(gpu.windows.power_watts, |stats| watts(stats.max)),
         cell(reading(Signal::MemoryUsed), gibibytes),
         cell(reading(Signal::Temperature), |celsius| format!("{celsius:.0} C")),
-        if gpu.up { state(&gpu.idleness) } else { "down".into() },
+        if gpu.up { state(&gpu.usage.idleness) } else { "down".into() },
         cell(gpu.health.clone(), |health| health),
     ]
 }

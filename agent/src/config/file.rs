@@ -74,7 +74,10 @@ mod tests {
 
     #[test]
     fn the_commented_out_examples_are_valid() {
-        let text = DEFAULT_FILE.replace("# node_name", "node_name").replace("# dir", "dir");
+        let text = DEFAULT_FILE
+            .replace("# node_name", "node_name")
+            .replace("# dir", "dir")
+            .replace("# host_engine", "host_engine");
         let config = parse(text.as_bytes()).unwrap();
         assert_eq!(
             (&*config.node_name(), config.state_dir()),
@@ -101,6 +104,9 @@ mod tests {
                 ":2: sampling.interval: 1ms is not between 10ms and 10s",
             ),
             ("[sampling]\nsource = \"rocm\"", ":2: sampling.source: unknown variant `rocm`"),
+            ("[sampling]\ndriver_budget = 5", ":2: sampling.driver_budget: must be a ratio"),
+            ("[dcgm]\nhost_engine = \"::1:5555\"", ":2: dcgm.host_engine: must be like"),
+            ("[dcgm]\nhost_engine = \"5555\"", ":2: dcgm.host_engine: must be like"),
             ("[server]\nlisten = \"9488\"", ":2: server.listen: \"9488\" is not an address"),
             ("[health]\necc_corrected_warning = 5000", ":2: health.ecc_corrected_warning: "),
         ] {

@@ -5,7 +5,7 @@ mod values;
 
 use std::net::{Ipv6Addr, SocketAddr};
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use humantime::format_duration;
@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 pub(crate) use self::file::{ConfigError, SYSTEM_FILE, load, locate};
 pub(crate) use self::values::parse_address;
-use self::values::{address, duration};
+use self::values::{address, duration, is_host_engine};
 use crate::engine::MAX_ACTIVITY_GAP;
 
 /// The commented defaults.
@@ -40,6 +40,7 @@ sections! {
     Config {
         server: Server = Server::default(),
         sampling: Sampling = Sampling::default(),
+        dcgm: Dcgm = Dcgm::default(),
         host: Host = Host::default(),
         state: State = State::default(),
         owners: Owners = Owners::default(),
@@ -63,10 +64,16 @@ sections! {
         window: Duration = Duration::from_secs(60),
         #[serde(deserialize_with = "duration")]
         stale_after: Duration = Duration::from_secs(5),
+        driver_budget: f64 = 0.05,
+    }
+    Dcgm {
+        host_engine: Option<String> = None,
+        profiling: bool = false,
     }
     Host {
         node_name: Option<String> = None,
         proc: PathBuf = "/proc".into(),
+        kernel_log: PathBuf = "/dev/kmsg".into(),
     }
     State {
         dir: Option<PathBuf> = None,
@@ -92,6 +99,8 @@ sections! {
 pub(crate) enum SourceName {
     /// NVIDIA's driver
     Nvml,
+    /// DCGM, inside the agent or through dcgm.host_engine
+    Dcgm,
     /// A simulated node
     Sim,
 }
@@ -100,6 +109,7 @@ impl SourceName {
     pub(crate) fn as_str(self) -> &'static str {
         match self {
             Self::Nvml => "nvml",
+            Self::Dcgm => "dcgm",
             Self::Sim => "sim",
         }
     }
@@ -123,7 +133,7 @@ fn within(
 
 impl Config {
     fn validate(&self) -> Result<(), Invalid> {
-        let Self { server, sampling, host, state, idle, health, .. } = self;
+        let Self { server, sampling, dcgm, host, state, idle, health, .. } = self;
         let (ms, hours) = (Duration::from_millis, Duration::from_hours);
         within(server.header_timeout, ms(100)..=hours(1), &["server.header_timeout"])?;
         within(server.idle_timeout, ms(100)..=hours(1), &["server.idle_timeout"])?;
@@ -136,6 +146,16 @@ impl Config {
             (1..=10_000).contains(&server.max_connections),
             &["server.max_connections"],
             "must be between 1 and 10000",
+        )?;
+        require(
+            (0.001..=1.0).contains(&sampling.driver_budget),
+            &["sampling.driver_budget"],
+            "must be a ratio between 0.001 and 1, as in 0.05 for 5%",
+        )?;
+        require(
+            dcgm.host_engine.as_deref().is_none_or(is_host_engine),
+            &["dcgm.host_engine"],
+            "must be like \"localhost:5555\", \"[::1]:5555\" or \"/run/nvidia-dcgm.sock\"",
         )?;
         require(!host.proc.as_os_str().is_empty(), &["host.proc"], "must not be empty")?;
         require(state.dir != Some(PathBuf::new()), &["state.dir"], "must not be empty")?;
@@ -169,6 +189,8 @@ impl Config {
             ("server", self.server != new.server),
             ("sampling.source", self.sampling.source != new.sampling.source),
             ("sampling.interval", self.sampling.interval != new.sampling.interval),
+            ("sampling.driver_budget", self.sampling.driver_budget != new.sampling.driver_budget),
+            ("dcgm", self.dcgm != new.dcgm),
             ("host", self.host != new.host),
             ("state", self.state != new.state),
         ];
@@ -176,6 +198,12 @@ impl Config {
         self.sampling.stale_after = new.sampling.stale_after;
         (self.owners, self.idle, self.health) = (new.owners, new.idle, new.health);
         fixed.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
+    }
+
+    /// The simulator's GPUs are in no kernel's log.
+    pub(crate) fn kernel_log(&self) -> Option<&Path> {
+        let path = &*self.host.kernel_log;
+        (self.sampling.source != SourceName::Sim && !path.as_os_str().is_empty()).then_some(path)
     }
 
     pub(crate) fn node_name(&self) -> String {

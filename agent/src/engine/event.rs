@@ -33,7 +33,8 @@ pub(crate) struct Anomaly {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Subject {
-    Gpu(Arc<GpuInfo>),
+    /// With the id of a MIG instance.
+    Gpu(Arc<GpuInfo>, Option<u32>),
     Job(JobId),
 }
 

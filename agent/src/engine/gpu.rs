@@ -1,21 +1,21 @@
-//! All that the engine keeps about one GPU.
+//! All that the engine keeps about one GPU, or one MIG instance.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_sampler::{GpuInfo, Sample, Signal};
+use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, Signal};
 
+use super::activity::{Activity, Doubt, Signs};
 use super::ecc::EccRate;
-use super::idle::{Activity, IdleClock, IdleFlag};
-use super::latest::{Latest, is_fresh};
+use super::idle::{IdleClock, IdleFlag};
+use super::latest::Latest;
 use super::usage::Usage;
 use super::window::{Distribution, Tally, Window};
+use super::xids::Xids;
 use super::{Event, GpuSnapshot, Idleness, Subject};
 use crate::config::{Config, Sampling};
 use crate::owners::OwnedProcess;
-
-/// Any one of these shows that a GPU is working.
-const ACTIVITY: [Signal; 3] = [Signal::Utilization, Signal::Encoder, Signal::Decoder];
+use crate::samplers::Role;
 
 /// A GPU's whole run. `None` where it never gave the readings.
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,7 +27,13 @@ pub(crate) struct Totals {
 }
 
 pub(super) struct Gpu {
+    /// For an instance, its board's.
     pub(super) info: Arc<GpuInfo>,
+    pub(super) mig: Option<Arc<MigInfo>>,
+    /// The keys of a board's instances.
+    pub(super) instances: Vec<String>,
+    pub(super) xids: Xids,
+    pub(super) doubt: Doubt,
     pub(super) idle_clock: IdleClock,
     pub(super) processes: Option<(Duration, Arc<[OwnedProcess]>)>,
     latest: Latest,
@@ -38,9 +44,13 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    pub(super) fn new(info: GpuInfo) -> Self {
+    pub(super) fn new(info: Arc<GpuInfo>, mig: Option<MigInfo>) -> Self {
         Self {
-            info: Arc::new(info),
+            info,
+            mig: mig.map(Arc::new),
+            instances: Vec::new(),
+            xids: Xids::default(),
+            doubt: Doubt::default(),
             idle_clock: IdleClock::default(),
             processes: None,
             latest: Latest::new(),
@@ -55,16 +65,28 @@ impl Gpu {
         }
     }
 
-    pub(super) fn observe(&mut self, sample: &Sample, config: &Config, events: &mut Vec<Event>) {
-        self.latest.observe(sample);
-        self.usage.observe(sample, config.sampling.interval);
+    /// `instances` is what a board's MIG instances are doing.
+    pub(super) fn observe(
+        &mut self,
+        sample: &Sample,
+        role: Role,
+        instances: Option<Activity>,
+        config: &Config,
+        events: &mut Vec<Event>,
+    ) {
+        self.latest.observe(sample, role);
+        self.usage.observe(sample);
+        self.doubt.observe(sample);
         for (signal, window) in &mut self.windows {
             if let Some(value) = sample.readings.value(*signal) {
                 window.push(sample.at, value, config.sampling.window);
             }
         }
-        if let Some(activity) = self.activity_in(sample, config) {
-            self.idle_clock.observe(sample.at, activity);
+        let Self { latest, usage, doubt, .. } = self;
+        if let Some((activity, reach)) =
+            (Signs { sample, latest, usage, doubt, instances }).judge(config)
+        {
+            self.idle_clock.observe(sample.at, activity, reach);
         }
 
         let idle = self.idle_flag.update(self.idle_clock.stretch, config.idle.after);
@@ -74,25 +96,24 @@ impl Gpu {
             None => self.ecc_rate.age(sample.at, &config.health),
         };
         for change in idle.into_iter().chain(ecc) {
-            events.push(change.about(Subject::Gpu(self.info.clone()), sample.at));
+            events.push(change.about(
+                Subject::Gpu(self.info.clone(), self.mig.as_ref().map(|mig| mig.id)),
+                sample.at,
+            ));
         }
     }
 
-    /// `None` if the sample has nothing to say about it.
-    fn activity_in(&self, sample: &Sample, config: &Config) -> Option<Activity> {
-        let latest = |signal| self.latest.value(signal, sample.at, &config.sampling);
-        if ACTIVITY.into_iter().filter_map(latest).any(|ratio| ratio >= config.idle.threshold) {
-            Some(Activity::Active)
-        } else if latest(Signal::Utilization).is_none() {
-            Some(Activity::Unknown)
-        } else {
-            sample.readings.value(Signal::Utilization).map(|_| Activity::Inactive)
-        }
+    /// The GPU or that source has gone, so what it last said no longer holds.
+    pub(super) fn fail(&mut self, role: Role) {
+        self.latest.forget(role);
     }
 
-    /// The GPU or its driver has gone, so what it last said no longer holds.
-    pub(super) fn fail(&mut self) {
-        self.latest.forget();
+    pub(super) fn value(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<f64> {
+        self.latest.value(signal, now, sampling)
+    }
+
+    pub(super) fn sample_age(&self, now: Duration) -> Option<Duration> {
+        self.latest.age(now)
     }
 
     pub(super) fn is_up(&self, now: Duration, sampling: &Sampling) -> bool {
@@ -113,8 +134,8 @@ impl Gpu {
         sampling: &Sampling,
     ) -> Option<&Arc<[OwnedProcess]>> {
         let (at, processes) = self.processes.as_ref()?;
-        self.latest.value(Signal::ComputeProcesses, now, sampling)?;
-        is_fresh(Signal::ComputeProcesses, *at, now, sampling).then_some(processes)
+        let (_, period) = self.latest.with_period(Signal::ComputeProcesses, now, sampling)?;
+        (now.saturating_sub(*at) <= period + sampling.stale_after).then_some(processes)
     }
 
     pub(super) fn totals(&self) -> Totals {
@@ -132,7 +153,9 @@ impl Gpu {
         scratch: &mut Distribution,
     ) -> GpuSnapshot {
         let sampling = &config.sampling;
-        let readings = self.latest.all(now, sampling);
+        let mut readings = self.latest.all(now, sampling);
+        self.usage.carry_traffic(&mut readings);
+        let up = self.is_up(now, sampling);
         let [utilization_window, power_window, memory_window] =
             self.windows.each_ref().map(|(signal, window)| {
                 readings.value(*signal).and_then(|_| window.stats(now, sampling.window, scratch))
@@ -140,7 +163,12 @@ impl Gpu {
         let inactive_for = self.idle_clock.stretch;
         GpuSnapshot {
             info: self.info.clone(),
-            up: self.latest.is_up(now, sampling),
+            mig: self.mig.clone(),
+            instances: Vec::new(),
+            up,
+            error: None,
+            pace: up.then_some(self.latest.pace),
+            xids: self.xids.counts(now),
             sample_age: self.latest.age(now),
             utilization_window,
             power_window,

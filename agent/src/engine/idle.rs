@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::activity::Activity;
 use super::event::Change;
 
 /// A longer gap between activity readings could hide a burst of work, so it is unknown time.
@@ -11,19 +12,14 @@ pub(crate) const MAX_ACTIVITY_GAP: Duration = Duration::from_millis(1250);
 /// Unknown time stops the clock. This much of it in one piece restarts the clock.
 pub(super) const MAX_UNKNOWN: Duration = Duration::from_mins(2);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Activity {
-    Active,
-    Inactive,
-    Unknown,
-}
-
 #[derive(Default)]
 pub(super) struct IdleClock {
     /// The last reading that was not unknown.
     last: Option<(Duration, Activity)>,
     /// Whether `last` tells what the GPU is doing now.
     trusted: bool,
+    /// For how long it does.
+    reach: Duration,
     /// Inactive time since the last activity.
     pub(super) stretch: Duration,
     /// All inactive time. It never falls, so a job can mark where it came in.
@@ -33,21 +29,25 @@ pub(super) struct IdleClock {
 }
 
 impl IdleClock {
-    pub(super) fn observe(&mut self, at: Duration, activity: Activity) {
+    /// `reach` is the longest gap since the last reading that is not unknown time.
+    pub(super) fn observe(&mut self, at: Duration, activity: Activity, reach: Duration) {
+        // Two sources' samples are not in order with each other, and no time may count twice.
+        let at = self.last.map_or(at, |(then, _)| at.max(then));
+        self.reach = reach;
         let gap = self.last.map(|(then, _)| at.saturating_sub(then));
         if activity == Activity::Active || gap > Some(MAX_UNKNOWN) {
             self.stretch = Duration::ZERO;
         }
         self.trusted = match activity {
             Activity::Active => true,
-            Activity::Inactive => gap <= Some(MAX_ACTIVITY_GAP),
+            Activity::Inactive => gap <= Some(reach),
             Activity::Unknown => false,
         };
         if activity == Activity::Unknown {
             return;
         }
         let before = self.last.replace((at, activity)).map(|(_, before)| before);
-        if let Some(gap) = gap.filter(|&gap| gap <= MAX_ACTIVITY_GAP) {
+        if let Some(gap) = gap.filter(|&gap| gap <= reach) {
             if before == Some(Activity::Inactive) && activity == Activity::Inactive {
                 self.stretch += gap;
                 self.total += gap;
@@ -59,7 +59,7 @@ impl IdleClock {
     pub(super) fn activity(&self, now: Duration) -> Activity {
         match self.last {
             Some((_, Activity::Active)) if self.trusted => Activity::Active,
-            Some((at, _)) if self.trusted && now.saturating_sub(at) <= MAX_ACTIVITY_GAP => {
+            Some((at, _)) if self.trusted && now.saturating_sub(at) <= self.reach => {
                 Activity::Inactive
             }
             _ => Activity::Unknown,

@@ -1,25 +1,25 @@
 //! Which jobs hold which GPUs, and each job's idle clock.
 //!
-//! A job holds the GPUs on which it has a process. Its clock is the least of theirs, counted from
+//! A job holds the GPUs and MIG instances on which it has a process. Its clock is the least of theirs, counted from
 //! when it came, so any activity on any of them restarts it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::activity::Activity;
 use super::gpu::Gpu;
-use super::idle::{Activity, IdleFlag, MAX_UNKNOWN};
+use super::gpus::Gpus;
+use super::idle::{IdleFlag, MAX_UNKNOWN};
 use super::{Event, Idleness, JobGpu, JobSnapshot, Subject};
 use crate::config::Config;
 use crate::owners::{JobId, OwnedProcess};
-
-type Gpus = BTreeMap<String, Gpu>;
 
 #[derive(Default)]
 pub(super) struct Jobs(BTreeMap<JobId, Job>);
 
 #[derive(Default)]
 struct Job {
-    /// By UUID: the GPU's total of inactive time when the job's clock started on it.
+    /// By key: the GPU's total of inactive time when the job's clock started on it.
     marks: BTreeMap<String, Duration>,
     first_seen: Duration,
     last_seen: Duration,
@@ -30,7 +30,7 @@ impl Jobs {
     /// Takes in a new list of the processes on one GPU.
     pub(super) fn observe(
         &mut self,
-        uuid: &str,
+        key: &str,
         at: Duration,
         processes: &[OwnedProcess],
         gpus: &Gpus,
@@ -41,15 +41,15 @@ impl Jobs {
                 .entry(process.owner.job.clone())
                 .or_insert_with(|| Job { first_seen: at, ..Job::default() });
             job.last_seen = job.last_seen.max(at);
-            if !job.marks.contains_key(uuid) {
-                job.marks.insert(uuid.into(), gpus[uuid].idle_clock.total);
+            if !job.marks.contains_key(key) {
+                job.marks.insert(key.into(), gpus.all[key].idle_clock.total);
             }
         }
         self.0.retain(|id, job| {
-            if job.marks.contains_key(uuid)
+            if job.marks.contains_key(key)
                 && !processes.iter().any(|process| process.owner.job == *id)
             {
-                job.release(uuid, gpus);
+                job.release(key, gpus);
             }
             !job.marks.is_empty()
         });
@@ -83,31 +83,37 @@ impl Jobs {
 
 impl Job {
     fn inactive_for(&self, gpus: &Gpus) -> Duration {
-        let on_gpu = |(uuid, &mark): (&String, &Duration)| {
-            let clock = &gpus[uuid].idle_clock;
+        let on_gpu = |(key, &mark): (&String, &Duration)| {
+            let clock = &gpus.all[key].idle_clock;
             clock.stretch.min(clock.total - mark)
         };
         self.marks.iter().map(on_gpu).min().unwrap_or_default()
     }
 
     /// The clock must not jump forward when the job lets go of the one GPU that it worked on.
-    fn release(&mut self, uuid: &str, gpus: &Gpus) {
+    fn release(&mut self, key: &str, gpus: &Gpus) {
         let inactive_for = self.inactive_for(gpus);
-        self.marks.remove(uuid);
-        for (uuid, mark) in &mut self.marks {
-            *mark = gpus[uuid].idle_clock.total - inactive_for;
+        self.marks.remove(key);
+        for (key, mark) in &mut self.marks {
+            *mark = gpus.all[key].idle_clock.total - inactive_for;
         }
     }
 
     /// Whether the GPU at `index` may be busy with this job, although no list of processes says so.
     fn could_work_unseen(&self, index: u32, now: Duration, gpus: &Gpus, config: &Config) -> bool {
         let sampling = &config.sampling;
-        !gpus.values().filter(|gpu| gpu.info.index == index).any(|gpu| {
+        let is_seen = |gpu: &Gpu| {
             let listed_since = gpu.processes.as_ref().is_some_and(|&(at, _)| at >= self.first_seen);
-            gpu.fresh_processes(now, sampling).is_some()
-|| gpu.activity(now, sampling) == Activity::Inactive
-// No job can move onto a GPU that has hung.
-|| (listed_since && !gpu.is_up(now, sampling))
+            // No job can move onto a GPU that has hung.
+            let hung = listed_since && !gpu.is_up(now, sampling);
+            hung || gpu.fresh_processes(now, sampling).is_some()
+                || gpu.activity(now, sampling) == Activity::Inactive
+        };
+        !gpus.boards().filter(|board| board.info.index == index).any(|board| {
+            let hung_and_divided = !board.is_up(now, sampling) && !board.instances.is_empty();
+            let by_instances =
+                gpus.knows_instances(board, now, sampling).unwrap_or(hung_and_divided);
+            is_seen(board) || (by_instances && gpus.instances(board).all(is_seen))
         })
     }
 
@@ -120,7 +126,7 @@ impl Job {
         config: &Config,
     ) -> Option<JobSnapshot> {
         let (mut held, mut active, mut unknown) = (Vec::new(), false, unseen);
-        for gpu in self.marks.keys().map(|uuid| &gpus[uuid]) {
+        for gpu in self.marks.keys().map(|key| &gpus.all[key]) {
             let Some(processes) = gpu.fresh_processes(now, &config.sampling) else {
                 unknown = true;
                 continue;
@@ -134,12 +140,13 @@ impl Job {
             }
             held.push(JobGpu {
                 info: gpu.info.clone(),
+                mig_instance: gpu.mig.as_ref().map(|mig| mig.id),
                 user: own().find_map(|process| process.owner.user.clone()),
                 memory_bytes: own()
                     .try_fold(0_u64, |sum, process| sum.checked_add(process.memory_bytes?)),
             });
         }
-        held.sort_by_key(|gpu| gpu.info.index);
+        held.sort_by_key(|gpu| (gpu.info.index, gpu.mig_instance));
         let inactive_for = self.inactive_for(gpus);
         let idleness = Idleness { idle: inactive_for >= config.idle.after, inactive_for };
         let idleness = (active || !unknown).then_some(idleness);

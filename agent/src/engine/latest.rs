@@ -2,72 +2,104 @@
 
 use std::time::Duration;
 
-use gpuwarden_sampler::{Readings, Sample, Signal, Unknown};
+use gpuwarden_sampler::{Pace, Readings, Sample, Signal, Unknown};
 
 use crate::config::Sampling;
+use crate::samplers::Role;
 
-type Timed = (Duration, Result<f64, Unknown>);
-
-pub(super) struct Latest {
-    readings: [Option<Timed>; Signal::ALL.len()],
-    /// When the GPU last gave a value, and of which signal: the most frequent that it had.
-    last_answer: Option<(Duration, Signal)>,
+/// When something was read, and when it is to be read next.
+#[derive(Clone, Copy)]
+struct Timing {
+    at: Duration,
+    period: Duration,
 }
 
-pub(super) fn is_fresh(signal: Signal, at: Duration, now: Duration, sampling: &Sampling) -> bool {
-    now.saturating_sub(at) <= signal.period(sampling.interval) + sampling.stale_after
+impl Timing {
+    fn is_fresh(self, now: Duration, sampling: &Sampling) -> bool {
+        now.saturating_sub(self.at) <= self.period + sampling.stale_after
+    }
+}
+
+type Timed = (Timing, Result<f64, Unknown>);
+
+pub(super) struct Latest {
+    /// By role.
+    readings: [[Option<Timed>; Signal::ALL.len()]; 2],
+    /// When the main source last gave a value: the most frequent that it had.
+    last_answer: Option<Timing>,
+    /// Whether the GPU has failed since.
+    failed: bool,
+    pub(super) pace: Pace,
 }
 
 impl Latest {
     pub(super) fn new() -> Self {
-        Self { readings: [None; Signal::ALL.len()], last_answer: None }
+        Self { readings: [[None; _]; _], last_answer: None, failed: false, pace: Pace::default() }
     }
 
-    pub(super) fn observe(&mut self, sample: &Sample) {
+    pub(super) fn observe(&mut self, sample: &Sample, role: Role) {
+        let mut shortest = None;
         for (signal, reading) in sample.readings.iter() {
-            self.readings[signal as usize] = Some((sample.at, reading));
+            let period = sample.pace.period(signal);
+            self.readings[role as usize][signal as usize] =
+                Some((Timing { at: sample.at, period }, reading));
+            if reading.is_ok() && shortest.is_none_or(|shortest| period < shortest) {
+                shortest = Some(period);
+            }
         }
-        let answered =
-            sample.readings.iter().filter_map(|(signal, reading)| reading.ok().map(|_| signal));
-        if let Some(signal) = answered.min_by_key(|signal| signal.period(Duration::ZERO)) {
-            self.last_answer = Some((sample.at, signal));
+        if let (Role::Main, Some(period)) = (role, shortest) {
+            self.last_answer = Some(Timing { at: sample.at, period });
+            (self.failed, self.pace) = (false, sample.pace);
         }
     }
 
-    pub(super) fn forget(&mut self) {
-        self.readings.fill(None);
+    pub(super) fn forget(&mut self, role: Role) {
+        self.readings[role as usize].fill(None);
+        self.failed |= role == Role::Main;
     }
 
     pub(super) fn age(&self, now: Duration) -> Option<Duration> {
-        self.last_answer.map(|(at, _)| now.saturating_sub(at))
+        self.last_answer.map(|answer| now.saturating_sub(answer.at))
     }
 
     pub(super) fn is_up(&self, now: Duration, sampling: &Sampling) -> bool {
-        self.last_answer.is_some_and(|(at, signal)| {
-            self.readings[signal as usize].is_some() && is_fresh(signal, at, now, sampling)
-        })
+        !self.failed && self.last_answer.is_some_and(|answer| answer.is_fresh(now, sampling))
     }
 
     /// A failure stands until the signal is read again, since an unsupported one seldom is.
-    fn get(
+    fn get(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<Timed> {
+        let of = |role: Role| {
+            self.readings[role as usize][signal as usize]
+                .filter(|(timing, reading)| reading.is_err() || timing.is_fresh(now, sampling))
+        };
+        match of(Role::Main) {
+            lacking @ (None | Some((_, Err(Unknown::Unsupported)))) => {
+                of(Role::Supplement).or(lacking)
+            }
+            own => own,
+        }
+    }
+
+    pub(super) fn value(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<f64> {
+        self.with_period(signal, now, sampling).map(|(value, _)| value)
+    }
+
+    /// The value, and how often it is being read.
+    pub(super) fn with_period(
         &self,
         signal: Signal,
         now: Duration,
         sampling: &Sampling,
-    ) -> Option<Result<f64, Unknown>> {
-        let (at, reading) = self.readings[signal as usize]?;
-        (reading.is_err() || is_fresh(signal, at, now, sampling)).then_some(reading)
-    }
-
-    pub(super) fn value(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<f64> {
-        self.get(signal, now, sampling)?.ok().filter(|_| self.is_up(now, sampling))
+    ) -> Option<(f64, Duration)> {
+        let (timing, reading) = self.get(signal, now, sampling)?;
+        Some((reading.ok()?, timing.period)).filter(|_| self.is_up(now, sampling))
     }
 
     pub(super) fn all(&self, now: Duration, sampling: &Sampling) -> Readings {
         let mut readings = Readings::default();
         if self.is_up(now, sampling) {
             for &signal in Signal::ALL {
-                if let Some(reading) = self.get(signal, now, sampling) {
+                if let Some((_, reading)) = self.get(signal, now, sampling) {
                     readings.set(signal, reading);
                 }
             }

@@ -3,55 +3,72 @@
 //! The engine is pure: its inputs carry their time, and it reads no clock, file or socket. The live
 //! agent, `replay` and the tests all run this same code.
 
+mod activity;
 mod ecc;
 mod event;
 mod gpu;
+mod gpus;
 mod idle;
 mod jobs;
 mod latest;
 mod snapshot;
 mod usage;
 mod window;
+mod xids;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_sampler::{GpuInfo, Sample, Unknown};
+use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, StuckCall, Unknown};
 
 pub(crate) use self::event::{Anomaly, Event, Severity, Subject};
 use self::gpu::Gpu;
 pub(crate) use self::gpu::Totals;
+use self::gpus::Gpus;
 pub(crate) use self::idle::MAX_ACTIVITY_GAP;
 use self::jobs::Jobs;
 pub(crate) use self::snapshot::*;
 pub(crate) use self::usage::reach;
 pub(crate) use self::window::{Distribution, Stats, Tally};
+pub(crate) use self::xids::XidCount;
 use crate::config::Config;
 use crate::owners::OwnedProcess;
+use crate::samplers::{self, Role};
+use crate::xid::{self, Class, Report};
 
-/// Times are on one monotonic clock. Each GPU's inputs come in order; different GPUs' need not.
+/// Times are on one monotonic clock. One source's samples of one GPU come in order.
+///
+/// A `key` is a GPU's UUID, or an `instance_key`.
 pub(crate) enum Input<'a> {
     Settings(Box<Config>),
-    Driver(Driver),
+    Driver(Role, Driver),
     GpuFound(GpuInfo),
     GpuFailed { index: u32, uuid: Option<&'a str>, cause: Unknown },
-    Sample { uuid: &'a str, sample: &'a Sample },
+    MigLayout { uuid: &'a str, instances: Vec<MigInfo> },
+    Sample { key: &'a str, role: Role, sample: &'a Sample },
     SamplesDropped(u64),
-    Processes { uuid: &'a str, at: Duration, processes: Arc<[OwnedProcess]> },
+    StuckCalls(Vec<StuckCall>),
+    KernelLog(Result<(), String>),
+    Xid { at: Duration, report: Report },
+    Processes { key: &'a str, at: Duration, processes: Arc<[OwnedProcess]> },
     OwnersCost(Cost),
+}
+
+pub(crate) fn instance_key(uuid: &str, id: u32) -> String {
+    format!("{uuid}/{id}")
 }
 
 pub(crate) struct Engine {
     config: Config,
-    driver: Driver,
-    /// By UUID. A GPU once seen stays.
-    gpus: BTreeMap<String, Gpu>,
-    /// The indexes that the driver calls lost.
-    lost: BTreeSet<u32>,
+    sources: Sources,
+    gpus: Gpus,
+    /// By index: why the driver does not let us read a GPU.
+    failed: BTreeMap<u32, Unknown>,
     jobs: Jobs,
     counters: Counters,
     events: Vec<Event>,
+    rechecks: Vec<String>,
     scratch: Distribution,
 }
 
@@ -59,12 +76,13 @@ impl Engine {
     pub(crate) fn new(config: Config) -> Self {
         Self {
             config,
-            driver: Driver::Starting,
-            gpus: BTreeMap::new(),
-            lost: BTreeSet::new(),
+            sources: Sources::default(),
+            gpus: Gpus::default(),
+            failed: BTreeMap::new(),
             jobs: Jobs::default(),
             counters: Counters::default(),
             events: Vec::new(),
+            rechecks: Vec::new(),
             scratch: Distribution::within_one_percent(),
         }
     }
@@ -72,38 +90,41 @@ impl Engine {
     pub(crate) fn apply(&mut self, input: Input) {
         match input {
             Input::Settings(config) => self.config = *config,
-            Input::Driver(driver) => {
+            Input::Driver(role, driver) => {
                 if !matches!(driver, Driver::Up { .. }) {
-                    self.gpus.values_mut().for_each(Gpu::fail);
+                    self.gpus.all.values_mut().for_each(|gpu| gpu.fail(role));
                 }
-                self.lost.clear();
-                self.driver = driver;
+                if role == Role::Main {
+                    self.failed.clear();
+                }
+                self.sources.drivers[role as usize] = driver;
             }
-            Input::GpuFound(info) => match self.gpus.get_mut(&info.uuid) {
-                Some(gpu) => gpu.info = Arc::new(info),
-                None => drop(self.gpus.insert(info.uuid.clone(), Gpu::new(info))),
-            },
+            Input::GpuFound(info) => self.gpus.found(info),
             Input::GpuFailed { index, uuid, cause } => {
-                self.counters.driver.errors += 1;
-                self.lost.extend((cause == Unknown::Lost).then_some(index));
-                uuid.and_then(|uuid| self.gpus.get_mut(uuid)).into_iter().for_each(Gpu::fail);
+                self.counters.drivers[Role::Main as usize].errors += 1;
+                self.failed.insert(index, cause);
+                uuid.into_iter()
+                    .for_each(|uuid| self.gpus.family(uuid).for_each(|gpu| gpu.fail(Role::Main)));
             }
-            Input::Sample { uuid, sample } => {
-                let Some(gpu) = self.gpus.get_mut(uuid) else { return };
-                self.lost.remove(&gpu.info.index);
-                gpu.observe(sample, &self.config, &mut self.events);
-                let failed = |(_, reading): &(_, Result<f64, Unknown>)| {
-                    reading.is_err_and(|cause| cause != Unknown::Unsupported)
-                };
-                self.counters.samples += 1;
-                self.counters.driver.time += sample.driver_time;
-                self.counters.driver.errors += sample.readings.iter().filter(failed).count() as u64;
+            Input::MigLayout { uuid, instances } => {
+                for key in self.gpus.gone(uuid, &instances) {
+                    self.jobs.observe(&key, Duration::ZERO, &[], &self.gpus);
+                }
+                self.gpus.divide(uuid, instances);
             }
+            Input::Sample { key, role, sample } => self.observe(key, role, sample),
             Input::SamplesDropped(count) => self.counters.samples_dropped += count,
-            Input::Processes { uuid, at, processes } => {
-                let Some(gpu) = self.gpus.get_mut(uuid) else { return };
+            Input::StuckCalls(calls) => self.sources.stuck_calls = calls,
+            Input::KernelLog(state) => self.sources.kernel_log = Some(state),
+            Input::Xid { at, report } => {
+                let uuid = self.gpus.count_xid(at, &report);
+                self.rechecks
+                    .extend(uuid.filter(|_| xid::describe(report.code).0 != Class::Application));
+            }
+            Input::Processes { key, at, processes } => {
+                let Some(gpu) = self.gpus.all.get_mut(key) else { return };
                 gpu.processes = Some((at, processes.clone()));
-                self.jobs.observe(uuid, at, &processes, &self.gpus);
+                self.jobs.observe(key, at, &processes, &self.gpus);
             }
             Input::OwnersCost(cost) => {
                 self.counters.owners.time += cost.time;
@@ -112,15 +133,60 @@ impl Engine {
         }
     }
 
+    fn observe(&mut self, key: &str, role: Role, sample: &Sample) {
+        let Some(gpu) = self.gpus.all.get(key) else { return };
+        let instances = self.gpus.activity_of_instances(gpu, sample.at, &self.config.sampling);
+        let Some(gpu) = self.gpus.all.get_mut(key) else { return };
+        gpu.observe(sample, role, instances, &self.config, &mut self.events);
+        if role == Role::Main {
+            self.failed.remove(&gpu.info.index);
+            self.counters.samples += u64::from(gpu.mig.is_none());
+        }
+        let cost = &mut self.counters.drivers[role as usize];
+        cost.time += sample.driver_time;
+        for cause in sample.readings.iter().filter_map(|(_, reading)| reading.err()) {
+            cost.errors += u64::from(cause != Unknown::Unsupported);
+            self.counters.discarded += u64::from(cause == Unknown::OutOfRange);
+        }
+    }
+
     /// Judges the jobs, and describes the node as it is at `now`.
     pub(crate) fn step(&mut self, now: Duration) -> Snapshot {
-        let describe = |gpu: &Gpu| gpu.snapshot(now, &self.config, &mut self.scratch);
-        let mut gpus: Vec<_> = self.gpus.values().map(describe).collect();
-        gpus.sort_by_key(|gpu| gpu.info.index);
-        let listed = if let Driver::Up { gpus, .. } = self.driver { gpus } else { 0 };
-        let working: Vec<_> = (0..listed).filter(|index| !self.lost.contains(index)).collect();
+        let listed = if let Driver::Up { gpus, .. } = self.sources.main() { *gpus } else { 0 };
+        let working: Vec<_> =
+            (0..listed).filter(|index| self.failed.get(index) != Some(&Unknown::Lost)).collect();
         let jobs = self.jobs.step(now, &self.gpus, &working, &self.config, &mut self.events);
-        Snapshot { at: now, driver: self.driver.clone(), gpus, jobs, counters: self.counters }
+        let [unlisted_gpus, switches] = self.gpus.other_xids(now);
+        let gpus = self.describe_gpus(now, listed);
+        let (sources, counters) = (self.sources.clone(), self.counters);
+        Snapshot { at: now, sources, gpus, unlisted_gpus, switches, jobs, counters }
+    }
+
+    fn describe_gpus(&mut self, now: Duration, listed: u32) -> Vec<GpuSnapshot> {
+        let error = |index| {
+            let stuck = self.sources.stuck_calls.iter().find(|call| call.gpu == Some(index));
+            stuck.map(samplers::describe).or_else(|| Some(self.failed.get(&index)?.to_string()))
+        };
+        // A GPU that fails from the start never tells its UUID, but must be seen to be down.
+        let is_nameless = |&index: &u32| {
+            self.gpus.boards().all(|gpu| gpu.info.index != index) && error(index).is_some()
+        };
+        let nameless = (0..listed).filter(is_nameless).map(|index| {
+            let mut info = GpuInfo::default();
+            info.index = index;
+            Gpu::new(info.into(), None)
+        });
+        let nameless: Vec<_> = nameless.collect();
+        let mut describe = |gpu: &Gpu| gpu.snapshot(now, &self.config, &mut self.scratch);
+        let describe_board = |board: &Gpu| {
+            let mut snapshot = describe(board);
+            snapshot.instances = self.gpus.instances(board).map(&mut describe).collect();
+            snapshot.error = if snapshot.up { None } else { error(board.info.index) };
+            snapshot
+        };
+        let mut gpus: Vec<_> = self.gpus.boards().chain(&nameless).map(describe_board).collect();
+        gpus.sort_by_key(|gpu| gpu.info.index);
+        gpus
     }
 
     /// The flags raised and cleared since this was last called.
@@ -128,8 +194,13 @@ impl Engine {
         std::mem::take(&mut self.events)
     }
 
+    /// The GPUs whose slow signals a fault may have changed since this was last called.
+    pub(crate) fn take_rechecks(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.rechecks)
+    }
+
     pub(crate) fn totals(&self, uuid: &str) -> Option<Totals> {
-        self.gpus.get(uuid).map(Gpu::totals)
+        self.gpus.all.get(uuid).map(Gpu::totals)
     }
 }
 

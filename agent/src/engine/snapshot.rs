@@ -3,33 +3,69 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_sampler::{GpuInfo, Readings, ThrottleReason};
+use gpuwarden_sampler::{GpuInfo, MigInfo, Pace, Readings, StuckCall, ThrottleReason};
 
-use super::{Anomaly, Stats};
+use super::{Anomaly, Stats, XidCount};
 use crate::owners::{JobId, OwnedProcess};
+use crate::samplers::Role;
+use crate::xid::PciAddress;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Snapshot {
     pub(crate) at: Duration,
-    pub(crate) driver: Driver,
+    pub(crate) sources: Sources,
     /// By index.
     pub(crate) gpus: Vec<GpuSnapshot>,
+    pub(crate) unlisted_gpus: Vec<DeviceXids>,
+    pub(crate) switches: Vec<DeviceXids>,
     pub(crate) jobs: Vec<JobSnapshot>,
     pub(crate) counters: Counters,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// The state of all that the agent reads from.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Sources {
+    /// By role.
+    pub(crate) drivers: [Driver; 2],
+    /// `None` if it is not read.
+    pub(crate) kernel_log: Option<Result<(), String>>,
+    pub(crate) stuck_calls: Vec<StuckCall>,
+}
+
+impl Sources {
+    pub(crate) fn main(&self) -> &Driver {
+        &self.drivers[Role::Main as usize]
+    }
+}
+
+/// A device that only the kernel log tells of.
+#[derive(Clone, Debug)]
+pub(crate) struct DeviceXids {
+    pub(crate) pci: PciAddress,
+    pub(crate) xids: Vec<XidCount>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum Driver {
+    #[default]
     Starting,
-    Up { version: Option<String>, gpus: u32 },
-    Down { reason: String },
+    Paused,
+    Up {
+        version: Option<String>,
+        gpus: u32,
+    },
+    Down {
+        reason: String,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Counters {
     pub(crate) samples: u64,
     pub(crate) samples_dropped: u64,
-    pub(crate) driver: Cost,
+    pub(crate) discarded: u64,
+    /// By role.
+    pub(crate) drivers: [Cost; 2],
     pub(crate) owners: Cost,
 }
 
@@ -48,8 +84,15 @@ pub(crate) struct Idleness {
 
 #[derive(Clone, Debug)]
 pub(crate) struct GpuSnapshot {
+    /// For a MIG instance, its board's. The UUID is empty if the GPU never told it.
     pub(crate) info: Arc<GpuInfo>,
+    pub(crate) mig: Option<Arc<MigInfo>>,
+    pub(crate) instances: Vec<GpuSnapshot>,
     pub(crate) up: bool,
+    /// Why it is not up, where that is known.
+    pub(crate) error: Option<String>,
+    pub(crate) pace: Option<Pace>,
+    pub(crate) xids: Vec<XidCount>,
     pub(crate) sample_age: Option<Duration>,
     /// Fresh values, and the reasons for those that failed. Empty unless `up`.
     pub(crate) readings: Readings,
@@ -82,6 +125,7 @@ pub(crate) struct JobSnapshot {
 #[derive(Clone, Debug)]
 pub(crate) struct JobGpu {
     pub(crate) info: Arc<GpuInfo>,
+    pub(crate) mig_instance: Option<u32>,
     pub(crate) user: Option<String>,
     pub(crate) memory_bytes: Option<u64>,
 }

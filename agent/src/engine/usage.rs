@@ -1,4 +1,4 @@
-//! Readings integrated over time: busy seconds, and the counters that an older GPU lacks.
+//! Readings integrated over time: busy seconds, traffic, and the counters that an older GPU lacks.
 
 use std::time::Duration;
 
@@ -31,8 +31,26 @@ impl Integral {
     }
 }
 
+/// The sampler's count of bytes starts again whenever the GPU is opened. This one does not.
+#[derive(Clone, Copy, Default)]
+struct Traffic {
+    last: Option<(Duration, f64)>,
+    total: f64,
+    per_second: Option<f64>,
+}
+
+impl Traffic {
+    fn add(&mut self, at: Duration, count: f64) {
+        let last =
+            self.last.replace((at, count)).filter(|&(then, before)| then < at && before <= count);
+        self.total += last.map_or(0.0, |(_, before)| count - before);
+        self.per_second = last.map(|(then, before)| (count - before) / (at - then).as_secs_f64());
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Usage {
+    traffic: [Traffic; Signal::TRAFFIC.len()],
     pub(super) busy: Integral,
     pub(super) energy: Integral,
     throttled: [Integral; ThrottleReason::ALL.len()],
@@ -42,19 +60,44 @@ pub(super) struct Usage {
 }
 
 impl Usage {
-    pub(super) fn observe(&mut self, sample: &Sample, interval: Duration) {
-        let reach = reach(interval);
+    pub(super) fn observe(&mut self, sample: &Sample) {
+        let reach = |signal| reach(sample.pace.period(signal));
         let value = |signal| sample.readings.value(signal);
-        self.busy.add(sample.at, value(Signal::Utilization), reach);
-        self.energy.add(sample.at, value(Signal::Power), reach);
-        let mask = value(Signal::ThrottleReasons);
-        for (reason, integral) in ThrottleReason::ALL.iter().zip(&mut self.throttled) {
-            integral.add(sample.at, mask.map(|mask| f64::from(reason.is_in(mask))), reach);
+        self.busy.add(sample.at, value(Signal::Utilization), reach(Signal::Utilization));
+        self.energy.add(sample.at, value(Signal::Power), reach(Signal::Power));
+        if let Some(mask) = value(Signal::ThrottleReasons) {
+            for (reason, integral) in ThrottleReason::ALL.iter().zip(&mut self.throttled) {
+                integral.add(
+                    sample.at,
+                    Some(reason.is_in(mask).into()),
+                    reach(Signal::ThrottleReasons),
+                );
+            }
+        }
+        for (&signal, traffic) in Signal::TRAFFIC.iter().zip(&mut self.traffic) {
+            value(signal).into_iter().for_each(|count| traffic.add(sample.at, count));
         }
         let counters = ThrottleReason::ALL.iter().filter_map(|reason| reason.counter());
         for counter in counters.chain([Signal::Energy]) {
             if value(counter).is_some() && !self.driver_counts.contains(&counter) {
                 self.driver_counts.push(counter);
+            }
+        }
+    }
+
+    fn traffic(&self, signal: Signal) -> Option<&Traffic> {
+        Some(&self.traffic[Signal::TRAFFIC.iter().position(|&own| own == signal)?])
+    }
+
+    pub(super) fn bytes_per_second(&self, signal: Signal) -> Option<f64> {
+        self.traffic(signal)?.per_second
+    }
+
+    /// Puts our totals in the place of the sampler's.
+    pub(super) fn carry_traffic(&self, fresh: &mut Readings) {
+        for (&signal, traffic) in Signal::TRAFFIC.iter().zip(&self.traffic) {
+            if fresh.value(signal).is_some() {
+                fresh.set(signal, Ok(traffic.total));
             }
         }
     }

@@ -3,9 +3,26 @@
 //! The exposition and `docs/metrics.md` both derive from these rows. The name gives the type and
 //! the unit: a counter ends in `_total`, and before that comes the base unit.
 
+/// A row that shows the latest reading of one signal, or of one for each value of a label.
+macro_rules! latest {
+    ($name:literal, $signal:ident, $help:literal) => {
+        Metric { name: $name, labels: &[], help: $help, read: |gpu, emit| emit(&[], gpu.readings.value($signal)) }
+    };
+    ($name:literal, $label:literal: [$($value:literal => $signal:ident),*], $help:literal) => {
+        Metric {
+            name: $name,
+            labels: &[$label],
+            help: $help,
+            read: |gpu, emit| { $(emit(&[$value], gpu.readings.value($signal));)* },
+        }
+    };
+}
+
 mod agent;
 mod gpu;
+mod hardware;
 mod job;
+mod mig;
 #[cfg(test)]
 mod reference;
 
@@ -25,6 +42,12 @@ pub(super) struct Metric<Subject> {
 
 pub(super) const GPU_LABELS: [&str; 2] = ["gpu", "uuid"];
 pub(super) static GPU: &[Metric<GpuSnapshot>] = gpu::METRICS;
+pub(super) static HARDWARE: &[Metric<GpuSnapshot>] = hardware::METRICS;
+
+pub(super) const MIG_LABELS: [&str; 3] = ["gpu", "uuid", "mig_instance"];
+pub(super) static MIG: &[Metric<GpuSnapshot>] = mig::METRICS;
+
+pub(super) static DEVICES: &[Metric<Page>] = hardware::DEVICES;
 
 pub(super) const JOB_LABELS: [&str; 2] = ["scheduler", "job_id"];
 pub(super) static JOB: &[Metric<JobSnapshot>] = job::METRICS;

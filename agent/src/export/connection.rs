@@ -18,7 +18,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::Instant;
 
-use super::{Board, routes};
+use super::Site;
 use crate::config::Server;
 
 /// Also the most that a request's head may hold.
@@ -63,13 +63,13 @@ impl Progress {
 
 pub(super) async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
-    board: Board,
+    site: Site,
     progress: Progress,
 ) {
     progress.enter(Phase::Asking);
     let service = service_fn(|request| {
         progress.enter(Phase::Answered);
-        std::future::ready(Ok::<_, Infallible>(routes::respond(&request, &board.load())))
+        async { Ok::<_, Infallible>(site.answer(request).await) }
     });
     let stream = TokioIo::new(Watched { stream, progress: progress.clone() });
     let mut builder = http1::Builder::new();

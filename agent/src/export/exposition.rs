@@ -30,7 +30,7 @@ impl Format {
 }
 
 pub(super) fn encode(page: Arc<Page>, format: Format) -> String {
-    let mut out = String::with_capacity(8 * 1024 * (1 + page.snapshot.gpus.len()));
+    let mut out = String::with_capacity(12 * 1024 * (1 + page.snapshot.gpus.len()));
     let mut registry = Registry::default();
     registry.register_collector(Box::new(Rows(page)));
     let written = match format {
@@ -54,12 +54,22 @@ impl Collector for Rows {
             .zip(&indexes)
             .map(|(gpu, index)| (gpu, [&**index, &gpu.info.uuid]))
             .collect();
+        let instances = || {
+            gpus.iter().flat_map(|(gpu, names)| gpu.instances.iter().map(move |own| (own, names)))
+        };
+        let ids: Vec<_> =
+            instances().flat_map(|(own, _)| &own.mig).map(|mig| mig.id.to_string()).collect();
+        let instances: Vec<_> =
+            instances().zip(&ids).map(|((own, &[gpu, uuid]), id)| (own, [gpu, uuid, id])).collect();
         let jobs: Vec<_> = snapshot
             .jobs
             .iter()
             .map(|job| (job, [job.id.scheduler.as_str(), &job.id.id]))
             .collect();
         write(&mut encoder, catalogue::GPU, catalogue::GPU_LABELS, &gpus)?;
+        write(&mut encoder, catalogue::HARDWARE, catalogue::GPU_LABELS, &gpus)?;
+        write(&mut encoder, catalogue::DEVICES, [], &[(&*self.0, [])])?;
+        write(&mut encoder, catalogue::MIG, catalogue::MIG_LABELS, &instances)?;
         write(&mut encoder, catalogue::JOB, catalogue::JOB_LABELS, &jobs)?;
         write(&mut encoder, catalogue::AGENT, [], &[(&*self.0, [])])
     }

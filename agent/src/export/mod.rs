@@ -1,7 +1,8 @@
-//! Serves published snapshots. A request reads one and changes nothing.
+//! Serves published snapshots. A request to the port reads one and changes nothing.
 
 mod catalogue;
 mod connection;
+mod control;
 mod exposition;
 mod page;
 mod process;
@@ -9,8 +10,9 @@ mod routes;
 mod server;
 pub(crate) mod status;
 
+pub(crate) use self::control::{Order, Outcome};
 #[cfg(feature = "internals")]
 pub(crate) use self::exposition::Format;
 pub(crate) use self::page::{About, Board, Page};
-pub(crate) use self::routes::STATUS_ROUTE;
+pub(crate) use self::routes::{STATUS_ROUTE, Site};
 pub(crate) use self::server::{Listener, bind, serve};

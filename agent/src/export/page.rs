@@ -12,6 +12,7 @@ use flate2::write::GzEncoder;
 use super::exposition::{self, Format};
 use super::process::ProcessStats;
 use super::status::Status;
+use crate::config::SourceName;
 use crate::engine::Snapshot;
 
 /// Where the engine's thread puts the newest page, and the server finds it.
@@ -21,7 +22,8 @@ pub(crate) type Board = Arc<ArcSwap<Page>>;
 #[derive(Debug)]
 pub(crate) struct About {
     pub(crate) node: String,
-    pub(crate) source: &'static str,
+    pub(crate) source: SourceName,
+    pub(crate) supplement: Option<SourceName>,
 }
 
 #[derive(Debug)]

@@ -8,8 +8,9 @@ use http_body_util::Full;
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 
-use super::Page;
+use super::control::{Order, Orders};
 use super::exposition::Format;
+use super::{Board, Page};
 
 pub(crate) const STATUS_ROUTE: &str = "/api/v1/status";
 
@@ -19,7 +20,28 @@ const MAX_PAGE_AGE: Duration = Duration::from_secs(15);
 
 type Reply = Response<Full<Bytes>>;
 
-pub(super) fn respond<Body>(request: &Request<Body>, page: &Arc<Page>) -> Reply {
+/// What one listener serves.
+#[derive(Clone)]
+pub(crate) struct Site {
+    pub(crate) board: Board,
+    pub(crate) orders: Option<Orders>,
+}
+
+impl Site {
+    pub(super) async fn answer<Body>(&self, request: Request<Body>) -> Reply {
+        let Some((orders, order)) =
+            self.orders.as_ref().and_then(|orders| Some((orders, Order::of(&request)?)))
+        else {
+            return respond(&request, &self.board.load());
+        };
+        match order.give(orders).await {
+            Ok(done) => plain(StatusCode::OK, done),
+            Err(reason) => plain(StatusCode::CONFLICT, reason),
+        }
+    }
+}
+
+fn respond<Body>(request: &Request<Body>, page: &Arc<Page>) -> Reply {
     if !matches!(*request.method(), Method::GET | Method::HEAD) {
         let reply = plain(StatusCode::METHOD_NOT_ALLOWED, "this port only reads\n");
         return with(reply, header::ALLOW, "GET, HEAD");
@@ -63,7 +85,7 @@ fn quality(headers: &HeaderMap, name: HeaderName, choice: &str) -> f32 {
     items.flat_map(|value| value.split(',')).filter_map(weigh).fold(0.0, f32::max)
 }
 
-fn plain(status: StatusCode, text: &'static str) -> Reply {
+fn plain(status: StatusCode, text: impl Into<Bytes>) -> Reply {
     let mut reply = content("text/plain; charset=utf-8", text.into());
     *reply.status_mut() = status;
     reply
@@ -85,7 +107,11 @@ mod tests {
     use crate::export::About;
 
     fn status(path: &str, ready: bool, age: Duration) -> u16 {
-        let about = Arc::new(About { node: String::new(), source: "sim" });
+        let about = Arc::new(About {
+            node: String::new(),
+            source: crate::config::SourceName::Sim,
+            supplement: None,
+        });
         let mut page =
             Page::new(about, Engine::new(Default::default()).step(Duration::ZERO), ready);
         page.published_at -= age;

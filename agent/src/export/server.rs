@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::{JoinHandle, spawn_local};
 
-use super::Board;
+use super::Site;
 use super::connection::{self, Progress};
 use crate::config::Server;
 
@@ -46,17 +46,17 @@ fn bind_exactly(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Never returns. Must run inside a `LocalSet`.
-pub(crate) async fn serve(listener: Listener, board: Board, limits: Server) {
+pub(crate) async fn serve(listener: Listener, site: Site, limits: Server) {
     let mut open: Vec<(Progress, JoinHandle<()>)> = Vec::new();
     loop {
-        let (progress, board) = (Progress::new(&limits), board.clone());
+        let (progress, site) = (Progress::new(&limits), site.clone());
         let accepted =
             match &listener {
                 Listener::Tcp(listener) => listener.accept().await.map(|(stream, _)| {
-                    spawn_local(connection::serve(stream, board, progress.clone()))
+                    spawn_local(connection::serve(stream, site, progress.clone()))
                 }),
                 Listener::Unix(listener) => listener.accept().await.map(|(stream, _)| {
-                    spawn_local(connection::serve(stream, board, progress.clone()))
+                    spawn_local(connection::serve(stream, site, progress.clone()))
                 }),
             };
         open.retain(|(_, task)| !task.is_finished());

@@ -1,28 +1,56 @@
 //! What the running agent says in its log: each change once, and never each tick.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
 
 use gpuwarden_sampler::{Notice, Signal, Unknown};
 use tracing::{debug, error, info, warn};
 
-use crate::config::Sampling;
-use crate::engine::{Driver, Event, GpuSnapshot, Severity, Snapshot, Subject};
+use crate::engine::{Event, GpuSnapshot, Severity, Snapshot, Subject, XidCount};
+use crate::export::About;
+use crate::samplers::{self, Role};
+use crate::xid;
 
-#[derive(Default)]
+/// One device's Xid of one code, and its slowness, are told no more often than this.
+const QUIET: Duration = Duration::from_mins(1);
+
+const SWITCH: &str = "the NVSwitch";
+
 pub(super) struct Journal {
+    about: Arc<About>,
+    /// By UUID.
     gpus: HashMap<String, Said>,
-    said_driver_is_slow: bool,
+    stuck_calls: HashSet<(&'static str, Option<u32>)>,
+    /// By device and code: the count that was told, and when.
+    xids: HashMap<(String, u32), (u64, Duration)>,
 }
 
 /// What has been said about one GPU.
 #[derive(Default)]
 struct Said {
     down: bool,
-    failures: HashSet<(Signal, Unknown)>,
+    /// With whether it was a MIG instance's.
+    failures: HashSet<(bool, Signal, Unknown)>,
+    slowed: bool,
+    slowness_told_at: Option<Duration>,
+    instances: usize,
 }
 
 impl Journal {
-    pub(super) fn notice(&mut self, notice: &Notice) {
+    pub(super) fn new(about: Arc<About>) -> Self {
+        let (gpus, stuck_calls, xids) = Default::default();
+        Self { about, gpus, stuck_calls, xids }
+    }
+
+    pub(super) fn notice(&mut self, role: Role, notice: &Notice) {
+        match role {
+            Role::Main => self.main_notice(notice),
+            Role::Supplement => self.supplement_notice(notice),
+        }
+    }
+
+    fn main_notice(&mut self, notice: &Notice) {
         match notice {
             Notice::DriverUp { version, gpus: 0, .. } => warn!(version, "the driver lists no GPU"),
             Notice::DriverUp { version, gpus, .. } => info!(version, gpus, "found the driver"),
@@ -30,6 +58,11 @@ impl Journal {
                 warn!("no driver, and trying again until there is one: {reason}");
                 self.gpus.values_mut().for_each(|said| said.down = true);
             }
+            Notice::Paused => {
+                info!("paused: the GPUs are not read until `gpuwarden resume`, or the pause's end");
+                self.gpus.values_mut().for_each(|said| said.down = true);
+            }
+            Notice::Resumed => info!("resumed"),
             Notice::GpuFound { info, .. } => {
                 debug!(gpu = info.index, uuid = info.uuid, model = info.model, "found a GPU");
             }
@@ -42,25 +75,96 @@ impl Journal {
                     self.gpus.entry(uuid.clone()).or_default().down = true;
                 }
             }
+            Notice::MigLayout { uuid, instances, .. } => {
+                let said = self.gpus.entry(uuid.clone()).or_default();
+                if std::mem::replace(&mut said.instances, instances.len()) + instances.len() > 0 {
+                    let ids: Vec<_> = instances.iter().map(|(mig, _)| mig.id).collect();
+                    info!(uuid, "the GPU has the MIG instances {ids:?}");
+                }
+            }
             _ => {}
         }
     }
 
-    pub(super) fn snapshot(&mut self, snapshot: &Snapshot, sampling: &Sampling) {
-        let slow = snapshot.driver == Driver::Starting && snapshot.at > sampling.stale_after;
-        if slow && !std::mem::replace(&mut self.said_driver_is_slow, true) {
-            warn!("the driver has not answered yet");
+    fn supplement_notice(&self, notice: &Notice) {
+        let Some(source) = self.about.supplement else { return };
+        let what = samplers::adds(source);
+        let source = source.as_str();
+        match notice {
+            Notice::DriverUp { .. } => info!(source, "reading {what} too"),
+            Notice::DriverDown { reason, .. } => {
+                warn!(source, "going without {what}, and trying again: {reason}")
+            }
+            Notice::GpuFailed { index, cause, .. } => {
+                warn!(
+                    source,
+                    gpu = index,
+                    "going without the GPU's {what}, and trying again: {cause}"
+                );
+            }
+            _ => {}
         }
-        for gpu in snapshot.gpus.iter().filter(|gpu| gpu.sample_age.is_some()) {
-            self.gpus.entry(gpu.info.uuid.clone()).or_default().update(gpu);
+    }
+
+    pub(super) fn kernel_log(state: &Result<(), String>) {
+        match state {
+            Ok(()) => info!("following the kernel log"),
+            Err(reason) => warn!("only the driver's events will tell of Xids: {reason}"),
+        }
+    }
+
+    pub(super) fn snapshot(&mut self, snapshot: &Snapshot) {
+        let stuck = &snapshot.sources.stuck_calls;
+        self.stuck_calls.retain(|&said| stuck.iter().any(|call| (call.call, call.gpu) == said));
+        for call in stuck.iter().filter(|call| self.stuck_calls.insert((call.call, call.gpu))) {
+            warn!(gpu = call.gpu, "a driver call is stuck: {}", samplers::describe(call));
+        }
+        for gpu in &snapshot.gpus {
+            if gpu.sample_age.is_some() {
+                self.gpus.entry(gpu.info.uuid.clone()).or_default().update(gpu, snapshot.at);
+            }
+            for xid in &gpu.xids {
+                self.xid(format!("GPU {}", gpu.info.index), Some(&gpu.info.uuid), xid, snapshot.at);
+            }
+        }
+        for (devices, kind) in [(&snapshot.unlisted_gpus, "the GPU"), (&snapshot.switches, SWITCH)]
+        {
+            for device in devices {
+                device.xids.iter().for_each(|xid| {
+                    self.xid(format!("{kind} at {}", device.pci), None, xid, snapshot.at)
+                });
+            }
+        }
+    }
+
+    fn xid(&mut self, device: String, uuid: Option<&str>, xid: &XidCount, now: Duration) {
+        let &XidCount { code, count, fatal, pid, .. } = xid;
+        let key = (uuid.unwrap_or(&device).to_owned(), code);
+        if self.xids.get(&key).is_some_and(|&(told, at)| told == count || now < at + QUIET) {
+            return;
+        }
+        self.xids.insert(key, (count, now));
+        if device.starts_with(SWITCH) {
+            warn!(sxid = code, count, fatal, "SXid {code} on {device}");
+        } else {
+            let (class, meaning) = xid::describe(code);
+            warn!(
+                uuid,
+                xid = code,
+                class = class.as_str(),
+                count,
+                fatal,
+                pid,
+                "Xid {code} on {device}: {meaning}"
+            );
         }
     }
 
     pub(super) fn event(event: &Event) {
         let Event { kind, evidence, .. } = event;
-        let (gpu, job) = match &event.subject {
-            Subject::Gpu(gpu) => (Some(gpu), None),
-            Subject::Job(job) => (None, Some(job)),
+        let (gpu, mig_instance, job) = match &event.subject {
+            Subject::Gpu(gpu, instance) => (Some(gpu), *instance, None),
+            Subject::Job(job) => (None, None, Some(job)),
         };
         let (uuid, gpu) = (gpu.map(|gpu| &gpu.uuid), gpu.map(|gpu| gpu.index));
         let (scheduler, job_id) = (job.map(|job| job.scheduler.as_str()), job.map(|job| &*job.id));
@@ -72,6 +176,7 @@ impl Journal {
                     severity,
                     gpu,
                     uuid,
+                    mig_instance,
                     scheduler,
                     job_id,
                     "{kind} {}: {evidence}",
@@ -89,7 +194,7 @@ impl Journal {
 }
 
 impl Said {
-    fn update(&mut self, snapshot: &GpuSnapshot) {
+    fn update(&mut self, snapshot: &GpuSnapshot, now: Duration) {
         let (gpu, uuid) = (snapshot.info.index, &snapshot.info.uuid);
         match (std::mem::replace(&mut self.down, !snapshot.up), snapshot.up) {
             (false, false) => {
@@ -98,16 +203,42 @@ impl Said {
             (true, true) => info!(gpu, uuid, "the GPU answers again"),
             _ => {}
         }
+        if let Some(pace) = snapshot.pace
+            && pace.is_stretched() != self.slowed
+            && self.slowness_told_at.is_none_or(|at| now >= at + QUIET)
+        {
+            (self.slowed, self.slowness_told_at) = (pace.is_stretched(), Some(now));
+            let every = humantime::format_duration(pace.period(Signal::Utilization));
+            match self.slowed {
+                true => warn!(
+                    gpu,
+                    uuid,
+                    "the driver is slow, so the GPU is read every {every} to keep within sampling.driver_budget"
+                ),
+                false => info!(gpu, uuid, "the GPU is read every {every} again"),
+            }
+        }
+        [snapshot].into_iter().chain(&snapshot.instances).for_each(|own| self.tell_failures(own));
+    }
+
+    fn tell_failures(&mut self, snapshot: &GpuSnapshot) {
+        let (gpu, uuid) = (snapshot.info.index, &snapshot.info.uuid);
+        let mig_instance = snapshot.mig.as_ref().map(|mig| mig.id);
         let mut unsupported = Vec::new();
         for (signal, reading) in snapshot.readings.iter() {
-            match reading.err().filter(|&cause| self.failures.insert((signal, cause))) {
+            match reading
+                .err()
+                .filter(|&cause| self.failures.insert((mig_instance.is_some(), signal, cause)))
+            {
                 Some(Unknown::Unsupported) => unsupported.push(signal.name()),
-                Some(cause) => warn!(gpu, uuid, "cannot read {}: {cause}", signal.name()),
+                Some(cause) => {
+                    warn!(gpu, uuid, mig_instance, "cannot read {}: {cause}", signal.name())
+                }
                 None => {}
             }
         }
         if !unsupported.is_empty() {
-            info!(gpu, uuid, "the GPU does not report {}", unsupported.join(", "));
+            info!(gpu, uuid, mig_instance, "the GPU does not report {}", unsupported.join(", "));
         }
     }
 }

@@ -13,9 +13,9 @@ use crate::owners::{OwnedProcess, Resolver, simulated_owner};
 /// Rounds that may wait for the thread. Later ones are dropped, and their lists go stale.
 const BACKLOG: usize = 16;
 
-/// The processes on one GPU.
+/// The processes on one GPU or MIG instance.
 pub(super) struct Listed<P> {
-    pub(super) uuid: Arc<str>,
+    pub(super) key: Arc<str>,
     pub(super) at: Duration,
     pub(super) processes: Arc<[P]>,
 }
@@ -40,7 +40,7 @@ impl Lookup {
         std::thread::Builder::new().name("owners".into()).spawn(move || {
             for (lists, settings) in asked {
                 let began = Instant::now();
-                let resolve = |Listed { uuid, at, processes }: Listed<Process>| {
+                let resolve = |Listed { key, at, processes }: Listed<Process>| {
                     resolver.begin_round(at, settings.trust_nested_slurm);
                     let own = |&Process { pid, memory_bytes, .. }: &Process| {
                         let owner = if simulated {
@@ -50,7 +50,7 @@ impl Lookup {
                         };
                         Some(OwnedProcess { pid, memory_bytes, owner })
                     };
-                    Listed { uuid, at, processes: processes.iter().filter_map(own).collect() }
+                    Listed { key, at, processes: processes.iter().filter_map(own).collect() }
                 };
                 let owned = lists.into_iter().map(resolve).collect();
                 drop(
@@ -73,8 +73,8 @@ impl Lookup {
     /// Gives the engine the answers that are ready.
     pub(super) fn collect(&self, engine: &mut Engine) {
         for (lists, cost) in self.answers.try_iter() {
-            for Listed { uuid, at, processes } in lists {
-                engine.apply(Input::Processes { uuid: &uuid, at, processes });
+            for Listed { key, at, processes } in lists {
+                engine.apply(Input::Processes { key: &key, at, processes });
             }
             engine.apply(Input::OwnersCost(cost));
         }

@@ -1,7 +1,10 @@
 //! The running agent: starts the threads, serves, reloads, and stops.
 
+mod feeds;
+mod inbox;
 mod journal;
 mod lookup;
+mod pause;
 mod pump;
 mod readiness;
 mod state_dir;
@@ -11,16 +14,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use gpuwarden_sampler::{Clock, Sampler, Source};
+use gpuwarden_sampler::Clock;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local};
 use tracing::{error, info, warn};
 
-use self::pump::Message;
+use self::pause::Pause;
+pub(crate) use self::pause::{PAUSE_PATIENCE, Record as PauseRecord};
+use self::pump::Post;
 pub(crate) use self::state_dir::CONTROL_SOCKET;
 use self::state_dir::StateDir;
-use crate::config::{Config, ConfigError, SourceName};
-use crate::export::{self, About, Listener};
+use crate::config::{Config, ConfigError, Server};
+use crate::export::{self, About, Listener, Order, Site};
+use crate::samplers::{self, Samplers};
+use crate::{doctor, kernel_log};
 
 /// How long shutdown waits for a driver call to return.
 const STOP_PATIENCE: Duration = Duration::from_secs(1);
@@ -32,10 +39,10 @@ pub(crate) fn run(
 ) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let tasks = LocalSet::new();
-    let sampler = tasks.block_on(&runtime, serve(load, listening))?;
+    let samplers = tasks.block_on(&runtime, serve(load, listening))?;
     // The ports close before we wait for the driver, which may never let go.
     drop(tasks);
-    if !sampler.stop(STOP_PATIENCE) {
+    if !samplers.stop(STOP_PATIENCE) {
         warn!("a driver call is stuck, and is left behind");
     }
     Ok(())
@@ -44,7 +51,7 @@ pub(crate) fn run(
 async fn serve(
     load: impl Fn() -> Result<Config, ConfigError>,
     listening: impl FnOnce(SocketAddr),
-) -> anyhow::Result<Sampler> {
+) -> anyhow::Result<Arc<Samplers>> {
     let mut config = load()?;
     config.caution().inspect(|caution| warn!("{caution}"));
     let mut terminate = signal(SignalKind::terminate())?;
@@ -56,38 +63,57 @@ async fn serve(
     })?;
     let (_state_dir, control) = StateDir::claim(&config.state_dir())?.unzip();
     let address = port.local_addr()?;
-    let about = About { node: config.node_name(), source: config.sampling.source.as_str() };
+    let about = About {
+        node: config.node_name(),
+        source: config.sampling.source,
+        supplement: samplers::supplement(&config),
+    };
     info!(
         version = env!("CARGO_PKG_VERSION"),
         node = about.node,
-        source = about.source,
+        source = about.source.as_str(),
         "serving http://{address}/metrics"
     );
     listening(address);
 
-    let clock = Clock::start();
-    let (engine, board) = pump::spawn(config.clone(), Arc::new(about), clock)?;
-    let source = match config.sampling.source {
-        SourceName::Nvml => Source::Nvml,
-        SourceName::Sim => Source::Sim,
-    };
-    let notices = engine.clone();
-    let notify = move |notice| drop(notices.send(Message::Notice(notice)));
-    let sampler = Sampler::start(source, config.sampling.interval, clock, notify)?;
-    for listener in [Listener::Tcp(port)].into_iter().chain(control.map(Listener::Unix)) {
-        spawn_local(export::serve(listener, board.clone(), config.server.clone()));
+    doctor::pid_namespace(&config).problem().inspect(|problem| warn!("{problem}"));
+
+    let (clock, (post, mailbox)) = (Clock::start(), Post::new());
+    if let Some(path) = config.kernel_log() {
+        let post = post.clone();
+        kernel_log::follow(path, clock, move |news| post.kernel_log(news))?;
+    }
+    // Without a control socket, nothing could end a pause.
+    let paused = control.as_ref().and_then(|_| PauseRecord::load(&config.state_dir()));
+    let notices = post.clone();
+    let notify = move |role, notice| notices.notice(role, notice);
+    let samplers = Arc::new(Samplers::start(&config, clock, paused.is_some(), notify)?);
+    let mut pause = Pause::new(samplers.clone(), &config.state_dir(), paused);
+    let board = pump::spawn(config.clone(), Arc::new(about), clock, samplers.clone(), mailbox)?;
+
+    let (orders, mut ordered) = tokio::sync::mpsc::unbounded_channel();
+    let site = Site { board, orders: None };
+    spawn_local(export::serve(Listener::Tcp(port), site.clone(), config.server.clone()));
+    if let Some(control) = control {
+        let site = Site { orders: Some(orders), ..site };
+        spawn_local(export::serve(Listener::Unix(control), site, Server::default()));
     }
 
     loop {
         tokio::select! {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
+            () = pause.ends() => drop(pause.obey(Order::Resume)),
+            Some((order, reply)) = ordered.recv() => {
+                let outcome = pause.obey(order);
+                spawn_local(async { reply.send(outcome.await) });
+            }
             _ = hangup.recv() => match load() {
                 Ok(new) => {
                     for name in config.reload(new) {
                         warn!("the change to {name} needs a restart");
                     }
-                    drop(engine.send(Message::Settings(Box::new(config.clone()))));
+                    post.settings(&config);
                     info!("reloaded the config");
                 }
                 Err(cause) => error!("keeping the old config: {cause}"),
@@ -95,5 +121,5 @@ async fn serve(
         }
     }
     info!("stopping");
-    Ok(sampler)
+    Ok(samplers)
 }

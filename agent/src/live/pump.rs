@@ -1,19 +1,23 @@
 //! The engine's thread: drains the rings into the engine, and publishes what comes out.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use gpuwarden_sampler::{Clock, Feed, Notice};
+use gpuwarden_sampler::{Clock, Notice};
 
+use super::feeds::Feeds;
+use super::inbox::Inbox;
 use super::journal::Journal;
-use super::lookup::{Listed, Lookup};
+use super::lookup::Lookup;
 use super::readiness::Readiness;
 use crate::config::Config;
 use crate::engine::{Driver, Engine, Input};
 use crate::export::{About, Board, Page};
+use crate::kernel_log::News;
+use crate::samplers::{Role, Samplers};
+use crate::xid::{Origin, Report};
 
 /// No sample wakes the engine, since waking is most of what the agent costs.
 const STEP: Duration = Duration::from_millis(500);
@@ -21,35 +25,95 @@ const STEP: Duration = Duration::from_millis(500);
 /// Each step comes this long after the samplers' shared deadline, so that it finds their work.
 const STEP_DELAY: Duration = Duration::from_millis(40);
 
+/// However low `sampling.stale_after` is, a wait for events is not a stuck call.
+const MIN_STUCK: Duration = Duration::from_secs(2);
+
 /// These wake the engine at once.
-pub(super) enum Message {
-    Notice(Notice),
+enum Message {
+    Notice(Role, Notice),
+    KernelLog(Result<(), String>),
     Settings(Box<Config>),
+    Xids,
 }
 
-/// The thread ends when the last sender is dropped.
+/// How the other threads reach the engine's.
+#[derive(Clone)]
+pub(super) struct Post {
+    messages: Sender<Message>,
+    xids: Arc<Inbox>,
+}
+
+pub(super) struct Mailbox(Receiver<Message>, Arc<Inbox>);
+
+impl Post {
+    pub(super) fn new() -> (Self, Mailbox) {
+        let ((messages, received), xids) = (mpsc::channel(), Arc::<Inbox>::default());
+        (Self { messages, xids: xids.clone() }, Mailbox(received, xids))
+    }
+
+    pub(super) fn notice(&self, role: Role, notice: Notice) {
+        match notice {
+            Notice::Xid { uuid, code, .. } => {
+                self.xid(Report {
+                    origin: Origin::Event { uuid },
+                    code,
+                    count: 1,
+                    fatal: None,
+                    pid: None,
+                });
+            }
+            notice => self.send(Message::Notice(role, notice)),
+        }
+    }
+
+    pub(super) fn kernel_log(&self, news: News) {
+        match news {
+            News::State(state) => self.send(Message::KernelLog(state)),
+            News::Xid(report) => self.xid(report),
+        }
+    }
+
+    pub(super) fn settings(&self, config: &Config) {
+        self.send(Message::Settings(Box::new(config.clone())));
+    }
+
+    fn xid(&self, report: Report) {
+        if self.xids.put(report) {
+            self.send(Message::Xids);
+        }
+    }
+
+    fn send(&self, message: Message) {
+        // The engine's thread ends only with the process.
+        let _ = self.messages.send(message);
+    }
+}
+
 pub(super) fn spawn(
     config: Config,
     about: Arc<About>,
     clock: Clock,
-) -> std::io::Result<(Sender<Message>, Board)> {
+    samplers: Arc<Samplers>,
+    Mailbox(messages, xids): Mailbox,
+) -> std::io::Result<Board> {
     let mut engine = Engine::new(config.clone());
-    let board =
-        Arc::new(ArcSwap::from_pointee(Page::new(about.clone(), engine.step(clock.now()), false)));
+    let first = Page::new(about.clone(), engine.step(clock.now()), false);
+    let board = Arc::new(ArcSwap::from_pointee(first));
     let pump = Pump {
         lookup: Lookup::spawn(&config)?,
+        journal: Journal::new(about.clone()),
         engine,
         config,
         about,
         clock,
         board: board.clone(),
-        feeds: BTreeMap::new(),
-        journal: Journal::default(),
+        samplers,
+        feeds: Feeds::default(),
+        xids,
         readiness: Readiness::WaitingForDriver,
     };
-    let (sender, messages) = mpsc::channel();
     std::thread::Builder::new().name("engine".into()).spawn(move || pump.run(&messages))?;
-    Ok((sender, board))
+    Ok(board)
 }
 
 struct Pump {
@@ -58,8 +122,9 @@ struct Pump {
     about: Arc<About>,
     clock: Clock,
     board: Board,
-    /// By UUID.
-    feeds: BTreeMap<Arc<str>, Feed>,
+    samplers: Arc<Samplers>,
+    feeds: Feeds,
+    xids: Arc<Inbox>,
     lookup: Lookup,
     journal: Journal,
     readiness: Readiness,
@@ -71,8 +136,12 @@ impl Pump {
             let now = self.clock.now();
             let deadline = Clock::next_deadline(now.saturating_sub(STEP_DELAY), STEP) + STEP_DELAY;
             let first = match messages.recv_timeout(deadline - now) {
+                Ok(first) => Some(first),
+                Err(RecvTimeoutError::Timeout) => {
+                    self.xids.forget_quiet();
+                    None
+                }
                 Err(RecvTimeoutError::Disconnected) => return,
-                first => first.ok(),
             };
             for message in first.into_iter().chain(messages.try_iter()) {
                 // Samples from before a fault must not arrive after it, and pass for a recovery.
@@ -80,64 +149,83 @@ impl Pump {
                 self.receive(message);
             }
             self.drain();
+            for report in self.xids.take() {
+                self.engine.apply(Input::Xid { at: self.clock.now(), report });
+            }
+            self.engine.take_rechecks().iter().for_each(|uuid| self.feeds.recheck(uuid));
             self.publish();
         }
     }
 
     fn drain(&mut self) {
-        let mut lists = Vec::new();
-        for (uuid, feed) in &self.feeds {
-            while let Some(sample) = feed.take_sample() {
-                self.engine.apply(Input::Sample { uuid, sample: &sample });
-            }
-            self.engine.apply(Input::SamplesDropped(feed.take_dropped()));
-            if let Some(list) = feed.take_processes() {
-                lists.push(Listed {
-                    uuid: uuid.clone(),
-                    at: list.at(),
-                    processes: list.processes().into(),
-                });
-            }
-        }
+        let lists = self.feeds.drain(&mut self.engine);
         self.lookup.collect(&mut self.engine);
         self.lookup.ask(lists, &self.config.owners);
     }
 
     fn receive(&mut self, message: Message) {
-        let notice = match message {
-            Message::Notice(notice) => notice,
+        match message {
+            Message::Notice(role, notice) => self.notice(role, notice),
+            Message::KernelLog(state) => {
+                Journal::kernel_log(&state);
+                self.engine.apply(Input::KernelLog(state));
+            }
             Message::Settings(config) => {
                 self.config = (*config).clone();
-                return self.engine.apply(Input::Settings(config));
+                self.engine.apply(Input::Settings(config));
             }
-        };
-        self.journal.notice(&notice);
-        self.readiness.notice(&notice, self.clock.now() + self.config.sampling.stale_after);
+            Message::Xids => {}
+        }
+    }
+
+    /// Only the main source says which GPUs and instances there are.
+    fn notice(&mut self, role: Role, notice: Notice) {
+        let is_main = role == Role::Main;
+        self.journal.notice(role, &notice);
+        if is_main {
+            self.readiness.notice(&notice, self.clock.now() + self.config.sampling.stale_after);
+        }
         match notice {
             Notice::DriverUp { version, gpus, .. } => {
-                self.engine.apply(Input::Driver(Driver::Up { version, gpus }))
+                self.driver(role, Driver::Up { version, gpus })
             }
-            Notice::DriverDown { reason, .. } => {
-                self.feeds.clear();
-                self.engine.apply(Input::Driver(Driver::Down { reason }));
-            }
+            Notice::DriverDown { reason, .. } => self.driver(role, Driver::Down { reason }),
+            Notice::Paused => self.driver(role, Driver::Paused),
+            Notice::Resumed => self.driver(role, Driver::Starting),
             Notice::GpuFound { info, feed, .. } => {
-                self.feeds.insert(info.uuid.as_str().into(), feed);
-                self.engine.apply(Input::GpuFound(info));
+                self.feeds.found(role, &info.uuid, feed);
+                if is_main {
+                    self.engine.apply(Input::GpuFound(info));
+                }
             }
-            Notice::GpuFailed { index, uuid, cause, .. } => {
+            Notice::GpuFailed { index, uuid, cause, .. } if is_main => {
                 self.engine.apply(Input::GpuFailed { index, uuid: uuid.as_deref(), cause });
             }
+            Notice::MigLayout { uuid, instances, .. } => {
+                self.feeds.divide(role, &uuid, &instances);
+                if is_main {
+                    let instances = instances.into_iter().map(|(mig, _)| mig).collect();
+                    self.engine.apply(Input::MigLayout { uuid: &uuid, instances });
+                }
+            }
+            Notice::GpuChanged { uuid, .. } => self.feeds.recheck(&uuid),
             _ => {}
         }
     }
 
+    fn driver(&mut self, role: Role, driver: Driver) {
+        self.feeds.clear(role);
+        self.engine.apply(Input::Driver(role, driver));
+    }
+
     fn publish(&mut self) {
+        let stuck = self.samplers.stuck_calls(self.config.sampling.stale_after.max(MIN_STUCK));
+        self.engine.apply(Input::StuckCalls(stuck));
         let snapshot = self.engine.step(self.clock.now());
         let ready = self.readiness.update(&snapshot);
         let page = Arc::new(Page::new(self.about.clone(), snapshot, ready));
         self.board.store(page.clone());
-        self.journal.snapshot(&page.snapshot, &self.config.sampling);
+        self.journal.snapshot(&page.snapshot);
         self.engine.take_events().iter().for_each(Journal::event);
     }
 }

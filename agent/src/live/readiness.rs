@@ -26,7 +26,7 @@ impl Readiness {
             (Self::WaitingForGpus { indexes, .. }, Notice::GpuFailed { index, .. }) => {
                 indexes.remove(index);
             }
-            (_, Notice::DriverDown { .. }) => *self = Self::Ready,
+            (_, Notice::DriverDown { .. } | Notice::Paused) => *self = Self::Ready,
             _ => {}
         }
     }
@@ -37,9 +37,7 @@ impl Readiness {
                 !snapshot.gpus.iter().any(|gpu| gpu.up && gpu.info.index == index)
             });
             if snapshot.at >= *until {
-                for index in std::mem::take(indexes) {
-                    tracing::warn!(gpu = index, "GPU has not answered since the driver was found");
-                }
+                indexes.clear();
             }
             if indexes.is_empty() {
                 *self = Self::Ready;

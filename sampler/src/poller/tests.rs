@@ -33,7 +33,11 @@ struct Rig(Arc<Mutex<Script>>, Poller, Feed);
 impl Rig {
     fn new(answers: &[(Signal, Result<f64, Unknown>)]) -> Self {
         let script = Arc::new(Mutex::new(Script { answers: answers.into(), ..Script::default() }));
-        Self(script.clone(), Poller::new(Box::new(script), INTERVAL), Feed::new(INTERVAL))
+        Self(
+            script.clone(),
+            Poller::new(Box::new(script), SignalSet::ALL, INTERVAL),
+            Feed::new(INTERVAL),
+        )
     }
 
     fn run(&mut self, ticks: u32) -> Result<Vec<Sample>, Unknown> {
@@ -41,7 +45,9 @@ impl Rig {
         for _ in 0..ticks {
             self.1.tick(|| self.0.lock().unwrap().now, &self.2)?;
             samples.extend(std::iter::from_fn(|| self.2.take_sample()));
-            self.0.lock().unwrap().now += INTERVAL;
+            self.1.fit(self.1.load(), 0.05);
+            let now = &mut self.0.lock().unwrap().now;
+            *now = Clock::next_deadline(*now, INTERVAL);
         }
         Ok(samples)
     }
@@ -109,4 +115,38 @@ fn processes_are_published_only_if_no_list_failed() {
         rig.run(1).unwrap();
         assert_eq!(rig.2.take_processes().is_some(), published, "{cause}");
     }
+}
+
+#[test]
+fn a_slow_driver_stretches_all_but_ecc_until_it_recovers() {
+    let signals = [Signal::Utilization, Signal::Power, Signal::EccCorrected, Signal::Temperature];
+    let mut rig = Rig::new(&signals.map(|signal| (signal, Ok(1.0))));
+    rig.0.lock().unwrap().delays = [Duration::from_millis(5); 4];
+    rig.run(100).unwrap();
+    rig.0.lock().unwrap().calls = [0; 4];
+    let samples = rig.run(600).unwrap();
+    assert_eq!(rig.calls(), [200, 200, 120, 20]);
+    assert_eq!(samples[0].pace.period(Signal::Power), 3 * INTERVAL);
+
+    rig.0.lock().unwrap().delays = [Duration::ZERO; 4];
+    assert_eq!(rig.run(10).unwrap().last().unwrap().pace, Pace::every(INTERVAL));
+}
+
+#[test]
+fn one_long_call_slows_nothing() {
+    let mut rig = Rig::new(&[(Signal::Power, Ok(70.0))]);
+    rig.0.lock().unwrap().delays[0] = Duration::from_secs(45);
+    rig.run(1).unwrap();
+    rig.0.lock().unwrap().delays[0] = Duration::ZERO;
+    assert_eq!(rig.run(10).unwrap().len(), 10);
+}
+
+#[test]
+fn a_flood_of_rechecks_reads_the_slowest_tier_every_two_seconds() {
+    let mut rig = Rig::new(&[(Signal::RemapFailed, Ok(0.0))]);
+    for _ in 0..99 {
+        rig.2.recheck();
+        rig.run(1).unwrap();
+    }
+    assert_eq!(rig.calls()[0], 5);
 }

@@ -1,15 +1,18 @@
 //! Where samples come from, and what the sampler needs of such a place.
 
 #[allow(unsafe_code)]
+mod dcgm;
+#[allow(unsafe_code)]
 mod nvml;
 pub(crate) mod sim;
 pub(crate) mod trace;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::signal::SignalSet;
-use crate::{Clock, GpuInfo, ProcessList, Readings, Unknown};
+use crate::{Clock, GpuInfo, MigInfo, Notice, Options, ProcessList, Readings, Unknown, watchdog};
 
 /// A live source of samples.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,36 +22,99 @@ pub enum Source {
     Nvml,
     /// NVIDIA's driver, through the library at this path.
     NvmlAt(PathBuf),
+    /// DCGM, through `libdcgm.so.4` or `libdcgm.so.3` on the ordinary library path.
+    Dcgm(DcgmOptions),
     /// A simulated node with eight H100s.
     Sim,
 }
 
+/// How DCGM is used.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DcgmOptions {
+    /// `HOST[:PORT]`, or the path of a socket. With none, DCGM runs inside this process.
+    pub host_engine: Option<String>,
+    /// Read the profiling counters of GPUs before Hopper too, which locks out profilers.
+    pub profiling: bool,
+}
+
 impl Source {
     /// The error says what failed and what to do about it.
-    pub(crate) fn connect(&self, clock: Clock) -> Result<Arc<dyn Driver>, String> {
+    pub(crate) fn connect(
+        &self,
+        options: &Options,
+        clock: Clock,
+    ) -> Result<Arc<dyn Driver>, String> {
         Ok(match self {
             Self::Nvml => Arc::new(nvml::Nvml::connect(None)?),
             Self::NvmlAt(path) => Arc::new(nvml::Nvml::connect(Some(path))?),
+            Self::Dcgm(dcgm) => Arc::new(dcgm::Dcgm::connect(dcgm, options)?),
             Self::Sim => Arc::new(sim::Node(clock)),
         })
     }
+
+    /// The signals to read.
+    pub(crate) fn scope(&self, options: &Options) -> SignalSet {
+        match self {
+            _ if !options.supplement => SignalSet::ALL,
+            Self::Dcgm(_) => SignalSet::PROFILING | SignalSet::LAYOUT,
+            _ => SignalSet::PROCESSES | SignalSet::LAYOUT,
+        }
+    }
+
+    /// DCGM answers from its cache, so asking less often would spare the driver nothing.
+    pub(crate) fn has_budget(&self) -> bool {
+        matches!(self, Self::Nvml | Self::NvmlAt(_))
+    }
+}
+
+/// Opens the first of `names` that the loader finds. Fails with why the first was not.
+fn load<Library>(
+    names: &[&str],
+    open: impl Fn(&Path) -> Result<Library, libloading::Error>,
+) -> Result<Library, libloading::Error> {
+    let open = |path: PathBuf| watchdog::during(&"dlopen", || open(&path));
+    // glibc never looks again in a folder that was missing at start-up, and driver containers
+    // create theirs later.
+    let folders = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let folders = || std::env::split_paths(&folders).filter(|folder| folder.is_absolute());
+    let places = names.iter().flat_map(|name| {
+        [name.into()].into_iter().chain(folders().map(move |folder| folder.join(name)))
+    });
+    let mut tries = places.map(open);
+    tries.next().expect("a name").or_else(|error| tries.find_map(Result::ok).ok_or(error))
 }
 
 pub(crate) type Opened = (GpuInfo, Box<dyn Gpu>);
+pub(crate) type Instance = (MigInfo, Box<dyn Gpu>);
 
 pub(crate) trait Driver: Send + Sync {
     fn version(&self) -> Option<String>;
     fn gpu_count(&self) -> Result<u32, Unknown>;
     fn open(self: Arc<Self>, index: u32) -> Result<Opened, Unknown>;
+
+    fn has_events(&self) -> bool {
+        false
+    }
+
+    /// Waits for an event on any GPU that has been opened.
+    fn next_event(&self, _patience: Duration) -> Option<Notice> {
+        None
+    }
 }
 
 pub(crate) trait Gpu {
     /// In order of preference: where two offer a signal, the later is the fallback.
     fn queries(&self) -> Vec<Query>;
 
-    /// Makes the query at that place in `queries`, and records a reading for each wanted signal.
-    /// Must not lock or allocate.
+    /// Makes the query at that place in `queries`, and records a reading for each wanted signal
+    /// but those that have no value yet. Must not lock or allocate while all is well.
     fn read(&mut self, query: usize, wanted: SignalSet, into: &mut Harvest);
+
+    /// Opens the MIG instances. Called whenever a query has found a new layout.
+    fn instances(&mut self) -> Result<Vec<Instance>, Unknown> {
+        Ok(Vec::new())
+    }
 }
 
 /// One call to the driver, and the signals that it can answer.
@@ -64,4 +130,6 @@ pub(crate) struct Query {
 pub(crate) struct Harvest {
     pub(crate) readings: Readings,
     pub(crate) processes: ProcessList,
+    /// A fingerprint of the MIG instances.
+    pub(crate) layout: Option<u64>,
 }

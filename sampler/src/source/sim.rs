@@ -15,6 +15,14 @@ const LIMIT_WATTS: f64 = 700.0;
 /// Above the kernel's highest pid, so that no real process is ever meant.
 const FIRST_PID: u32 = 5_000_000;
 
+const LACKING: SignalSet = SignalSet::of(&[
+    Signal::RetiredCorrected,
+    Signal::RetiredUncorrected,
+    Signal::RetirementPending,
+    Signal::NvlinkEffectiveErrors,
+    Signal::FabricHealth,
+]);
+
 /// When the failing GPU starts to trickle corrected errors, and when they take off, in seconds.
 const ECC_TRICKLE_AT: f64 = 2.0;
 const ECC_STORM_AT: f64 = 15.0;
@@ -86,6 +94,9 @@ impl Driver for Node {
             minor: Some(index),
             serial: Some(format!("SIM{index:010}")),
             driver_version: self.version(),
+            numa_node: Some(index / 4),
+            unified_memory: Some(false),
+            vgpu: Some(false),
         };
         let gpu = SimGpu {
             clock: self.0,
@@ -93,6 +104,7 @@ impl Driver for Node {
             noise: fastrand::Rng::with_seed(index.into()),
             t: self.0.now().as_secs_f64(),
             joules: 0.0,
+            busy_seconds: 0.0,
             capped_seconds: 0.0,
             celsius: 31.0 + f64::from(index % 3),
         };
@@ -106,13 +118,14 @@ struct SimGpu {
     noise: fastrand::Rng,
     t: f64,
     joules: f64,
+    busy_seconds: f64,
     capped_seconds: f64,
     celsius: f64,
 }
 
 impl Gpu for SimGpu {
     fn queries(&self) -> Vec<Query> {
-        vec![Query { name: "simulate", signals: SignalSet::of(Signal::ALL) }]
+        vec![Query { name: "simulate", signals: SignalSet::ALL }]
     }
 
     fn read(&mut self, _: usize, wanted: SignalSet, into: &mut Harvest) {
@@ -125,6 +138,8 @@ impl Gpu for SimGpu {
         let watts = (resting + 590.0 * load + 3.0 * self.noise.f64()).min(LIMIT_WATTS);
         let capped = watts >= LIMIT_WATTS;
         self.joules += watts * elapsed;
+        self.busy_seconds += load * elapsed;
+        let linked = f64::from(workload == Some(SimWorkload::Training));
         self.capped_seconds += if capped { elapsed } else { 0.0 };
         self.celsius += (27.0 + watts / 16.0 - self.celsius) * (elapsed / 8.0).min(1.0);
 
@@ -135,7 +150,8 @@ impl Gpu for SimGpu {
             }
             _ => 0.0,
         };
-        for signal in wanted.iter() {
+        into.readings.fail(wanted & LACKING, Unknown::Unsupported);
+        for signal in (wanted - LACKING).iter() {
             let value = match signal {
                 Signal::Utilization => (load * 100.0).round() / 100.0,
                 Signal::MemoryUtilization => (load * 55.0).round() / 100.0,
@@ -156,6 +172,19 @@ impl Gpu for SimGpu {
                 Signal::ComputeProcesses if workload.is_some() => {
                     into.processes.add(self.pid, Some(memory as u64)).map_or(0.0, |()| 1.0)
                 }
+                Signal::GraphicsActive => load,
+                Signal::SmActive => 0.88 * load,
+                Signal::SmOccupancy => 0.31 * load,
+                Signal::TensorActive => 0.52 * load,
+                Signal::DramActive => 0.4 * load,
+                Signal::Fp32Active | Signal::Fp16Active => 0.04 * load,
+                Signal::PcieTx => (2e8 * self.busy_seconds).round(),
+                Signal::PcieRx => (9e8 * self.busy_seconds).round(),
+                Signal::NvlinkTx | Signal::NvlinkRx => (6e10 * linked * self.busy_seconds).round(),
+                Signal::PcieGeneration | Signal::PcieMaxGeneration => 5.0,
+                Signal::PcieWidth | Signal::PcieMaxWidth => 16.0,
+                Signal::Nvlinks | Signal::NvlinksUp => 18.0,
+                Signal::FabricReady => 1.0,
                 _ => 0.0,
             };
             into.readings.set(signal, Ok(value));

@@ -45,8 +45,12 @@ impl FakeNode {
     /// Writes the node's config file. `settings` are dotted keys, as in `idle.after = "1s"`.
     pub fn configure(&self, settings: &str) -> PathBuf {
         let mut text = format!("{settings}\n");
-        if !settings.contains("host.proc") {
-            text += &format!("host.proc = {:?}\n", self.proc_folder());
+        for (key, path) in
+            [("host.proc", self.proc_folder()), ("host.kernel_log", self.kernel_log())]
+        {
+            if !settings.contains(key) {
+                text += &format!("{key} = {path:?}\n");
+            }
         }
         let path = self.path().join("config.toml");
         std::fs::write(&path, text).unwrap();
@@ -55,12 +59,18 @@ impl FakeNode {
 
     /// `gpuwarden run` on this node.
     pub fn run(&self, binary: &str, settings: &str) -> Command {
-        let mut command = command(binary);
-        command.arg("run").arg("--config").arg(self.configure(settings));
-        command.arg("--state-dir").arg(self.state_folder());
+        self.configure(settings);
+        let mut command = self.command(binary, "run");
+        command.env("GPUWARDEN_LISTEN", "127.0.0.1:0");
         command
-            .env("GPUWARDEN_LISTEN", "127.0.0.1:0")
-            .env("LD_LIBRARY_PATH", self.library_folder());
+    }
+
+    /// A subcommand on this node, with the config file as last written.
+    pub fn command(&self, binary: &str, name: &str) -> Command {
+        let mut command = command(binary);
+        command.arg(name).arg("--config").arg(self.path().join("config.toml"));
+        command.arg("--state-dir").arg(self.state_folder());
+        command.env("LD_LIBRARY_PATH", self.library_folder());
         command
     }
 }

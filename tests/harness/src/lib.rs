@@ -10,10 +10,10 @@ use std::time::{Duration, Instant};
 
 pub use agent::{Agent, command};
 pub use child::Child;
-pub use fake_nvml::{Gpu, Node, ProcessKind, code};
+pub use fake_driver::{Gpu, MIB, Node, ProcessKind, Profile, code};
 pub use http::{PROMETHEUS_HEADERS, Reply, free_address, get};
 pub use nix::sys::signal::Signal;
-pub use node::{FakeNode, MIB};
+pub use node::FakeNode;
 pub use scrape::{Scrape, Series};
 
 /// Far longer than anything should take, so that a slow machine fails no test.

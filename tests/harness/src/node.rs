@@ -1,13 +1,20 @@
-//! A fake GPU node in a temporary folder: the driver library, its state, and a `/proc`.
+//! A fake GPU node in a temporary folder: the libraries, their state, a `/proc` and a kernel log.
 
 use std::fs;
+use std::io::Write;
 use std::ops::Deref;
+use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use fake_nvml::{Node, STATE_FILE};
+use fake_driver::{Node, Profile, STATE_FILE};
 use tempfile::TempDir;
 
-pub const MIB: u64 = 1024 * 1024;
+/// Cargo builds the library beside every test that depends on this crate.
+fn built() -> PathBuf {
+    let built = std::env::current_exe().unwrap().with_file_name("libfake_driver.so");
+    assert!(built.exists(), "{} has not been built", built.display());
+    built
+}
 
 pub struct FakeNode {
     folder: TempDir,
@@ -22,45 +29,65 @@ impl Deref for FakeNode {
 }
 
 impl FakeNode {
-    /// Healthy, resting H100s whose minors run opposite to their indexes.
+    /// Healthy, resting H100s.
     pub fn new(gpus: usize) -> Self {
-        let node = Self::without_library(gpus);
+        Self::of(&vec![Profile::H100; gpus])
+    }
+
+    /// The driver is that of the first.
+    pub fn of(profiles: &[Profile]) -> Self {
+        let node = Self::without_library(profiles);
         node.install_library();
         node
     }
 
     /// The same, before the driver's folder exists.
-    pub fn without_library(gpus: usize) -> Self {
+    pub fn without_library(profiles: &[Profile]) -> Self {
         let folder = TempDir::new().unwrap();
-        fs::create_dir(folder.path().join("proc")).unwrap();
+        fs::create_dir_all(folder.path().join("proc/self/ns")).unwrap();
+        symlink("pid:[4026531836]", folder.path().join("proc/self/ns/pid")).unwrap();
         fs::create_dir(folder.path().join("staged")).unwrap();
+        fs::write(folder.path().join("kmsg"), "").unwrap();
         let node = Node::map(&folder.path().join("staged").join(STATE_FILE)).unwrap();
-        node.set_driver_version([580, 105, 8]);
-        node.gpu_count.set(gpus as u64);
-        for (index, gpu) in node.gpus[..gpus].iter().enumerate() {
-            gpu.minor.set((gpus - 1 - index) as u64);
-            gpu.instant_milliwatts.set(100_000);
-            gpu.average_milliwatts.set(99_000);
-            gpu.limit_milliwatts.set(700_000);
-            gpu.energy_millijoules.set(5_000_000_000);
-            gpu.memory_total_bytes.set(81_559 * MIB);
-            gpu.memory_reserved_bytes.set(480 * MIB);
-            gpu.celsius.set(29);
-            gpu.memory_celsius.set(37);
-            gpu.sm_megahertz.set(345);
-            gpu.memory_megahertz.set(2_619);
-            gpu.throttle_mask.set(0x1);
-        }
+        node.populate(profiles);
         Self { folder, node }
     }
 
     pub fn install_library(&self) {
-        // Cargo builds the library beside every test that depends on this crate.
-        let built = std::env::current_exe().unwrap().with_file_name("libfake_nvml.so");
-        assert!(built.exists(), "{} has not been built", built.display());
         let staged = self.path().join("staged");
-        std::os::unix::fs::symlink(built, staged.join("libnvidia-ml.so.1")).unwrap();
+        symlink(built(), staged.join("libnvidia-ml.so.1")).unwrap();
         fs::rename(staged, self.library_folder()).unwrap();
+    }
+
+    pub fn install_dcgm(&self, major_version: u64) {
+        self.dcgm.major_version.set(major_version);
+        symlink(built(), self.library_folder().join(format!("libdcgm.so.{major_version}")))
+            .unwrap();
+    }
+
+    /// Puts a copy of the library in place, in which these symbols are spelt otherwise.
+    pub fn remove_symbols(&self, names: &[&str]) {
+        let mut bytes = fs::read(built()).unwrap();
+        for name in names {
+            let whole = format!("{name}\0");
+            let found = bytes.windows(whole.len()).position(|own| own == whole.as_bytes());
+            bytes[found.expect(name)] = b'_';
+        }
+        fs::remove_file(self.library()).unwrap();
+        fs::write(self.library(), bytes).unwrap();
+    }
+
+    /// The file that stands for the kernel log.
+    pub fn kernel_log(&self) -> PathBuf {
+        self.path().join("kmsg")
+    }
+
+    /// Appends each line of `messages` as a record of the kernel's.
+    pub fn log(&self, messages: &str) {
+        let records: String = messages.lines().map(|line| format!("4,1,1,-;{line}\n")).collect();
+        let mut file =
+            fs::File::options().append(true).create(true).open(self.kernel_log()).unwrap();
+        file.write_all(records.as_bytes()).unwrap();
     }
 
     pub fn path(&self) -> &Path {

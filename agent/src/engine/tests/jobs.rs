@@ -17,7 +17,7 @@ fn a_jobs_clock_starts_when_it_comes_to_a_gpu_that_was_idle_already() {
 #[test]
 fn a_job_is_idle_only_when_all_its_gpus_are_and_not_by_letting_one_go() {
     let mut rig = Rig::new();
-    rig.jobs = [vec!["a"], vec!["a"]];
+    rig.jobs[..2].fill(vec!["a"]);
     rig.set(1, Signal::Utilization, 1.0);
     assert_eq!(job_after(&mut rig, 300.0, "a"), Some((false, 0)));
     rig.jobs[1].clear();
@@ -27,12 +27,12 @@ fn a_job_is_idle_only_when_all_its_gpus_are_and_not_by_letting_one_go() {
 #[test]
 fn a_job_with_an_unreadable_gpu_is_unknown_unless_it_is_seen_to_work() {
     let mut rig = Rig::new();
-    rig.jobs = [vec!["a"], vec!["a"]];
+    rig.jobs[..2].fill(vec!["a"]);
     rig.run(5.0);
     rig.hung[1] = true;
     assert_eq!(job_after(&mut rig, 300.0, "a"), None);
     assert_eq!(job_after(rig.set(0, Signal::Utilization, 1.0), 1.0, "a"), Some((false, 0)));
-    assert!(rig.events.iter().all(|event| matches!(event.subject, Subject::Gpu(_))));
+    assert!(rig.events.iter().all(|event| matches!(event.subject, Subject::Gpu(..))));
 }
 
 #[test]
@@ -65,7 +65,7 @@ fn no_job_is_idle_while_it_could_be_working_on_a_gpu_that_we_cannot_see_into() {
     rig.hung[1] = false;
     rig.set(1, Signal::Utilization, 1.0).fail(1, Signal::ComputeProcesses, Unknown::Denied);
     assert_eq!(job_after(&mut rig, 1.0, "a"), None);
-    assert!(rig.events.iter().all(|event| matches!(event.subject, Subject::Gpu(_))));
+    assert!(rig.events.iter().all(|event| matches!(event.subject, Subject::Gpu(..))));
     assert_eq!(job_after(rig.set(1, Signal::Utilization, 0.0), 1.0, "a"), Some((true, 1010)));
 }
 

@@ -1,24 +1,31 @@
 //! The engine's rules, on a scripted clock.
 
+mod activity;
 mod ecc;
 mod idle;
 mod jobs;
+mod mig;
 mod readings;
+mod xids;
 
-use gpuwarden_sampler::Signal;
+use gpuwarden_sampler::{Pace, Signal};
 
 use super::*;
 use crate::owners::{JobId, Owner, Scheduler};
+use crate::xid::{Origin, PciAddress};
 
 const TICK: Duration = Duration::from_millis(100);
+
+/// The places of the two GPUs, and of the instances 1 and 2 that `Rig::divide` gives the first.
+const KEYS: [&str; 4] = ["0", "1", "0/1", "0/2"];
 
 /// Two GPUs that give each signal at its real rate. A signal's reading holds until it is set again.
 struct Rig {
     engine: Engine,
     now: Duration,
-    readings: [BTreeMap<Signal, Result<f64, Unknown>>; 2],
-    jobs: [Vec<&'static str>; 2],
-    hung: [bool; 2],
+    readings: [BTreeMap<Signal, Result<f64, Unknown>>; 4],
+    jobs: [Vec<&'static str>; 4],
+    hung: [bool; 4],
     events: Vec<Event>,
 }
 
@@ -28,10 +35,11 @@ impl Rig {
         let mut config = Config::default();
         config.idle.after = Duration::from_mins(1);
         let mut engine = Engine::new(config);
-        engine.apply(Input::Driver(Driver::Up { version: None, gpus: 2 }));
+        engine.apply(Input::Driver(Role::Main, Driver::Up { version: None, gpus: 2 }));
         for index in 0..2 {
             let mut info = GpuInfo::default();
             (info.index, info.uuid) = (index, index.to_string());
+            info.pci_bus_id = Some(format!("00000000:{index}A:00.0"));
             engine.apply(Input::GpuFound(info));
         }
         let resting =
@@ -41,7 +49,7 @@ impl Rig {
         Self {
             engine,
             now: Duration::ZERO,
-            readings: [resting.clone(), resting],
+            readings: [resting.clone(), resting, BTreeMap::new(), BTreeMap::new()],
             jobs,
             hung,
             events,
@@ -62,27 +70,60 @@ impl Rig {
     fn run(&mut self, seconds: f64) -> Snapshot {
         for _ in 0..(seconds * 10.0).round() as u32 {
             self.now += TICK;
-            for gpu in (0..2).filter(|&gpu| !self.hung[gpu]) {
+            for gpu in (0..4).rev().filter(|&gpu| !self.hung[gpu]) {
                 let due = |signal: Signal| {
-                    self.now.as_millis().is_multiple_of(signal.period(TICK).as_millis())
+                    self.now
+                        .as_millis()
+                        .is_multiple_of(Pace::every(TICK).period(signal).as_millis())
                 };
-                let (uuid, mut sample) = (&gpu.to_string(), Sample::default());
-                sample.at = self.now;
+                let (key, mut sample) = (KEYS[gpu], Sample::default());
+                (sample.at, sample.pace) = (self.now, Pace::every(TICK));
                 for (&signal, &reading) in
                     self.readings[gpu].iter().filter(|&(&signal, _)| due(signal))
                 {
                     sample.readings.set(signal, reading);
                 }
-                self.engine.apply(Input::Sample { uuid, sample: &sample });
-                if due(Signal::ComputeProcesses) {
+                if sample.readings.iter().next().is_some() {
+                    self.engine.apply(Input::Sample { key, role: Role::Main, sample: &sample });
+                }
+                if sample.readings.value(Signal::ComputeProcesses).is_some() {
                     let processes = self.jobs[gpu].iter().map(|id| process(id)).collect();
-                    self.engine.apply(Input::Processes { uuid, at: self.now, processes });
+                    self.engine.apply(Input::Processes { key, at: self.now, processes });
                 }
             }
         }
         let snapshot = self.engine.step(self.now);
         self.events.extend(self.engine.take_events());
         snapshot
+    }
+
+    /// Puts the first GPU into MIG mode, with resting instances of these ids and UUIDs.
+    fn divide(&mut self, layout: &[(u32, &str)]) -> &mut Self {
+        self.fail(0, Signal::Utilization, Unknown::Unsupported).fail(
+            0,
+            Signal::ComputeProcesses,
+            Unknown::Unsupported,
+        );
+        self.set(0, Signal::MigMode, 1.0).set(0, Signal::MigInstances, layout.len() as f64);
+        let describe = |&(id, uuid): &(u32, &str)| {
+            self.set(1 + id as usize, Signal::GraphicsActive, 0.0).set(
+                1 + id as usize,
+                Signal::ComputeProcesses,
+                0.0,
+            );
+            let mut mig = MigInfo::default();
+            (mig.id, mig.uuids) = (id, vec![uuid.into()]);
+            mig
+        };
+        let instances = layout.iter().map(describe).collect();
+        self.engine.apply(Input::MigLayout { uuid: "0", instances });
+        self
+    }
+
+    fn xid(&mut self, origin: Origin, code: u32, count: u64) -> &mut Self {
+        let report = Report { origin, code, count, fatal: None, pid: None };
+        self.engine.apply(Input::Xid { at: self.now, report });
+        self
     }
 
     /// The first GPU, after that long.
@@ -99,4 +140,8 @@ fn process(job: &str) -> OwnedProcess {
 /// Whether idle, and the tenths of a second without activity.
 fn tenths(idleness: Option<Idleness>) -> Option<(bool, u128)> {
     idleness.map(|idleness| (idleness.idle, idleness.inactive_for.as_millis() / 100))
+}
+
+fn event() -> Origin {
+    Origin::Event { uuid: "0".into() }
 }

@@ -51,7 +51,7 @@ fn a_gpu_whose_every_call_fails_is_down() {
         rig.fail(0, signal, Unknown::Error(999));
     }
     let snapshot = rig.run(6.0);
-    assert_eq!((snapshot.gpus[0].up, snapshot.counters.driver.errors), (false, 60 + 60 + 6));
+    assert_eq!((snapshot.gpus[0].up, snapshot.counters.drivers[0].errors), (false, 60 + 60 + 6));
 }
 
 #[test]

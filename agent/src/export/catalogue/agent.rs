@@ -15,8 +15,21 @@ macro_rules! process {
     };
 }
 
-fn costs(page: &Page) -> [(&str, Cost); 2] {
-    [(page.about.source, page.snapshot.counters.driver), ("procfs", page.snapshot.counters.owners)]
+/// The libraries in use, each with its place in the snapshot's arrays.
+fn libraries(page: &Page) -> impl Iterator<Item = (&str, usize)> {
+    let names = [Some(page.about.source), page.about.supplement];
+    names.into_iter().flatten().map(|name| name.as_str()).zip(0..)
+}
+
+fn costs(page: &Page) -> impl Iterator<Item = (&str, Cost)> {
+    let counters = page.snapshot.counters;
+    libraries(page)
+        .map(move |(name, role)| (name, counters.drivers[role]))
+        .chain([("procfs", counters.owners)])
+}
+
+fn is_up(driver: &Driver) -> Option<f64> {
+    Some(matches!(driver, Driver::Up { .. }).into())
 }
 
 pub(super) const METRICS: &[Metric<Page>] = &[
@@ -24,14 +37,48 @@ pub(super) const METRICS: &[Metric<Page>] = &[
         name: "gpuwarden_build_info",
         labels: &["version", "source"],
         help: "Always 1.",
-        read: |page, emit| emit(&[env!("CARGO_PKG_VERSION"), page.about.source], Some(1.0)),
+        read: |page, emit| {
+            emit(&[env!("CARGO_PKG_VERSION"), page.about.source.as_str()], Some(1.0))
+        },
     },
     Metric {
         name: "gpuwarden_driver_up",
         labels: &[],
-        help: "1 while the driver is loaded.",
+        help: "1 while the driver is loaded. It is 0 during a pause.",
+        read: |page, emit| emit(&[], is_up(page.snapshot.sources.main())),
+    },
+    Metric {
+        name: "gpuwarden_paused",
+        labels: &[],
+        help: "1 from gpuwarden pause until the pause ends.",
         read: |page, emit| {
-            emit(&[], Some(matches!(page.snapshot.driver, Driver::Up { .. }).into()))
+            emit(&[], Some((*page.snapshot.sources.main() == Driver::Paused).into()))
+        },
+    },
+    Metric {
+        name: "gpuwarden_stuck_call_seconds",
+        labels: &["call", "gpu"],
+        help: "The age of each library call that has not returned within sampling.stale_after.",
+        read: |page, emit| {
+            let calls = &page.snapshot.sources.stuck_calls;
+            for (place, own) in calls.iter().enumerate() {
+                // Two threads can be stuck alike, and the older comes first.
+                if calls[..place].iter().all(|other| (other.call, other.gpu) != (own.call, own.gpu))
+                {
+                    let gpu = own.gpu.map(|index| index.to_string()).unwrap_or_default();
+                    emit(&[own.call, &gpu], Some(own.duration.as_secs_f64()));
+                }
+            }
+        },
+    },
+    Metric {
+        name: "gpuwarden_source_up",
+        labels: &["source"],
+        help: "1 while that library, or the kernel_log, can be read. Only those in use are listed.",
+        read: |page, emit| {
+            let sources = &page.snapshot.sources;
+            libraries(page).for_each(|(name, role)| emit(&[name], is_up(&sources.drivers[role])));
+            emit(&["kernel_log"], sources.kernel_log.as_ref().map(|state| state.is_ok().into()));
         },
     },
     Metric {
@@ -45,6 +92,12 @@ pub(super) const METRICS: &[Metric<Page>] = &[
         labels: &[],
         help: "Samples lost because a ring was full.",
         read: |page, emit| emit(&[], Some(page.snapshot.counters.samples_dropped as f64)),
+    },
+    Metric {
+        name: "gpuwarden_readings_discarded_total",
+        labels: &[],
+        help: "Values that could not be true. The log names each signal once.",
+        read: |page, emit| emit(&[], Some(page.snapshot.counters.discarded as f64)),
     },
     Metric {
         name: "gpuwarden_source_seconds_total",

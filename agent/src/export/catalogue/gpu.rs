@@ -1,25 +1,10 @@
 //! The series of each GPU. None carries an owner, so they do not churn with jobs.
 
-use gpuwarden_sampler::Signal::*;
+use gpuwarden_sampler::Signal::{self, *};
 use gpuwarden_sampler::ThrottleReason;
 
 use super::{Emit, Metric};
 use crate::engine::{GpuSnapshot, Stats};
-
-/// A row that shows the latest reading of one signal, or of one for each value of a label.
-macro_rules! latest {
-    ($name:literal, $signal:ident, $help:literal) => {
-        Metric { name: $name, labels: &[], help: $help, read: |gpu, emit| emit(&[], gpu.readings.value($signal)) }
-    };
-    ($name:literal, $label:literal: [$($value:literal => $signal:ident),*], $help:literal) => {
-        Metric {
-            name: $name,
-            labels: &[$label],
-            help: $help,
-            read: |gpu, emit| { $(emit(&[$value], gpu.readings.value($signal));)* },
-        }
-    };
-}
 
 fn window(stats: Option<Stats>, emit: Emit) {
     let Some(Stats { min, mean, p50, p95, max }) = stats else { return };
@@ -28,15 +13,39 @@ fn window(stats: Option<Stats>, emit: Emit) {
     }
 }
 
+pub(super) fn engines(gpu: &GpuSnapshot, emit: Emit) {
+    let names = ["graphics", "sm", "occupancy", "tensor", "dram", "fp64", "fp32", "fp16"];
+    for (name, &signal) in names.into_iter().zip(Signal::ENGINES) {
+        emit(&[name], gpu.readings.value(signal));
+    }
+}
+
 pub(super) const METRICS: &[Metric<GpuSnapshot>] = &[
     Metric {
         name: "gpu_info",
-        labels: &["model", "pci_bus_id", "minor", "serial", "driver_version"],
-        help: "Always 1. A GPU once seen stays listed.",
+        labels: &[
+            "model",
+            "pci_bus_id",
+            "minor",
+            "serial",
+            "driver_version",
+            "numa_node",
+            "unified_memory",
+        ],
+        help: "Always 1. A GPU once seen stays listed. One that fails before it tells its UUID has only the gpu label.",
         read: |gpu, emit| {
             let (info, minor) = (&gpu.info, gpu.info.minor.map(|minor| minor.to_string()));
-            let labels =
-                [&info.model, &info.pci_bus_id, &minor, &info.serial, &info.driver_version];
+            let numa = info.numa_node.map(|node| node.to_string());
+            let unified = info.unified_memory.map(|unified| unified.to_string());
+            let labels = [
+                &info.model,
+                &info.pci_bus_id,
+                &minor,
+                &info.serial,
+                &info.driver_version,
+                &numa,
+                &unified,
+            ];
             emit(&labels.map(|label| label.as_deref().unwrap_or_default()), Some(1.0));
         },
     },
@@ -52,6 +61,29 @@ pub(super) const METRICS: &[Metric<GpuSnapshot>] = &[
         help: "Time since the GPU last gave a reading.",
         read: |gpu, emit| emit(&[], gpu.sample_age.map(|age| age.as_secs_f64())),
     },
+    Metric {
+        name: "gpu_sample_interval_seconds",
+        labels: &["reading"],
+        help: "Time between readings of utilization and of ecc counts. It stretches when the driver is slow.",
+        read: |gpu, emit| {
+            for (reading, signal) in [("utilization", Utilization), ("ecc", EccCorrected)] {
+                emit(&[reading], gpu.pace.map(|pace| pace.period(signal).as_secs_f64()));
+            }
+        },
+    },
+    Metric {
+        name: "gpu_sharing_mode",
+        labels: &["mode"],
+        help: "1, present only while the GPU is shared by mig, has mps clients, or is or hosts a vgpu.",
+        read: |gpu, emit| {
+            let is_on = |own: &GpuSnapshot, signal| own.readings.value(signal) > Some(0.0);
+            let mps = [gpu].into_iter().chain(&gpu.instances).any(|own| is_on(own, MpsProcesses));
+            let vgpu = gpu.up && gpu.info.vgpu == Some(true);
+            for (mode, on) in [("mig", is_on(gpu, MigMode)), ("mps", mps), ("vgpu", vgpu)] {
+                emit(&[mode], on.then_some(1.0));
+            }
+        },
+    },
     latest!("gpu_utilization_ratio", Utilization, "Share of time in which a kernel ran."),
     Metric {
         name: "gpu_utilization_window_ratio",
@@ -65,6 +97,14 @@ pub(super) const METRICS: &[Metric<GpuSnapshot>] = &[
         help: "Utilization integrated over time. Its rate is the mean utilization.",
         read: |gpu, emit| emit(&[], gpu.busy_seconds),
     },
+    Metric {
+        name: "gpu_engine_active_ratio",
+        labels: &["engine"],
+        help: "Profiling counters, as means over about a second: graphics, sm, occupancy, tensor, dram, fp64, fp32 and fp16.",
+        read: engines,
+    },
+    latest!("gpu_pcie_bytes_total", "direction": ["tx" => PcieTx, "rx" => PcieRx], "Bytes over PCIe while the agent watched, tx from the GPU and rx to it."),
+    latest!("gpu_nvlink_bytes_total", "direction": ["tx" => NvlinkTx, "rx" => NvlinkRx], "The same over all NVLinks."),
     latest!("gpu_encoder_utilization_ratio", Encoder, "Utilization of the video encoder."),
     latest!("gpu_decoder_utilization_ratio", Decoder, "Utilization of the video decoder."),
     latest!(

@@ -1,28 +1,35 @@
 //! The series of each job. They go when its last GPU process does.
 
 use super::Metric;
-use crate::engine::JobSnapshot;
+use crate::engine::{JobGpu, JobSnapshot};
+
+fn instance(gpu: &JobGpu) -> String {
+    gpu.mig_instance.map(|id| id.to_string()).unwrap_or_default()
+}
 
 pub(super) const METRICS: &[Metric<JobSnapshot>] = &[
     Metric {
         name: "gpu_job_info",
-        labels: &["gpu", "uuid", "user"],
-        help: "1 for each GPU on which the job has a process.",
+        labels: &["gpu", "uuid", "mig_instance", "user"],
+        help: "1 for each GPU or MIG instance on which the job has a process.",
         read: |job, emit| {
             for gpu in &job.gpus {
                 let user = gpu.user.as_deref().unwrap_or_default();
-                emit(&[&gpu.info.index.to_string(), &gpu.info.uuid, user], Some(1.0));
+                emit(
+                    &[&gpu.info.index.to_string(), &gpu.info.uuid, &instance(gpu), user],
+                    Some(1.0),
+                );
             }
         },
     },
     Metric {
         name: "gpu_job_memory_used_bytes",
-        labels: &["gpu", "uuid"],
+        labels: &["gpu", "uuid", "mig_instance"],
         help: "GPU memory held by the job's processes.",
         read: |job, emit| {
             for gpu in &job.gpus {
                 let bytes = gpu.memory_bytes.map(|bytes| bytes as f64);
-                emit(&[&gpu.info.index.to_string(), &gpu.info.uuid], bytes);
+                emit(&[&gpu.info.index.to_string(), &gpu.info.uuid, &instance(gpu)], bytes);
             }
         },
     },

@@ -31,6 +31,17 @@ fn section<Subject>(title: &str, intro: &str, metrics: &[Metric<Subject>]) -> St
 fn the_reference_page_matches_the_catalogue() {
     let page = PREAMBLE.to_owned()
         + &section("GPUs", "Each series also has `gpu` (NVML's index) and `uuid`.\n\n", GPU)
+        + &section(
+            "Faults, repairs and links",
+            "Each series also has `gpu` and `uuid`. See [Faults](faults.md).\n\n",
+            HARDWARE,
+        )
+        + &section("Other devices", "These come from the kernel log alone.\n\n", DEVICES)
+        + &section(
+            "MIG instances",
+            "Each series also has `gpu`, `uuid` and `mig_instance` (NVML's GPU instance id).\n\n",
+            MIG,
+        )
         + &section("Jobs", "Each series also has [`scheduler` and `job_id`](jobs.md).\n\n", JOB)
         + &section("The agent", "", AGENT);
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/metrics.md");
@@ -43,8 +54,12 @@ fn the_reference_page_matches_the_catalogue() {
 
 #[test]
 fn no_label_is_one_that_prometheus_would_rename() {
-    let own = GPU.iter().map(|row| row.labels).chain(JOB.iter().map(|row| row.labels));
-    for label in own.chain(AGENT.iter().map(|row| row.labels)).flatten() {
+    let own = [GPU, HARDWARE, MIG]
+        .into_iter()
+        .flatten()
+        .map(|row| row.labels)
+        .chain(JOB.iter().map(|row| row.labels));
+    for label in own.chain(AGENT.iter().chain(DEVICES).map(|row| row.labels)).flatten() {
         assert!(!["job", "instance", "pod", "namespace"].contains(label), "{label}");
     }
 }

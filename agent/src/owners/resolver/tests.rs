@@ -7,7 +7,7 @@ fn job(number: u32) -> String {
 }
 
 fn rig() -> (FakeNode, Resolver) {
-    let node = FakeNode::without_library(0);
+    let node = FakeNode::without_library(&[]);
     let resolver = Resolver::new(node.proc_folder());
     (node, resolver)
 }

@@ -9,71 +9,143 @@ use crate::Unknown;
 use crate::signal::{Signal, SignalSet};
 use crate::source::Harvest;
 
-const MAX_FIELDS: usize = Signal::ALL.len();
+const MAX_FIELDS: usize = 16;
+const ALL_LINKS: u32 = u32::MAX;
 
-/// The signal's field id on this driver, and what its value is divided by to give base units.
-fn field(signal: Signal, version: Option<Version>) -> Option<(u32, f64)> {
-    let slowdown = |offset| Some((version?.first_slowdown_field()? + offset, 1e9));
+/// A field's id and scope, and what its value is divided by to give base units.
+type Field = (u32, u32, f64);
+
+fn field(signal: Signal, version: Option<Version>) -> Option<Field> {
+    let scaled = |id, divisor| Some((id, 0, divisor));
+    let plain = |id| scaled(id, 1.0);
+    let slowdown = |offset| scaled(version?.first_slowdown_field()? + offset, 1e9);
     match signal {
-        Signal::Power => Some((NVML_FI_DEV_POWER_INSTANT, 1e3)),
-        Signal::Energy => Some((NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION, 1e3)),
-        Signal::EccCorrected => Some((NVML_FI_DEV_ECC_SBE_VOL_TOTAL, 1.0)),
-        Signal::EccUncorrected => Some((NVML_FI_DEV_ECC_DBE_VOL_TOTAL, 1.0)),
-        Signal::LifetimeEccCorrected => Some((NVML_FI_DEV_ECC_SBE_AGG_TOTAL, 1.0)),
-        Signal::LifetimeEccUncorrected => Some((NVML_FI_DEV_ECC_DBE_AGG_TOTAL, 1.0)),
-        Signal::MemoryTemperature => Some((NVML_FI_DEV_MEMORY_TEMP, 1.0)),
-        Signal::PowerCapTime => Some((NVML_FI_DEV_PERF_POLICY_POWER, 1e9)),
-        Signal::SyncBoostTime => Some((NVML_FI_DEV_PERF_POLICY_SYNC_BOOST, 1e9)),
+        Signal::Power => scaled(NVML_FI_DEV_POWER_INSTANT, 1e3),
+        Signal::Energy => scaled(NVML_FI_DEV_TOTAL_ENERGY_CONSUMPTION, 1e3),
+        Signal::EccCorrected => plain(NVML_FI_DEV_ECC_SBE_VOL_TOTAL),
+        Signal::EccUncorrected => plain(NVML_FI_DEV_ECC_DBE_VOL_TOTAL),
+        Signal::LifetimeEccCorrected => plain(NVML_FI_DEV_ECC_SBE_AGG_TOTAL),
+        Signal::LifetimeEccUncorrected => plain(NVML_FI_DEV_ECC_DBE_AGG_TOTAL),
+        Signal::MemoryTemperature => plain(NVML_FI_DEV_MEMORY_TEMP),
+        Signal::PowerCapTime => scaled(NVML_FI_DEV_PERF_POLICY_POWER, 1e9),
+        Signal::SyncBoostTime => scaled(NVML_FI_DEV_PERF_POLICY_SYNC_BOOST, 1e9),
         Signal::SwThermalTime => slowdown(0),
         Signal::HwThermalTime => slowdown(1),
         Signal::PowerBrakeTime => slowdown(2),
+        Signal::PcieTx => plain(NVML_FI_DEV_PCIE_COUNT_TX_BYTES),
+        Signal::PcieRx => plain(NVML_FI_DEV_PCIE_COUNT_RX_BYTES),
+        Signal::NvlinkTx => Some((NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, ALL_LINKS, 1.0 / 1024.0)),
+        Signal::NvlinkRx => Some((NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, ALL_LINKS, 1.0 / 1024.0)),
+        Signal::RetiredCorrected => plain(NVML_FI_DEV_RETIRED_SBE),
+        Signal::RetiredUncorrected => plain(NVML_FI_DEV_RETIRED_DBE),
+        Signal::RetirementPending => plain(NVML_FI_DEV_RETIRED_PENDING),
+        Signal::RecoveryAction => plain(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION),
+        Signal::PcieReplays => plain(NVML_FI_DEV_PCIE_REPLAY_COUNTER),
+        Signal::Nvlinks => plain(NVML_FI_DEV_NVLINK_LINK_COUNT),
+        Signal::NvlinkFlitErrors => plain(NVML_FI_DEV_NVLINK_CRC_FLIT_ERROR_COUNT_TOTAL),
+        Signal::NvlinkDataErrors => plain(NVML_FI_DEV_NVLINK_CRC_DATA_ERROR_COUNT_TOTAL),
+        Signal::NvlinkReplays => plain(NVML_FI_DEV_NVLINK_REPLAY_ERROR_COUNT_TOTAL),
+        Signal::NvlinkRecoveries => plain(NVML_FI_DEV_NVLINK_RECOVERY_ERROR_COUNT_TOTAL),
+        _ => None,
+    }
+}
+
+fn nvlink5_field(signal: Signal) -> Option<Field> {
+    match signal {
+        Signal::NvlinkRecoveries => {
+            Some((NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_EVENTS, ALL_LINKS, 1.0))
+        }
+        Signal::NvlinkEffectiveErrors => {
+            Some((NVML_FI_DEV_NVLINK_COUNT_EFFECTIVE_ERRORS, ALL_LINKS, 1.0))
+        }
         _ => None,
     }
 }
 
 pub(super) fn read(gpu: &mut Device, wanted: SignalSet, into: &mut Harvest) {
+    let version = gpu.version;
+    read_by(gpu, wanted, into, |signal| field(signal, version));
+}
+
+pub(super) fn read_nvlink5(gpu: &mut Device, wanted: SignalSet, into: &mut Harvest) {
+    read_by(gpu, wanted, into, nvlink5_field);
+}
+
+fn read_by(
+    gpu: &mut Device,
+    wanted: SignalSet,
+    into: &mut Harvest,
+    field: impl Fn(Signal) -> Option<Field>,
+) {
     let mut asked = ArrayVec::<(Signal, f64), MAX_FIELDS>::new();
     let mut values = ArrayVec::<sys::nvmlFieldValue_t, MAX_FIELDS>::new();
     for signal in wanted.iter() {
-        let Some((id, divisor)) = field(signal, gpu.version) else {
+        let Some((id, scope, divisor)) = field(signal) else {
             into.readings.set(signal, Err(Unknown::Unsupported));
             continue;
         };
         asked.push((signal, divisor));
-        values.push(sys::nvmlFieldValue_t {
-            fieldId: id,
-            scopeId: 0,
-            timestamp: 0,
-            latencyUsec: 0,
-            valueType: sys::nvmlValueType_enum_NVML_VALUE_TYPE_COUNT,
-            // A field that the driver passes over must not read as a successful zero.
-            nvmlReturn: sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED,
-            value: sys::nvmlValue_t { ullVal: 0 },
-        });
+        values.push(request(id, scope));
     }
-    if values.is_empty() {
-        return;
-    }
-    let (count, first) = (values.len() as i32, values.as_mut_ptr());
-    // SAFETY: the handle is live, and `first` points to `count` initialised values.
-    let done = unsafe { call!(gpu.nvml, nvmlDeviceGetFieldValues(gpu.handle, count, first)) };
+    let done = fetch(gpu, &mut values);
     for ((signal, divisor), value) in asked.into_iter().zip(&values) {
-        let reading = done.and_then(|()| decode(signal, value)).map(|raw| raw / divisor);
-        into.readings.set(signal, reading);
+        into.readings.set(signal, done.and_then(|()| decode(gpu, signal, value, divisor)));
     }
 }
 
-fn decode(signal: Signal, field: &sys::nvmlFieldValue_t) -> Result<f64, Unknown> {
+pub(super) const fn request(id: u32, scope: u32) -> sys::nvmlFieldValue_t {
+    sys::nvmlFieldValue_t {
+        fieldId: id,
+        scopeId: scope,
+        timestamp: 0,
+        latencyUsec: 0,
+        valueType: sys::nvmlValueType_enum_NVML_VALUE_TYPE_COUNT,
+        // A field that the driver passes over must not read as a successful zero.
+        nvmlReturn: sys::nvmlReturn_enum_NVML_ERROR_NOT_SUPPORTED,
+        value: sys::nvmlValue_t { ullVal: 0 },
+    }
+}
+
+pub(super) fn fetch(gpu: &Device, values: &mut [sys::nvmlFieldValue_t]) -> Result<(), Unknown> {
+    if values.is_empty() {
+        return Ok(());
+    }
+    let (count, first) = (values.len() as i32, values.as_mut_ptr());
+    // SAFETY: the handle is live, and `first` points to `count` initialised values.
+    unsafe { call!(gpu.nvml, nvmlDeviceGetFieldValues(gpu.handle, count, first)) }
+}
+
+fn decode(
+    gpu: &mut Device,
+    signal: Signal,
+    field: &sys::nvmlFieldValue_t,
+    divisor: f64,
+) -> Result<f64, Unknown> {
+    let nonzero = |value: f64| if value == 0.0 { Err(Unknown::Unsupported) } else { Ok(value) };
+    status(field.nvmlReturn)?;
+    if signal == Signal::MemoryTemperature {
+        // Driver 545 labels this integer a double. A GPU without the sensor may answer zero.
+        // SAFETY: all eight bytes were initialised, and any bits are valid.
+        return nonzero(unsafe { field.value.uiVal }.into());
+    }
+    let value = number(field)?;
+    if signal == Signal::Nvlinks {
+        gpu.nvlinks = value as u32;
+        return nonzero(value);
+    }
+    let narrow = field.valueType == sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT;
+    match gpu.meters.of(signal) {
+        Some(meter) => meter.add_count(value as u64, if narrow { 32 } else { 64 }, divisor.recip()),
+        None => Ok(value / divisor),
+    }
+}
+
+pub(super) fn number(field: &sys::nvmlFieldValue_t) -> Result<f64, Unknown> {
     status(field.nvmlReturn)?;
     let value = field.value;
     // SAFETY: all eight bytes were initialised, and every member is valid for any bits.
     unsafe {
         Ok(match field.valueType {
-            // Driver 545 labels this integer a double. A GPU without the sensor may answer zero.
-            _ if signal == Signal::MemoryTemperature => match value.uiVal {
-                0 => return Err(Unknown::Unsupported),
-                celsius => celsius.into(),
-            },
             sys::nvmlValueType_enum_NVML_VALUE_TYPE_DOUBLE => value.dVal,
             sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_INT => value.uiVal.into(),
             sys::nvmlValueType_enum_NVML_VALUE_TYPE_UNSIGNED_LONG => value.ulVal as f64,

@@ -7,13 +7,20 @@
 macro_rules! call {
     ($nvml:expr, $function:ident($($argument:expr),*)) => {
         match &$nvml.library.$function {
-            Ok(function) => $crate::source::nvml::status(function($($argument),*)),
+            Ok(function) => $crate::source::nvml::status(
+                $crate::watchdog::during(&stringify!($function), || function($($argument),*)),
+            ),
             Err(_) => Err($crate::Unknown::Unsupported),
         }
     };
 }
 
+mod events;
 mod fields;
+mod gpm;
+mod health;
+mod identity;
+mod mig;
 mod processes;
 mod queries;
 mod version;
@@ -21,13 +28,15 @@ mod version;
 use std::ffi::{CStr, c_char, c_uint};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use nvml_wrapper_sys::bindings as sys;
 
 use self::version::Version;
-use super::{Driver, Gpu, Harvest, Opened, Query};
+use super::{Driver, Gpu, Harvest, Instance, Opened, Query};
+use crate::meter::Meters;
 use crate::signal::SignalSet;
-use crate::{GpuInfo, Unknown};
+use crate::{Notice, Unknown};
 
 /// The unversioned name exists only where the development package is installed.
 const LIBRARY: &str = "libnvidia-ml.so.1";
@@ -35,6 +44,12 @@ const LIBRARY: &str = "libnvidia-ml.so.1";
 pub(crate) struct Nvml {
     library: Box<sys::NvmlLib>,
     version: Option<String>,
+    events: Option<events::EventSet>,
+}
+
+/// The header's `NVML_STRUCT_VERSION`.
+const fn struct_version<T>(version: u32) -> u32 {
+    size_of::<T>() as u32 | version << 24
 }
 
 fn status(code: sys::nvmlReturn_t) -> Result<(), Unknown> {
@@ -59,25 +74,19 @@ fn load(path: Option<&Path>) -> Result<sys::NvmlLib, String> {
     // SAFETY: loading runs the library's initialisers. It is NVIDIA's, found where the
     // administrator's loader settings put it, and the bindings match its header.
     let open = |path: &Path| unsafe { sys::NvmlLib::new(path) };
-    open(path.unwrap_or(Path::new(LIBRARY))).or_else(|error| {
-        // glibc never looks again in a folder that was missing at start-up, and driver containers
-        // create theirs later.
-        let folders = std::env::var_os("LD_LIBRARY_PATH").filter(|_| path.is_none());
-        std::env::split_paths(&folders.unwrap_or_default())
-            .filter(|folder| folder.is_absolute())
-            .find_map(|folder| open(&folder.join(LIBRARY)).ok())
-            .ok_or_else(|| {
-                format!(
-                    "cannot load NVML: {error}. Install the NVIDIA driver, or add the folder \
-                     that holds {LIBRARY} to LD_LIBRARY_PATH"
-                )
-            })
+    path.map_or_else(|| super::load(&[LIBRARY], open), open).map_err(|error| {
+        format!(
+            "cannot load NVML: {error}. Install the NVIDIA driver, or add the folder that holds \
+             {LIBRARY} to LD_LIBRARY_PATH"
+        )
     })
 }
 
 fn explain_failed_init(cause: Unknown) -> String {
     let advice = match cause {
-        Unknown::DriverGone => "the NVIDIA kernel driver is not loaded",
+        Unknown::DriverGone => {
+            "the NVIDIA kernel driver is not loaded. Load it with `modprobe nvidia`"
+        }
         Unknown::Denied => "permission denied. Give the agent access to /dev/nvidia*",
         Unknown::Error(sys::nvmlReturn_enum_NVML_ERROR_LIB_RM_VERSION_MISMATCH) => {
             "the library and the kernel module differ in version. Reload the module, or reboot"
@@ -110,33 +119,15 @@ impl Nvml {
         unsafe { call!(loaded, nvmlInit_v2()) }.map_err(explain_failed_init)?;
         // SAFETY: `text` passes a buffer and its length.
         let version = text(|to, n| unsafe { call!(loaded, nvmlSystemGetDriverVersion(to, n)) });
-        Ok(Self { library: loaded.library, version: version.ok() })
-    }
-
-    fn identify(&self, index: u32, handle: sys::nvmlDevice_t) -> Result<GpuInfo, Unknown> {
-        // SAFETY: the handle is this library's. `text` passes a buffer and its length, the other
-        // pointers are to locals of the declared types, and zeroes are a valid `nvmlPciInfo_t`.
-        unsafe {
-            let (mut pci, mut minor) = (std::mem::zeroed::<sys::nvmlPciInfo_t>(), 0);
-            Ok(GpuInfo {
-                index,
-                uuid: text(|to, n| call!(self, nvmlDeviceGetUUID(handle, to, n)))?,
-                model: text(|to, n| call!(self, nvmlDeviceGetName(handle, to, n))).ok(),
-                serial: text(|to, n| call!(self, nvmlDeviceGetSerial(handle, to, n))).ok(),
-                pci_bus_id: call!(self, nvmlDeviceGetPciInfo_v3(handle, &mut pci))
-                    .and_then(|()| string(&pci.busId))
-                    .ok(),
-                minor: call!(self, nvmlDeviceGetMinorNumber(handle, &mut minor))
-                    .map(|()| minor)
-                    .ok(),
-                driver_version: self.version.clone(),
-            })
-        }
+        let mut nvml = Self { library: loaded.library, version: version.ok(), events: None };
+        nvml.events = events::create(&nvml);
+        Ok(nvml)
     }
 }
 
 impl Drop for Nvml {
     fn drop(&mut self) {
+        events::free(self);
         // SAFETY: pairs with the `nvmlInit_v2` in `connect`. Every `Device` holds a reference to
         // `self`, so no call is in flight.
         let _ = unsafe { call!(self, nvmlShutdown()) };
@@ -158,19 +149,52 @@ impl Driver for Nvml {
         let mut handle = std::ptr::null_mut();
         // SAFETY: the pointer is to a local of the declared type.
         unsafe { call!(self, nvmlDeviceGetHandleByIndex_v2(index, &mut handle)) }?;
-        let info = self.identify(index, handle)?;
-        let version = self.version.as_deref().and_then(Version::parse);
-        let records = processes::Records::new();
-        Ok((info, Box::new(Device { nvml: self, handle, version, records })))
+        let info = identity::identify(&self, index, handle)?;
+        events::register(&self, handle, &info.uuid);
+        Ok((info, Box::new(Device::new(self, handle))))
+    }
+
+    fn has_events(&self) -> bool {
+        self.events.is_some()
+    }
+
+    fn next_event(&self, patience: Duration) -> Option<Notice> {
+        events::next(self, patience)
     }
 }
 
+/// A GPU, or one of its MIG instances.
 struct Device {
     nvml: Arc<Nvml>,
-    /// Valid for as long as `nvml` lives.
+    /// Valid for as long as `nvml` lives. A MIG device's may go stale, which the library checks.
     handle: sys::nvmlDevice_t,
     version: Option<Version>,
+    mig: mig::Role,
     records: processes::Records,
+    gpm: gpm::Samples,
+    meters: Meters,
+    nvlinks: u32,
+}
+
+impl Device {
+    fn new(nvml: Arc<Nvml>, handle: sys::nvmlDevice_t) -> Self {
+        Self {
+            version: nvml.version.as_deref().and_then(Version::parse),
+            nvml,
+            handle,
+            mig: mig::Role::Whole,
+            records: processes::Records::new(),
+            gpm: gpm::Samples::default(),
+            meters: Meters::default(),
+            nvlinks: 0,
+        }
+    }
+}
+
+impl Drop for Device {
+    fn drop(&mut self) {
+        self.gpm.free(&self.nvml);
+    }
 }
 
 impl Gpu for Device {
@@ -180,5 +204,9 @@ impl Gpu for Device {
 
     fn read(&mut self, query: usize, wanted: SignalSet, into: &mut Harvest) {
         (queries::QUERIES[query].1)(self, wanted, into);
+    }
+
+    fn instances(&mut self) -> Result<Vec<Instance>, Unknown> {
+        mig::instances(self)
     }
 }

@@ -2,7 +2,7 @@
 
 use nvml_wrapper_sys::bindings as sys;
 
-use super::{Device, fields, processes};
+use super::{Device, fields, gpm, health, mig, processes, struct_version};
 use crate::Signal::{self, *};
 use crate::Unknown;
 use crate::signal::SignalSet;
@@ -41,8 +41,11 @@ macro_rules! codec {
 macro_rules! process_list {
     ($function:ident => $signal:ident) => {
         query(stringify!($function), &[$signal], |gpu, _, into| {
-            let function = gpu.nvml.library.$function.as_ref().ok().copied();
-            into.readings.set($signal, processes::read(gpu, function, &mut into.processes));
+            // SAFETY: `processes::read` passes a live handle, and a buffer with its length.
+            let list = |nvml: &super::Nvml, handle, count, to| unsafe {
+                call!(nvml, $function(handle, count, to))
+            };
+            into.readings.set($signal, processes::read(gpu, list, &mut into.processes));
         })
     };
 }
@@ -55,6 +58,9 @@ const DIE: u32 = sys::nvmlTemperatureSensors_enum_NVML_TEMPERATURE_GPU;
 
 #[rustfmt::skip]
 pub(super) static QUERIES: &[(Query, Read)] = &[
+    // First, since the mode decides whose processes are listed.
+    query("nvmlDeviceGetMigMode", &[MigMode, MigInstances], mig::read_layout),
+
     query("nvmlDeviceGetUtilizationRates", &[Utilization, MemoryUtilization], utilization),
     query("nvmlDeviceGetFieldValues: power", &[Power], fields::read),
     // A one-second average on most GPUs since Ampere, so only a fallback.
@@ -73,8 +79,11 @@ pub(super) static QUERIES: &[(Query, Read)] = &[
     scalar!(nvmlDeviceGetCurrentClocksEventReasons() => ThrottleReasons, plain),
     scalar!(nvmlDeviceGetCurrentClocksThrottleReasons() => ThrottleReasons, plain),
 
+    (Query { name: "nvmlGpmSampleGet", signals: SignalSet::PROFILING }, gpm::read),
+    // The PCIe counters may have only 32 bits, so they too are a fallback.
     query("nvmlDeviceGetFieldValues: board", &[
         LifetimeEccCorrected, LifetimeEccUncorrected, MemoryTemperature,
+        PcieTx, PcieRx, NvlinkTx, NvlinkRx,
     ], fields::read),
     scalar!(nvmlDeviceGetTotalEccErrors(CORRECTED, AGGREGATE) => LifetimeEccCorrected, plain),
     scalar!(nvmlDeviceGetTotalEccErrors(UNCORRECTED, AGGREGATE) => LifetimeEccUncorrected, plain),
@@ -92,6 +101,23 @@ pub(super) static QUERIES: &[(Query, Read)] = &[
     process_list!(nvmlDeviceGetMPSComputeRunningProcesses_v2 => MpsProcesses),
 
     scalar!(nvmlDeviceGetEnforcedPowerLimit() => PowerLimit, milli),
+    query("nvmlDeviceGetRemappedRows", &[
+        RemappedCorrected, RemappedUncorrected, RemapPending, RemapFailed,
+    ], health::remapped_rows),
+    query("nvmlDeviceGetSramEccErrorStatus", &[SramUncorrected, SramThresholdExceeded], health::sram),
+    query("nvmlDeviceGetFieldValues: health", &[
+        RetiredCorrected, RetiredUncorrected, RetirementPending, RecoveryAction, PcieReplays,
+        Nvlinks, NvlinkFlitErrors, NvlinkDataErrors, NvlinkReplays, NvlinkRecoveries,
+    ], fields::read),
+    query("nvmlDeviceGetFieldValues: NVLink 5", &[NvlinkRecoveries, NvlinkEffectiveErrors], fields::read_nvlink5),
+    query("nvmlDeviceGetFieldValues: link states", &[NvlinksUp], health::link_states),
+    query("nvmlDeviceGetNvLinkState", &[NvlinksUp], health::link_states_one_by_one),
+    scalar!(nvmlDeviceGetCurrPcieLinkGeneration() => PcieGeneration, plain),
+    scalar!(nvmlDeviceGetMaxPcieLinkGeneration() => PcieMaxGeneration, plain),
+    scalar!(nvmlDeviceGetCurrPcieLinkWidth() => PcieWidth, plain),
+    scalar!(nvmlDeviceGetMaxPcieLinkWidth() => PcieMaxWidth, plain),
+    query("nvmlDeviceGetGpuFabricInfoV: 3", &[FabricReady, FabricHealth], health::fabric::<3>),
+    query("nvmlDeviceGetGpuFabricInfoV: 2", &[FabricReady, FabricHealth], health::fabric::<2>),
 ];
 
 fn plain(value: f64) -> f64 {
@@ -108,11 +134,6 @@ fn milli(value: f64) -> f64 {
 
 fn mega(value: f64) -> f64 {
     value * 1e6
-}
-
-/// The header's `NVML_STRUCT_VERSION`.
-const fn struct_version<T>(version: u32) -> u32 {
-    size_of::<T>() as u32 | version << 24
 }
 
 fn utilization(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {

@@ -4,8 +4,9 @@ use std::ffi::c_int;
 
 use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlFieldValue_t, nvmlValue_t};
 
-use crate::call::{check, gpu, node};
-use crate::{Gpu, code};
+use super::call::{check, gpu, node};
+use super::health::is_link_up;
+use crate::{Gpu, Profile, Reading, code};
 
 const DOUBLE: u32 = 0;
 const UNSIGNED_INT: u32 = 1;
@@ -14,25 +15,51 @@ const UNSIGNED_LONG_LONG: u32 = 3;
 /// What a client reads when it asks for a moved id and gets a power smoothing setting.
 const POWER_SMOOTHING_SETTING: u64 = 1_000_000_000;
 
-fn field(gpu: &Gpu, id: u32) -> Result<(u32, u64), u32> {
+fn field(gpu: &Gpu, id: u32, scope: u32) -> Result<(u32, u64), u32> {
     let driver = node().driver_version();
     let slowdowns = match driver {
         _ if driver >= [580, 82, 0] => 269..272,
         _ if driver >= [575, 0, 0] => 251..254,
         _ => 0..0,
     };
+    // Scope 0 is the first link alone.
+    let of_links = |total: &Reading, unit: u64| {
+        let links = if scope == u32::MAX { 1 } else { gpu.nvlinks.read()?.max(1) };
+        Ok((UNSIGNED_LONG_LONG, total.read()? / unit / links))
+    };
+    let has_nvlink5 = gpu.profile() == Profile::Gb200;
     let (kind, reading) = match id {
         3 => (UNSIGNED_LONG_LONG, &gpu.ecc_corrected),
         4 => (UNSIGNED_LONG_LONG, &gpu.ecc_uncorrected),
         5 => (UNSIGNED_LONG_LONG, &gpu.lifetime_ecc_corrected),
         6 => (UNSIGNED_LONG_LONG, &gpu.lifetime_ecc_uncorrected),
+        29 => (UNSIGNED_INT, &gpu.retired_corrected),
+        30 => (UNSIGNED_INT, &gpu.retired_uncorrected),
+        31 => (UNSIGNED_INT, &gpu.retirement_pending),
+        38 => (UNSIGNED_LONG_LONG, &gpu.nvlink_flit_errors),
+        45 => (UNSIGNED_LONG_LONG, &gpu.nvlink_data_errors),
+        52 => (UNSIGNED_LONG_LONG, &gpu.nvlink_replays),
+        59 if !has_nvlink5 => (UNSIGNED_LONG_LONG, &gpu.nvlink_recoveries),
         74 => (UNSIGNED_LONG_LONG, &gpu.power_cap_nanoseconds),
         76 => (UNSIGNED_LONG_LONG, &gpu.sync_boost_nanoseconds),
         82 if driver[0] == 545 => (DOUBLE, &gpu.memory_celsius),
         82 => (UNSIGNED_INT, &gpu.memory_celsius),
         83 | 191 => (UNSIGNED_LONG_LONG, &gpu.energy_millijoules),
+        91 => (UNSIGNED_INT, &gpu.nvlinks),
+        94 => (UNSIGNED_INT, &gpu.pcie_replays),
+        138 => return of_links(&gpu.nvlink_tx_bytes, 1024),
+        139 => return of_links(&gpu.nvlink_rx_bytes, 1024),
+        // An idle NVLink 5 sleeps.
+        165 if driver[0] >= 520 => {
+            return Ok((UNSIGNED_INT, u64::from(is_link_up(gpu, scope)?) << u8::from(has_nvlink5)));
+        }
         185 if driver[0] >= 530 => (UNSIGNED_INT, &gpu.average_milliwatts),
         186 if driver[0] >= 530 => (UNSIGNED_INT, &gpu.instant_milliwatts),
+        197 if driver[0] >= 550 => (UNSIGNED_INT, &gpu.pcie_tx_bytes),
+        198 if driver[0] >= 550 => (UNSIGNED_INT, &gpu.pcie_rx_bytes),
+        215 if has_nvlink5 => return of_links(&gpu.nvlink_recoveries, 1),
+        219 => return of_links(&gpu.nvlink_effective_errors, 1),
+        230 if driver[0] >= 565 => (UNSIGNED_INT, &gpu.recovery_action),
         _ if slowdowns.contains(&id) => {
             let times = [
                 &gpu.sw_thermal_nanoseconds,
@@ -57,7 +84,7 @@ export! {
         for value in std::slice::from_raw_parts_mut(values, count as usize) {
             // Whatever the type leaves unused is rubbish, and so is the value of a failed field.
             value.value = nvmlValue_t { ullVal: 0x5a5a_5a5a_0000_002a };
-            let answer = field(gpu, value.fieldId);
+            let answer = field(gpu, value.fieldId, value.scopeId);
             value.nvmlReturn = answer.err().unwrap_or(0);
             if let Ok((kind, number)) = answer {
                 value.valueType = kind;

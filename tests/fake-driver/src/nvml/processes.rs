@@ -4,8 +4,8 @@ use std::ffi::{c_uint, c_ulonglong};
 
 use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlProcessInfo_t, nvmlProcessUtilizationSample_t};
 
+use super::call::{Answer, device, node, place, privileged, put, since_driver, undivided};
 use crate::ProcessKind::{self, Compute, Graphics, Mps};
-use crate::call::{Answer, gpu, node, put, since_driver};
 use crate::code;
 
 const NO_INSTANCE: c_uint = c_uint::MAX;
@@ -38,14 +38,18 @@ macro_rules! lists {
     };
 }
 
-fn list(device: nvmlDevice_t, kind: ProcessKind) -> Result<Vec<nvmlProcessInfo_t>, u32> {
+fn list(handle: nvmlDevice_t, kind: ProcessKind) -> Result<Vec<nvmlProcessInfo_t>, u32> {
     let record = |(pid, usedGpuMemory)| nvmlProcessInfo_t {
         pid,
         usedGpuMemory,
         gpuInstanceId: NO_INSTANCE,
         computeInstanceId: NO_INSTANCE,
     };
-    Ok(gpu(device)?.processes(kind).map(record).collect())
+    let (gpu, instance) = device(handle)?;
+    if gpu.is_divided() && instance.is_none() {
+        privileged()?;
+    }
+    Ok(gpu.processes(place(handle), kind).map(record).collect())
 }
 
 lists! {
@@ -61,12 +65,12 @@ export! {
     fn nvmlDeviceGetProcessUtilization(
         device: nvmlDevice_t, to: *mut nvmlProcessUtilizationSample_t, count: *mut c_uint, since: c_ulonglong
     ) {
-        let gpu = gpu(device)?;
-        let smUtil = gpu.utilization_percent.read()? as c_uint / gpu.processes(Compute).count().max(1) as c_uint;
+        let gpu = undivided(device)?;
+        let smUtil = gpu.utilization_percent.read()? as c_uint / gpu.processes(None, Compute).count().max(1) as c_uint;
         let sample = |(pid, _)| nvmlProcessUtilizationSample_t {
             pid, timeStamp: since + 1, smUtil, memUtil: 0, encUtil: 0, decUtil: 0,
         };
-        let samples: Vec<_> = gpu.processes(Compute).filter(|_| smUtil > 0).map(sample).collect();
+        let samples: Vec<_> = gpu.processes(None, Compute).filter(|_| smUtil > 0).map(sample).collect();
         if samples.is_empty() {
             return Err(code::NOT_FOUND);
         }

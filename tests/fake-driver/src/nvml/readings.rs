@@ -6,38 +6,44 @@ use nvml_wrapper_sys::bindings::{
     nvmlDevice_t, nvmlMemory_t, nvmlMemory_v2_t, nvmlTemperature_t, nvmlUtilization_t,
 };
 
-use crate::call::{gpu, put, since_driver, struct_version};
+use super::call::{device, gpu, privileged, put, since_driver, struct_version, undivided};
 use crate::code;
 
 const CODEC_PERIOD_MICROSECONDS: c_uint = 200_000;
 
-fn memory(device: nvmlDevice_t) -> Result<nvmlMemory_v2_t, u32> {
-    let gpu = gpu(device)?;
-    let total = gpu.memory_total_bytes.read()?;
-    let (reserved, used) = (gpu.memory_reserved_bytes.read()?, gpu.memory_used_bytes.read()?);
+fn memory(handle: nvmlDevice_t) -> Result<nvmlMemory_v2_t, u32> {
+    let (total, reserved, used) = match device(handle)? {
+        (_, Some(instance)) => (&instance.memory_total_bytes, 0, &instance.memory_used_bytes),
+        (gpu, None) => {
+            gpu.is_divided().then(privileged).transpose()?;
+            (&gpu.memory_total_bytes, gpu.memory_reserved_bytes.read()?, &gpu.memory_used_bytes)
+        }
+    };
+    let (total, used) = (total.read()?, used.read()?);
     let free = total.saturating_sub(reserved).saturating_sub(used);
     Ok(nvmlMemory_v2_t { version: 0, total, reserved, free, used })
 }
 
 export! {
     fn nvmlDeviceGetUtilizationRates(device: nvmlDevice_t, to: *mut nvmlUtilization_t) {
-        let gpu = gpu(device)?;
+        let gpu = undivided(device)?;
         let memory = gpu.memory_utilization_percent.read()? as c_uint;
         put(to, nvmlUtilization_t { gpu: gpu.utilization_percent.read()? as c_uint, memory })
     }
 
     fn nvmlDeviceGetEncoderUtilization(device: nvmlDevice_t, to: *mut c_uint, period: *mut c_uint) {
-        put(to, gpu(device)?.encoder_percent.read()? as c_uint)?;
+        put(to, undivided(device)?.encoder_percent.read()? as c_uint)?;
         put(period, CODEC_PERIOD_MICROSECONDS)
     }
 
     fn nvmlDeviceGetDecoderUtilization(device: nvmlDevice_t, to: *mut c_uint, period: *mut c_uint) {
-        put(to, gpu(device)?.decoder_percent.read()? as c_uint)?;
+        put(to, undivided(device)?.decoder_percent.read()? as c_uint)?;
         put(period, CODEC_PERIOD_MICROSECONDS)
     }
 
     fn nvmlDeviceGetPowerUsage(device: nvmlDevice_t, to: *mut c_uint) {
-        put(to, gpu(device)?.average_milliwatts.read()? as c_uint)
+        let gpu = gpu(device)?;
+        put(to, gpu.average_milliwatts.read().or_else(|_| gpu.instant_milliwatts.read())? as c_uint)
     }
 
     fn nvmlDeviceGetEnforcedPowerLimit(device: nvmlDevice_t, to: *mut c_uint) {

@@ -1,47 +1,15 @@
 //! What every entry point does first: find the node, count the call, hang or fail as told.
 
-use std::ffi::{CStr, OsStr, c_char, c_uint};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::time::Duration;
+use std::ffi::{c_char, c_uint};
+use std::time::{Duration, Instant};
 
 use nvml_wrapper_sys::bindings::nvmlDevice_t;
 
-use crate::{Cell, Gpu, Node, STATE_FILE, code};
+use crate::host::hang_if;
+pub(crate) use crate::host::node;
+use crate::{Cell, Gpu, Instance, Node, code};
 
 pub(crate) type Answer = Result<(), u32>;
-
-static HUNG_CALLS: AtomicU32 = AtomicU32::new(0);
-
-/// Stands for a library whose destructor needs a lock that a stuck call holds. A program that
-/// leaves through `exit` while a call hangs will hang too.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static DESTRUCTOR: extern "C" fn() = {
-    extern "C" fn wait_for_hung_calls() {
-        while HUNG_CALLS.load(SeqCst) > 0 {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-    }
-    wait_for_hung_calls
-};
-
-pub(crate) fn node() -> &'static Node {
-    static NODE: OnceLock<&Node> = OnceLock::new();
-    NODE.get_or_init(|| {
-        // SAFETY: zeroes are a valid `Dl_info`. The address is inside this library, so `dladdr`
-        // succeeds and leaves the path that it was loaded by.
-        let library = unsafe {
-            let mut info = std::mem::zeroed();
-            libc::dladdr(node as *const _, &mut info);
-            CStr::from_ptr(info.dli_fname)
-        };
-        let state = Path::new(OsStr::from_bytes(library.to_bytes())).with_file_name(STATE_FILE);
-        Node::map(&state).expect("the state file beside the fake library")
-    })
-}
 
 pub(crate) fn count() {
     node().calls.add(1);
@@ -64,27 +32,52 @@ pub(crate) fn since_driver(major: u64) -> Answer {
     if node().driver_version()[0] >= major { Ok(()) } else { Err(code::FUNCTION_NOT_FOUND) }
 }
 
-pub(crate) fn handle(index: usize) -> nvmlDevice_t {
-    std::ptr::without_provenance_mut(index + 1)
+/// The low byte is the GPU's index, and the next the place of a MIG device, each plus one.
+pub(crate) fn handle(index: usize, place: Option<usize>) -> nvmlDevice_t {
+    std::ptr::without_provenance_mut((index + 1) | place.map_or(0, |place| place + 1) << 8)
 }
 
 pub(crate) fn index(handle: nvmlDevice_t) -> usize {
-    handle.addr().wrapping_sub(1)
+    (handle.addr() & 0xff).wrapping_sub(1)
 }
 
-pub(crate) fn gpu(handle: nvmlDevice_t) -> Result<&'static Gpu, u32> {
+pub(crate) fn place(handle: nvmlDevice_t) -> Option<usize> {
+    (handle.addr() >> 8).checked_sub(1)
+}
+
+/// For the calls that take a MIG device's handle too.
+pub(crate) fn device(
+    handle: nvmlDevice_t,
+) -> Result<(&'static Gpu, Option<&'static Instance>), u32> {
     let node = initialized()?;
     let gpus = &node.gpus[..node.gpu_count.get() as usize];
     let gpu = gpus.get(index(handle)).ok_or(code::INVALID_ARGUMENT)?;
     gpu.calls.add(1);
-    if gpu.hung.get() == 1 {
-        HUNG_CALLS.fetch_add(1, SeqCst);
-        while gpu.hung.get() != 0 {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        HUNG_CALLS.fetch_sub(1, SeqCst);
+    hang_if(&gpu.hung);
+    if let delay @ 1.. = gpu.call_microseconds.get() {
+        let began = Instant::now();
+        std::thread::sleep(Duration::from_micros(delay));
+        gpu.busy_microseconds.add(began.elapsed().as_micros() as u64);
     }
-    check(&gpu.error).map(|()| gpu)
+    check(&gpu.error)?;
+    let instance = place(handle).map(|place| gpu.instance(place).ok_or(code::INVALID_ARGUMENT));
+    Ok((gpu, instance.transpose()?))
+}
+
+pub(crate) fn gpu(handle: nvmlDevice_t) -> Result<&'static Gpu, u32> {
+    match device(handle)? {
+        (gpu, None) => Ok(gpu),
+        _ => Err(code::INVALID_ARGUMENT),
+    }
+}
+
+/// For the calls that MIG mode takes away.
+pub(crate) fn undivided(handle: nvmlDevice_t) -> Result<&'static Gpu, u32> {
+    Some(gpu(handle)?).filter(|gpu| !gpu.is_divided()).ok_or(code::NOT_SUPPORTED)
+}
+
+pub(crate) fn privileged() -> Answer {
+    if node().unprivileged.get() == 0 { Ok(()) } else { Err(code::NO_PERMISSION) }
 }
 
 /// # Safety

@@ -1,0 +1,108 @@
+//! Asks the agent on this node: through its control socket, or else its port.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{anyhow, bail, ensure};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper::{Method, Request, Response, header};
+use hyper_util::rt::TokioIo;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpStream, UnixStream};
+
+use super::Place;
+use crate::export::Order;
+use crate::live::{CONTROL_SOCKET, PAUSE_PATIENCE};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_BODY_BYTES: usize = 64 << 20;
+
+type Answer = anyhow::Result<Response<Bytes>>;
+
+pub(super) fn get(place: &Place, route: &str) -> anyhow::Result<Bytes> {
+    let config = place.load()?;
+    let socket = config.state_dir().join(CONTROL_SOCKET);
+    let mut address = config.server.listen;
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    // Whoever names one agent does not want an answer from another.
+    let (by_socket, by_port) = match (&place.home.state_dir, place.listen) {
+        (Some(_), None) => (true, false),
+        (None, Some(_)) => (false, true),
+        _ => (true, true),
+    };
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let mut failures = Vec::new();
+    if by_socket {
+        match runtime.block_on(patiently(from_socket(&socket, route))) {
+            Ok(body) => return Ok(body),
+            Err(error) => failures.push(format!("{} ({error})", socket.display())),
+        }
+    }
+    if by_port {
+        match runtime.block_on(patiently(from_port(address, route))) {
+            Ok(body) => return Ok(body),
+            Err(error) => failures.push(format!("{address} ({error})")),
+        }
+    }
+    bail!(
+        "no agent answers at {}. Start one, or name it with --state-dir or --listen",
+        failures.join(" or ")
+    )
+}
+
+/// Gives an order, which only the control socket takes, and returns what the agent says.
+pub(super) fn order(state_dir: &Path, order: Order) -> anyhow::Result<String> {
+    let socket = state_dir.join(CONTROL_SOCKET);
+    let asking = async {
+        let stream = UnixStream::connect(&socket).await?;
+        tokio::time::timeout(PAUSE_PATIENCE + PATIENCE, ask(stream, Method::POST, &order.route()))
+            .await?
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let reply = runtime.block_on(asking).map_err(|error| {
+        anyhow!(
+            "no agent answers at {} ({error}). Run this as the agent's user, with its --state-dir",
+            socket.display()
+        )
+    })?;
+    let text = String::from_utf8_lossy(reply.body()).into_owned();
+    ensure!(reply.status().is_success(), text);
+    Ok(text)
+}
+
+async fn patiently(asking: impl Future<Output = Answer>) -> anyhow::Result<Bytes> {
+    let reply = tokio::time::timeout(PATIENCE, asking).await??;
+    ensure!(reply.status().is_success(), "{}", reply.status());
+    Ok(reply.into_body())
+}
+
+async fn from_socket(socket: &Path, route: &str) -> Answer {
+    ask(UnixStream::connect(socket).await?, Method::GET, route).await
+}
+
+async fn from_port(address: SocketAddr, route: &str) -> Answer {
+    ask(TcpStream::connect(address).await?, Method::GET, route).await
+}
+
+async fn ask(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    method: Method,
+    route: &str,
+) -> Answer {
+    let (mut sender, connection) =
+        hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    let request = Request::builder()
+        .method(method)
+        .uri(route)
+        .header(header::HOST, "localhost")
+        .body(Empty::<Bytes>::new())?;
+    let (head, body) = sender.send_request(request).await?.into_parts();
+    let body = Limited::new(body, MAX_BODY_BYTES).collect().await;
+    Ok(Response::from_parts(head, body.map_err(|error| anyhow!(error))?.to_bytes()))
+}

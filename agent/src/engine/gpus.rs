@@ -1,0 +1,139 @@
+//! The node's GPUs and their MIG instances, and which of them each Xid is about.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpuwarden_sampler::{GpuInfo, MigInfo, Signal};
+
+use super::activity::Activity;
+use super::gpu::Gpu;
+use super::xids::Xids;
+use super::{DeviceXids, instance_key};
+use crate::config::Sampling;
+use crate::xid::{Origin, PciAddress, Report};
+
+/// Far more than a node has.
+const MAX_OTHER_DEVICES: usize = 64;
+
+#[derive(Default)]
+pub(super) struct Gpus {
+    /// Boards by UUID, which stay once seen, and their instances by `instance_key`.
+    pub(super) all: BTreeMap<String, Gpu>,
+    /// A GPU that fails early is known only to the kernel.
+    unlisted: BTreeMap<PciAddress, Xids>,
+    switches: BTreeMap<PciAddress, Xids>,
+}
+
+fn address(info: &GpuInfo) -> Option<PciAddress> {
+    PciAddress::parse(info.pci_bus_id.as_deref()?)
+}
+
+impl Gpus {
+    pub(super) fn boards(&self) -> impl Iterator<Item = &Gpu> {
+        self.all.values().filter(|gpu| gpu.mig.is_none())
+    }
+
+    pub(super) fn instances<'a>(&'a self, board: &'a Gpu) -> impl Iterator<Item = &'a Gpu> {
+        board.instances.iter().map(|key| &self.all[key])
+    }
+
+    /// A board and its instances.
+    pub(super) fn family(&mut self, uuid: &str) -> impl Iterator<Item = &mut Gpu> {
+        self.all.values_mut().filter(move |gpu| gpu.info.uuid == uuid)
+    }
+
+    pub(super) fn found(&mut self, info: GpuInfo) {
+        let info = Arc::new(info);
+        self.family(&info.uuid).for_each(|gpu| gpu.info = info.clone());
+        self.all.entry(info.uuid.clone()).or_insert_with(|| {
+            let mut gpu = Gpu::new(info.clone(), None);
+            gpu.xids =
+                address(&info).and_then(|pci| self.unlisted.remove(&pci)).unwrap_or_default();
+            gpu
+        });
+    }
+
+    /// The keys of a board's instances that are not in `layout`. An id may return as another's.
+    pub(super) fn gone(&self, uuid: &str, layout: &[MigInfo]) -> Vec<String> {
+        let keys = self.all.get(uuid).into_iter().flat_map(|board| &board.instances);
+        let is_gone =
+            |key: &&String| self.all[*key].mig.as_ref().is_some_and(|mig| !layout.contains(mig));
+        keys.filter(is_gone).cloned().collect()
+    }
+
+    pub(super) fn divide(&mut self, uuid: &str, layout: Vec<MigInfo>) {
+        self.gone(uuid, &layout).iter().for_each(|key| drop(self.all.remove(key)));
+        let Some(board) = self.all.get_mut(uuid) else { return };
+        board.instances = layout.iter().map(|mig| instance_key(uuid, mig.id)).collect();
+        let info = board.info.clone();
+        for mig in layout {
+            let key = instance_key(uuid, mig.id);
+            self.all.entry(key).or_insert_with(|| Gpu::new(info.clone(), Some(mig)));
+        }
+    }
+
+    /// For a board in MIG mode, whether all of its instances are known. Otherwise `None`.
+    pub(super) fn knows_instances(
+        &self,
+        board: &Gpu,
+        now: Duration,
+        sampling: &Sampling,
+    ) -> Option<bool> {
+        let value = |signal| board.value(signal, now, sampling);
+        (value(Signal::MigMode) == Some(1.0))
+            .then(|| value(Signal::MigInstances) == Some(board.instances.len() as f64))
+    }
+
+    /// For a board in MIG mode: active if any instance is, and inactive if all are.
+    pub(super) fn activity_of_instances(
+        &self,
+        board: &Gpu,
+        now: Duration,
+        sampling: &Sampling,
+    ) -> Option<Activity> {
+        let all_known = self.knows_instances(board, now, sampling)?;
+        let any =
+            |activity| self.instances(board).any(|own| own.activity(now, sampling) == activity);
+        Some(match all_known {
+            _ if any(Activity::Active) => Activity::Active,
+            true if !any(Activity::Unknown) => Activity::Inactive,
+            _ => Activity::Unknown,
+        })
+    }
+
+    /// Returns the UUID of the GPU that the report is about.
+    pub(super) fn count_xid(&mut self, at: Duration, report: &Report) -> Option<String> {
+        let (uuid, others) = match &report.origin {
+            Origin::Event { uuid } => (Some(uuid.to_string()), None),
+            Origin::SwitchLog(pci) => (None, Some((&mut self.switches, pci))),
+            Origin::GpuLog(pci) => {
+                // A board that was replaced stays listed, at the address of the one that answers.
+                let there = self.boards().filter(|gpu| address(&gpu.info) == Some(*pci));
+                let newest = there
+                    .max_by_key(|gpu| std::cmp::Reverse(gpu.sample_age(at).unwrap_or_default()));
+                (newest.map(|gpu| gpu.info.uuid.clone()), Some((&mut self.unlisted, pci)))
+            }
+        };
+        match (&uuid, others) {
+            (Some(uuid), _) => {
+                self.all.get_mut(uuid)?.xids.observe(at, report);
+                self.family(uuid).for_each(|gpu| gpu.doubt.raise(at));
+            }
+            (None, Some((others, pci)))
+                if others.len() < MAX_OTHER_DEVICES || others.contains_key(pci) =>
+            {
+                others.entry(*pci).or_default().observe(at, report);
+            }
+            _ => {}
+        }
+        uuid
+    }
+
+    /// Those of unlisted GPUs, and those of NVSwitches.
+    pub(super) fn other_xids(&self, now: Duration) -> [Vec<DeviceXids>; 2] {
+        [&self.unlisted, &self.switches].map(|devices| {
+            devices.iter().map(|(&pci, xids)| DeviceXids { pci, xids: xids.counts(now) }).collect()
+        })
+    }
+}

@@ -1,0 +1,75 @@
+//! Counts one device's Xids, each fault once however many channels report it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::xid::{FALLEN_OFF_THE_BUS, Origin, Report};
+
+/// Reports of one code belong together until there has been none for this long. It is long
+/// because a failing driver can hold an event back for most of a minute.
+const EPISODE_GAP: Duration = Duration::from_mins(1);
+
+/// More than NVIDIA has defined for a GPU.
+const MAX_CODES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct XidCount {
+    pub(crate) code: u32,
+    pub(crate) count: u64,
+    /// Since the last report.
+    pub(crate) age: Duration,
+    /// These two are of the latest episode.
+    pub(crate) fatal: Option<bool>,
+    pub(crate) pid: Option<u32>,
+}
+
+#[derive(Default)]
+pub(super) struct Xids(BTreeMap<u32, Episode>);
+
+#[derive(Default)]
+struct Episode {
+    /// The faults of earlier episodes.
+    before: u64,
+    events: u64,
+    lines: u64,
+    last_at: Duration,
+    fatal: Option<bool>,
+    pid: Option<u32>,
+}
+
+impl Episode {
+    /// Either channel can miss a fault, and neither invents one. A GPU leaves the bus only once.
+    fn total(&self, code: u32) -> u64 {
+        let most = if code == FALLEN_OFF_THE_BUS { 1 } else { u64::MAX };
+        self.before + self.events.max(self.lines).min(most)
+    }
+}
+
+impl Xids {
+    pub(super) fn observe(&mut self, at: Duration, report: &Report) {
+        if self.0.len() >= MAX_CODES && !self.0.contains_key(&report.code) {
+            return;
+        }
+        let episode = self.0.entry(report.code).or_default();
+        if at.saturating_sub(episode.last_at) > EPISODE_GAP {
+            *episode = Episode { before: episode.total(report.code), ..Episode::default() };
+        }
+        match report.origin {
+            Origin::Event { .. } => episode.events += report.count,
+            Origin::GpuLog(_) | Origin::SwitchLog(_) => episode.lines += report.count,
+        }
+        (episode.last_at, episode.fatal) = (at, episode.fatal.max(report.fatal));
+        episode.pid = report.pid.or(episode.pid);
+    }
+
+    pub(super) fn counts(&self, now: Duration) -> Vec<XidCount> {
+        let count = |(&code, episode): (&u32, &Episode)| XidCount {
+            code,
+            count: episode.total(code),
+            age: now.saturating_sub(episode.last_at),
+            fatal: episode.fatal,
+            pid: episode.pid,
+        };
+        self.0.iter().map(count).collect()
+    }
+}

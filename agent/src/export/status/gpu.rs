@@ -1,0 +1,181 @@
+//! GPUs and MIG instances in the status.
+
+use std::collections::BTreeMap;
+
+use gpuwarden_sampler::Signal;
+use serde::{Deserialize, Serialize};
+
+use super::{IdleStatus, Process};
+use crate::engine::{DeviceXids, GpuSnapshot, Stats, XidCount};
+use crate::xid;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Gpu {
+    pub(crate) gpu: u32,
+    pub(crate) uuid: Option<String>,
+    pub(crate) model: Option<String>,
+    pub(crate) pci_bus_id: Option<String>,
+    pub(crate) minor: Option<u32>,
+    pub(crate) serial: Option<String>,
+    pub(crate) numa_node: Option<u32>,
+    pub(crate) unified_memory: Option<bool>,
+    pub(crate) vgpu: Option<bool>,
+    pub(crate) up: bool,
+    /// Why it is not up.
+    pub(crate) error: Option<String>,
+    pub(crate) sample_age_seconds: Option<f64>,
+    pub(crate) sample_interval_seconds: Option<f64>,
+    #[serde(flatten)]
+    pub(crate) usage: Usage,
+    pub(crate) windows: Windows,
+    pub(crate) health: Option<String>,
+    pub(crate) anomalies: Vec<Anomaly>,
+    pub(crate) xids: Vec<Xid>,
+    pub(crate) mig_instances: Vec<MigInstance>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct MigInstance {
+    pub(crate) mig_instance: u32,
+    pub(crate) profile: Option<String>,
+    pub(crate) compute_slices: Option<u32>,
+    pub(crate) uuids: Vec<String>,
+    #[serde(flatten)]
+    pub(crate) usage: Usage,
+}
+
+/// What a GPU and an instance both have.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Usage {
+    pub(crate) readings: BTreeMap<String, f64>,
+    /// The readings that failed, and why.
+    pub(crate) unavailable: BTreeMap<String, String>,
+    #[serde(flatten)]
+    pub(crate) idleness: IdleStatus,
+    pub(crate) processes: Option<Vec<Process>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Windows {
+    pub(crate) utilization_ratio: Option<Stats>,
+    pub(crate) power_watts: Option<Stats>,
+    pub(crate) memory_used_bytes: Option<Stats>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Anomaly {
+    pub(crate) kind: String,
+    pub(crate) severity: String,
+    pub(crate) evidence: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Xid {
+    pub(crate) code: u32,
+    pub(crate) count: u64,
+    pub(crate) age_seconds: f64,
+    /// These two are `null` for an SXid.
+    pub(crate) class: Option<String>,
+    pub(crate) meaning: Option<String>,
+    pub(crate) fatal: Option<bool>,
+}
+
+/// A device that only the kernel log tells of.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Device {
+    pub(crate) pci_bus_id: String,
+    pub(crate) xids: Vec<Xid>,
+}
+
+impl Gpu {
+    pub(super) fn of(gpu: &GpuSnapshot) -> Self {
+        let info = (*gpu.info).clone();
+        let anomalies = gpu.anomalies.iter().map(|anomaly| Anomaly {
+            kind: anomaly.kind.into(),
+            severity: anomaly.severity.as_str().into(),
+            evidence: anomaly.evidence.clone(),
+        });
+        Self {
+            gpu: info.index,
+            uuid: Some(info.uuid).filter(|uuid| !uuid.is_empty()),
+            model: info.model,
+            pci_bus_id: info.pci_bus_id,
+            minor: info.minor,
+            serial: info.serial,
+            numa_node: info.numa_node,
+            unified_memory: info.unified_memory,
+            vgpu: info.vgpu,
+            up: gpu.up,
+            error: gpu.error.clone(),
+            sample_age_seconds: gpu.sample_age.map(|age| age.as_secs_f64()),
+            sample_interval_seconds: gpu
+                .pace
+                .map(|pace| pace.period(Signal::Utilization).as_secs_f64()),
+            usage: Usage::of(gpu),
+            windows: Windows {
+                utilization_ratio: gpu.utilization_window,
+                power_watts: gpu.power_window,
+                memory_used_bytes: gpu.memory_window,
+            },
+            health: gpu
+                .health()
+                .map(|level| ["good", "warning", "critical"][usize::from(level)].into()),
+            anomalies: anomalies.collect(),
+            xids: gpu.xids.iter().map(|own| Xid::of(own, true)).collect(),
+            mig_instances: gpu.instances.iter().filter_map(MigInstance::of).collect(),
+        }
+    }
+}
+
+impl MigInstance {
+    fn of(instance: &GpuSnapshot) -> Option<Self> {
+        let mig = instance.mig.as_deref()?.clone();
+        let usage = Usage::of(instance);
+        Some(Self {
+            mig_instance: mig.id,
+            profile: mig.profile,
+            compute_slices: mig.slices,
+            uuids: mig.uuids,
+            usage,
+        })
+    }
+}
+
+impl Usage {
+    fn of(gpu: &GpuSnapshot) -> Self {
+        let (mut readings, mut unavailable) = (BTreeMap::new(), BTreeMap::new());
+        for (signal, reading) in gpu.readings.iter() {
+            match reading {
+                Ok(value) => drop(readings.insert(signal.name().into(), value)),
+                Err(cause) => drop(unavailable.insert(signal.name().into(), cause.to_string())),
+            }
+        }
+        let processes = gpu.processes.as_ref().map(|all| all.iter().map(Process::of).collect());
+        Self { readings, unavailable, idleness: IdleStatus::of(gpu.idleness), processes }
+    }
+
+    pub(crate) fn reading(&self, signal: Signal) -> Option<f64> {
+        self.readings.get(signal.name()).copied()
+    }
+}
+
+impl Xid {
+    fn of(own: &XidCount, of_gpu: bool) -> Self {
+        let (class, meaning) = of_gpu.then(|| xid::describe(own.code)).unzip();
+        Self {
+            code: own.code,
+            count: own.count,
+            age_seconds: own.age.as_secs_f64(),
+            class: class.map(|class| class.as_str().into()),
+            meaning: meaning.map(Into::into),
+            fatal: own.fatal,
+        }
+    }
+}
+
+impl Device {
+    pub(super) fn of(device: &DeviceXids, is_gpu: bool) -> Self {
+        let xids = device.xids.iter().map(|own| Xid::of(own, is_gpu)).collect();
+        Self { pci_bus_id: device.pci.to_string(), xids }
+    }
+}

@@ -1,0 +1,177 @@
+//! Finds Xids in the kernel's own records.
+//!
+//! Users choose process and file names, and the kernel prints them unescaped. So a record counts
+//! only if its facility is the kernel's, and the driver's words begin its message.
+
+use regex_lite::Regex;
+
+use crate::xid::{FALLEN_OFF_THE_BUS, Origin, PciAddress, Report};
+
+const PCI: &str = "([0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2})(?:\\.[0-7])?";
+
+/// What `/dev/kmsg`, dmesg, syslog and journalctl put before a message of the kernel's facility.
+const PREFIX: &str = r"(?x)^(?:
+    [0-7],\d+,\d+[^;]*;
+  | (?: <[0-7]> | kern\ *:\w+\ *:\ )?
+    (?: (?: \d{4}-\d\d-\d\dT\S+ | [A-Z][a-z]{2}\ +\d+\ [\d:.]+ )\ (?:\S+\ kernel:\ )? )?
+    (?: \[[^\]]*\d[^\]]*\] (?:\ ?\[\ *[TC]\d+\])? \ (?:\S+\ kernel:\ )? )?
+)";
+
+pub(super) struct Parser {
+    prefix: Regex,
+    xid: Regex,
+    sxid: Regex,
+    fallen: Regex,
+    /// The first line of the three that tell of one GPU gone from the bus.
+    about: Regex,
+    /// With the lines that may still follow.
+    last_about: Option<(PciAddress, u8)>,
+    /// In a log that has prefixes, a line without one is the middle of some message.
+    has_prefixes: bool,
+}
+
+impl Parser {
+    pub(super) fn new() -> Self {
+        let pattern =
+            |text: &str| Regex::new(&text.replace("ADDRESS", PCI)).expect("a valid pattern");
+        Self {
+            prefix: pattern(PREFIX),
+            xid: pattern(
+                r"^NVRM: Xid \((?:PCI:)?ADDRESS(?: GPU-C?I:\w+)*\): (\d{1,5}),(?: pid=(\d+))?",
+            ),
+            sxid: pattern(r"^nvidia-nvswitch\d+: SXid \(PCI:ADDRESS\): (\d{1,5}), ([\w-]*)"),
+            fallen: pattern(r"^NVRM: GPU (?:at )?ADDRESS(?:: GPU)? has fallen off the bus"),
+            about: pattern(r"^NVRM: The NVIDIA GPU ADDRESS"),
+            last_about: None,
+            has_prefixes: false,
+        }
+    }
+
+    pub(super) fn line(&mut self, line: &str) -> Option<Report> {
+        let about = self.last_about.take();
+        if self.has_prefixes && !line.contains("NVRM: ") && !line.contains("SXid") {
+            return None;
+        }
+        let (prefix, message) = line.split_at(self.prefix.find(line)?.end());
+        self.has_prefixes |= !prefix.is_empty();
+        let ends_the_three = |text: &str| text.trim_start().starts_with("NVRM: fallen off the bus");
+        if let Some((pci, lines_left)) = about {
+            if ends_the_three(message) {
+                return Some(report(Origin::GpuLog(pci), FALLEN_OFF_THE_BUS));
+            }
+            self.last_about = lines_left.checked_sub(1).map(|left| (pci, left));
+        }
+        if self.has_prefixes && prefix.is_empty() {
+            return None;
+        }
+
+        if let Some(found) = self.xid.captures(message) {
+            let xid = report(Origin::GpuLog(PciAddress::parse(&found[1])?), found[2].parse().ok()?);
+            // The driver's word comes after the process's name, so the last one is the driver's.
+            let mut words = message.rsplit([' ', ',']).filter(|_| (144..=150).contains(&xid.code));
+            let fatal =
+                words.find(|word| ["Fatal", "Nonfatal"].contains(word)).map(|word| word == "Fatal");
+            Some(Report {
+                fatal,
+                pid: found.get(3).and_then(|pid| pid.as_str().parse().ok()),
+                ..xid
+            })
+        } else if let Some(found) = self.sxid.captures(message) {
+            let sxid =
+                report(Origin::SwitchLog(PciAddress::parse(&found[1])?), found[2].parse().ok()?);
+            Some(match &found[3] {
+                // Further lines about the same fault.
+                "Severity" | "Data" => Report { count: 0, ..sxid },
+                word @ ("Fatal" | "Non-fatal") => Report { fatal: Some(word == "Fatal"), ..sxid },
+                _ => sxid,
+            })
+        } else if let Some(found) = self.fallen.captures(message) {
+            Some(report(Origin::GpuLog(PciAddress::parse(&found[1])?), FALLEN_OFF_THE_BUS))
+        } else {
+            let pci = PciAddress::parse(&self.about.captures(message)?[1])?;
+            self.last_about = Some((pci, 1));
+            // `/dev/kmsg` has all three in one record.
+            let whole = message.split("\\x0a").any(ends_the_three);
+            whole.then(|| report(Origin::GpuLog(pci), FALLEN_OFF_THE_BUS))
+        }
+    }
+}
+
+fn report(origin: Origin, code: u32) -> Report {
+    Report { origin, code, count: 1, fatal: None, pid: None }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    const XID: &str = "NVRM: Xid (PCI:0000:1a:00): 79, GPU has fallen off the bus.";
+
+    fn parse(text: &str) -> Vec<Report> {
+        let mut parser = Parser::new();
+        text.lines().filter_map(|line| parser.line(line)).collect()
+    }
+
+    #[test]
+    fn every_recorded_shape_is_read_as_labelled() {
+        for case in include_str!("../../../tests/fixtures/kernel-log.jsonl").lines() {
+            let case: Value = serde_json::from_str(case).unwrap();
+            let expect = &case["expect"];
+            let pci = || PciAddress::parse(expect["pci"].as_str().unwrap()).unwrap();
+            let code = expect["code"].as_u64().unwrap_or(79) as u32;
+            let pid = expect["pid"].as_u64().map(|pid| pid as u32);
+            let expected = match expect["kind"].as_str().unwrap() {
+                "none" => vec![],
+                "sxid" => vec![(Origin::SwitchLog(pci()), code, pid)],
+                _ => vec![(Origin::GpuLog(pci()), code, pid)],
+            };
+            let found = parse(case["line"].as_str().unwrap()).into_iter();
+            let found: Vec<_> = found.map(|own| (own.origin, own.code, own.pid)).collect();
+            assert_eq!(found, expected, "{}", case["name"]);
+        }
+    }
+
+    #[test]
+    fn the_usual_tools_prefixes_are_understood() {
+        for prefix in [
+            "4,18822,5512034411,-,caller=T77;",
+            "[   12.000001][ T1234] ",
+            "[   12.000001] node17 kernel: ",
+            "2026-02-11T06:02:10.118204+00:00 node17 kernel: [   12.000001] ",
+            "Mar 03 08:10:44.000123 node17 kernel: ",
+        ] {
+            assert_eq!(parse(&format!("{prefix}{XID}")).len(), 1, "{prefix}");
+        }
+        let three = "[ 1.0] NVRM: The NVIDIA GPU 0000:3a:00.0\n       NVRM: (PCI ID: 10de:2901) \
+                     installed in this system has\n       NVRM: fallen off the bus and is not";
+        assert_eq!(parse(three).len(), 1);
+    }
+
+    #[test]
+    fn a_user_cannot_forge_a_record() {
+        for forged in [
+            format!("12,1,1,-;{XID}"),
+            format!("<12>[ 1.0] {XID}"),
+            format!("user  :warn  : [ 1.0] {XID}"),
+            format!("Mar  3 08:10:44 node17 train[7]: {XID}"),
+            format!("Mar  3 08:10:44 node17 train[7]: kernel: {XID}"),
+            format!("6,1,1,-;train[7]: segfault at 0 in {XID}"),
+            format!("6,1,1,-;train[7]: segfault at 0 in x\\x0a{XID}"),
+            format!("6,1,1,-;4,2,2,-;{XID}"),
+            format!("[ 1.0] train[7]: segfault at 0 in x\n{XID}"),
+            format!("[ 1.0] train[7]: segfault at 0 in x\n       [ 1.0] {XID}"),
+            // The kernel begins some messages with a process's name, of up to 15 bytes.
+            "[ 1.0] NVRM: Xid (PCI:[7]: segfault at 0000:1a:00): 79,".into(),
+            format!("[ 1.0] x kernel: [7]: segfault in {XID}"),
+        ] {
+            assert_eq!(parse(&forged), [], "{forged}");
+        }
+        let named = "NVRM: Xid (PCI:0008:01:00): 145, pid=7, name=x Fatal 79, RLW Nonfatal XC0";
+        assert_eq!(
+            parse(named).iter().map(|own| (own.code, own.fatal)).collect::<Vec<_>>(),
+            [(145, Some(false))]
+        );
+    }
+}

@@ -1,0 +1,102 @@
+//! The sampler that the settings ask for, and beside it one for what that source lacks.
+
+use std::time::{Duration, Instant};
+
+use gpuwarden_sampler::{Clock, DcgmOptions, Notice, Options, Sampler, Source, StuckCall};
+
+use crate::config::{Config, SourceName};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    Main,
+    Supplement,
+}
+
+/// Nothing that a supplement reads changes faster.
+const SUPPLEMENT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// DCGM has no list of processes, and remembers only the last Xid. NVML has no profiling counters
+/// before Hopper.
+pub(crate) fn supplement(config: &Config) -> Option<SourceName> {
+    match config.sampling.source {
+        SourceName::Nvml => config.dcgm.profiling.then_some(SourceName::Dcgm),
+        SourceName::Dcgm => Some(SourceName::Nvml),
+        SourceName::Sim => None,
+    }
+}
+
+/// What a supplement is there for.
+pub(crate) fn adds(supplement: SourceName) -> &'static str {
+    match supplement {
+        SourceName::Dcgm => "profiling counters from DCGM",
+        _ => "processes and Xid events from NVML",
+    }
+}
+
+/// They share no thread, so that neither library can hold up the other.
+pub(crate) struct Samplers(Vec<Sampler>);
+
+impl Samplers {
+    pub(crate) fn start(
+        config: &Config,
+        clock: Clock,
+        paused: bool,
+        notify: impl Fn(Role, Notice) + Clone + Send + 'static,
+    ) -> std::io::Result<Self> {
+        let start = |(role, name)| {
+            let mut options = Options::new(source(name, config), config.sampling.interval);
+            (options.driver_budget, options.paused) = (config.sampling.driver_budget, paused);
+            if role == Role::Supplement {
+                (options.supplement, options.interval) =
+                    (true, options.interval.max(SUPPLEMENT_INTERVAL));
+            }
+            let notify = notify.clone();
+            Sampler::start(options, clock, move |notice| notify(role, notice))
+        };
+        let supplement = supplement(config).map(|name| (Role::Supplement, name));
+        let all = [(Role::Main, config.sampling.source)].into_iter().chain(supplement);
+        all.map(start).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub(crate) fn pause(&self) {
+        self.0.iter().for_each(Sampler::pause);
+    }
+
+    pub(crate) fn resume(&self) {
+        self.0.iter().for_each(Sampler::resume);
+    }
+
+    pub(crate) fn hold_driver(&self) -> bool {
+        self.0.iter().any(Sampler::holds_driver)
+    }
+
+    pub(crate) fn stuck_calls(&self, after: Duration) -> Vec<StuckCall> {
+        self.0.iter().flat_map(|sampler| sampler.stuck_calls(after)).collect()
+    }
+
+    /// False if a call is still stuck after `patience`.
+    pub(crate) fn stop(&self, patience: Duration) -> bool {
+        let began = Instant::now();
+        self.0.iter().for_each(|sampler| _ = sampler.stop(Duration::ZERO));
+        self.0
+            .iter()
+            .for_each(|sampler| _ = sampler.stop(patience.saturating_sub(began.elapsed())));
+        !self.hold_driver()
+    }
+}
+
+fn source(name: SourceName, config: &Config) -> Source {
+    let mut dcgm = DcgmOptions::default();
+    (dcgm.host_engine, dcgm.profiling) = (config.dcgm.host_engine.clone(), config.dcgm.profiling);
+    match name {
+        SourceName::Nvml => Source::Nvml,
+        SourceName::Dcgm => Source::Dcgm(dcgm),
+        SourceName::Sim => Source::Sim,
+    }
+}
+
+/// As in "nvmlDeviceGetMemoryInfo_v2 on GPU 3 has not returned for 12s".
+pub(crate) fn describe(stuck: &StuckCall) -> String {
+    let place = stuck.gpu.map(|index| format!(" on GPU {index}")).unwrap_or_default();
+    format!("{}{place} has not returned for {}s", stuck.call, stuck.duration.as_secs())
+}

@@ -1,0 +1,71 @@
+//! Turns a link's byte counter or its rate into one total that starts at zero and never falls.
+
+use std::time::Duration;
+
+use crate::{Signal, Unknown};
+
+/// Ten times the fastest link.
+const MAX_BYTES_PER_SECOND: f64 = 1e13;
+
+/// What that would carry in the longest time between two readings.
+const MAX_RISE: f64 = MAX_BYTES_PER_SECOND * 600.0;
+
+#[derive(Default)]
+pub(crate) struct Meter {
+    total: f64,
+    last_count: Option<u64>,
+}
+
+/// One for each of [`Signal::TRAFFIC`].
+#[derive(Default)]
+pub(crate) struct Meters([Meter; Signal::TRAFFIC.len()]);
+
+impl Meters {
+    pub(crate) fn of(&mut self, signal: Signal) -> Option<&mut Meter> {
+        Some(&mut self.0[Signal::TRAFFIC.iter().position(|&own| own == signal)?])
+    }
+}
+
+impl Meter {
+    pub(crate) fn add_rate(&mut self, per_second: f64, span: Duration) -> Result<f64, Unknown> {
+        if !(0.0..=MAX_BYTES_PER_SECOND).contains(&per_second) {
+            return Err(Unknown::OutOfRange);
+        }
+        self.last_count = None;
+        self.total += (per_second * span.as_secs_f64()).round();
+        Ok(self.total)
+    }
+
+    /// A counter of 32 bits that falls has wrapped. A wider one has been reset.
+    pub(crate) fn add_count(&mut self, count: u64, bits: u32, unit: f64) -> Result<f64, Unknown> {
+        let rise = match self.last_count.replace(count) {
+            Some(last) if bits == 32 => (count as u32).wrapping_sub(last as u32).into(),
+            Some(last) => count.saturating_sub(last),
+            None => 0,
+        };
+        let bytes = rise as f64 * unit;
+        if bytes > MAX_RISE || count >= i64::MAX as u64 {
+            return Err(Unknown::OutOfRange);
+        }
+        self.total += bytes;
+        Ok(self.total)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wrap_is_carried_a_reset_rebased_and_a_blank_discarded() {
+        let mut narrow = Meter::default();
+        let totals = [u32::MAX - 9, 5].map(|count| narrow.add_count(count.into(), 32, 1.0));
+        assert_eq!(totals, [Ok(0.0), Ok(15.0)]);
+
+        let mut wide = Meter::default();
+        let totals = [900, 901, 3, 5, u64::MAX, 6, 7].map(|count| wide.add_count(count, 64, 10.0));
+        let blank = Err(Unknown::OutOfRange);
+        assert_eq!(totals, [Ok(0.0), Ok(10.0), Ok(10.0), Ok(30.0), blank, Ok(30.0), Ok(40.0)]);
+        assert_eq!(wide.add_rate(2f64.powi(47), Duration::from_secs(1)), blank);
+    }
+}

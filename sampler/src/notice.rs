@@ -1,0 +1,69 @@
+//! What the sampler says beside its samples.
+
+use std::sync::Arc;
+
+use crate::{Feed, GpuInfo, MigInfo, Unknown};
+
+/// A fault, or a change in what can be sampled. Notices are never dropped.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Notice {
+    /// The driver answers. Every earlier feed has ended, or is about to be replaced.
+    #[non_exhaustive]
+    DriverUp {
+        /// Its version.
+        version: Option<String>,
+        /// How many GPUs it lists.
+        gpus: u32,
+    },
+    /// The driver is absent, or has gone, and every earlier feed has ended.
+    #[non_exhaustive]
+    DriverDown {
+        /// What failed, and what to do about it.
+        reason: String,
+    },
+    /// The sampler is letting go of the driver, and every earlier feed has ended.
+    Paused,
+    /// The sampler is looking for the driver again.
+    Resumed,
+    /// A GPU is being sampled. This replaces any earlier feed for its UUID.
+    #[non_exhaustive]
+    GpuFound {
+        /// What it is.
+        info: GpuInfo,
+        /// Where its samples arrive.
+        feed: Feed,
+    },
+    /// A GPU cannot be read. If it returns, so do its samples.
+    #[non_exhaustive]
+    GpuFailed {
+        /// NVML's index.
+        index: u32,
+        /// Its UUID, if it ever told us.
+        uuid: Option<String>,
+        /// Why.
+        cause: Unknown,
+    },
+    /// A GPU has these MIG instances, in place of any that it had.
+    #[non_exhaustive]
+    MigLayout {
+        /// The GPU's.
+        uuid: String,
+        /// Each with where its samples arrive.
+        instances: Vec<(MigInfo, Feed)>,
+    },
+    /// The driver reports an Xid. These can come by the thousand.
+    #[non_exhaustive]
+    Xid {
+        /// The GPU's.
+        uuid: Arc<str>,
+        /// The Xid.
+        code: u32,
+    },
+    /// The driver says that a GPU's MIG layout or its recovery action has changed.
+    #[non_exhaustive]
+    GpuChanged {
+        /// The GPU's.
+        uuid: Arc<str>,
+    },
+}

@@ -1,0 +1,78 @@
+//! One connection to the driver. It is shut down when the last thread lets go of it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
+
+use crate::sampler::Control;
+use crate::source::Driver;
+use crate::{Clock, Notice};
+
+/// How often an absent driver or a failed GPU is tried again.
+pub(crate) const RETRY: Duration = Duration::from_secs(2);
+
+/// A pause and a shutdown wait for the thread that waits for events.
+const EVENT_WAIT: Duration = Duration::from_millis(500);
+
+pub(crate) struct Session {
+    pub(crate) driver: Arc<dyn Driver>,
+    pub(crate) control: Arc<Control>,
+    pub(crate) gpus: u32,
+    pub(crate) epoch: u64,
+    closed: AtomicBool,
+}
+
+impl Session {
+    /// The error says what failed and what to do about it.
+    pub(crate) fn open(control: Arc<Control>, epoch: u64) -> Result<Self, String> {
+        let options = &control.options;
+        let driver = options.source.connect(options, control.clock)?;
+        let mut session = Self { driver, control, gpus: 0, epoch, closed: false.into() };
+        session.gpus = session.count()?;
+        Ok(session)
+    }
+
+    pub(crate) fn count(&self) -> Result<u32, String> {
+        self.driver.gpu_count().map_err(|cause| format!("cannot count the GPUs: {cause}"))
+    }
+
+    pub(crate) fn close(&self) {
+        self.closed.store(true, SeqCst);
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        !self.closed.load(SeqCst) && self.control.epoch() == self.epoch
+    }
+
+    /// A thread that returns from a long call must not speak for a session that has been replaced.
+    pub(crate) fn tell(&self, notice: Notice) {
+        self.control.tell(notice, || self.is_open());
+    }
+
+    /// Sleeps until the next multiple of `period`. False if the session has closed.
+    pub(crate) fn sleep(&self, period: Duration) -> bool {
+        let mut now = self.control.clock.now();
+        let deadline = Clock::next_deadline(now, period);
+        while now < deadline && self.is_open() {
+            thread::park_timeout(deadline - now);
+            now = self.control.clock.now();
+        }
+        self.is_open()
+    }
+
+    /// Passes the driver's events on until the session closes.
+    pub(crate) fn relay_events(&self) {
+        while self.is_open() {
+            let began = self.control.clock.now();
+            match self.driver.next_event(EVENT_WAIT) {
+                Some(notice) => self.tell(notice),
+                // A wait that fails or ends early must not become a spin.
+                None if self.control.clock.now() - began < EVENT_WAIT / 4 => {
+                    self.sleep(EVENT_WAIT / 2);
+                }
+                None => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! The table of DCGM fields. Ids are numbers, since version 4.6 renames many of the macros.
+
+use crate::Signal::{self, *};
+use crate::Unknown;
+
+#[derive(Clone, Copy)]
+pub(super) struct Field {
+    pub(super) signal: Signal,
+    pub(super) id: u16,
+    /// Gives base units. For traffic, that is bytes a second.
+    pub(super) convert: fn(f64) -> Result<f64, Unknown>,
+}
+
+macro_rules! fields {
+    ($($signal:ident $id:literal $convert:ident,)*) => {
+        &[$(Field { signal: $signal, id: $id, convert: $convert },)*]
+    };
+}
+
+pub(super) const PREFERRED: &[Field] = fields! {
+    Utilization 203 percent, MemoryUtilization 204 percent, Encoder 206 percent, Decoder 207 percent,
+    Power 157 plain, PowerLimit 164 plain, Energy 156 milli,
+    MemoryUsed 252 mebi, MemoryTotal 250 mebi,
+    Temperature 150 plain, MemoryTemperature 140 nonzero, SmClock 100 mega, MemoryClock 101 mega,
+    ThrottleReasons 112 plain, PowerCapTime 240 nano, SyncBoostTime 242 nano,
+    SwThermalTime 1422 nano, HwThermalTime 1423 nano, PowerBrakeTime 1424 nano,
+    EccCorrected 310 plain, EccUncorrected 311 plain,
+    LifetimeEccCorrected 312 plain, LifetimeEccUncorrected 313 plain,
+    RemappedUncorrected 393 plain, RemappedCorrected 394 plain, RemapFailed 395 plain, RemapPending 396 plain,
+    RetiredCorrected 390 plain, RetiredUncorrected 391 plain, RetirementPending 392 plain,
+    SramThresholdExceeded 346 plain, RecoveryAction 1523 plain,
+    PcieMaxGeneration 235 plain, PcieMaxWidth 236 plain, PcieGeneration 237 plain, PcieWidth 238 plain,
+    PcieReplays 202 plain,
+    NvlinkFlitErrors 409 plain, NvlinkDataErrors 419 plain, NvlinkReplays 429 plain,
+    NvlinkRecoveries 439 plain, NvlinkEffectiveErrors 1219 plain,
+    FabricReady 170 fabric_ready, FabricHealth 175 nonzero, MigMode 67 plain,
+    GraphicsActive 1001 plain, SmActive 1002 plain, SmOccupancy 1003 plain, TensorActive 1004 plain,
+    DramActive 1005 plain, Fp64Active 1006 plain, Fp32Active 1007 plain, Fp16Active 1008 plain,
+    PcieTx 1009 plain, PcieRx 1010 plain, NvlinkTx 1011 plain, NvlinkRx 1012 plain,
+};
+
+/// Average power, and NVLink 5's count of recoveries.
+pub(super) const FALLBACKS: &[Field] = fields! { Power 155 plain, NvlinkRecoveries 1213 plain, };
+
+macro_rules! factors {
+    ($($name:ident $operator:tt $factor:literal,)*) => {$(
+        fn $name(value: f64) -> Result<f64, Unknown> {
+            Ok(value $operator $factor)
+        }
+    )*};
+}
+
+factors! { plain * 1.0, percent / 100.0, milli / 1e3, nano / 1e9, mega * 1e6, mebi * 1_048_576.0, }
+
+fn nonzero(value: f64) -> Result<f64, Unknown> {
+    if value == 0.0 { Err(Unknown::Unsupported) } else { Ok(value) }
+}
+
+/// From the fabric manager's status: not started, starting, done or failed.
+fn fabric_ready(status: f64) -> Result<f64, Unknown> {
+    match status {
+        1.0 | 2.0 | 4.0 => Ok(0.0),
+        3.0 => Ok(1.0),
+        _ => Err(Unknown::Unsupported),
+    }
+}

@@ -1,0 +1,105 @@
+//! The calls that tell of a GPU's memory repairs, links and fabric.
+
+use nvml_wrapper_sys::bindings as sys;
+
+use super::{Device, fields, struct_version};
+use crate::Signal::*;
+use crate::Unknown;
+use crate::signal::SignalSet;
+use crate::source::Harvest;
+
+pub(super) fn remapped_rows(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
+    let mut values = [0; 4];
+    let [corrected, uncorrected, pending, failed] = &mut values;
+    // SAFETY: the handle is live, and the pointers are to locals of the declared types.
+    let done = unsafe {
+        call!(
+            gpu.nvml,
+            nvmlDeviceGetRemappedRows(gpu.handle, corrected, uncorrected, pending, failed)
+        )
+    };
+    for (signal, value) in
+        [RemappedCorrected, RemappedUncorrected, RemapPending, RemapFailed].into_iter().zip(values)
+    {
+        into.readings.set(signal, done.map(|()| value.into()));
+    }
+}
+
+pub(super) fn sram(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
+    // SAFETY: it holds only numbers.
+    let mut sram: sys::nvmlEccSramErrorStatus_t = unsafe { std::mem::zeroed() };
+    sram.version = struct_version::<sys::nvmlEccSramErrorStatus_t>(1);
+    // SAFETY: the handle is live, and the pointer is to a local of the declared type.
+    let done = unsafe { call!(gpu.nvml, nvmlDeviceGetSramEccErrorStatus(gpu.handle, &mut sram)) };
+    let uncorrected = sram.aggregateUncParity as f64 + sram.aggregateUncSecDed as f64;
+    into.readings.set(SramUncorrected, done.map(|()| uncorrected));
+    into.readings.set(SramThresholdExceeded, done.map(|()| sram.bThresholdExceeded.into()));
+}
+
+/// All links in one call.
+pub(super) fn link_states(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
+    const ACTIVE: f64 = 1.0;
+    const ASLEEP: f64 = 2.0;
+    let mut states =
+        [fields::request(sys::field_id::NVML_FI_DEV_NVLINK_GET_STATE, 0); MAX_LINKS as usize];
+    let states = &mut states[..gpu.nvlinks.min(MAX_LINKS) as usize];
+    states.iter_mut().zip(0..).for_each(|(state, link)| state.scopeId = link);
+    let up = fields::fetch(gpu, states).and_then(|()| {
+        count_up(states.iter().map(|state| Ok(matches!(fields::number(state)?, ACTIVE | ASLEEP))))
+    });
+    into.readings.set(NvlinksUp, up);
+}
+
+pub(super) fn link_states_one_by_one(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
+    let is_up = |link| {
+        let mut state = 0;
+        // SAFETY: the handle is live, and the pointer is to a local of the declared type.
+        unsafe { call!(gpu.nvml, nvmlDeviceGetNvLinkState(gpu.handle, link, &mut state)) }?;
+        Ok(state == sys::nvmlEnableState_enum_NVML_FEATURE_ENABLED)
+    };
+    into.readings.set(NvlinksUp, count_up((0..gpu.nvlinks.min(MAX_LINKS)).map(is_up)));
+}
+
+const MAX_LINKS: u32 = 72;
+
+/// A link that is not wired up is unsupported, and says nothing against the others.
+fn count_up(links: impl Iterator<Item = Result<bool, Unknown>>) -> Result<f64, Unknown> {
+    let mut count = Err(Unknown::Unsupported);
+    for link in links.filter(|&link| link != Err(Unknown::Unsupported)) {
+        count = Ok(count.unwrap_or(0.0) + f64::from(link?));
+    }
+    count
+}
+
+/// Version 2 of the struct is version 3 without its last member, which is the summary.
+pub(super) fn fabric<const VERSION: u32>(gpu: &mut Device, wanted: SignalSet, into: &mut Harvest) {
+    // SAFETY: it holds only numbers.
+    let mut info: sys::nvmlGpuFabricInfo_v3_t = unsafe { std::mem::zeroed() };
+    info.version = match VERSION {
+        2 => struct_version::<sys::nvmlGpuFabricInfo_v2_t>(2),
+        _ => struct_version::<sys::nvmlGpuFabricInfo_v3_t>(3),
+    };
+    // SAFETY: the handle is live, and the pointer is to a local at least as long as its version says.
+    let done = unsafe { call!(gpu.nvml, nvmlDeviceGetGpuFabricInfoV(gpu.handle, &mut info)) };
+    let state = done
+        .and(Some(u32::from(info.state)).filter(|&state| state != 0).ok_or(Unknown::Unsupported));
+    if wanted.contains(FabricReady) {
+        let ready = |state| state == sys::NVML_GPU_FABRIC_STATE_COMPLETED && info.status == 0;
+        into.readings.set(FabricReady, state.map(|state| ready(state).into()));
+    }
+    if wanted.contains(FabricHealth) {
+        into.readings.set(FabricHealth, state.and(summary(info.healthSummary, info.healthMask)));
+    }
+}
+
+/// Before the driver had a summary, it had two bits for each fault: 1 for yes and 2 for no.
+fn summary(own: u8, mask: u32) -> Result<f64, Unknown> {
+    let (degraded_bandwidth, unhealthy_route) = (mask & 3, mask >> 4 & 3);
+    match (own, unhealthy_route, degraded_bandwidth) {
+        (1.., ..) => Ok(own.into()),
+        (_, 1, _) => Ok(2.0),
+        (_, _, 1) => Ok(3.0),
+        (_, 2, _) | (_, _, 2) => Ok(1.0),
+        _ => Err(Unknown::Unsupported),
+    }
+}

@@ -1,0 +1,51 @@
+//! What both libraries need of the process that has loaded them: the node, and a way to hang.
+
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::time::Duration;
+
+use crate::{Cell, Node, STATE_FILE};
+
+static HUNG_CALLS: AtomicU32 = AtomicU32::new(0);
+
+/// Stands for a library whose destructor needs a lock that a stuck call holds. A program that
+/// leaves through `exit` while a call hangs will hang too.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = {
+    extern "C" fn wait_for_hung_calls() {
+        while HUNG_CALLS.load(SeqCst) > 0 {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+    wait_for_hung_calls
+};
+
+pub(crate) fn node() -> &'static Node {
+    static NODE: OnceLock<&Node> = OnceLock::new();
+    NODE.get_or_init(|| {
+        // SAFETY: zeroes are a valid `Dl_info`. The address is inside this library, so `dladdr`
+        // succeeds and leaves the path that it was loaded by.
+        let library = unsafe {
+            let mut info = std::mem::zeroed();
+            libc::dladdr(node as *const _, &mut info);
+            CStr::from_ptr(info.dli_fname)
+        };
+        let state = Path::new(OsStr::from_bytes(library.to_bytes())).with_file_name(STATE_FILE);
+        Node::map(&state).expect("the state file beside the fake library")
+    })
+}
+
+/// A call that finds the cell at 1 does not return until it is 0.
+pub(crate) fn hang_if(hung: &Cell) {
+    if hung.get() == 1 {
+        HUNG_CALLS.fetch_add(1, SeqCst);
+        while hung.get() != 0 {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        HUNG_CALLS.fetch_sub(1, SeqCst);
+    }
+}
