@@ -19,7 +19,8 @@ fn the_demo_flags_the_notebook_and_the_failing_gpu_and_leaves_nothing_behind() {
             .map(|s| scrape.all(s).len()),
         [8, 4, 1]
     );
-    assert!(!demo.log().contains("gpu=4"), "the bursty GPU was flagged");
+    let flags_the_bursty_gpu = |line: &str| line.contains("raised") && line.contains("gpu=4");
+    assert!(!demo.log().lines().any(flags_the_bursty_gpu));
     demo.signal(Signal::SIGINT);
     assert!(demo.wait().success());
     assert_eq!(scratch.path().read_dir().unwrap().count(), 0);

@@ -1,8 +1,8 @@
 //! A driver that is absent, late, lost or stuck.
 
-use gpuwarden_harness::{FakeNode, Signal, code, wait_until};
+use gpuwarden_harness::{Agent, FakeNode, Node, Scrape, Signal, code, wait_until};
 
-use crate::{assert_contains, start};
+use crate::{BINARY, assert_contains, start};
 
 #[test]
 fn without_a_driver_it_says_so_once_serves_and_picks_it_up() {
@@ -76,22 +76,99 @@ fn a_lost_gpu_is_down_without_waiting_to_go_stale_and_returns() {
 }
 
 #[test]
-fn hung_gpus_hold_up_neither_the_others_nor_shutdown() {
-    let node = FakeNode::new(3);
-    node.gpus[0].hung.set(1);
+fn a_hung_gpu_holds_up_neither_the_others_nor_shutdown() {
+    let node = FakeNode::new(8);
     let mut agent = start(&node, "sampling.stale_after = '2s'");
-    agent.wait_for_log("GPU has not answered");
-    let threads = agent.wait_for(r#"gpu_up{gpu="1"}"#, 1.0).get("process_threads");
+    let threads = agent.watch(8 * 10, |_| {}).get("process_threads");
 
-    node.gpus[1].hung.set(1);
-    let scrape = agent.wait_for(r#"gpu_up{gpu="1"}"#, 0.0);
-    let left: Vec<_> = scrape.all(r#"{gpu="1"}"#).iter().map(|series| &*series.name).collect();
+    node.gpus[3].hung.set(1);
+    let scrape = agent.wait_for(r#"gpu_up{gpu="3"}"#, 0.0);
+    let mut left: Vec<_> = scrape.all(r#"{gpu="3"}"#).iter().map(|series| &*series.name).collect();
+    left.retain(|&name| name != "gpuwarden_stuck_call_seconds");
     assert_eq!(left, ["gpu_info", "gpu_up", "gpu_sample_age_seconds"]);
-    agent.watch(30, |scrape| assert_eq!(scrape.get("process_threads"), threads));
+    agent.scrape_until("the stuck call", |scrape| {
+        scrape.get(r#"gpuwarden_stuck_call_seconds{gpu="3"}"#).is_some()
+    });
+    node.gpus.iter().for_each(|gpu| gpu.instant_milliwatts.set(250_000));
+    agent.scrape_until("fresh values", |scrape| scrape.values("gpu_power_watts") == [250.0; 7]);
+    agent.watch(7 * 30, |scrape| assert_eq!(scrape.get("process_threads"), threads));
+    assert_eq!(agent.log().matches("on GPU 3 has not returned").count(), 1);
 
     agent.signal(Signal::SIGTERM);
     assert_eq!(agent.wait().code(), Some(0));
-    assert_contains(&agent.log(), "a driver call is stuck");
+}
+
+#[test]
+fn a_gpu_that_hangs_from_the_start_is_picked_up_when_it_answers() {
+    let node = FakeNode::new(2);
+    node.gpus[0].hung.set(1);
+    let agent = start(&node, "sampling.stale_after = '1s'");
+    agent.wait_for_log("on GPU 0 has not returned");
+    agent.wait_for_all(&[(r#"gpu_up{gpu="0"}"#, 0.0), (r#"gpu_up{gpu="1"}"#, 1.0)]);
+    node.gpus[0].hung.set(0);
+    agent.wait_for(r#"gpu_power_watts{gpu="0"}"#, 100.0);
+    assert_eq!(agent.wait_for("gpuwarden_stuck_call_seconds", None).values("gpu_up"), [1.0; 2]);
+}
+
+#[test]
+fn a_driver_that_hangs_in_its_first_call_is_named_and_outwaited() {
+    let node = FakeNode::new(1);
+    node.init_hung.set(1);
+    let agent = Agent::spawn(&mut node.run(BINARY, "sampling.stale_after = '1s'"));
+    assert_contains(&agent.wait_for_log("a driver call is stuck"), "nvmlInit");
+    assert_eq!(agent.get("/healthz").status, 200);
+    agent.scrape().assert(&[("gpuwarden_driver_up", Some(0.0))]);
+    node.init_hung.set(0);
+    agent.wait_for("gpu_up", 1.0);
+}
+
+#[test]
+fn a_gpu_that_is_denied_is_logged_once_and_read_when_it_is_allowed() {
+    let node = FakeNode::new(2);
+    node.gpus[1].error.set(code::NO_PERMISSION.into());
+    let agent = start(&node, "");
+    agent.wait_for_all(&[(r#"gpu_up{gpu="0"}"#, 1.0), (r#"gpu_up{gpu="1"}"#, 0.0)]);
+    wait_until("it has tried again", || node.gpus[1].calls.get() >= 3);
+    assert_eq!(agent.log().matches("denied").count(), 1);
+    node.gpus[1].error.set(0);
+    agent.wait_for(r#"gpu_power_watts{gpu="1"}"#, 100.0);
+}
+
+#[test]
+fn a_missing_symbol_costs_only_its_own_readings() {
+    let node = FakeNode::new(1);
+    node.remove_symbols(&[
+        "nvmlDeviceGetEncoderUtilization",
+        "nvmlGpmSampleGet",
+        "nvmlEventSetWait_v2",
+    ]);
+    let agent = start(&node, "");
+    node.log(&Node::xid_line(0, 48, "DBE"));
+    agent.wait_for("gpu_xid_errors_total", 1.0);
+    agent.watch(25, |_| {}).assert(&[
+        ("gpu_encoder_utilization_ratio", None),
+        ("gpu_engine_active_ratio", None),
+        ("gpu_decoder_utilization_ratio", Some(0.0)),
+        ("gpu_idle", Some(0.0)),
+    ]);
+}
+
+#[test]
+fn a_slow_driver_is_held_to_the_budget_and_ecc_is_slowed_last() {
+    let node = FakeNode::new(2);
+    node.gpus[0].call_microseconds.set(5_000);
+    let agent = start(&node, "");
+    let interval = |scrape: &Scrape, gpu, reading| {
+        scrape.get(&format!(r#"gpu_sample_interval_seconds{{gpu="{gpu}",reading="{reading}"}}"#))
+    };
+    let slowed = agent
+        .scrape_until("a longer interval", |scrape| interval(scrape, 0, "utilization") > Some(0.3));
+    assert_eq!(interval(&slowed, 0, "ecc"), Some(0.5));
+    assert_eq!(interval(&slowed, 1, "utilization"), Some(0.1));
+    agent.wait_for_log("the driver is slow");
+
+    node.gpus[0].call_microseconds.set(0);
+    agent.scrape_until("the full rate", |scrape| interval(scrape, 0, "utilization") == Some(0.1));
 }
 
 #[test]

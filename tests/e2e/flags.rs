@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use gpuwarden_harness::{FakeNode, code};
+use gpuwarden_harness::{FakeNode, Profile, code};
 
 use crate::{assert_contains, start};
 
 #[test]
 fn only_the_gpu_that_is_seen_to_do_nothing_is_idle() {
-    let node = FakeNode::new(3);
+    let node = FakeNode::of(&[Profile::H100, Profile::H100, Profile::A100]);
     node.gpus[1].utilization_percent.pulse(100, Duration::from_millis(250), Duration::from_secs(2));
     node.gpus[2].utilization_percent.fail(code::NOT_SUPPORTED);
     let agent = start(&node, "idle.after = '5s'");
@@ -45,6 +45,17 @@ fn a_storm_is_critical_a_burst_is_a_warning_and_old_errors_are_nothing() {
     assert_contains(&agent.wait_for_log("severity=\"critical\""), "corrected errors within 1m");
 
     let scrape = agent.watch(4 * 20, |_| {});
-    let health: Vec<_> = scrape.all("gpu_health").iter().map(|series| series.value).collect();
+    let health = scrape.values("gpu_health");
     assert_eq!((health, scrape.all("gpu_anomaly").len()), (vec![2.0, 1.0, 0.0, 0.0], 2));
+}
+
+#[test]
+fn a_gpu_that_only_copies_or_only_shows_in_its_profiling_counters_is_not_idle() {
+    let node = FakeNode::of(&[Profile::H100, Profile::H100, Profile::A100, Profile::H100]);
+    node.gpus[0].engines.tensor.set(30);
+    node.gpus[1].nvlink_rx_bytes.rise(1 << 30);
+    node.gpus[2].pcie_rx_bytes.rise(1 << 30);
+    let agent = start(&node, "idle.after = '4s'");
+    agent.wait_for(r#"gpu_idle{gpu="3"}"#, 1.0);
+    agent.watch(4 * 20, |scrape| assert_eq!(scrape.values("gpu_idle"), [0.0, 0.0, 0.0, 1.0]));
 }

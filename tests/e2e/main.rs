@@ -1,14 +1,22 @@
 //! The real binary, end to end, on the fake driver.
 
 mod commands;
+mod dcgm;
+mod doctor;
 mod driver;
 mod flags;
+mod golden;
 mod http;
 mod jobs;
 mod lifecycle;
+mod mig;
+mod pause;
+mod profiles;
 mod readings;
 mod replay;
+mod xids;
 
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use gpuwarden_harness::{Agent, FakeNode};
@@ -32,6 +40,11 @@ fn finish(command: &mut Command, expected: i32) -> (String, String) {
     let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert_eq!(status.code(), Some(expected), "{stdout}{stderr}");
     (stdout, stderr)
+}
+
+/// A path under the real data, which is not in the repository.
+fn real_data(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data").join(path)
 }
 
 fn slurm_cgroup(job: u32) -> String {

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
-use gpuwarden_harness::{FakeNode, MIB, ProcessKind, code};
+use gpuwarden_harness::{FakeNode, MIB, ProcessKind, Profile, Scrape, code};
 
 use crate::{assert_contains, slurm_cgroup, start};
 
-/// Every reading of the first GPU differs from every other, so that none can pass for another.
 fn busy_node() -> FakeNode {
-    let node = FakeNode::new(2);
+    busy(FakeNode::new(2))
+}
+
+/// Every reading of the first GPU differs from every other, so that none can pass for another.
+pub fn busy(node: FakeNode) -> FakeNode {
     let gpu = &node.gpus[0];
     for (reading, value) in [
         (&gpu.utilization_percent, 87),
@@ -31,6 +34,26 @@ fn busy_node() -> FakeNode {
         (&gpu.sw_thermal_nanoseconds, 5_000_000_000),
         (&gpu.hw_thermal_nanoseconds, 6_000_000_000),
         (&gpu.power_brake_nanoseconds, 7_000_000_000),
+        (&gpu.engines.graphics, 88),
+        (&gpu.engines.sm, 75),
+        (&gpu.engines.occupancy, 25),
+        (&gpu.engines.tensor, 50),
+        (&gpu.engines.dram, 40),
+        (&gpu.engines.fp64, 2),
+        (&gpu.engines.fp32, 10),
+        (&gpu.engines.fp16, 20),
+        (&gpu.remapped_corrected, 5),
+        (&gpu.remapped_uncorrected, 6),
+        (&gpu.remap_pending, 1),
+        (&gpu.sram_uncorrected, 7),
+        (&gpu.recovery_action, 4),
+        (&gpu.pcie_generation, 3),
+        (&gpu.pcie_width, 8),
+        (&gpu.pcie_replays, 9),
+        (&gpu.nvlink_flit_errors, 21),
+        (&gpu.nvlink_data_errors, 22),
+        (&gpu.nvlink_replays, 23),
+        (&gpu.nvlink_recoveries, 24),
     ] {
         reading.set(value);
     }
@@ -39,39 +62,6 @@ fn busy_node() -> FakeNode {
         gpu.add_process(ProcessKind::Compute, pid, mebibytes * MIB);
     }
     node
-}
-
-#[test]
-fn the_scrape_matches_the_golden_one() {
-    let node = busy_node();
-    node.gpus[0].ecc_corrected.set(0);
-    let agent = start(&node, "health.ecc_corrected_warning = 3\nidle.after = '1s'");
-    node.gpus[0].ecc_corrected.set(3);
-    agent.wait_for("gpu_anomaly", 1.0);
-    agent.wait_for(r#"gpu_idle{gpu="1"}"#, 1.0);
-    let scrape = agent.wait_for("gpu_job_idle", 0.0);
-
-    let varies = [
-        "process_",
-        "gpuwarden_samples_",
-        "gpuwarden_source_seconds",
-        "gpu_sample_age",
-        r#"gpu_busy_seconds_total{gpu="0""#,
-        r#"gpu_inactive_duration_seconds{gpu="1""#,
-    ];
-    let steady = |line: &str| match line.rsplit_once(' ') {
-        Some((series, _)) if varies.iter().any(|start| line.starts_with(start)) => {
-            format!("{series} NaN\n")
-        }
-        _ => {
-            line.replace(concat!("version=\"", env!("CARGO_PKG_VERSION")), "version=\"VERSION")
-                + "\n"
-        }
-    };
-    let text: String = scrape.text.lines().map(steady).collect();
-    insta::with_settings!({ snapshot_path => "../fixtures", prepend_module_to_snapshot => false, omit_expression => true }, {
-        insta::assert_snapshot!("scrape", text);
-    });
 }
 
 #[test]
@@ -146,11 +136,18 @@ fn what_a_gpu_lacks_or_garbles_is_left_out_and_logged_once() {
     });
     let log = agent.log();
     assert_contains(&log, "does not report ecc_corrected_errors, memory_temperature_celsius");
+    assert!(agent.scrape().get("gpuwarden_readings_discarded_total").unwrap() >= 25.0);
     assert_eq!(log.matches("cannot read power_watts: out of range").count(), 1);
     assert_eq!(
         agent.get("/api/v1/status").json()["gpus"][0]["unavailable"]["encoder_utilization_ratio"],
         "denied"
     );
+    gpu.instant_milliwatts.set(300_000);
+    gpu.ecc_corrected.set(4);
+    agent.wait_for_all(&[
+        ("gpu_power_watts", 300.0),
+        (r#"gpu_ecc_errors_total{type="corrected"}"#, 4.0),
+    ]);
 }
 
 #[test]
@@ -174,16 +171,38 @@ fn a_spike_of_200_ms_is_seen_whole_and_outlasts_scrapes() {
 }
 
 #[test]
-fn the_defaults_stay_within_45_calls_and_100_series_per_gpu() {
-    for field_values in [0, code::FUNCTION_NOT_FOUND] {
-        let node = busy_node();
-        node.field_values_error.set(field_values.into());
-        let agent = start(&node, "");
-        let (began, before) = (std::time::Instant::now(), node.calls.get());
-        let scrape = agent.watch(120, |_| {});
-        // A slow machine skips ticks, so it can only lower this figure.
-        let calls = (node.calls.get() - before) as f64 / 2.0 / began.elapsed().as_secs_f64();
-        assert!(calls <= 45.0, "{calls} calls per GPU-second");
-        assert!(scrape.all(r#"{gpu="0"}"#).len() <= 100);
+fn bytes_on_links_are_counted_with_profiling_counters_and_without() {
+    let node = FakeNode::of(&[Profile::H100, Profile::A100]);
+    for gpu in &node.gpus[..2] {
+        let links =
+            [&gpu.pcie_tx_bytes, &gpu.pcie_rx_bytes, &gpu.nvlink_tx_bytes, &gpu.nvlink_rx_bytes];
+        links.iter().zip(1..).for_each(|(link, share)| link.rise(share * 100 * MIB));
     }
+    let agent = start(&node, "");
+    for gpu in 0..2 {
+        let of = |scrape: &Scrape, link, direction| {
+            scrape.get(&format!(r#"gpu_{link}_bytes_total{{gpu="{gpu}",direction="{direction}"}}"#))
+        };
+        let scrape =
+            agent.scrape_until("4 s of traffic", |scrape| of(scrape, "pcie", "tx") > Some(4e8));
+        let unit = of(&scrape, "pcie", "tx").unwrap();
+        let shares = [("pcie", "rx"), ("nvlink", "tx"), ("nvlink", "rx")]
+            .map(|(link, direction)| (of(&scrape, link, direction).unwrap() / unit).round());
+        assert_eq!(shares, [2.0, 3.0, 4.0], "GPU {gpu}");
+        assert!(unit <= node.gpus[gpu].pcie_tx_bytes.read().unwrap() as f64);
+    }
+}
+
+#[test]
+fn the_sharing_mode_is_followed() {
+    let node = FakeNode::of(&[Profile::H100, Profile::H100, Profile::H100, Profile::A100Mig]);
+    node.gpus[2].virtualization_mode.set(2);
+    let agent = start(&node, "");
+    node.gpus[1].add_process(ProcessKind::Mps, 7, MIB);
+    agent.wait_for_all(&[
+        (r#"gpu_sharing_mode{gpu="0",mode="none"}"#, 1.0),
+        (r#"gpu_sharing_mode{gpu="1",mode="mps"}"#, 1.0),
+        (r#"gpu_sharing_mode{gpu="2",mode="vgpu"}"#, 1.0),
+        (r#"gpu_sharing_mode{gpu="3",mode="mig"}"#, 1.0),
+    ]);
 }

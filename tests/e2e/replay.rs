@@ -129,7 +129,7 @@ fn files_under(folder: &Path) -> Vec<PathBuf> {
 }
 
 fn data(folder: &str) -> Vec<PathBuf> {
-    files_under(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data").join(folder))
+    files_under(&crate::real_data(folder))
 }
 
 /// Seconds of the day and value for the first of `names` that a clean one-GPU log has.

@@ -34,6 +34,22 @@ const FIELDS: &[(Signal, &[&str], f64, f64)] = &[
     (SwThermalTime, &["clocks_event_reasons_counters.sw_thermal_slowdown"], 1e-6, 3e6),
     (HwThermalTime, &["clocks_event_reasons_counters.hw_thermal_slowdown"], 1e-6, 3e6),
     (PowerBrakeTime, &["clocks_event_reasons_counters.hw_power_brake_slowdown"], 1e-6, 3e6),
+    (RemappedCorrected, &["remapped_rows.correctable"], 1.0, 0.0),
+    (RemappedUncorrected, &["remapped_rows.uncorrectable"], 1.0, 0.0),
+    (RemapPending, &["remapped_rows.pending"], 1.0, 0.0),
+    (RemapFailed, &["remapped_rows.failure"], 1.0, 0.0),
+    (RetiredCorrected, &["retired_pages.sbe"], 1.0, 0.0),
+    (RetiredUncorrected, &["retired_pages.dbe"], 1.0, 0.0),
+    (RetirementPending, &["retired_pages.pending"], 1.0, 0.0),
+    (SramUncorrected, &["ecc.errors.uncorrected.aggregate.sram"], 1.0, 0.0),
+    (SramThresholdExceeded, &["ecc.errors.uncorrected.aggregate.sram.thresholdExceeded"], 1.0, 0.0),
+    (RecoveryAction, &["gpu_recovery_action"], 1.0, 0.0),
+    (PcieGeneration, &["pcie.link.gen.gpucurrent", "pcie.link.gen.current"], 1.0, 0.0),
+    (PcieMaxGeneration, &["pcie.link.gen.max"], 1.0, 0.0),
+    (PcieWidth, &["pcie.link.width.current"], 1.0, 0.0),
+    (PcieMaxWidth, &["pcie.link.width.max"], 1.0, 0.0),
+    (FabricReady, &["fabric.state"], 1.0, 0.0),
+    (MigMode, &["mig.mode.current"], 1.0, 0.0),
 ];
 
 /// The status's field and nvidia-smi's.
@@ -43,6 +59,8 @@ const IDENTITY: [(&str, &str); 4] =
 fn number(cell: &str) -> Option<f64> {
     match cell.strip_prefix("0x") {
         Some(hex) => u64::from_str_radix(hex, 16).ok().map(|mask| mask as f64),
+        None if ["No", "None", "Disabled"].contains(&cell) => Some(0.0),
+        None if ["Yes", "Enabled", "Completed"].contains(&cell) => Some(1.0),
         None => cell.parse().ok(),
     }
 }
@@ -101,12 +119,20 @@ pub fn readings(
 
 #[test]
 fn every_signal_is_compared_but_those_that_nvidia_smi_cannot_query() {
-    let missing =
-        Signal::ALL.iter().filter(|&&signal| FIELDS.iter().all(|field| field.0 != signal));
-    assert_eq!(
-        missing.copied().collect::<Vec<_>>(),
-        [Energy, ComputeProcesses, GraphicsProcesses, MpsProcesses]
-    );
+    let others = [
+        Energy,
+        ComputeProcesses,
+        GraphicsProcesses,
+        MpsProcesses,
+        PcieReplays,
+        FabricHealth,
+        MigInstances,
+    ];
+    for signal in Signal::ALL {
+        let has_no_field = signal.name().starts_with("nvlink")
+            || [&others, Signal::ENGINES, Signal::TRAFFIC].concat().contains(signal);
+        assert_eq!(FIELDS.iter().all(|field| field.0 != *signal), has_no_field, "{signal:?}");
+    }
 }
 
 #[test]

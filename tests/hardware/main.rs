@@ -109,6 +109,12 @@ fn the_agent_samples_without_errors_and_its_cost_is_measured() {
     assert!(after.all("gpu_up").iter().all(|up| up.value == 1.0));
     after.assert(&[
         ("gpuwarden_samples_dropped_total", Some(0.0)),
-        (r#"gpuwarden_source_errors_total{source="nvml"}"#, Some(0.0)),
+        ("gpuwarden_readings_discarded_total", Some(0.0)),
     ]);
+    let status = agent.get("/api/v1/status").json();
+    for gpu in status["gpus"].as_array().unwrap() {
+        for (reading, cause) in gpu["unavailable"].as_object().unwrap() {
+            assert!(cause == "unsupported" || cause == "denied", "{reading}: {cause}");
+        }
+    }
 }

@@ -119,6 +119,18 @@ impl Agent {
         })
     }
 
+    /// Waits for each in turn.
+    #[track_caller]
+    pub fn wait_for_all(&self, expected: &[(&str, f64)]) -> Scrape {
+        expected.iter().for_each(|&(selector, value)| drop(self.wait_for(selector, value)));
+        self.scrape()
+    }
+
+    /// Whether a file with that in its name is mapped into the process.
+    pub fn has_loaded(&self, name: &str) -> bool {
+        std::fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap().contains(name)
+    }
+
     /// Shows `check` every scrape until the agent has taken `samples` more, and returns the last.
     #[track_caller]
     pub fn watch(&self, samples: u32, mut check: impl FnMut(&Scrape)) -> Scrape {

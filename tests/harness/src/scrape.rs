@@ -47,6 +47,11 @@ impl Scrape {
         self.series.iter().filter(matches).collect()
     }
 
+    /// The values of the series that match, in the page's order.
+    pub fn values(&self, selector: &str) -> Vec<f64> {
+        self.all(selector).iter().map(|series| series.value).collect()
+    }
+
     /// The value of the one series that matches, if there is one.
     #[track_caller]
     pub fn get(&self, selector: &str) -> Option<f64> {

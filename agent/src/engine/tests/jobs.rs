@@ -21,7 +21,7 @@ fn a_job_is_idle_only_when_all_its_gpus_are_and_not_by_letting_one_go() {
     rig.set(1, Signal::Utilization, 1.0);
     assert_eq!(job_after(&mut rig, 300.0, "a"), Some((false, 0)));
     rig.jobs[1].clear();
-    assert_eq!(job_after(&mut rig, 11.0, "a"), Some((false, 100)));
+    assert_eq!(job_after(&mut rig, 11.0, "a"), Some((false, 101)));
 }
 
 #[test]

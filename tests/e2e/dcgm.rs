@@ -1,0 +1,132 @@
+//! DCGM as the whole source, and as a supplement to NVML.
+
+use gpuwarden_harness::{Agent, FakeNode, Profile, Signal, code, wait_until};
+
+use crate::readings::busy;
+use crate::start;
+
+const EMBEDDED: &str = "sampling.source = 'dcgm'";
+const HOST_ENGINE: &str = "sampling.source = 'dcgm'\ndcgm.host_engine = '/nonexistent/dcgm.sock'";
+const ACTIVITY: &str = r#"gpu_mig_engine_active_ratio{mig_instance="3",engine="graphics"}"#;
+
+fn with_dcgm(profiles: &[Profile]) -> FakeNode {
+    let node = FakeNode::of(profiles);
+    node.install_dcgm(4);
+    node
+}
+
+#[test]
+fn dcgm_gives_what_nvml_gives_in_both_its_versions() {
+    let readings = |agent: &Agent| {
+        agent.wait_for_all(&[
+            (r#"gpu_engine_active_ratio{engine="tensor"}"#, 0.5),
+            ("gpu_job_info", 1.0),
+        ]);
+        agent.watch(15, |_| {});
+        agent.get("/api/v1/status").json()["gpus"][0]["readings"].as_object().unwrap().clone()
+    };
+    let node = busy(FakeNode::new(1));
+    let through_nvml = readings(&start(&node, ""));
+    for (version, least) in [(4, 50), (3, 45)] {
+        let node = busy(FakeNode::new(1));
+        node.install_dcgm(version);
+        let mut agent = start(&node, EMBEDDED);
+        let through_dcgm = readings(&agent);
+        assert!(through_dcgm.len() >= least, "{through_dcgm:?}");
+        for (name, value) in &through_dcgm {
+            assert_eq!(through_nvml.get(name), Some(value), "{name} through version {version}");
+        }
+        assert_eq!(node.dcgm.embedded_engines.get(), 1);
+        agent.signal(Signal::SIGTERM);
+        assert!(agent.wait().success());
+        assert_eq!([&node.dcgm.embedded_engines, &node.dcgm.groups].map(|own| own.get()), [0, 0]);
+    }
+}
+
+#[test]
+fn blanks_are_never_numbers() {
+    let node = with_dcgm(&[Profile::H100]);
+    let gpu = &node.gpus[0];
+    gpu.celsius.fail(code::NOT_SUPPORTED);
+    gpu.ecc_corrected.fail(code::NO_PERMISSION);
+    gpu.limit_milliwatts.fail(code::NOT_SUPPORTED);
+    let agent = start(&node, EMBEDDED);
+    agent.wait_for("gpu_power_watts", 100.0);
+    agent.watch(20, |scrape| {
+        scrape.assert(&[
+            (r#"gpu_temperature_celsius{sensor="gpu"}"#, None),
+            (r#"gpu_ecc_errors_total{type="corrected"}"#, None),
+            ("gpu_power_limit_watts", None),
+            ("gpuwarden_readings_discarded_total", Some(0.0)),
+        ]);
+    });
+}
+
+#[test]
+fn a_host_engine_that_is_late_or_restarts_is_reconnected() {
+    let node = with_dcgm(&[Profile::H100; 2]);
+    node.dcgm.host_engine_down.set(1);
+    let agent = start(&node, HOST_ENGINE);
+    agent.wait_for_log("cannot connect to DCGM's host engine at");
+    node.dcgm.host_engine_down.set(0);
+    agent.wait_for(r#"gpu_power_watts{gpu="1"}"#, 100.0);
+
+    node.dcgm.restarts.add(1);
+    agent.wait_for(r#"gpuwarden_source_up{source="dcgm"}"#, 0.0);
+    node.gpus[1].instant_milliwatts.set(200_000);
+    agent.wait_for(r#"gpu_power_watts{gpu="1"}"#, 200.0);
+    assert_eq!((node.dcgm.connections.get(), node.dcgm.embedded_engines.get()), (1, 0));
+}
+
+#[test]
+fn a_cache_that_is_no_longer_renewed_is_not_served() {
+    let node = with_dcgm(&[Profile::H100]);
+    let agent = start(&node, &format!("{HOST_ENGINE}\nsampling.stale_after = '1s'"));
+    agent.wait_for("gpu_power_watts", 100.0);
+    node.dcgm.frozen.set(1);
+    agent.wait_for("gpu_power_watts", None);
+    agent.wait_for("gpu_idle", None);
+    node.dcgm.frozen.set(0);
+    agent.wait_for("gpu_power_watts", 100.0);
+}
+
+#[test]
+fn the_counters_that_lock_out_a_profiler_are_read_only_when_asked_for() {
+    for source in ["", EMBEDDED] {
+        let node = with_dcgm(&[Profile::A100Mig]);
+        node.gpus[0].instances[0].engines.graphics.set(40);
+        let agent = start(&node, source);
+        agent.watch(30, |scrape| scrape.assert(&[(ACTIVITY, None)]));
+        assert_eq!(node.dcgm.locking_watches.get(), 0);
+        drop(agent);
+
+        let agent = start(&node, &format!("{source}\ndcgm.profiling = true\nidle.after = '2s'"));
+        agent.wait_for_all(&[
+            (ACTIVITY, 0.4),
+            (r#"gpu_mig_idle{mig_instance="4"}"#, 1.0),
+            (r#"gpu_mig_idle{mig_instance="3"}"#, 0.0),
+        ]);
+        assert!(node.dcgm.locking_watches.get() > 0);
+    }
+}
+
+#[test]
+fn a_supplement_that_is_absent_held_off_or_stuck_costs_only_its_counters() {
+    let node = FakeNode::of(&[Profile::A100Mig]);
+    node.dcgm.profiler_running.set(1);
+    let agent = start(&node, "dcgm.profiling = true\nsampling.stale_after = '1s'");
+    agent.wait_for_log("going without profiling counters from DCGM");
+    agent.wait_for_all(&[("gpu_up", 1.0), ("gpuwarden_driver_up", 1.0)]);
+
+    node.install_dcgm(4);
+    wait_until("DCGM is in use", || node.dcgm.embedded_engines.get() == 1);
+    agent.watch(20, |scrape| scrape.assert(&[(ACTIVITY, None)]));
+    node.dcgm.profiler_running.set(0);
+    agent.wait_for(ACTIVITY, 0.0);
+
+    node.dcgm.hung.set(1);
+    agent.wait_for(ACTIVITY, None);
+    agent.wait_for(r#"gpu_mig_idle{mig_instance="3"}"#, None);
+    node.gpus[0].instant_milliwatts.set(200_000);
+    agent.wait_for("gpu_power_watts", 200.0);
+}

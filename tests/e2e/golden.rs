@@ -1,0 +1,64 @@
+//! One node that shows every metric, against the scrape in `tests/fixtures`.
+
+use gpuwarden_harness::{FakeNode, MIB, Node, Profile::*};
+
+use crate::readings::busy;
+use crate::start;
+
+/// The series whose values depend on timing, by how they begin.
+const VARIES: [&str; 10] = [
+    "process_",
+    "gpuwarden_samples_",
+    "gpuwarden_source_seconds",
+    "gpuwarden_stuck_call_seconds",
+    "gpu_sample_age",
+    "gpu_sample_interval",
+    "gpu_xid_age",
+    r#"gpu_busy_seconds_total{gpu="0""#,
+    "gpu_inactive_duration_seconds",
+    "gpu_mig_inactive_duration_seconds",
+];
+
+fn steady(line: &str) -> String {
+    match line.rsplit_once(' ') {
+        Some((series, _)) if VARIES.iter().any(|start| line.starts_with(start)) => {
+            format!("{series} NaN\n")
+        }
+        _ => {
+            line.replace(concat!("version=\"", env!("CARGO_PKG_VERSION")), "version=\"VERSION")
+                + "\n"
+        }
+    }
+}
+
+#[test]
+fn the_scrape_matches_the_golden_one() {
+    let node = busy(FakeNode::of(&[H100, Gb200, T4, H100]));
+    let [whole, divided, old, hung, ..] = &node.gpus;
+    whole.ecc_corrected.set(0);
+    whole.nvlinks_down.set(1);
+    divided.mig_mode.set(1);
+    let instance = divided.create_instance(0, 1, 3);
+    instance.memory_used_bytes.set(5_000 * MIB);
+    instance.engines.graphics.set(50);
+    old.retired_corrected.set(8);
+    hung.hung.set(1);
+    let agent = start(&node, "health.ecc_corrected_warning = 3\nidle.after = '1s'");
+    whole.ecc_corrected.set(3);
+    node.log(&Node::xid_line(0, 13, "Graphics Exception"));
+    node.log(&Node::xid_line(3, 119, "Timeout waiting for RPC from GSP"));
+    node.log("nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 32 egress");
+    agent.scrape_until("the stuck call", |own| own.get("gpuwarden_stuck_call_seconds").is_some());
+    let scrape = agent.wait_for_all(&[
+        ("gpu_anomaly", 1.0),
+        ("gpu_nvswitch_sxid_errors_total", 1.0),
+        (r#"gpu_idle{gpu="2"}"#, 1.0),
+        ("gpu_mig_idle", 0.0),
+        ("gpu_job_idle", 0.0),
+    ]);
+
+    let text: String = scrape.text.lines().map(steady).collect();
+    insta::with_settings!({ snapshot_path => "../fixtures", prepend_module_to_snapshot => false, omit_expression => true }, {
+        insta::assert_snapshot!("scrape", text);
+    });
+}
