@@ -9,7 +9,8 @@ use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
 use gpuwarden_harness::{
-    Child, FakeNode, MIB, PROMETHEUS_HEADERS, ProcessKind, Scrape, free_address, get, wait_until,
+    Child, FakeNode, MIB, PROMETHEUS_HEADERS, ProcessKind, Scrape, free_address, get,
+    report_targets, wait_until,
 };
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
@@ -195,10 +196,5 @@ fn main() -> ExitCode {
         ("driver calls per GPU-second", ours.calls_per_gpu, 0.0..=45.0),
         ("samples per GPU-second", hertz, 9.9..=10.1),
     ];
-    let met = targets.map(|(name, value, target)| {
-        let met = target.contains(&value);
-        println!("{name}: {value:.3} (target {target:?}: {})", if met { "met" } else { "MISSED" });
-        met
-    });
-    if met.contains(&false) { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    report_targets(&targets)
 }

@@ -87,7 +87,7 @@ fn the_port_cannot_pause_the_agent() {
     let node = FakeNode::new(1);
     let agent = start(&node, "");
     let mut stream = std::net::TcpStream::connect(agent.address).unwrap();
-    write!(stream, "POST /api/v1/pause HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n").unwrap();
+    write!(stream, "POST /control/pause HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n").unwrap();
     let mut reply = String::new();
     stream.read_to_string(&mut reply).unwrap();
     assert!(reply.starts_with("HTTP/1.1 40"), "{reply}");

@@ -31,7 +31,7 @@ fn each_generation_has_its_own_readings() {
         ("utilization_ratio", "++-++"),
         ("tensor_active_ratio", "---++"),
         ("retired_corrected_pages", "+----"),
-        ("remapped_corrected_rows", "-++++"),
+        ("remapped_corrected_rows", "-+-++"),
         ("sram_threshold_exceeded", "-+-++"),
         ("nvlink_crc_data_errors", "-+++-"),
         ("nvlink_effective_errors", "----+"),
@@ -46,8 +46,9 @@ fn each_generation_has_its_own_readings() {
 #[test]
 fn the_defaults_stay_within_45_calls_and_100_series_per_gpu() {
     let whole = Profile::ALL.into_iter().filter(|&profile| profile != Profile::A100Mig);
+    // No driver that knows Hopper lacks field values.
     let cases =
-        whole.map(|profile| (profile, 0)).chain([(Profile::H100, code::FUNCTION_NOT_FOUND)]);
+        whole.map(|profile| (profile, 0)).chain([(Profile::A100, code::FUNCTION_NOT_FOUND)]);
     std::thread::scope(|scope| {
         for (profile, field_values) in cases {
             scope.spawn(move || {

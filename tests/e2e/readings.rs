@@ -199,10 +199,11 @@ fn the_sharing_mode_is_followed() {
     node.gpus[2].virtualization_mode.set(2);
     let agent = start(&node, "");
     node.gpus[1].add_process(ProcessKind::Mps, 7, MIB);
-    agent.wait_for_all(&[
-        (r#"gpu_sharing_mode{gpu="0",mode="none"}"#, 1.0),
-        (r#"gpu_sharing_mode{gpu="1",mode="mps"}"#, 1.0),
-        (r#"gpu_sharing_mode{gpu="2",mode="vgpu"}"#, 1.0),
-        (r#"gpu_sharing_mode{gpu="3",mode="mig"}"#, 1.0),
-    ]);
+    agent
+        .wait_for_all(&[
+            (r#"gpu_sharing_mode{gpu="1",mode="mps"}"#, 1.0),
+            (r#"gpu_sharing_mode{gpu="2",mode="vgpu"}"#, 1.0),
+            (r#"gpu_sharing_mode{gpu="3",mode="mig"}"#, 1.0),
+        ])
+        .assert(&[(r#"gpu_sharing_mode{gpu="0"}"#, None)]);
 }

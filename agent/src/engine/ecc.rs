@@ -30,13 +30,16 @@ pub(super) struct EccRate {
     /// Those in the window, and always the last three.
     rises: VecDeque<Rise>,
     pub(super) anomaly: Option<Anomaly>,
+    /// The next reading is a new baseline, since the driver may have been replaced meanwhile.
+    pub(super) paused: bool,
 }
 
 impl EccRate {
     /// `count` is the volatile counter of corrected errors.
     pub(super) fn observe(&mut self, at: Duration, count: f64, rules: &Health) -> Option<Change> {
+        let paused = std::mem::take(&mut self.paused);
         match self.baseline {
-            Some((then, before)) if count >= before => {
+            Some((then, before)) if count >= before && !paused => {
                 let span = at.saturating_sub(then);
                 if span < MIN_SPACING {
                     return None;

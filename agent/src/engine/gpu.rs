@@ -108,6 +108,10 @@ impl Gpu {
         self.latest.forget(role);
     }
 
+    pub(super) fn pause(&mut self) {
+        self.ecc_rate.paused = true;
+    }
+
     pub(super) fn value(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<f64> {
         self.latest.value(signal, now, sampling)
     }

@@ -94,6 +94,9 @@ impl Engine {
                 if !matches!(driver, Driver::Up { .. }) {
                     self.gpus.all.values_mut().for_each(|gpu| gpu.fail(role));
                 }
+                if driver == Driver::Paused {
+                    self.gpus.all.values_mut().for_each(Gpu::pause);
+                }
                 if role == Role::Main {
                     self.failed.clear();
                 }

@@ -6,6 +6,8 @@ mod http;
 mod node;
 mod scrape;
 
+use std::ops::RangeInclusive;
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 pub use agent::{Agent, command};
@@ -35,4 +37,17 @@ pub fn poll<T>(mut probe: impl FnMut() -> Option<T>) -> Option<T> {
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     assert!(poll(|| condition().then_some(())).is_some(), "gave up waiting until {what}");
+}
+
+/// Prints each of a benchmark's figures beside its target, and fails if any is missed.
+pub fn report_targets(targets: &[(&str, f64, RangeInclusive<f64>)]) -> ExitCode {
+    let mut outcome = ExitCode::SUCCESS;
+    for (name, value, target) in targets {
+        let met = target.contains(value);
+        println!("{name}: {value:.3} (target {target:?}: {})", if met { "met" } else { "MISSED" });
+        if !met {
+            outcome = ExitCode::FAILURE;
+        }
+    }
+    outcome
 }
