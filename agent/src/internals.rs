@@ -31,7 +31,12 @@ impl BusyNode {
                     job: JobId::new(Scheduler::Slurm, &pid.to_string()),
                     ..Owner::default()
                 };
-                OwnedProcess { pid, memory_bytes: Some(1 << 30), owner: owner.into() }
+                OwnedProcess {
+                    pid,
+                    memory_bytes: Some(1 << 30),
+                    utilization: Some(0.5),
+                    owner: owner.into(),
+                }
             };
             engine.apply(Input::GpuFound(info.clone()));
             (info.uuid, [2 * index, 2 * index + 1].map(process).into())

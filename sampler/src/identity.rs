@@ -34,8 +34,10 @@ pub struct MigInfo {
     pub id: u32,
     /// As in `1g.10gb`.
     pub profile: Option<String>,
-    /// Its compute slices, of the GPU's seven or four.
+    /// Its compute slices.
     pub slices: Option<u32>,
+    /// The compute slices of the whole GPU.
+    pub board_slices: Option<u32>,
     /// As in `MIG-0b1c…`: one for each of its compute instances.
     pub uuids: Vec<String>,
 }

@@ -110,13 +110,16 @@ pub struct Sample {
 }
 
 /// A process that has a context on a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Process {
     /// Its id in our PID namespace.
     pub pid: u32,
     /// The GPU memory that it holds, where the driver tells.
     pub memory_bytes: Option<u64>,
+    /// Its utilization of the busiest engine since the list before. No process has one if the
+    /// driver cannot tell whose all the work was.
+    pub utilization: Option<f64>,
 }
 
 /// The compute, graphics and MPS processes on one GPU, each once.
@@ -140,6 +143,16 @@ impl ProcessList {
         &self.processes
     }
 
+    /// Gives each process the greatest of its `samples`, unless one is of a process that is not listed.
+    pub(crate) fn credit(&mut self, samples: impl Iterator<Item = (u32, f64)> + Clone) {
+        if samples.clone().all(|(pid, _)| self.processes.iter().any(|own| own.pid == pid)) {
+            for process in &mut self.processes {
+                let own = samples.clone().filter(|&(pid, _)| pid == process.pid);
+                process.utilization = Some(own.map(|(_, ratio)| ratio).fold(0.0, f64::max));
+            }
+        }
+    }
+
     pub(crate) fn clear(&mut self) {
         self.processes.clear();
     }
@@ -151,7 +164,9 @@ impl ProcessList {
             known.memory_bytes = known.memory_bytes.max(memory_bytes);
             return Ok(());
         }
-        self.processes.try_push(Process { pid, memory_bytes }).map_err(|_| Unknown::OutOfRange)
+        self.processes
+            .try_push(Process { pid, memory_bytes, utilization: None })
+            .map_err(|_| Unknown::OutOfRange)
     }
 }
 

@@ -102,6 +102,7 @@ signals! {
     ComputeProcesses "compute_processes" Second COUNT "Number of processes with a compute context.",
     GraphicsProcesses "graphics_processes" Second COUNT "Number of processes with a graphics context.",
     MpsProcesses "mps_processes" Second COUNT "Number of MPS clients.",
+    ActiveProcesses "active_processes" Second COUNT "Number of processes that have worked since the last reading.",
     GraphicsActive "graphics_active_ratio" Second RATIO "Share of time in which the graphics and compute engine worked.",
     SmActive "sm_active_ratio" Second RATIO "Share of multiprocessors with work.",
     SmOccupancy "sm_occupancy_ratio" Second RATIO "Resident warps, as a share of the most possible.",

@@ -124,6 +124,7 @@ fn every_signal_is_compared_but_those_that_nvidia_smi_cannot_query() {
         ComputeProcesses,
         GraphicsProcesses,
         MpsProcesses,
+        ActiveProcesses,
         PcieReplays,
         FabricHealth,
         MigInstances,

@@ -54,7 +54,7 @@ fn tables(status: &Status) -> String {
         parts.push(table(["GPU", "MIG", "PROFILE", "ACTIVE", "MEMORY", "STATE"], instances()));
     }
     if !status.jobs.is_empty() {
-        let header = ["JOB", "SCHEDULER", "USER", "GPUS", "MEMORY", "STATE"];
+        let header = ["JOB", "SCHEDULER", "NAME", "USER", "TEAM", "GPUS", "MEMORY", "STATE"];
         parts.push(table(header, status.jobs.iter().map(job_row)));
     }
     parts.push(troubles(status).join("\n"));
@@ -118,11 +118,13 @@ fn gpu_row(gpu: &Gpu) -> [String; 10] {
     ]
 }
 
-fn job_row(job: &Job) -> [String; 6] {
+fn job_row(job: &Job) -> [String; 8] {
     [
         job.job_id.clone(),
         job.scheduler.clone(),
+        cell(job.name.as_ref().or(job.pod_name.as_ref()), String::clone),
         cell(job.user.clone(), |user| user),
+        job.team.clone(),
         job.gpus.iter().map(u32::to_string).collect::<Vec<_>>().join(","),
         cell(job.memory_used_bytes, |bytes| gibibytes(bytes as f64)),
         state(&job.idleness),

@@ -1,24 +1,37 @@
-//! The settings, their defaults and their limits.
+//! The settings and their defaults.
 
+mod choices;
 mod file;
+mod limits;
 mod values;
 
 use std::net::{Ipv6Addr, SocketAddr};
-use std::ops::RangeInclusive;
+
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use humantime::format_duration;
 use serde::Deserialize;
 
+use self::choices::MappedScheduler;
+pub(crate) use self::choices::{SchedulerName, SourceName};
 pub(crate) use self::file::{ConfigError, SYSTEM_FILE, load, locate};
 pub(crate) use self::values::parse_address;
-use self::values::{address, duration, is_host_engine};
+use self::values::{address, duration};
 use crate::engine::MAX_ACTIVITY_GAP;
+use crate::owners::Teams;
 
 /// The commented defaults.
 pub(crate) const DEFAULT_FILE: &str = include_str!("default.toml");
 pub(crate) const DEFAULT_PORT: u16 = 9488;
+
+const DAEMONS: [&str; 6] = [
+    "nvidia-cuda-mps-server",
+    "nvidia-persistenced",
+    "nv-fabricmanager",
+    "nv-hostengine",
+    "dcgm-exporter",
+    "Xorg",
+];
 
 macro_rules! sections {
     ($($section:ident { $($(#[$attribute:meta])* $key:ident: $type:ty = $default:expr,)* })*) => {$(
@@ -73,13 +86,23 @@ sections! {
     Host {
         node_name: Option<String> = None,
         proc: PathBuf = "/proc".into(),
+        cgroup: PathBuf = "/sys/fs/cgroup".into(),
         kernel_log: PathBuf = "/dev/kmsg".into(),
+        kubelet_socket: PathBuf = "/var/lib/kubelet/pod-resources/kubelet.sock".into(),
     }
     State {
         dir: Option<PathBuf> = None,
     }
     Owners {
+        scheduler: SchedulerName = SchedulerName::Auto,
+        team_label: String = "team".into(),
+        job_mapping_dir: Option<PathBuf> = None,
+        job_mapping_scheduler: MappedScheduler = MappedScheduler::Other,
         trust_nested_slurm: bool = false,
+        #[serde(deserialize_with = "duration")]
+        keep_ended: Duration = Duration::from_mins(5),
+        daemons: Vec<String> = DAEMONS.map(String::from).into(),
+        teams: Teams = Teams::default(),
     }
     Idle {
         #[serde(deserialize_with = "duration")]
@@ -91,91 +114,14 @@ sections! {
         ecc_window: Duration = Duration::from_mins(1),
         ecc_corrected_warning: u64 = 10,
         ecc_corrected_critical: u64 = 1000,
+        #[serde(deserialize_with = "duration")]
+        leaked_after: Duration = Duration::from_mins(1),
+        #[serde(deserialize_with = "duration")]
+        misuse_after: Duration = Duration::from_secs(10),
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum SourceName {
-    /// NVIDIA's driver
-    Nvml,
-    /// DCGM, inside the agent or through dcgm.host_engine
-    Dcgm,
-    /// A simulated node
-    Sim,
-}
-
-impl SourceName {
-    pub(crate) fn as_str(self) -> &'static str {
-        match self {
-            Self::Nvml => "nvml",
-            Self::Dcgm => "dcgm",
-            Self::Sim => "sim",
-        }
-    }
-}
-
-/// The keys at fault, the likeliest first, and what is wrong.
-type Invalid = (&'static [&'static str], String);
-
-fn require(holds: bool, keys: &'static [&'static str], message: &str) -> Result<(), Invalid> {
-    if holds { Ok(()) } else { Err((keys, message.into())) }
-}
-
-fn within(
-    value: Duration,
-    range: RangeInclusive<Duration>,
-    keys: &'static [&'static str],
-) -> Result<(), Invalid> {
-    let [value_text, low, high] = [value, *range.start(), *range.end()].map(format_duration);
-    require(range.contains(&value), keys, &format!("{value_text} is not between {low} and {high}"))
 }
 
 impl Config {
-    fn validate(&self) -> Result<(), Invalid> {
-        let Self { server, sampling, dcgm, host, state, idle, health, .. } = self;
-        let (ms, hours) = (Duration::from_millis, Duration::from_hours);
-        within(server.header_timeout, ms(100)..=hours(1), &["server.header_timeout"])?;
-        within(server.idle_timeout, ms(100)..=hours(1), &["server.idle_timeout"])?;
-        within(sampling.interval, ms(10)..=ms(10_000), &["sampling.interval"])?;
-        within(sampling.window, sampling.interval..=Duration::from_mins(15), &["sampling.window"])?;
-        within(sampling.stale_after, ms(100)..=hours(1), &["sampling.stale_after"])?;
-        within(idle.after, ms(100)..=hours(30 * 24), &["idle.after"])?;
-        within(health.ecc_window, ms(1_000)..=hours(1), &["health.ecc_window"])?;
-        require(
-            (1..=10_000).contains(&server.max_connections),
-            &["server.max_connections"],
-            "must be between 1 and 10000",
-        )?;
-        require(
-            (0.001..=1.0).contains(&sampling.driver_budget),
-            &["sampling.driver_budget"],
-            "must be a ratio between 0.001 and 1, as in 0.05 for 5%",
-        )?;
-        require(
-            dcgm.host_engine.as_deref().is_none_or(is_host_engine),
-            &["dcgm.host_engine"],
-            "must be like \"localhost:5555\", \"[::1]:5555\" or \"/run/nvidia-dcgm.sock\"",
-        )?;
-        require(!host.proc.as_os_str().is_empty(), &["host.proc"], "must not be empty")?;
-        require(state.dir != Some(PathBuf::new()), &["state.dir"], "must not be empty")?;
-        require(
-            idle.threshold > 0.0 && idle.threshold <= 1.0,
-            &["idle.threshold"],
-            "must be a ratio above 0 and at most 1, as in 0.05 for 5%",
-        )?;
-        require(
-            health.ecc_corrected_warning > 0,
-            &["health.ecc_corrected_warning"],
-            "must be at least 1",
-        )?;
-        require(
-            health.ecc_corrected_warning <= health.ecc_corrected_critical,
-            &["health.ecc_corrected_critical", "health.ecc_corrected_warning"],
-            "ecc_corrected_warning must not be above ecc_corrected_critical",
-        )
-    }
-
     /// What is allowed, but may not be meant.
     pub(crate) fn caution(&self) -> Option<&'static str> {
         (self.sampling.interval > MAX_ACTIVITY_GAP).then_some(
@@ -185,6 +131,7 @@ impl Config {
 
     /// Takes from `new` what can change while the agent runs, and names the rest that differs.
     pub(crate) fn reload(&mut self, new: Self) -> Vec<&'static str> {
+        let (owners, theirs) = (&mut self.owners, new.owners);
         let fixed = [
             ("server", self.server != new.server),
             ("sampling.source", self.sampling.source != new.sampling.source),
@@ -193,10 +140,20 @@ impl Config {
             ("dcgm", self.dcgm != new.dcgm),
             ("host", self.host != new.host),
             ("state", self.state != new.state),
+            ("owners.scheduler", owners.scheduler != theirs.scheduler),
+            ("owners.team_label", owners.team_label != theirs.team_label),
+            ("owners.job_mapping_dir", owners.job_mapping_dir != theirs.job_mapping_dir),
+            (
+                "owners.job_mapping_scheduler",
+                owners.job_mapping_scheduler != theirs.job_mapping_scheduler,
+            ),
         ];
         self.sampling.window = new.sampling.window;
         self.sampling.stale_after = new.sampling.stale_after;
-        (self.owners, self.idle, self.health) = (new.owners, new.idle, new.health);
+        (owners.trust_nested_slurm, owners.keep_ended) =
+            (theirs.trust_nested_slurm, theirs.keep_ended);
+        (owners.daemons, owners.teams) = (theirs.daemons, theirs.teams);
+        (self.idle, self.health) = (new.idle, new.health);
         fixed.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
     }
 

@@ -9,6 +9,7 @@ pub(crate) use self::survey::Device;
 use self::survey::Survey;
 use crate::config::Config;
 use crate::live::PauseRecord;
+use crate::owners::{self, Finding};
 
 pub(crate) struct Check {
     pub(crate) subject: String,
@@ -54,5 +55,11 @@ pub(crate) fn examine(config: &Config) -> std::io::Result<(Vec<Device>, Vec<Chec
         (survey.devices, checks)
     };
     checks.extend([pid_namespace(config), host::kernel_log(config), host::state_dir(config)]);
+    let (subject, findings) = owners::examine(config)?;
+    checks.extend(findings.into_iter().map(|finding| match finding {
+        Finding::Fine(found) => Check::fine(subject, found),
+        Finding::Advice(own) => Check::fine(subject, own.found).note(own.fix),
+        Finding::Broken(own) => Check::fine(subject, own.found).fix(own.fix),
+    }));
     Ok((devices, checks))
 }

@@ -12,7 +12,7 @@ use super::latest::Latest;
 use super::usage::Usage;
 use super::window::{Distribution, Tally, Window};
 use super::xids::Xids;
-use super::{Event, GpuSnapshot, Idleness, Subject};
+use super::{Event, GpuSnapshot, Idleness, Subject, instance_key};
 use crate::config::{Config, Sampling};
 use crate::owners::OwnedProcess;
 use crate::samplers::Role;
@@ -32,6 +32,8 @@ pub(super) struct Gpu {
     pub(super) mig: Option<Arc<MigInfo>>,
     /// The keys of a board's instances.
     pub(super) instances: Vec<String>,
+    /// Whether a board that was found later has its index or its minor.
+    pub(super) superseded: bool,
     pub(super) xids: Xids,
     pub(super) doubt: Doubt,
     pub(super) idle_clock: IdleClock,
@@ -49,6 +51,7 @@ impl Gpu {
             info,
             mig: mig.map(Arc::new),
             instances: Vec::new(),
+            superseded: false,
             xids: Xids::default(),
             doubt: Doubt::default(),
             idle_clock: IdleClock::default(),
@@ -166,6 +169,12 @@ impl Gpu {
             });
         let inactive_for = self.idle_clock.stretch;
         GpuSnapshot {
+            key: self.mig.as_ref().map_or_else(
+                || self.info.uuid.clone(),
+                |mig| instance_key(&self.info.uuid, mig.id),
+            ),
+            allocated: None,
+            time: None,
             info: self.info.clone(),
             mig: self.mig.clone(),
             instances: Vec::new(),

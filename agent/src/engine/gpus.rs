@@ -11,6 +11,7 @@ use super::gpu::Gpu;
 use super::xids::Xids;
 use super::{DeviceXids, instance_key};
 use crate::config::Sampling;
+use crate::owners::{Inventory, Known};
 use crate::xid::{Origin, PciAddress, Report};
 
 /// Far more than a node has.
@@ -45,7 +46,14 @@ impl Gpus {
 
     pub(super) fn found(&mut self, info: GpuInfo) {
         let info = Arc::new(info);
-        self.family(&info.uuid).for_each(|gpu| gpu.info = info.clone());
+        for gpu in self.all.values_mut() {
+            if gpu.info.uuid == info.uuid {
+                (gpu.info, gpu.superseded) = (info.clone(), false);
+            } else {
+                gpu.superseded |= gpu.info.index == info.index
+                    || (info.minor.is_some() && gpu.info.minor == info.minor);
+            }
+        }
         self.all.entry(info.uuid.clone()).or_insert_with(|| {
             let mut gpu = Gpu::new(info.clone(), None);
             gpu.xids =
@@ -71,6 +79,25 @@ impl Gpus {
             let key = instance_key(uuid, mig.id);
             self.all.entry(key).or_insert_with(|| Gpu::new(info.clone(), Some(mig)));
         }
+    }
+
+    /// `listed` is the number of boards that the driver lists.
+    pub(super) fn inventory(
+        &self,
+        listed: u32,
+        now: Duration,
+        sampling: &Sampling,
+    ) -> Inventory<'_> {
+        let known = self.all.iter().map(|(key, gpu)| Known {
+            key,
+            info: &gpu.info,
+            mig: gpu.mig.as_deref(),
+            numbered: !gpu.superseded,
+        });
+        let boards = || self.boards().filter(|board| !board.superseded);
+        let whole = (0..listed).all(|index| boards().any(|board| board.info.index == index))
+            && boards().all(|board| self.knows_instances(board, now, sampling) != Some(false));
+        Inventory { known: known.collect(), whole }
     }
 
     /// For a board in MIG mode, whether all of its instances are known. Otherwise `None`.

@@ -12,6 +12,17 @@ pub(crate) const MAX_ACTIVITY_GAP: Duration = Duration::from_millis(1250);
 /// Unknown time stops the clock. This much of it in one piece restarts the clock.
 pub(super) const MAX_UNKNOWN: Duration = Duration::from_mins(2);
 
+/// A clock's running totals. They never fall, so two marks tell what happened in between.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Mark {
+    pub(super) active: Duration,
+    pub(super) inactive: Duration,
+    /// The last reading that showed activity.
+    pub(super) active_at: Option<Duration>,
+    /// How often unknown time has restarted the clock.
+    pub(super) blackouts: u32,
+}
+
 #[derive(Default)]
 pub(super) struct IdleClock {
     /// The last reading that was not unknown.
@@ -22,8 +33,7 @@ pub(super) struct IdleClock {
     reach: Duration,
     /// Inactive time since the last activity.
     pub(super) stretch: Duration,
-    /// All inactive time. It never falls, so a job can mark where it came in.
-    pub(super) total: Duration,
+    pub(super) mark: Mark,
     /// `None` until two readings have come close enough together.
     pub(super) longest: Option<Duration>,
 }
@@ -38,6 +48,10 @@ impl IdleClock {
         if activity == Activity::Active || gap > Some(MAX_UNKNOWN) {
             self.stretch = Duration::ZERO;
         }
+        self.mark.blackouts += u32::from(gap > Some(MAX_UNKNOWN));
+        if activity == Activity::Active {
+            self.mark.active_at = Some(at);
+        }
         self.trusted = match activity {
             Activity::Active => true,
             Activity::Inactive => gap <= Some(reach),
@@ -50,7 +64,9 @@ impl IdleClock {
         if let Some(gap) = gap.filter(|&gap| gap <= reach) {
             if before == Some(Activity::Inactive) && activity == Activity::Inactive {
                 self.stretch += gap;
-                self.total += gap;
+                self.mark.inactive += gap;
+            } else {
+                self.mark.active += gap;
             }
             self.longest = self.longest.max(Some(self.stretch));
         }

@@ -27,13 +27,14 @@ use self::gpu::Gpu;
 pub(crate) use self::gpu::Totals;
 use self::gpus::Gpus;
 pub(crate) use self::idle::MAX_ACTIVITY_GAP;
-use self::jobs::Jobs;
+pub(crate) use self::jobs::{Bill, GpuTime, Spend};
+use self::jobs::{Jobs, Moment};
 pub(crate) use self::snapshot::*;
 pub(crate) use self::usage::reach;
 pub(crate) use self::window::{Distribution, Stats, Tally};
 pub(crate) use self::xids::XidCount;
 use crate::config::Config;
-use crate::owners::OwnedProcess;
+use crate::owners::{Allocations, OwnedProcess};
 use crate::samplers::{self, Role};
 use crate::xid::{self, Class, Report};
 
@@ -53,6 +54,7 @@ pub(crate) enum Input<'a> {
     Xid { at: Duration, report: Report },
     Processes { key: &'a str, at: Duration, processes: Arc<[OwnedProcess]> },
     OwnersCost(Cost),
+    Allocations(Allocations),
 }
 
 pub(crate) fn instance_key(uuid: &str, id: u32) -> String {
@@ -110,9 +112,7 @@ impl Engine {
                     .for_each(|uuid| self.gpus.family(uuid).for_each(|gpu| gpu.fail(Role::Main)));
             }
             Input::MigLayout { uuid, instances } => {
-                for key in self.gpus.gone(uuid, &instances) {
-                    self.jobs.observe(&key, Duration::ZERO, &[], &self.gpus);
-                }
+                self.gpus.gone(uuid, &instances).iter().for_each(|key| self.jobs.forget(key));
                 self.gpus.divide(uuid, instances);
             }
             Input::Sample { key, role, sample } => self.observe(key, role, sample),
@@ -126,8 +126,12 @@ impl Engine {
             }
             Input::Processes { key, at, processes } => {
                 let Some(gpu) = self.gpus.all.get_mut(key) else { return };
-                gpu.processes = Some((at, processes.clone()));
-                self.jobs.observe(key, at, &processes, &self.gpus);
+                gpu.processes = Some((at, processes));
+            }
+            Input::Allocations(allocations) => {
+                self.sources.scheduler =
+                    allocations.source.map(|source| (source, allocations.problem.clone()));
+                self.jobs.allocate(allocations);
             }
             Input::OwnersCost(cost) => {
                 self.counters.owners.time += cost.time;
@@ -158,11 +162,22 @@ impl Engine {
         let listed = if let Driver::Up { gpus, .. } = self.sources.main() { *gpus } else { 0 };
         let working: Vec<_> =
             (0..listed).filter(|index| self.failed.get(index) != Some(&Unknown::Lost)).collect();
-        let jobs = self.jobs.step(now, &self.gpus, &working, &self.config, &mut self.events);
+        let mut gpus = self.describe_gpus(now, listed);
+        let moment =
+            Moment { now, gpus: &self.gpus, listed, working: &working, config: &self.config };
+        let jobs = self.jobs.step(&moment, &mut gpus, &mut self.events);
         let [unlisted_gpus, switches] = self.gpus.other_xids(now);
-        let gpus = self.describe_gpus(now, listed);
-        let (sources, counters) = (self.sources.clone(), self.counters);
-        Snapshot { at: now, sources, gpus, unlisted_gpus, switches, jobs, counters }
+        Snapshot {
+            at: now,
+            sources: self.sources.clone(),
+            gpus,
+            unlisted_gpus,
+            switches,
+            ended_jobs: self.jobs.ended(now, &self.config),
+            teams: self.jobs.teams(&jobs),
+            jobs,
+            counters: self.counters,
+        }
     }
 
     fn describe_gpus(&mut self, now: Duration, listed: u32) -> Vec<GpuSnapshot> {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use gpuwarden_sampler::{GpuInfo, MigInfo, Pace, Readings, StuckCall, ThrottleReason};
 
-use super::{Anomaly, Stats, XidCount};
-use crate::owners::{JobId, OwnedProcess};
+use super::{Anomaly, Bill, GpuTime, Spend, Stats, XidCount};
+use crate::owners::{Details, OwnedProcess, Problem, Source};
 use crate::samplers::Role;
 use crate::xid::PciAddress;
 
@@ -19,6 +19,9 @@ pub(crate) struct Snapshot {
     pub(crate) unlisted_gpus: Vec<DeviceXids>,
     pub(crate) switches: Vec<DeviceXids>,
     pub(crate) jobs: Vec<JobSnapshot>,
+    /// Those within `owners.keep_ended`.
+    pub(crate) ended_jobs: Vec<Arc<Bill>>,
+    pub(crate) teams: Vec<TeamSnapshot>,
     pub(crate) counters: Counters,
 }
 
@@ -29,6 +32,8 @@ pub(crate) struct Sources {
     pub(crate) drivers: [Driver; 2],
     /// `None` if it is not read.
     pub(crate) kernel_log: Option<Result<(), String>>,
+    /// Where allocations come from, and what is wrong there.
+    pub(crate) scheduler: Option<(Source, Option<Problem>)>,
     pub(crate) stuck_calls: Vec<StuckCall>,
 }
 
@@ -84,6 +89,7 @@ pub(crate) struct Idleness {
 
 #[derive(Clone, Debug)]
 pub(crate) struct GpuSnapshot {
+    pub(super) key: String,
     /// For a MIG instance, its board's. The UUID is empty if the GPU never told it.
     pub(crate) info: Arc<GpuInfo>,
     pub(crate) mig: Option<Arc<MigInfo>>,
@@ -103,11 +109,19 @@ pub(crate) struct GpuSnapshot {
     pub(crate) energy_joules: Option<f64>,
     pub(crate) throttle_seconds: Vec<(ThrottleReason, f64)>,
     pub(crate) idleness: Option<Idleness>,
+    pub(crate) allocated: Option<bool>,
+    /// Only a board has it.
+    pub(crate) time: Option<GpuTime>,
     pub(crate) anomalies: Vec<Anomaly>,
     pub(crate) processes: Option<Arc<[OwnedProcess]>>,
 }
 
 impl GpuSnapshot {
+    /// What a job can hold of a board: its instances, or else itself.
+    pub(super) fn parts(&self) -> &[Self] {
+        if self.instances.is_empty() { std::slice::from_ref(self) } else { &self.instances }
+    }
+
     /// 0 good, 1 warning, 2 critical. Unknown for an unreadable GPU with nothing raised.
     pub(crate) fn health(&self) -> Option<u8> {
         self.anomalies.iter().map(|anomaly| anomaly.severity as u8).max().or(self.up.then_some(0))
@@ -116,16 +130,32 @@ impl GpuSnapshot {
 
 #[derive(Clone, Debug)]
 pub(crate) struct JobSnapshot {
-    pub(crate) id: JobId,
+    pub(crate) bill: Bill,
+    pub(crate) details: Arc<Details>,
     /// By index, and never empty.
     pub(crate) gpus: Vec<JobGpu>,
     pub(crate) idleness: Option<Idleness>,
+}
+
+impl JobSnapshot {
+    pub(crate) fn memory_bytes(&self) -> Option<u64> {
+        self.gpus.iter().try_fold(0_u64, |sum, gpu| sum.checked_add(gpu.memory_bytes?))
+    }
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct JobGpu {
     pub(crate) info: Arc<GpuInfo>,
     pub(crate) mig_instance: Option<u32>,
-    pub(crate) user: Option<String>,
+    /// Whether the scheduler gave it to the job.
+    pub(crate) allocated: bool,
+    pub(crate) memory_bytes: Option<u64>,
+    pub(crate) utilization: Option<f64>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct TeamSnapshot {
+    pub(crate) name: Arc<str>,
+    pub(crate) spend: Spend,
     pub(crate) memory_bytes: Option<u64>,
 }

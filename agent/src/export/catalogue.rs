@@ -18,6 +18,7 @@ macro_rules! latest {
     };
 }
 
+mod accounting;
 mod agent;
 mod gpu;
 mod hardware;
@@ -27,7 +28,7 @@ mod mig;
 mod reference;
 
 use super::Page;
-use crate::engine::{GpuSnapshot, JobSnapshot};
+use crate::engine::{Bill, GpuSnapshot, JobSnapshot, TeamSnapshot};
 
 /// Takes the values of a row's own labels, and the series' value. An unknown value is left out.
 pub(super) type Emit<'a> = &'a mut dyn FnMut(&[&str], Option<f64>);
@@ -42,6 +43,7 @@ pub(super) struct Metric<Subject> {
 
 pub(super) const GPU_LABELS: [&str; 2] = ["gpu", "uuid"];
 pub(super) static GPU: &[Metric<GpuSnapshot>] = gpu::METRICS;
+pub(super) static GPU_TIME: &[Metric<GpuSnapshot>] = accounting::GPU;
 pub(super) static HARDWARE: &[Metric<GpuSnapshot>] = hardware::METRICS;
 
 pub(super) const MIG_LABELS: [&str; 3] = ["gpu", "uuid", "mig_instance"];
@@ -51,6 +53,11 @@ pub(super) static DEVICES: &[Metric<Page>] = hardware::DEVICES;
 
 pub(super) const JOB_LABELS: [&str; 2] = ["scheduler", "job_id"];
 pub(super) static JOB: &[Metric<JobSnapshot>] = job::METRICS;
+
+pub(super) const BILL_LABELS: [&str; 4] = ["scheduler", "job_id", "user", "team"];
+pub(super) static BILL: &[Metric<Bill>] = accounting::JOB;
+
+pub(super) static TEAM: &[Metric<TeamSnapshot>] = accounting::TEAM;
 
 pub(super) static AGENT: &[Metric<Page>] = agent::METRICS;
 

@@ -64,13 +64,35 @@ impl Collector for Rows {
         let jobs: Vec<_> = snapshot
             .jobs
             .iter()
-            .map(|job| (job, [job.id.scheduler.as_str(), &job.id.id]))
+            .map(|job| (job, [job.bill.job.scheduler.as_str(), &job.bill.job.id]))
             .collect();
+        let bills = snapshot
+            .jobs
+            .iter()
+            .map(|job| &job.bill)
+            .chain(snapshot.ended_jobs.iter().map(Arc::as_ref));
+        let bills: Vec<_> = bills
+            .map(|own| {
+                (
+                    own,
+                    [
+                        own.job.scheduler.as_str(),
+                        &own.job.id,
+                        own.user.as_deref().unwrap_or_default(),
+                        &own.team,
+                    ],
+                )
+            })
+            .collect();
+        let teams: Vec<_> = snapshot.teams.iter().map(|team| (team, [&*team.name])).collect();
         write(&mut encoder, catalogue::GPU, catalogue::GPU_LABELS, &gpus)?;
         write(&mut encoder, catalogue::HARDWARE, catalogue::GPU_LABELS, &gpus)?;
         write(&mut encoder, catalogue::DEVICES, [], &[(&*self.0, [])])?;
         write(&mut encoder, catalogue::MIG, catalogue::MIG_LABELS, &instances)?;
         write(&mut encoder, catalogue::JOB, catalogue::JOB_LABELS, &jobs)?;
+        write(&mut encoder, catalogue::GPU_TIME, catalogue::GPU_LABELS, &gpus)?;
+        write(&mut encoder, catalogue::BILL, catalogue::BILL_LABELS, &bills)?;
+        write(&mut encoder, catalogue::TEAM, ["team"], &teams)?;
         write(&mut encoder, catalogue::AGENT, [], &[(&*self.0, [])])
     }
 }

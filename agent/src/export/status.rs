@@ -19,7 +19,7 @@ pub(crate) struct Status {
     pub(crate) uptime_seconds: f64,
     pub(crate) paused: bool,
     pub(crate) driver: DriverStatus,
-    /// The other library and the kernel log, where they are in use.
+    /// The other library, the kernel log and the scheduler, where they are in use.
     pub(crate) other_sources: Vec<SourceStatus>,
     pub(crate) stuck_calls: Vec<StuckCall>,
     pub(crate) gpus: Vec<Gpu>,
@@ -61,7 +61,11 @@ impl Status {
         let [driver, other] = sources.drivers.each_ref().map(DriverStatus::of);
         let supplement = page.about.supplement.map(|name| (name.as_str(), other.error));
         let kernel_log = sources.kernel_log.clone().map(|state| ("kernel_log", state.err()));
-        let other_sources = (supplement.into_iter().chain(kernel_log))
+        let scheduler = sources
+            .scheduler
+            .as_ref()
+            .map(|(source, problem)| (source.as_str(), problem.as_ref().map(ToString::to_string)));
+        let other_sources = (supplement.into_iter().chain(kernel_log).chain(scheduler))
             .map(|(name, error)| SourceStatus { source: name.into(), up: error.is_none(), error });
         let stuck_calls = sources.stuck_calls.iter().map(|own| StuckCall {
             call: own.call.into(),

@@ -9,6 +9,7 @@ use tracing::{debug, error, info, warn};
 
 use crate::engine::{Event, GpuSnapshot, Severity, Snapshot, Subject, XidCount};
 use crate::export::About;
+use crate::owners::{Allocations, Problem, Source};
 use crate::samplers::{self, Role};
 use crate::xid;
 
@@ -24,6 +25,7 @@ pub(super) struct Journal {
     stuck_calls: HashSet<(&'static str, Option<u32>)>,
     /// By device and code: the count that was told, and when.
     xids: HashMap<(String, u32), (u64, Duration)>,
+    scheduler: Option<(Source, Option<Problem>)>,
 }
 
 /// What has been said about one GPU.
@@ -40,7 +42,7 @@ struct Said {
 impl Journal {
     pub(super) fn new(about: Arc<About>) -> Self {
         let (gpus, stuck_calls, xids) = Default::default();
-        Self { about, gpus, stuck_calls, xids }
+        Self { about, gpus, stuck_calls, xids, scheduler: None }
     }
 
     pub(super) fn notice(&mut self, role: Role, notice: &Notice) {
@@ -103,6 +105,18 @@ impl Journal {
                 );
             }
             _ => {}
+        }
+    }
+
+    pub(super) fn allocations(&mut self, Allocations { source, problem, .. }: &Allocations) {
+        let Some(source) = *source else { return };
+        if self.scheduler.replace((source, problem.clone())) != self.scheduler {
+            match problem {
+                None => info!(source = source.as_str(), "following the allocations"),
+                Some(problem) => {
+                    warn!(source = source.as_str(), "some allocations are not known: {problem}")
+                }
+            }
         }
     }
 

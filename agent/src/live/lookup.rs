@@ -41,14 +41,14 @@ impl Lookup {
             for (lists, settings) in asked {
                 let began = Instant::now();
                 let resolve = |Listed { key, at, processes }: Listed<Process>| {
-                    resolver.begin_round(at, settings.trust_nested_slurm);
-                    let own = |&Process { pid, memory_bytes, .. }: &Process| {
+                    resolver.begin_round(at, &settings);
+                    let own = |&Process { pid, memory_bytes, utilization, .. }: &Process| {
                         let owner = if simulated {
                             simulated_owner(pid)?.into()
                         } else {
                             resolver.owner(pid, at)?
                         };
-                        Some(OwnedProcess { pid, memory_bytes, owner })
+                        Some(OwnedProcess { pid, memory_bytes, utilization, owner })
                     };
                     Listed { key, at, processes: processes.iter().filter_map(own).collect() }
                 };

@@ -27,7 +27,7 @@ use self::state_dir::StateDir;
 use crate::config::{Config, ConfigError, Server};
 use crate::export::{self, About, Listener, Order, Site};
 use crate::samplers::{self, Samplers};
-use crate::{doctor, kernel_log};
+use crate::{doctor, kernel_log, owners};
 
 /// How long shutdown waits for a driver call to return.
 const STOP_PATIENCE: Duration = Duration::from_secs(1);
@@ -83,6 +83,8 @@ async fn serve(
         let post = post.clone();
         kernel_log::follow(path, clock, move |news| post.kernel_log(news))?;
     }
+    let scheduler = post.clone();
+    owners::follow(&config, move |allocations| scheduler.allocations(allocations))?;
     // Without a control socket, nothing could end a pause.
     let paused = control.as_ref().and_then(|_| PauseRecord::load(&config.state_dir()));
     let notices = post.clone();

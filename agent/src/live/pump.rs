@@ -16,6 +16,7 @@ use crate::config::Config;
 use crate::engine::{Driver, Engine, Input};
 use crate::export::{About, Board, Page};
 use crate::kernel_log::News;
+use crate::owners::Allocations;
 use crate::samplers::{Role, Samplers};
 use crate::xid::{Origin, Report};
 
@@ -33,6 +34,7 @@ enum Message {
     Notice(Role, Notice),
     KernelLog(Result<(), String>),
     Settings(Box<Config>),
+    Allocations(Allocations),
     Xids,
 }
 
@@ -73,6 +75,10 @@ impl Post {
         }
     }
 
+    pub(super) fn allocations(&self, allocations: Allocations) {
+        self.send(Message::Allocations(allocations));
+    }
+
     pub(super) fn settings(&self, config: &Config) {
         self.send(Message::Settings(Box::new(config.clone())));
     }
@@ -97,6 +103,7 @@ pub(super) fn spawn(
     Mailbox(messages, xids): Mailbox,
 ) -> std::io::Result<Board> {
     let mut engine = Engine::new(config.clone());
+    engine.apply(Input::Allocations(Allocations::awaited()));
     let first = Page::new(about.clone(), engine.step(clock.now()), false);
     let board = Arc::new(ArcSwap::from_pointee(first));
     let pump = Pump {
@@ -173,6 +180,10 @@ impl Pump {
             Message::Settings(config) => {
                 self.config = (*config).clone();
                 self.engine.apply(Input::Settings(config));
+            }
+            Message::Allocations(allocations) => {
+                self.journal.allocations(&allocations);
+                self.engine.apply(Input::Allocations(allocations));
             }
             Message::Xids => {}
         }

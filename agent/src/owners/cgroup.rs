@@ -6,6 +6,10 @@
 mod batch;
 mod containers;
 
+use std::path::{Path, PathBuf};
+
+pub(super) use self::batch::slurm_job_id;
+pub(super) use self::containers::pod_uid;
 use super::Scheduler;
 
 /// What a process's cgroup says about it.
@@ -95,6 +99,15 @@ fn parse_path(path: &str, trust_nested_slurm: bool) -> Placement<'_> {
     found
 }
 
+/// The cgroups within one, with their names. A folder that has just gone has none.
+pub(super) fn subfolders(folder: &Path) -> Vec<(PathBuf, String)> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    folders
+        .filter_map(|entry| Some((entry.path(), entry.file_name().into_string().ok()?)))
+        .collect()
+}
+
 fn is_number(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
@@ -103,7 +116,7 @@ fn is_hex(text: &str, length: usize) -> bool {
     text.len() == length && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-fn is_uuid(text: &str) -> bool {
+pub(super) fn is_uuid(text: &str) -> bool {
     text.len() == 36 && text.split('-').zip([8, 4, 4, 4, 12]).all(|(group, n)| is_hex(group, n))
 }
 

@@ -1,15 +1,27 @@
-//! Whose work is on each GPU: process, to cgroup, to job.
+//! Whose work is on each GPU: by its processes' cgroups, and by the scheduler's allocations.
 //!
-//! Identity comes from the cgroup, which a process cannot choose, and never from its environment.
+//! Identity comes from these two, which a process cannot choose, and never from its environment.
 
+mod allocation;
+mod backoff;
 mod cgroup;
+mod device;
+mod folder;
+mod kubernetes;
 mod resolver;
+mod schedulers;
 mod simulated;
+mod slurm;
+mod teams;
 
 use std::sync::Arc;
 
+pub(crate) use self::allocation::{Allocation, Allocations, Coverage, Details, Problem, Source};
+pub(crate) use self::device::{Device, Inventory, Known, Lineup};
 pub(crate) use self::resolver::Resolver;
+pub(crate) use self::schedulers::{Finding, examine, follow};
 pub(crate) use self::simulated::simulated_owner;
+pub(crate) use self::teams::{Teams, UNTAGGED};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Scheduler {
@@ -18,6 +30,8 @@ pub(crate) enum Scheduler {
     Lsf,
     Nomad,
     Htcondor,
+    /// One that only the job-mapping folder tells of.
+    Other,
     Kubernetes,
     Container,
     Systemd,
@@ -33,6 +47,7 @@ impl Scheduler {
             Self::Lsf => "lsf",
             Self::Nomad => "nomad",
             Self::Htcondor => "htcondor",
+            Self::Other => "other",
             Self::Kubernetes => "kubernetes",
             Self::Container => "container",
             Self::Systemd => "systemd",
@@ -51,6 +66,14 @@ impl JobId {
     pub(crate) fn new(scheduler: Scheduler, id: &str) -> Self {
         Self { scheduler, id: printable(id, MAX_LABEL_BYTES).into() }
     }
+
+    /// Whether a process here may be any job's: it cannot be read, or Slurm gave it no cgroup.
+    pub(crate) fn tells_nothing(&self) -> bool {
+        matches!(
+            (self.scheduler, &*self.id),
+            (Scheduler::None, "unknown") | (Scheduler::Systemd, "slurmd.service")
+        )
+    }
 }
 
 /// Who a process belongs to.
@@ -63,12 +86,16 @@ pub(crate) struct Owner {
     pub(crate) step: Option<String>,
     pub(crate) pod_uid: Option<String>,
     pub(crate) container_id: Option<String>,
+    /// It serves the GPU's users, and is not one of them.
+    pub(crate) is_daemon: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct OwnedProcess {
     pub(crate) pid: u32,
     pub(crate) memory_bytes: Option<u64>,
+    /// Since the list before.
+    pub(crate) utilization: Option<f64>,
     pub(crate) owner: Arc<Owner>,
 }
 
@@ -77,4 +104,10 @@ const MAX_LABEL_BYTES: usize = 128;
 /// Users name their own cgroups, and the names end up in labels, logs and terminals.
 fn printable(text: &str, max_bytes: usize) -> String {
     text[..text.floor_char_boundary(max_bytes)].replace(char::is_control, "?")
+}
+
+impl std::fmt::Display for JobId {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{} job {}", self.scheduler.as_str(), self.id)
+    }
 }

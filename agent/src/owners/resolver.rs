@@ -7,11 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::unistd::{Uid, User};
-use procfs::process::Process;
+use procfs::process::{Process, Stat};
 use procfs::{ProcError, ProcResult};
 
 use super::cgroup::{self, Placement};
 use super::{JobId, MAX_LABEL_BYTES, Owner, Scheduler, printable};
+use crate::config::Owners;
 
 /// How long a cgroup is believed. A process can be moved, as `pam_slurm_adopt` does.
 const RECHECK_AFTER: Duration = Duration::from_secs(5);
@@ -25,9 +26,12 @@ const FORGET_AFTER: Duration = Duration::from_secs(30);
 
 const MAX_PATH_BYTES: usize = 512;
 
+/// The kernel cuts a process's name to this.
+const MAX_NAME_BYTES: usize = 15;
+
 pub(crate) struct Resolver {
     proc: PathBuf,
-    trust_nested_slurm: bool,
+    settings: Owners,
     pids: HashMap<u32, Entry>,
     unknown: Arc<Owner>,
     errors: u64,
@@ -51,7 +55,7 @@ impl Resolver {
         let unknown = Owner { job: JobId::new(Scheduler::None, "unknown"), ..Owner::default() };
         Self {
             proc,
-            trust_nested_slurm: false,
+            settings: Owners::default(),
             pids: HashMap::new(),
             unknown: unknown.into(),
             errors: 0,
@@ -59,8 +63,10 @@ impl Resolver {
     }
 
     /// Call before each round of `owner`.
-    pub(crate) fn begin_round(&mut self, now: Duration, trust_nested_slurm: bool) {
-        self.trust_nested_slurm = trust_nested_slurm;
+    pub(crate) fn begin_round(&mut self, now: Duration, settings: &Owners) {
+        if self.settings != *settings {
+            self.settings = settings.clone();
+        }
         self.pids.retain(|_, entry| now.saturating_sub(entry.listed_at) < FORGET_AFTER);
     }
 
@@ -69,7 +75,7 @@ impl Resolver {
         let entry = self.pids.entry(pid).or_default();
         entry.listed_at = now;
         let read = Process::new_with_root(self.proc.join(pid.to_string()))
-            .and_then(|process| refresh(&mut entry.known, &process, now, self.trust_nested_slurm));
+            .and_then(|process| refresh(&mut entry.known, &process, now, &self.settings));
         if let Err(error) = read {
             self.errors += u64::from(!matches!(error, ProcError::NotFound(_)));
             if now.saturating_sub(*entry.unreadable_since.get_or_insert(now)) > EXIT_GRACE {
@@ -92,23 +98,32 @@ fn refresh(
     known: &mut Option<Known>,
     process: &Process,
     now: Duration,
-    trust_nested_slurm: bool,
+    settings: &Owners,
 ) -> ProcResult<()> {
-    let start_time = process.stat()?.starttime;
+    let Stat { starttime: start_time, comm: name, .. } = process.stat()?;
     known.take_if(|known| known.start_time != start_time);
     if known.as_ref().is_some_and(|known| now.saturating_sub(known.checked_at) < RECHECK_AFTER) {
         return Ok(());
     }
     let file = read(process, "cgroup")?;
-    let placement = cgroup::parse(&file, trust_nested_slurm);
+    let placement = cgroup::parse(&file, settings.trust_nested_slurm);
+    let is_daemon = is_daemon(&name, &placement, &settings.daemons);
     let owner = match known.as_ref().map(|known| &known.owner) {
         // With cgroup v1, a process that is exiting shows at the root.
         Some(owner) if placement.path == "/" => owner.clone(),
-        Some(owner) if is_unchanged(owner, &placement) => owner.clone(),
-        _ => Arc::new(describe(placement, process)?),
+        Some(owner) if is_unchanged(owner, &placement) && owner.is_daemon == is_daemon => {
+            owner.clone()
+        }
+        _ => Arc::new(Owner { is_daemon, ..describe(placement, process)? }),
     };
     *known = Some(Known { start_time, checked_at: now, owner });
     Ok(())
+}
+
+/// A process chooses its own name, so none in a batch job or a user's session is believed.
+fn is_daemon(name: &str, placement: &Placement, daemons: &[String]) -> bool {
+    let is_users = placement.scheduler < Scheduler::Kubernetes || placement.uid.is_some();
+    !is_users && daemons.iter().any(|own| own[..own.floor_char_boundary(MAX_NAME_BYTES)] == *name)
 }
 
 fn is_unchanged(owner: &Owner, placement: &Placement) -> bool {
@@ -134,6 +149,7 @@ fn describe(placement: Placement, process: &Process) -> ProcResult<Owner> {
         step: placement.step.map(|step| printable(step, MAX_LABEL_BYTES)),
         pod_uid: placement.pod_uid,
         container_id: placement.container_id.map(str::to_owned),
+        is_daemon: false,
     })
 }
 

@@ -1,15 +1,44 @@
-//! The owners of the simulator's processes, which are in no `/proc`.
+//! The simulator's jobs, which are in no `/proc` and no scheduler.
 
-use gpuwarden_sampler::SimWorkload;
+use gpuwarden_sampler::SimWorkload::{self, *};
 
-use super::{JobId, Owner, Scheduler};
+use super::allocation::{Allocation, Allocations, Coverage, Details, label};
+use super::{Device, JobId, Owner, Scheduler};
+
+/// With their ids, their names and their accounts.
+const JOBS: [(SimWorkload, &str, &str, &str); 4] = [
+    (Training, "48211", "training", "language"),
+    (Bursty, "48230", "bursty", "robotics"),
+    (Notebook, "48102", "notebook", "vision"),
+    (Inference, "47950", "serving", "language"),
+];
 
 pub(crate) fn simulated_owner(pid: u32) -> Option<Owner> {
-    let (scheduler, id, user) = match SimWorkload::of_pid(pid)? {
-        SimWorkload::Training => (Scheduler::Slurm, "48211", "training"),
-        SimWorkload::Bursty => (Scheduler::Slurm, "48230", "bursty"),
-        SimWorkload::Notebook => (Scheduler::Slurm, "48102", "notebook"),
-        _ => (Scheduler::Systemd, "inference.service", "serving"),
+    let (_, id, ..) = JOBS.iter().find(|job| Some(job.0) == SimWorkload::of_pid(pid))?;
+    Some(Owner { job: JobId::new(Scheduler::Slurm, id), ..Owner::default() })
+}
+
+pub(super) fn allocations() -> Allocations {
+    let allocation = |(workload, id, name, account): (SimWorkload, _, _, _)| {
+        let details = Details {
+            name: label(name),
+            user: label(name),
+            account: label(account),
+            nodes: Some(1),
+            interactive: Some(workload == Notebook),
+            ..Details::default()
+        };
+        Allocation {
+            job: JobId::new(Scheduler::Slurm, id),
+            aliases: Vec::new(),
+            devices: Some(workload.gpus().map(|index| Device::Index((index, None))).collect()),
+            details: details.into(),
+        }
+        .into()
     };
-    Some(Owner { job: JobId::new(scheduler, id), user: Some(user.into()), ..Owner::default() })
+    Allocations {
+        coverage: Coverage::Complete,
+        jobs: JOBS.map(allocation).into(),
+        ..Allocations::default()
+    }
 }

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::signal::SignalSet;
+use crate::signal::{Signal, SignalSet};
 use crate::{Clock, GpuInfo, MigInfo, Notice, Options, ProcessList, Readings, Unknown, watchdog};
 
 /// A live source of samples.
@@ -58,7 +58,7 @@ impl Source {
         match self {
             _ if !options.supplement => SignalSet::ALL,
             Self::Dcgm(_) => SignalSet::PROFILING | SignalSet::LAYOUT,
-            _ => SignalSet::PROCESSES | SignalSet::LAYOUT,
+            _ => SignalSet::PROCESSES.and(&[Signal::ActiveProcesses]) | SignalSet::LAYOUT,
         }
     }
 

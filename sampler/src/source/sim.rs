@@ -53,6 +53,11 @@ impl SimWorkload {
         *WORKLOADS.get(pid.checked_sub(FIRST_PID)? as usize)?
     }
 
+    /// The indexes of the GPUs that it runs on.
+    pub fn gpus(self) -> impl Iterator<Item = u32> {
+        (0..).zip(WORKLOADS).filter_map(move |(index, own)| (own == Some(self)).then_some(index))
+    }
+
     fn memory_bytes(self) -> f64 {
         MIB * match self {
             Self::Training => 71_230.0,

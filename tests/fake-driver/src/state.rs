@@ -128,8 +128,8 @@ pub struct Gpu {
     pub mig_mode: Reading,
     pub instances: [Instance; 7],
     instances_made: Cell,
-    /// Pid (0 for a free place), kind, bytes, and the MIG device's place plus one.
-    processes: [[Cell; 4]; MAX_PROCESSES],
+    /// Pid (0 for a free place), kind, bytes, the MIG device's place plus one, and whether it rests.
+    processes: [[Cell; 5]; MAX_PROCESSES],
     places_used: Cell,
 }
 
@@ -175,10 +175,22 @@ impl Gpu {
         self.places_used.add(1);
     }
 
+    /// The GPU's utilization is split among the compute processes that do not rest.
+    pub fn set_resting(&self, pid: u32, resting: bool) {
+        self.places_of(pid).for_each(|place| place[4].set(resting.into()));
+    }
+
+    pub(crate) fn is_resting(&self, pid: u32) -> bool {
+        self.places_of(pid).any(|place| place[4].get() == 1)
+    }
+
+    fn places_of(&self, pid: u32) -> impl Iterator<Item = &[Cell; 5]> {
+        let used = &self.processes[..self.places_used.get() as usize];
+        used.iter().filter(move |place| place[0].get() == u64::from(pid))
+    }
+
     pub fn remove_process(&self, pid: u32) {
-        for place in self.processes.iter().filter(|place| place[0].get() == u64::from(pid)) {
-            place[0].set(0);
-        }
+        self.places_of(pid).for_each(|place| place[0].set(0));
     }
 
     /// Those of one MIG device, or else all.

@@ -52,8 +52,11 @@ impl FakeNode {
                 text += &format!("{key} = {path:?}\n");
             }
         }
-        let path = self.path().join("config.toml");
-        std::fs::write(&path, text).unwrap();
+        // A developer's own Slurm or Kubernetes must not be found.
+if !["owners.scheduler", "owners.job_mapping_dir"].iter().any(|key| settings.contains(key)) {
+text += "owners.scheduler = 'none'\n";
+}
+let path = self.path().join("config.toml"); std::fs::write(&path, text).unwrap();
         path
     }
 

@@ -1,7 +1,7 @@
 use super::*;
 
 fn job_after(rig: &mut Rig, seconds: f64, id: &str) -> Option<(bool, u128)> {
-    tenths(rig.run(seconds).jobs.iter().find(|job| &*job.id.id == id).expect(id).idleness)
+    tenths(rig.run(seconds).jobs.iter().find(|job| &*job.bill.job.id == id).expect(id).idleness)
 }
 
 #[test]

@@ -25,6 +25,8 @@ struct Rig {
     now: Duration,
     readings: [BTreeMap<Signal, Result<f64, Unknown>>; 4],
     jobs: [Vec<&'static str>; 4],
+    /// By job: the utilization of each of its processes.
+    loads: BTreeMap<&'static str, f64>,
     hung: [bool; 4],
     events: Vec<Event>,
 }
@@ -51,6 +53,7 @@ impl Rig {
             now: Duration::ZERO,
             readings: [resting.clone(), resting, BTreeMap::new(), BTreeMap::new()],
             jobs,
+            loads: BTreeMap::new(),
             hung,
             events,
         }
@@ -87,9 +90,15 @@ impl Rig {
                     self.engine.apply(Input::Sample { key, role: Role::Main, sample: &sample });
                 }
                 if sample.readings.value(Signal::ComputeProcesses).is_some() {
-                    let processes = self.jobs[gpu].iter().map(|id| process(id)).collect();
+                    let processes = self.jobs[gpu]
+                        .iter()
+                        .map(|id| process(id, self.loads.get(id).copied()))
+                        .collect();
                     self.engine.apply(Input::Processes { key, at: self.now, processes });
                 }
+            }
+            if self.now.subsec_millis().is_multiple_of(500) {
+                self.engine.step(self.now);
             }
         }
         let snapshot = self.engine.step(self.now);
@@ -132,9 +141,9 @@ impl Rig {
     }
 }
 
-fn process(job: &str) -> OwnedProcess {
+fn process(job: &str, utilization: Option<f64>) -> OwnedProcess {
     let owner = Owner { job: JobId::new(Scheduler::Slurm, job), ..Owner::default() };
-    OwnedProcess { pid: 1, memory_bytes: Some(1_000), owner: owner.into() }
+    OwnedProcess { pid: 1, memory_bytes: Some(1_000), utilization, owner: owner.into() }
 }
 
 /// Whether idle, and the tenths of a second without activity.

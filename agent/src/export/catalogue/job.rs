@@ -1,25 +1,52 @@
-//! The series of each job. They go when its last GPU process does.
+//! The series of each job that is running.
 
-use super::Metric;
+use super::{Emit, Metric};
 use crate::engine::{JobGpu, JobSnapshot};
 
-fn instance(gpu: &JobGpu) -> String {
-    gpu.mig_instance.map(|id| id.to_string()).unwrap_or_default()
+/// A series for each of the job's GPUs or instances, with `more` after their labels.
+fn each_gpu(job: &JobSnapshot, more: &[&str], value: fn(&JobGpu) -> Option<f64>, emit: Emit) {
+    for gpu in &job.gpus {
+        let instance = gpu.mig_instance.map(|id| id.to_string()).unwrap_or_default();
+        emit(
+            &[&[&*gpu.info.index.to_string(), &gpu.info.uuid, &instance], more].concat(),
+            value(gpu),
+        );
+    }
 }
 
 pub(super) const METRICS: &[Metric<JobSnapshot>] = &[
     Metric {
         name: "gpu_job_info",
-        labels: &["gpu", "uuid", "mig_instance", "user"],
-        help: "1 for each GPU or MIG instance on which the job has a process.",
+        labels: &[
+            "gpu",
+            "uuid",
+            "mig_instance",
+            "job_name",
+            "user",
+            "team",
+            "pod_namespace",
+            "pod_name",
+            "workload",
+            "workload_kind",
+        ],
+        help: "1 for each GPU or MIG instance that the job holds or uses. The workload is the pod's controller, or the Slurm array.",
         read: |job, emit| {
-            for gpu in &job.gpus {
-                let user = gpu.user.as_deref().unwrap_or_default();
-                emit(
-                    &[&gpu.info.index.to_string(), &gpu.info.uuid, &instance(gpu), user],
-                    Some(1.0),
-                );
-            }
+            let (bill, own) = (&job.bill, &job.details);
+            let [name, user, namespace, pod, workload, kind] = [
+                &own.name,
+                &bill.user,
+                &own.namespace,
+                &own.pod_name,
+                &own.workload,
+                &own.workload_kind,
+            ]
+            .map(|text| text.as_deref().unwrap_or_default());
+            each_gpu(
+                job,
+                &[name, user, &bill.team, namespace, pod, workload, kind],
+                |_| Some(1.0),
+                emit,
+            );
         },
     },
     Metric {
@@ -27,11 +54,14 @@ pub(super) const METRICS: &[Metric<JobSnapshot>] = &[
         labels: &["gpu", "uuid", "mig_instance"],
         help: "GPU memory held by the job's processes.",
         read: |job, emit| {
-            for gpu in &job.gpus {
-                let bytes = gpu.memory_bytes.map(|bytes| bytes as f64);
-                emit(&[&gpu.info.index.to_string(), &gpu.info.uuid, &instance(gpu)], bytes);
-            }
+            each_gpu(job, &[], |gpu| gpu.memory_bytes.map(|bytes| bytes as f64), emit)
         },
+    },
+    Metric {
+        name: "gpu_job_utilization_ratio",
+        labels: &["gpu", "uuid", "mig_instance"],
+        help: "The GPU's utilization, or on a shared GPU that of the job's own processes, where the driver tells it.",
+        read: |job, emit| each_gpu(job, &[], |gpu| gpu.utilization, emit),
     },
     Metric {
         name: "gpu_job_idle",
@@ -46,5 +76,11 @@ pub(super) const METRICS: &[Metric<JobSnapshot>] = &[
         read: |job, emit| {
             emit(&[], job.idleness.map(|idleness| idleness.inactive_for.as_secs_f64()))
         },
+    },
+    Metric {
+        name: "gpu_job_nodes",
+        labels: &[],
+        help: "The number of nodes of a Slurm job.",
+        read: |job, emit| emit(&[], job.details.nodes.map(f64::from)),
     },
 ];

@@ -24,6 +24,12 @@ pub(super) const METRICS: &[Metric<GpuSnapshot>] = &[
         read: super::gpu::engines,
     },
     Metric {
+        name: "gpu_mig_allocated",
+        labels: &[],
+        help: "As gpu_allocated.",
+        read: |instance, emit| emit(&[], instance.allocated.map(f64::from)),
+    },
+    Metric {
         name: "gpu_mig_idle",
         labels: &[],
         help: "As gpu_idle.",

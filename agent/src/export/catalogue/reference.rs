@@ -43,6 +43,17 @@ fn the_reference_page_matches_the_catalogue() {
             MIG,
         )
         + &section("Jobs", "Each series also has [`scheduler` and `job_id`](jobs.md).\n\n", JOB)
+        + &section(
+            "GPUs' time",
+            "Each series also has `gpu` and `uuid`. See [Accounting](accounting.md).\n\n",
+            GPU_TIME,
+        )
+        + &section(
+            "Jobs' totals",
+            "Each series also has `scheduler`, `job_id`, `user` and `team`, and stays for `owners.keep_ended` after the job.\n\n",
+            BILL,
+        )
+        + &section("Teams", "Each series also has `team`, and outlives the team's jobs.\n\n", TEAM)
         + &section("The agent", "", AGENT);
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/metrics.md");
     if std::env::var_os("UPDATE_DOCS").is_some() {
@@ -54,7 +65,7 @@ fn the_reference_page_matches_the_catalogue() {
 
 #[test]
 fn no_label_is_one_that_prometheus_would_rename() {
-    let own = [GPU, HARDWARE, MIG]
+    let own = [GPU, GPU_TIME, HARDWARE, MIG]
         .into_iter()
         .flatten()
         .map(|row| row.labels)

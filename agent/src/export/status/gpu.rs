@@ -52,6 +52,7 @@ pub(crate) struct Usage {
     pub(crate) unavailable: BTreeMap<String, String>,
     #[serde(flatten)]
     pub(crate) idleness: IdleStatus,
+    pub(crate) allocated: Option<bool>,
     pub(crate) processes: Option<Vec<Process>>,
 }
 
@@ -151,7 +152,13 @@ impl Usage {
             }
         }
         let processes = gpu.processes.as_ref().map(|all| all.iter().map(Process::of).collect());
-        Self { readings, unavailable, idleness: IdleStatus::of(gpu.idleness), processes }
+        Self {
+            readings,
+            unavailable,
+            idleness: IdleStatus::of(gpu.idleness),
+            allocated: gpu.allocated,
+            processes,
+        }
     }
 
     pub(crate) fn reading(&self, signal: Signal) -> Option<f64> {

@@ -1,5 +1,7 @@
 //! Jobs and processes in the status.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::IdleStatus;
@@ -9,6 +11,8 @@ use crate::owners::OwnedProcess;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Process {
     pub(crate) pid: u32,
+    pub(crate) is_daemon: bool,
+    pub(crate) utilization_ratio: Option<f64>,
     pub(crate) memory_used_bytes: Option<u64>,
     pub(crate) scheduler: String,
     pub(crate) job_id: String,
@@ -24,7 +28,25 @@ pub(crate) struct Job {
     pub(crate) scheduler: String,
     pub(crate) job_id: String,
     pub(crate) user: Option<String>,
+    pub(crate) team: String,
+    pub(crate) name: Option<String>,
+    pub(crate) account: Option<String>,
+    pub(crate) partition: Option<String>,
+    pub(crate) qos: Option<String>,
+    pub(crate) comment: Option<String>,
+    pub(crate) nodes: Option<u32>,
+    pub(crate) array_task: Option<u32>,
+    pub(crate) interactive: Option<bool>,
+    pub(crate) pod_namespace: Option<String>,
+    pub(crate) pod_name: Option<String>,
+    pub(crate) annotations: BTreeMap<String, String>,
+    pub(crate) workload: Option<String>,
+    pub(crate) workload_kind: Option<String>,
+    /// Those that it holds or uses, and those of them that the scheduler gave it.
     pub(crate) gpus: Vec<u32>,
+    pub(crate) allocated_gpus: Vec<u32>,
+    pub(crate) held_seconds: f64,
+    pub(crate) idle_seconds: f64,
     pub(crate) memory_used_bytes: Option<u64>,
     #[serde(flatten)]
     pub(crate) idleness: IdleStatus,
@@ -35,6 +57,8 @@ impl Process {
         let owner = (*process.owner).clone();
         Self {
             pid: process.pid,
+            is_daemon: owner.is_daemon,
+            utilization_ratio: process.utilization,
             memory_used_bytes: process.memory_bytes,
             scheduler: owner.job.scheduler.as_str().into(),
             job_id: owner.job.id.to_string(),
@@ -49,17 +73,36 @@ impl Process {
 
 impl Job {
     pub(super) fn of(job: &JobSnapshot) -> Self {
-        let mut gpus: Vec<_> = job.gpus.iter().map(|gpu| gpu.info.index).collect();
-        gpus.dedup();
+        let indexes = |only_allocated: bool| {
+            let gpus = job.gpus.iter().filter(|gpu| gpu.allocated || !only_allocated);
+            let mut indexes: Vec<_> = gpus.map(|gpu| gpu.info.index).collect();
+            indexes.dedup();
+            indexes
+        };
+        let (bill, details) = (&job.bill, (*job.details).clone());
         Self {
-            scheduler: job.id.scheduler.as_str().into(),
-            job_id: job.id.id.to_string(),
-            user: job.gpus.iter().find_map(|gpu| gpu.user.clone()),
-            gpus,
-            memory_used_bytes: job
-                .gpus
-                .iter()
-                .try_fold(0_u64, |sum, gpu| sum.checked_add(gpu.memory_bytes?)),
+            scheduler: bill.job.scheduler.as_str().into(),
+            job_id: bill.job.id.to_string(),
+            user: bill.user.clone(),
+            team: bill.team.to_string(),
+            name: details.name,
+            account: details.account,
+            partition: details.partition,
+            qos: details.qos,
+            comment: details.comment,
+            nodes: details.nodes,
+            array_task: details.array_task,
+            interactive: details.interactive,
+            pod_namespace: details.namespace,
+            pod_name: details.pod_name,
+            annotations: details.annotations,
+            workload: details.workload,
+            workload_kind: details.workload_kind,
+            gpus: indexes(false),
+            allocated_gpus: indexes(true),
+            held_seconds: bill.spend.held(),
+            idle_seconds: bill.spend.idle,
+            memory_used_bytes: job.memory_bytes(),
             idleness: IdleStatus::of(job.idleness),
         }
     }

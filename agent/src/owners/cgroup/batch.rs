@@ -26,12 +26,16 @@ fn placement<'a>(scheduler: Scheduler, id: &str) -> Placement<'a> {
 fn slurm<'a>(below: &[&'a str]) -> Option<Placement<'a>> {
     let uid = number_between(below.first()?, "uid_", "");
     let (&job, below) = below[usize::from(uid.is_some())..].split_first()?;
-    let crockford = |c: char| c.is_ascii_digit() || (c.is_ascii_uppercase() && !"ILOU".contains(c));
-    let is_sluid =
-        job.strip_prefix('s').is_some_and(|id| id.len() == 13 && id.chars().all(crockford));
-    let id = if is_sluid { job } else { job.strip_prefix("job_").filter(|id| is_number(id))? };
+    let id = slurm_job_id(job)?;
     let step = below.first().and_then(|step| step.strip_prefix("step_"));
     Some(Placement { uid, step, ..placement(Scheduler::Slurm, id) })
+}
+
+pub(in crate::owners) fn slurm_job_id(folder: &str) -> Option<&str> {
+    let crockford = |c: char| c.is_ascii_digit() || (c.is_ascii_uppercase() && !"ILOU".contains(c));
+    let is_sluid =
+        folder.strip_prefix('s').is_some_and(|id| id.len() == 13 && id.chars().all(crockford));
+    if is_sluid { Some(folder) } else { folder.strip_prefix("job_").filter(|id| is_number(id)) }
 }
 
 /// `123` or `123[7]` from the start of a name, with systemd's escapes for the brackets undone.

@@ -3,7 +3,7 @@
 use super::{is_hex, is_number, is_uuid};
 
 /// `podUID`, or `kubepods-…-podUID.slice` with underscores. A static pod has a hash for its UID.
-pub(super) fn pod_uid(segment: &str) -> Option<String> {
+pub(in crate::owners) fn pod_uid(segment: &str) -> Option<String> {
     let (prefix, uid) = segment.strip_suffix(".slice").unwrap_or(segment).rsplit_once("pod")?;
     let uid = uid.replace('_', "-");
     ((prefix.is_empty() || prefix.contains("kubepods")) && (is_uuid(&uid) || is_hex(&uid, 32)))

@@ -146,6 +146,7 @@ impl Gpu for Board {
                     .ok()
                     .and_then(|name| mig_profile(&name)),
                 slices: Some(own.slices),
+                board_slices: None,
                 uuids: parts
                     .filter_map(|part| dcgm.live(part.entity, 54, FieldValue::text).ok())
                     .collect(),

@@ -89,8 +89,11 @@ pub(super) fn instances(gpu: &Device) -> Result<Vec<Instance>, Unknown> {
             let name = text(|to, n| call!(nvml, nvmlDeviceGetName(first, to, n)));
             let mut attributes: sys::nvmlDeviceAttributes_t = std::mem::zeroed();
             let described = call!(nvml, nvmlDeviceGetAttributes_v2(first, &mut attributes));
+            let mut most = 0;
+            let counted = call!(nvml, nvmlDeviceGetMaxMigDeviceCount(gpu.handle, &mut most));
             MigInfo {
                 id,
+                board_slices: counted.map(|()| most).ok(),
                 profile: name.ok().and_then(|name| mig_profile(&name)),
                 slices: described.map(|()| attributes.gpuInstanceSliceCount).ok(),
                 uuids: handles.iter().map(uuid).collect::<Result<_, _>>()?,

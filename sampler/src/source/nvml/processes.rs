@@ -6,7 +6,9 @@ use nvml_wrapper_sys::bindings as sys;
 
 use super::mig::Role;
 use super::{Device, Nvml};
-use crate::{ProcessList, Unknown};
+use crate::signal::SignalSet;
+use crate::source::Harvest;
+use crate::{ProcessList, Signal, Unknown};
 
 const RECORD_WORDS: usize = size_of::<sys::nvmlProcessInfo_t>() / size_of::<u64>();
 const LONG_RECORD_WORDS: usize = RECORD_WORDS + 1;
@@ -52,4 +54,64 @@ pub(super) fn read(gpu: &mut Device, list: List, into: &mut ProcessList) -> Resu
         total += f64::from(count);
     }
     Ok(total)
+}
+
+/// A buffer for the processes' utilization, and the time of the newest sample that it has held.
+pub(super) struct Utilization {
+    samples: Vec<sys::nvmlProcessUtilizationSample_t>,
+    newest: u64,
+}
+
+impl Utilization {
+    pub(super) fn new() -> Self {
+        Self { samples: Vec::with_capacity(ProcessList::CAPACITY), newest: 0 }
+    }
+}
+
+/// Must follow the lists. The driver has samples only of processes that have worked.
+pub(super) fn read_utilization(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
+    let count = match gpu.mig {
+        Role::Whole if into.processes.processes().is_empty() => Ok(0.0),
+        Role::Whole => fetch_utilization(gpu).map(|samples| {
+            let ratio = |own: &sys::nvmlProcessUtilizationSample_t| {
+                let percent = own.smUtil.max(own.encUtil).max(own.decUtil).max(own.memUtil.min(1));
+                (percent > 0).then(|| (own.pid, f64::from(percent.min(100)) / 100.0))
+            };
+            // An MPS server is credited with its clients' work.
+            if into.readings.value(Signal::MpsProcesses).is_none_or(|clients| clients == 0.0) {
+                into.processes.credit(samples.iter().filter_map(ratio));
+            }
+            samples.iter().filter_map(ratio).count() as f64
+        }),
+        _ => Err(Unknown::Unsupported),
+    };
+    into.readings.set(Signal::ActiveProcesses, count);
+}
+
+fn fetch_utilization(gpu: &mut Device) -> Result<&[sys::nvmlProcessUtilizationSample_t], Unknown> {
+    let Utilization { samples, newest } = &mut gpu.process_utilization;
+    let empty = sys::nvmlProcessUtilizationSample_t {
+        pid: 0,
+        timeStamp: 0,
+        smUtil: 0,
+        memUtil: 0,
+        encUtil: 0,
+        decUtil: 0,
+    };
+    samples.clear();
+    samples.resize(ProcessList::CAPACITY, empty);
+    let mut count = samples.len() as c_uint;
+    // SAFETY: the handle is live, and the buffer holds `count` samples.
+    match unsafe {
+        call!(
+            gpu.nvml,
+            nvmlDeviceGetProcessUtilization(gpu.handle, samples.as_mut_ptr(), &mut count, *newest)
+        )
+    } {
+        Err(Unknown::Error(sys::nvmlReturn_enum_NVML_ERROR_NOT_FOUND)) => count = 0,
+        done => done?,
+    }
+    samples.truncate(count as usize);
+    *newest = samples.iter().map(|own| own.timeStamp).max().unwrap_or(*newest);
+    Ok(samples)
 }

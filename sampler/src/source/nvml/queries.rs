@@ -99,6 +99,7 @@ pub(super) static QUERIES: &[(Query, Read)] = &[
     process_list!(nvmlDeviceGetGraphicsRunningProcesses_v2 => GraphicsProcesses),
     process_list!(nvmlDeviceGetMPSComputeRunningProcesses_v3 => MpsProcesses),
     process_list!(nvmlDeviceGetMPSComputeRunningProcesses_v2 => MpsProcesses),
+    query("nvmlDeviceGetProcessUtilization", &[ActiveProcesses], processes::read_utilization),
 
     scalar!(nvmlDeviceGetEnforcedPowerLimit() => PowerLimit, milli),
     query("nvmlDeviceGetRemappedRows", &[

@@ -66,11 +66,14 @@ export! {
         device: nvmlDevice_t, to: *mut nvmlProcessUtilizationSample_t, count: *mut c_uint, since: c_ulonglong
     ) {
         let gpu = undivided(device)?;
-        let smUtil = gpu.utilization_percent.read()? as c_uint / gpu.processes(None, Compute).count().max(1) as c_uint;
+        let working = || gpu.processes(None, Compute).filter(|&(pid, _)| !gpu.is_resting(pid));
+        let now = crate::reading::now();
+        let percent = gpu.utilization_percent.mean(now - 1_000_000_000, now)?;
+        let smUtil = (percent / working().count().max(1) as f64).round() as c_uint;
         let sample = |(pid, _)| nvmlProcessUtilizationSample_t {
             pid, timeStamp: since + 1, smUtil, memUtil: 0, encUtil: 0, decUtil: 0,
         };
-        let samples: Vec<_> = gpu.processes(None, Compute).filter(|_| smUtil > 0).map(sample).collect();
+        let samples: Vec<_> = working().filter(|_| smUtil > 0).map(sample).collect();
         if samples.is_empty() {
             return Err(code::NOT_FOUND);
         }

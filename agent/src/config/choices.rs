@@ -1,0 +1,59 @@
+//! The settings that take one of a few words.
+
+use serde::Deserialize;
+
+use crate::owners::Scheduler;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum SourceName {
+    /// NVIDIA's driver
+    Nvml,
+    /// DCGM, inside the agent or through dcgm.host_engine
+    Dcgm,
+    /// A simulated node
+    Sim,
+}
+
+impl SourceName {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Nvml => "nvml",
+            Self::Dcgm => "dcgm",
+            Self::Sim => "sim",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum SchedulerName {
+    Auto,
+    Kubernetes,
+    Slurm,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum MappedScheduler {
+    Slurm,
+    Pbs,
+    Lsf,
+    Nomad,
+    Htcondor,
+    Other,
+}
+
+impl From<MappedScheduler> for Scheduler {
+    fn from(name: MappedScheduler) -> Self {
+        match name {
+            MappedScheduler::Slurm => Self::Slurm,
+            MappedScheduler::Pbs => Self::Pbs,
+            MappedScheduler::Lsf => Self::Lsf,
+            MappedScheduler::Nomad => Self::Nomad,
+            MappedScheduler::Htcondor => Self::Htcondor,
+            MappedScheduler::Other => Self::Other,
+        }
+    }
+}

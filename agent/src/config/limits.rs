@@ -1,0 +1,92 @@
+//! Which values each setting may take.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use humantime::format_duration;
+
+use super::values::is_host_engine;
+use super::{Config, SchedulerName};
+
+/// The keys at fault, the likeliest first, and what is wrong.
+type Invalid = (&'static [&'static str], String);
+
+fn require(holds: bool, keys: &'static [&'static str], message: &str) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err((keys, message.into())) }
+}
+
+fn within(
+    value: Duration,
+    range: RangeInclusive<Duration>,
+    keys: &'static [&'static str],
+) -> Result<(), Invalid> {
+    let [value_text, low, high] = [value, *range.start(), *range.end()].map(format_duration);
+    require(range.contains(&value), keys, &format!("{value_text} is not between {low} and {high}"))
+}
+
+impl Config {
+    pub(super) fn validate(&self) -> Result<(), Invalid> {
+        let Self { server, sampling, dcgm, host, state, owners, idle, health } = self;
+        let (ms, hours) = (Duration::from_millis, Duration::from_hours);
+        within(server.header_timeout, ms(100)..=hours(1), &["server.header_timeout"])?;
+        within(server.idle_timeout, ms(100)..=hours(1), &["server.idle_timeout"])?;
+        within(sampling.interval, ms(10)..=ms(10_000), &["sampling.interval"])?;
+        within(sampling.window, sampling.interval..=Duration::from_mins(15), &["sampling.window"])?;
+        within(sampling.stale_after, ms(100)..=hours(1), &["sampling.stale_after"])?;
+        within(idle.after, ms(100)..=hours(30 * 24), &["idle.after"])?;
+        within(health.ecc_window, ms(1_000)..=hours(1), &["health.ecc_window"])?;
+        require(
+            (1..=10_000).contains(&server.max_connections),
+            &["server.max_connections"],
+            "must be between 1 and 10000",
+        )?;
+        require(
+            (0.001..=1.0).contains(&sampling.driver_budget),
+            &["sampling.driver_budget"],
+            "must be a ratio between 0.001 and 1, as in 0.05 for 5%",
+        )?;
+        require(
+            dcgm.host_engine.as_deref().is_none_or(is_host_engine),
+            &["dcgm.host_engine"],
+            "must be like \"localhost:5555\", \"[::1]:5555\" or \"/run/nvidia-dcgm.sock\"",
+        )?;
+        require(!host.proc.as_os_str().is_empty(), &["host.proc"], "must not be empty")?;
+        require(!host.cgroup.as_os_str().is_empty(), &["host.cgroup"], "must not be empty")?;
+        require(
+            !host.kubelet_socket.as_os_str().is_empty(),
+            &["host.kubelet_socket"],
+            "must not be empty",
+        )?;
+        require(!owners.team_label.is_empty(), &["owners.team_label"], "must not be empty")?;
+        require(
+            owners.job_mapping_dir != Some(PathBuf::new()),
+            &["owners.job_mapping_dir"],
+            "must not be empty",
+        )?;
+        require(
+            owners.job_mapping_dir.is_none() || owners.scheduler == SchedulerName::Auto,
+            &["owners.job_mapping_dir", "owners.scheduler"],
+            "the folder takes the scheduler's place, so leave owners.scheduler at \"auto\"",
+        )?;
+        within(owners.keep_ended, ms(0)..=hours(1), &["owners.keep_ended"])?;
+        within(health.leaked_after, ms(1_000)..=hours(24), &["health.leaked_after"])?;
+        within(health.misuse_after, ms(1_000)..=hours(24), &["health.misuse_after"])?;
+        require(state.dir != Some(PathBuf::new()), &["state.dir"], "must not be empty")?;
+        require(
+            idle.threshold > 0.0 && idle.threshold <= 1.0,
+            &["idle.threshold"],
+            "must be a ratio above 0 and at most 1, as in 0.05 for 5%",
+        )?;
+        require(
+            health.ecc_corrected_warning > 0,
+            &["health.ecc_corrected_warning"],
+            "must be at least 1",
+        )?;
+        require(
+            health.ecc_corrected_warning <= health.ecc_corrected_critical,
+            &["health.ecc_corrected_critical", "health.ecc_corrected_warning"],
+            "ecc_corrected_warning must not be above ecc_corrected_critical",
+        )
+    }
+}

@@ -1,0 +1,63 @@
+//! The totals of jobs and teams, which outlive the jobs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::spend::Spend;
+use crate::owners::JobId;
+
+/// Users can make up both without end.
+const MAX_ENDED_JOBS: usize = 1_000;
+const MAX_TEAMS: usize = 500;
+const OVERFLOW: &str = "overflow";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Bill {
+    pub(crate) job: JobId,
+    pub(crate) user: Option<String>,
+    pub(crate) team: Arc<str>,
+    pub(crate) spend: Spend,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// The oldest first, each with its end.
+    ended: Vec<(Duration, Arc<Bill>)>,
+    pub(super) teams: BTreeMap<Arc<str>, Spend>,
+}
+
+impl Ledger {
+    /// The name under which a team is kept.
+    pub(super) fn team(&mut self, name: &str) -> Arc<str> {
+        let has_room = self.teams.len() < MAX_TEAMS || self.teams.contains_key(name);
+        let name: Arc<str> = if has_room { name } else { OVERFLOW }.into();
+        self.teams.entry(name.clone()).or_default();
+        name
+    }
+
+    pub(super) fn charge(&mut self, team: &str, spend: Spend) {
+        let team = self.team(team);
+        *self.teams.entry(team).or_default() += spend;
+    }
+
+    /// A job that comes back while its series are there carries on with them.
+    pub(super) fn open(&mut self, job: &JobId) -> Bill {
+        match self.ended.iter().position(|(_, bill)| bill.job == *job) {
+            Some(place) => Arc::unwrap_or_clone(self.ended.remove(place).1),
+            None => Bill { job: job.clone(), ..Bill::default() },
+        }
+    }
+
+    pub(super) fn close(&mut self, now: Duration, bill: Bill) {
+        self.ended.push((now, bill.into()));
+    }
+
+    /// The bills of the jobs that ended within `keep`.
+    pub(super) fn ended(&mut self, now: Duration, keep: Duration) -> Vec<Arc<Bill>> {
+        let old = self.ended.partition_point(|&(at, _)| at + keep <= now);
+        self.ended.drain(..old.max(self.ended.len().saturating_sub(MAX_ENDED_JOBS)));
+        self.ended.shrink_to(2 * self.ended.len());
+        self.ended.iter().map(|(_, bill)| bill.clone()).collect()
+    }
+}

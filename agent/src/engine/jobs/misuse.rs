@@ -1,0 +1,103 @@
+//! The anomalies of ownership: `leaked_process`, `unallocated_use` and `cross_team_sharing`.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::claims::Placements;
+use super::tenancy::{Hold, Tenancy};
+use crate::config::Health;
+use crate::engine::event::Change;
+use crate::engine::{Anomaly, Severity};
+use crate::owners::{Coverage, JobId, UNTAGGED};
+
+/// Why a process should not be where it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stray {
+    Leaked,
+    Unallocated,
+}
+
+/// The outer `None` means that the scheduler cannot tell just now.
+fn stray(job: &JobId, hold: &Hold, placements: &Placements) -> Option<Option<Stray>> {
+    let allocations = &placements.allocations;
+    if hold.allocated || job.tells_nothing() || allocations.coverage == Coverage::Processes {
+        Some(None)
+    } else if placements.of(job).is_some() {
+        (!placements.unplaced.contains(job)).then_some(Some(Stray::Unallocated))
+    } else if allocations.source?.lists(job.scheduler) {
+        (allocations.coverage == Coverage::Complete)
+            .then(|| (hold.memory_bytes != Some(0)).then_some(Stray::Leaked))
+    } else {
+        allocations.problem.is_none().then_some(Some(Stray::Unallocated))
+    }
+}
+
+/// Adds what has lasted long enough on one GPU or instance to `found`, by kind.
+pub(super) fn examine<'a>(
+    now: Duration,
+    tenancy: &mut Tenancy,
+    placements: &Placements,
+    team: impl Fn(&JobId) -> &'a str,
+    rules: &Health,
+    found: &mut BTreeMap<&'static str, String>,
+) {
+    let mut teams = BTreeSet::new();
+    for (job, hold) in &mut tenancy.holds {
+        let Some(pid) = hold.pid.filter(|_| tenancy.listed_at.is_some()) else {
+            hold.stray = None;
+            continue;
+        };
+        teams.extend(Some(team(job)).filter(|&team| team != UNTAGGED));
+        if let Some(verdict) = stray(job, hold, placements) {
+            hold.stray = verdict
+                .map(|kind| hold.stray.filter(|&(own, _)| own == kind).unwrap_or((kind, now)));
+        }
+        match hold.stray {
+            Some((Stray::Leaked, since)) if now >= since + rules.leaked_after => {
+                found.insert(
+                    "leaked_process",
+                    format!("process {pid} still holds memory, although {job} has ended"),
+                );
+            }
+            Some((Stray::Unallocated, since)) if now >= since + rules.misuse_after => {
+                found.insert(
+                    "unallocated_use",
+                    format!("process {pid} of {job} uses a GPU that it was not given"),
+                );
+            }
+            _ => {}
+        }
+    }
+    let since = &mut tenancy.shared_by_teams_since;
+    *since = (teams.len() > 1).then(|| since.unwrap_or(now));
+    if since.is_some_and(|since| now >= since + rules.misuse_after) {
+        let teams = Vec::from_iter(teams).join(", ");
+        found.insert(
+            "cross_team_sharing",
+            format!("these teams have processes on it, with no MIG between them: {teams}"),
+        );
+    }
+}
+
+/// One board's.
+#[derive(Default)]
+pub(super) struct Warnings {
+    pub(super) raised: Vec<Anomaly>,
+}
+
+impl Warnings {
+    pub(super) fn update(&mut self, mut found: BTreeMap<&'static str, String>) -> Vec<Change> {
+        let cleared = self.raised.extract_if(.., |own| found.remove(own.kind).is_none());
+        let mut changes: Vec<_> = cleared
+            .map(|own| {
+                Change::of(Anomaly { evidence: "it is no longer seen".into(), ..own }, false)
+            })
+            .collect();
+        for (kind, evidence) in found {
+            let anomaly = Anomaly { kind, severity: Severity::Warning, evidence };
+            changes.push(Change::of(anomaly.clone(), true));
+            self.raised.push(anomaly);
+        }
+        changes
+    }
+}

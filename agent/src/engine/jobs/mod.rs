@@ -1,0 +1,269 @@
+//! Which jobs hold which GPUs, whether they are idle, and what each has used.
+
+mod books;
+mod claims;
+mod job;
+mod ledger;
+mod misuse;
+mod spend;
+mod tenancy;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpuwarden_sampler::Signal;
+
+use self::books::Books;
+use self::claims::Placements;
+use self::job::Job;
+pub(crate) use self::ledger::Bill;
+use self::ledger::Ledger;
+use self::misuse::Warnings;
+pub(crate) use self::spend::{GpuTime, Spend};
+use self::tenancy::Tenancy;
+use super::activity::Activity;
+use super::gpus::Gpus;
+use super::idle::MAX_UNKNOWN;
+use super::{Event, GpuSnapshot, JobGpu, JobSnapshot, Severity, Subject, TeamSnapshot};
+use crate::config::Config;
+use crate::owners::{Allocations, Coverage, JobId, UNTAGGED};
+
+#[derive(Default)]
+pub(super) struct Jobs {
+    placements: Placements,
+    /// By key. A divided board has none of its own.
+    tenancies: BTreeMap<String, Tenancy>,
+    /// By UUID.
+    boards: BTreeMap<String, (Books, Warnings)>,
+    running: BTreeMap<JobId, Job>,
+    ledger: Ledger,
+}
+
+/// What a step of the engine has to go on.
+pub(super) struct Moment<'a> {
+    pub(super) now: Duration,
+    pub(super) gpus: &'a Gpus,
+    /// The number of GPUs that the driver lists.
+    pub(super) listed: u32,
+    /// The index of every GPU that could be running anything, answering or not.
+    pub(super) working: &'a [u32],
+    pub(super) config: &'a Config,
+}
+
+impl Jobs {
+    pub(super) fn allocate(&mut self, allocations: Allocations) {
+        self.placements.allocations = allocations;
+    }
+
+    /// An instance has gone, and another may come with its key.
+    pub(super) fn forget(&mut self, key: &str) {
+        self.tenancies.remove(key);
+        self.boards.values_mut().for_each(|(books, _)| books.forget(key));
+    }
+
+    /// Settles the time since the last step with those who held the GPUs then, and finds out who
+    /// does now. Adds what it finds to `boards`.
+    pub(super) fn step(
+        &mut self,
+        moment: &Moment,
+        boards: &mut [GpuSnapshot],
+        events: &mut Vec<Event>,
+    ) -> Vec<JobSnapshot> {
+        self.placements.place(&moment.gpus.inventory(
+            moment.listed,
+            moment.now,
+            &moment.config.sampling,
+        ));
+        let mut boards: Vec<_> = boards.iter_mut().filter(|board| !board.key.is_empty()).collect();
+        for board in &mut boards {
+            self.settle(moment, board);
+            self.admit(moment, board);
+        }
+        self.tenancies
+            .retain(|key, _| moment.gpus.all.get(key).is_some_and(|own| own.instances.is_empty()));
+        self.follow_jobs(moment);
+        boards.iter_mut().for_each(|board| self.warn(moment, board, events));
+        self.describe(moment, &boards, events)
+    }
+
+    fn settle(&mut self, &Moment { now, gpus, config, .. }: &Moment, board: &mut GpuSnapshot) {
+        for part in board.parts() {
+            self.tenancies
+                .entry(part.key.clone())
+                .or_default()
+                .advance(now, &gpus.all[&part.key].idle_clock);
+        }
+        let charge = |job: Option<&JobId>, spend| match job.and_then(|id| self.running.get_mut(id))
+        {
+            Some(Job { bill, .. }) => {
+                bill.spend += spend;
+                self.ledger.charge(&bill.team, spend);
+            }
+            None => self.ledger.charge(UNTAGGED, spend),
+        };
+        let (books, _) = self.boards.entry(board.key.clone()).or_default();
+        books.settle(now, board, gpus, &mut self.tenancies, config.idle.after, charge);
+        board.time = Some(books.time);
+    }
+
+    fn admit(&mut self, moment: &Moment, board: &mut GpuSnapshot) {
+        let is_critical = board.anomalies.iter().any(|own| own.severity == Severity::Critical);
+        if board.instances.is_empty() {
+            return self.admit_to_part(moment, board, is_critical);
+        }
+        board.instances.iter_mut().for_each(|own| self.admit_to_part(moment, own, is_critical));
+        let each = || board.instances.iter().map(|own| own.allocated);
+        board.allocated = each().find(|&own| own == Some(true)).or_else(|| each().min()).flatten();
+    }
+
+    fn admit_to_part(
+        &mut self,
+        &Moment { now, gpus, config, .. }: &Moment,
+        part: &mut GpuSnapshot,
+        is_critical: bool,
+    ) {
+        let (gpu, placements) = (&gpus.all[&part.key], &self.placements);
+        let name = |cgroup: &JobId| {
+            let mut remembered = self.running.values().filter_map(|job| job.allocation.as_ref());
+            let allocation =
+                placements.of(cgroup).or_else(|| remembered.find(|own| own.is_called(cgroup)));
+            allocation.map_or(cgroup, |own| &own.job).clone()
+        };
+        let claims =
+            placements.claims(&part.key, part.processes.as_deref().unwrap_or_default(), name);
+        let listed_at = part.processes.as_ref().and(gpu.processes.as_ref()).map(|&(at, _)| at);
+        let tenancy = self.tenancies.entry(part.key.clone()).or_default();
+        tenancy.admit(&claims, listed_at, &gpu.idle_clock, config.idle.threshold);
+        for (id, claim) in &claims.jobs {
+            let job = self
+                .running
+                .entry(id.clone())
+                .or_insert_with(|| Job::new(self.ledger.open(id), now));
+            job.seen_at = now;
+            if job.bill.user.is_none() {
+                job.bill.user = claim.processes.iter().find_map(|own| own.owner.user.clone());
+            }
+        }
+
+        // Nothing can run on a board that is in MIG mode and has no instance.
+        let is_listed = listed_at.is_some()
+            || part.readings.value(Signal::MigMode) == Some(1.0) && part.idleness.is_some();
+        let coverage = placements.allocations.coverage;
+        let is_given = |hold: &tenancy::Hold| hold.allocated || coverage == Coverage::Processes;
+        let knows_holders = match coverage {
+            Coverage::Processes => is_listed,
+            Coverage::Partial => false,
+            Coverage::Complete => placements.unplaced.is_empty(),
+        };
+        part.allocated = if tenancy.holds.values().any(is_given) {
+            Some(true)
+        } else {
+            knows_holders.then_some(false)
+        };
+        tenancy.is_free = knows_holders && (is_listed || part.idleness.is_some() || is_critical);
+    }
+
+    /// Ends the jobs that hold nothing, and brings the others' names up to date.
+    fn follow_jobs(&mut self, &Moment { now, config, .. }: &Moment) {
+        // No list will ever end a job whose GPUs have all gone dark.
+        for tenancy in self.tenancies.values_mut() {
+            tenancy.holds.retain(|id, _| {
+                self.running.get(id).is_some_and(|job| now <= job.seen_at + MAX_UNKNOWN)
+            });
+        }
+        let has_ended = |id: &JobId, _: &mut Job| {
+            self.tenancies.values().all(|own| !own.holds.contains_key(id))
+        };
+        self.running
+            .extract_if(.., has_ended)
+            .for_each(|(_, job)| self.ledger.close(now, job.bill));
+        for (id, Job { bill, allocation, .. }) in &mut self.running {
+            *allocation = self.placements.of(id).cloned().or(allocation.take());
+            let details = allocation.as_ref().map(|own| own.details.clone()).unwrap_or_default();
+            bill.user = details.user.clone().or(bill.user.take());
+            bill.team = self.ledger.team(config.owners.teams.of(bill.user.as_deref(), &details));
+        }
+    }
+
+    fn warn(
+        &mut self,
+        &Moment { now, config, .. }: &Moment,
+        board: &mut GpuSnapshot,
+        events: &mut Vec<Event>,
+    ) {
+        let mut found = BTreeMap::new();
+        for part in board.parts() {
+            let Some(tenancy) = self.tenancies.get_mut(&part.key) else { continue };
+            let team = |job: &JobId| &*self.running[job].bill.team;
+            misuse::examine(now, tenancy, &self.placements, team, &config.health, &mut found);
+        }
+        let (_, warnings) = self.boards.entry(board.key.clone()).or_default();
+        let subject = || Subject::Gpu(board.info.clone(), None);
+        events
+            .extend(warnings.update(found).into_iter().map(|change| change.about(subject(), now)));
+        board.anomalies.extend_from_slice(&warnings.raised);
+    }
+
+    fn describe(
+        &mut self,
+        moment: &Moment,
+        boards: &[&mut GpuSnapshot],
+        events: &mut Vec<Event>,
+    ) -> Vec<JobSnapshot> {
+        let &Moment { now, gpus, working, config, .. } = moment;
+        let parts: Vec<_> = boards
+            .iter()
+            .flat_map(|board| board.parts())
+            .map(|part| (part, &self.tenancies[&part.key]))
+            .collect();
+        let describe = |(id, job): (&JobId, &mut Job)| {
+            let (mut held, mut holds, mut is_given) =
+                (Vec::new(), Vec::<(Activity, _)>::new(), false);
+            for &(part, tenancy) in &parts {
+                let Some(hold) = tenancy.holds.get(id) else { continue };
+                let whole = [Signal::Utilization, Signal::GraphicsActive]
+                    .into_iter()
+                    .find_map(|own| part.readings.value(own));
+                held.push(JobGpu {
+                    info: part.info.clone(),
+                    mig_instance: part.mig.as_ref().map(|mig| mig.id),
+                    allocated: hold.allocated,
+                    memory_bytes: hold.memory_bytes,
+                    utilization: tenancy.utilization(hold, whole),
+                });
+                holds.push((
+                    tenancy.activity(hold, gpus.all[&part.key].activity(now, &config.sampling)),
+                    hold.stretch,
+                ));
+                is_given |= hold.allocated;
+            }
+            let unseen = match is_given {
+                true => self.placements.unplaced.contains(id),
+                false => working
+                    .iter()
+                    .any(|&index| job.could_work_unseen(index, now, gpus, &config.sampling)),
+            };
+            let idleness = job.judge(now, &holds, unseen, config.idle.after);
+            let change = job.idle_flag.update(job.stretch, config.idle.after);
+            events.extend(change.map(|change| change.about(Subject::Job(id.clone()), now)));
+            let details =
+                job.allocation.as_ref().map(|own| own.details.clone()).unwrap_or_default();
+            JobSnapshot { bill: job.bill.clone(), details, gpus: held, idleness }
+        };
+        self.running.iter_mut().map(describe).collect()
+    }
+
+    pub(super) fn ended(&mut self, now: Duration, config: &Config) -> Vec<Arc<Bill>> {
+        self.ledger.ended(now, config.owners.keep_ended)
+    }
+
+    pub(super) fn teams(&self, jobs: &[JobSnapshot]) -> Vec<TeamSnapshot> {
+        let describe = |(name, &spend): (&Arc<str>, &Spend)| {
+            let mut own = jobs.iter().filter(|job| job.bill.team == *name);
+            let memory_bytes = own.try_fold(0_u64, |sum, job| sum.checked_add(job.memory_bytes()?));
+            TeamSnapshot { name: name.clone(), spend, memory_bytes }
+        };
+        self.ledger.teams.iter().map(describe).collect()
+    }
+}

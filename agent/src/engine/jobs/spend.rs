@@ -1,0 +1,90 @@
+//! What time and energy are counted in.
+
+use std::ops::AddAssign;
+use std::time::Duration;
+
+/// A job's or a team's. Seconds are GPU-seconds, weighted by its share.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Spend {
+    pub(crate) active: f64,
+    pub(crate) inactive: f64,
+    pub(crate) unknown: f64,
+    /// A part of `inactive`.
+    pub(crate) idle: f64,
+    /// These two are `None` until they have been read.
+    pub(crate) busy: Option<f64>,
+    pub(crate) joules: Option<f64>,
+}
+
+impl Spend {
+    pub(crate) fn states(&self) -> [(&'static str, f64); 3] {
+        [("active", self.active), ("inactive", self.inactive), ("unknown", self.unknown)]
+    }
+
+    pub(crate) fn held(&self) -> f64 {
+        self.active + self.inactive + self.unknown
+    }
+
+    pub(super) fn times(self, share: f64) -> Self {
+        let [active, inactive, unknown, idle] =
+            [self.active, self.inactive, self.unknown, self.idle].map(|own| own * share);
+        let [busy, joules] = [self.busy, self.joules].map(|own| own.map(|own| own * share));
+        Self { active, inactive, unknown, idle, busy, joules }
+    }
+}
+
+impl AddAssign for Spend {
+    fn add_assign(&mut self, more: Self) {
+        self.active += more.active;
+        self.inactive += more.inactive;
+        self.unknown += more.unknown;
+        self.idle += more.idle;
+        for (sum, more) in [(&mut self.busy, more.busy), (&mut self.joules, more.joules)] {
+            *sum = more.map(|more| sum.unwrap_or(0.0) + more).or(*sum);
+        }
+    }
+}
+
+/// Every second of one GPU since it was found. MIG instances count by their slices.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct GpuTime {
+    pub(crate) active: f64,
+    pub(crate) inactive: f64,
+    pub(crate) unallocated: f64,
+    pub(crate) unhealthy: f64,
+    pub(crate) unknown: f64,
+    /// A part of `inactive`.
+    pub(crate) idle: f64,
+}
+
+impl GpuTime {
+    pub(crate) fn states(&self) -> [(&'static str, f64); 5] {
+        let Self { active, inactive, unallocated, unhealthy, unknown, .. } = *self;
+        [
+            ("active", active),
+            ("inactive", inactive),
+            ("unallocated", unallocated),
+            ("unhealthy", unhealthy),
+            ("unknown", unknown),
+        ]
+    }
+}
+
+/// Holds a stretch's inactive seconds back until it is long enough to count as idle.
+#[derive(Default)]
+pub(super) struct IdleCredit {
+    pub(super) stretch: Duration,
+    pending: f64,
+}
+
+impl IdleCredit {
+    /// Returns the seconds that count as idle now.
+    pub(super) fn add(&mut self, seconds: f64, stretch: Duration, after: Duration) -> f64 {
+        if stretch < std::mem::replace(&mut self.stretch, stretch) {
+            self.pending = 0.0;
+        }
+        // Bursts can come so often that the stretch is never seen to fall.
+        self.pending = (self.pending + seconds).min(stretch.as_secs_f64());
+        if stretch >= after { std::mem::take(&mut self.pending) } else { 0.0 }
+    }
+}

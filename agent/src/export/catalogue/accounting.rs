@@ -1,0 +1,73 @@
+//! The series that account for GPUs' time, and charge it to jobs and teams.
+
+use super::Metric;
+use crate::engine::{Bill, GpuSnapshot, TeamSnapshot};
+
+pub(super) const GPU: &[Metric<GpuSnapshot>] = &[
+    Metric {
+        name: "gpu_allocated",
+        labels: &[],
+        help: "1 while a job holds the GPU or an instance of it. Absent while the scheduler cannot tell.",
+        read: |gpu, emit| emit(&[], gpu.allocated.map(f64::from)),
+    },
+    Metric {
+        name: "gpu_state_seconds_total",
+        labels: &["state"],
+        help: "Time spent active, inactive, unallocated, unhealthy and unknown. They add up to the time since the GPU was found.",
+        read: |gpu, emit| {
+            gpu.time
+                .iter()
+                .flat_map(|time| time.states())
+                .for_each(|(state, seconds)| emit(&[state], Some(seconds)))
+        },
+    },
+    Metric {
+        name: "gpu_idle_seconds_total",
+        labels: &[],
+        help: "The waste: time held and inactive in stretches of at least idle.after. Each is added whole when it gets that long.",
+        read: |gpu, emit| emit(&[], gpu.time.map(|time| time.idle)),
+    },
+];
+
+/// The counters that jobs and teams both have, and then any more rows.
+macro_rules! spend {
+    ($prefix:literal $(, $more:expr)*) => {&[
+        Metric {
+            name: concat!($prefix, "_seconds_total"),
+            labels: &["state"],
+            help: "GPU-seconds held while active, inactive and unknown, weighted by share.",
+            read: |own, emit| own.spend.states().into_iter().for_each(|(state, seconds)| emit(&[state], Some(seconds))),
+        },
+        Metric {
+            name: concat!($prefix, "_idle_seconds_total"),
+            labels: &[],
+            help: "The inactive GPU-seconds that lay in stretches of at least idle.after, on each GPU by itself.",
+            read: |own, emit| emit(&[], Some(own.spend.idle)),
+        },
+        Metric {
+            name: concat!($prefix, "_busy_seconds_total"),
+            labels: &[],
+            help: "Its share of its GPUs' utilization, integrated over time.",
+            read: |own, emit| emit(&[], own.spend.busy),
+        },
+        Metric {
+            name: concat!($prefix, "_energy_joules_total"),
+            labels: &[],
+            help: "Its share of its GPUs' energy. On a shared GPU that is an estimate.",
+            read: |own, emit| emit(&[], own.spend.joules),
+        },
+        $($more,)*
+    ]};
+}
+
+pub(super) const JOB: &[Metric<Bill>] = spend!("gpu_job");
+
+pub(super) const TEAM: &[Metric<TeamSnapshot>] = spend!(
+    "gpu_team",
+    Metric {
+        name: "gpu_team_memory_used_bytes",
+        labels: &[],
+        help: "GPU memory held by the team's jobs.",
+        read: |team, emit| emit(&[], team.memory_bytes.map(|bytes| bytes as f64)),
+    }
+);

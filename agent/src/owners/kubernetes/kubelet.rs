@@ -1,0 +1,156 @@
+//! The kubelet's pod-resources socket: one unary gRPC call, with only the fields that we use.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full, Limited};
+use hyper::client::conn::http2::{self, SendRequest};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use prost::Message;
+
+use crate::owners::Problem;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_REPLY_BYTES: usize = 16 << 20;
+const FIX: &str = "Run the agent as root, with the folder of host.kubelet_socket mounted";
+
+/// Each gRPC message follows a byte for its compression and four for its length.
+const FRAME_BYTES: usize = 5;
+
+#[derive(Clone, PartialEq, Message)]
+struct Listing {
+    #[prost(message, repeated, tag = "1")]
+    pods: Vec<PodResources>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct PodResources {
+    #[prost(string, tag = "1")]
+    pub(super) name: String,
+    #[prost(string, tag = "2")]
+    pub(super) namespace: String,
+    #[prost(message, repeated, tag = "3")]
+    containers: Vec<Container>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Container {
+    #[prost(message, repeated, tag = "2")]
+    devices: Vec<PluginDevices>,
+    #[prost(message, repeated, tag = "5")]
+    claims: Vec<Claim>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct PluginDevices {
+    #[prost(string, tag = "1")]
+    resource: String,
+    #[prost(string, repeated, tag = "2")]
+    ids: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Claim {
+    #[prost(message, repeated, tag = "4")]
+    devices: Vec<ClaimedDevice>,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Message)]
+pub(super) struct ClaimedDevice {
+    #[prost(string, tag = "2")]
+    pub(super) driver: String,
+    #[prost(string, tag = "3")]
+    pub(super) pool: String,
+    #[prost(string, tag = "4")]
+    pub(super) name: String,
+}
+
+impl PodResources {
+    /// Sorted, since the kubelet's order varies. Sites rename the resource, and NVIDIA's NICs share
+    /// its prefix, so the id counts too.
+    pub(super) fn gpu_ids(&self) -> Vec<&str> {
+        let all = self.containers.iter().flat_map(|own| &own.devices);
+        let mut ids = Vec::new();
+        for PluginDevices { resource, ids: own } in all {
+            let Some(name) = resource.strip_prefix("nvidia.com/") else { continue };
+            let is_gpu = name == "gpu" || name.starts_with("gpu.") || name.starts_with("mig-");
+            ids.extend(
+                own.iter()
+                    .map(String::as_str)
+                    .filter(|id| is_gpu || id.starts_with("GPU-") || id.starts_with("MIG-")),
+            );
+        }
+        ids.sort_unstable();
+        ids
+    }
+
+    pub(super) fn claimed_gpus(&self) -> Vec<&ClaimedDevice> {
+        let all = self.containers.iter().flat_map(|own| &own.claims).flat_map(|own| &own.devices);
+        let mut claimed: Vec<_> = all.filter(|own| own.driver == super::slices::DRIVER).collect();
+        claimed.sort();
+        claimed
+    }
+}
+
+pub(super) struct Kubelet {
+    socket: PathBuf,
+    connection: Option<SendRequest<Full<Bytes>>>,
+}
+
+impl Kubelet {
+    pub(super) fn new(socket: &Path) -> Self {
+        Self { socket: socket.into(), connection: None }
+    }
+
+    pub(super) async fn list(&mut self) -> Result<Vec<PodResources>, Problem> {
+        let outcome = tokio::time::timeout(PATIENCE, self.call()).await;
+        outcome.context("it does not answer").flatten().map_err(|error| {
+            Problem::new(
+                format!("cannot ask the kubelet at {}: {error}", self.socket.display()),
+                FIX,
+            )
+        })
+    }
+
+    /// Keeps the connection only if all goes well.
+    async fn call(&mut self) -> anyhow::Result<Vec<PodResources>> {
+        let mut sender = match self.connection.take().filter(|sender| !sender.is_closed()) {
+            Some(sender) => sender,
+            None => {
+                let stream = TokioIo::new(tokio::net::UnixStream::connect(&self.socket).await?);
+                let (sender, connection) = http2::handshake(TokioExecutor::new(), stream).await?;
+                tokio::spawn(connection);
+                sender
+            }
+        };
+        let request = hyper::Request::post("http://localhost/v1.PodResourcesLister/List")
+            .header("content-type", "application/grpc")
+            .header("te", "trailers")
+            .body(Full::from(&[0; FRAME_BYTES][..]))?;
+        let (head, body) = sender.send_request(request).await?.into_parts();
+        let body = Limited::new(body, MAX_REPLY_BYTES)
+            .collect()
+            .await
+            .map_err(anyhow::Error::from_boxed)?;
+        let ending = body.trailers().unwrap_or(&head.headers);
+        let field =
+            |name| ending.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        ensure!(field("grpc-status") == "0", "it refuses: {}", field("grpc-message"));
+        let listing =
+            Listing::decode(body.to_bytes().get(FRAME_BYTES..).context("its answer is empty")?)?;
+        self.connection = Some(sender);
+        Ok(listing.pods)
+    }
+}
+
+#[cfg(test)]
+impl PodResources {
+    pub(super) fn with(name: &str, resource: &str, ids: &[&str]) -> Self {
+        let ids = ids.iter().map(|&id| id.into()).collect();
+        let devices = vec![PluginDevices { resource: resource.into(), ids }];
+        let containers = vec![Container { devices, claims: Vec::new() }];
+        Self { name: name.into(), namespace: "lab".into(), containers }
+    }
+}

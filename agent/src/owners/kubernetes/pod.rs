@@ -1,0 +1,158 @@
+//! The little that we keep of a pod.
+
+use std::sync::Arc;
+
+use k8s_openapi::NamespaceResourceScope;
+use kube::api::ObjectMeta;
+use serde::Deserialize;
+
+use crate::owners::allocation::{Details, label};
+
+const OUR_ANNOTATIONS: &str = "gpuwarden/";
+const MAX_ANNOTATIONS: usize = 8;
+
+/// As the API server sends it. The spec, with its commands and environment, is never read.
+#[derive(Clone, Debug, Deserialize)]
+pub(super) struct PodObject {
+    pub(super) metadata: ObjectMeta,
+    #[serde(default)]
+    status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: String,
+    container_statuses: Vec<ContainerStatus>,
+    init_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+struct ContainerStatus {
+    #[serde(rename = "containerID")]
+    id: Option<String>,
+}
+
+impl k8s_openapi::Resource for PodObject {
+    const API_VERSION: &str = "v1";
+    const GROUP: &str = "";
+    const KIND: &str = "Pod";
+    const VERSION: &str = "v1";
+    const URL_PATH_SEGMENT: &str = "pods";
+    type Scope = NamespaceResourceScope;
+}
+
+impl k8s_openapi::Metadata for PodObject {
+    type Ty = ObjectMeta;
+
+    fn metadata(&self) -> &ObjectMeta {
+        &self.metadata
+    }
+
+    fn metadata_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.metadata
+    }
+}
+
+/// Namespace and name, which is all that the kubelet tells.
+pub(super) type PodName = (String, String);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Pod {
+    pub(super) uid: String,
+    pub(super) aliases: Vec<String>,
+    /// Before 1.34, the kubelet goes on listing its devices.
+    pub(super) has_ended: bool,
+    pub(super) details: Arc<Details>,
+}
+
+impl PodObject {
+    pub(super) fn name(&self) -> PodName {
+        let ObjectMeta { namespace, name, .. } = &self.metadata;
+        (namespace.clone().unwrap_or_default(), name.clone().unwrap_or_default())
+    }
+
+    pub(super) fn reduce(self, team_label: &str) -> (PodName, Pod) {
+        let (name, Self { metadata, status }) = (self.name(), self);
+        let (labels, annotations) =
+            (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
+        let controller = metadata
+            .owner_references
+            .into_iter()
+            .flatten()
+            .find(|own| own.controller == Some(true));
+        // Only the kubelet may make a mirror pod, so nobody else can claim another's hash.
+        let is_static = controller.as_ref().is_some_and(|own| own.kind == "Node");
+        let hash = annotations.get("kubernetes.io/config.mirror").filter(|_| is_static).cloned();
+        let containers = status.container_statuses.iter().chain(&status.init_container_statuses);
+        let container_ids =
+            containers.filter_map(|own| Some(own.id.as_ref()?.split_once("://")?.1.to_owned()));
+
+        // A Deployment names each of its ReplicaSets after itself and the template's hash.
+        let workload = controller.as_ref().filter(|_| !is_static).map(|owner| {
+            let template = labels.get("pod-template-hash").filter(|_| owner.kind == "ReplicaSet");
+            let deployment =
+                template.and_then(|hash| owner.name.strip_suffix(hash)?.strip_suffix('-'));
+            deployment.map_or((&*owner.kind, &*owner.name), |name| ("Deployment", name))
+        });
+        let ours = annotations.iter().filter(|(key, _)| key.starts_with(OUR_ANNOTATIONS));
+        let details = Details {
+            namespace: label(&name.0),
+            pod_name: label(&name.1),
+            team_label: labels.get(team_label).and_then(|team| label(team)),
+            annotations: ours
+                .filter_map(|(key, value)| label(key).zip(label(value)))
+                .take(MAX_ANNOTATIONS)
+                .collect(),
+            workload: workload.and_then(|(_, name)| label(name)),
+            workload_kind: workload.and_then(|(kind, _)| label(kind)),
+            ..Details::default()
+        };
+        let pod = Pod {
+            uid: metadata.uid.unwrap_or_default(),
+            aliases: hash.into_iter().chain(container_ids).collect(),
+            has_ended: matches!(&*status.phase, "Succeeded" | "Failed"),
+            details: details.into(),
+        };
+        (name, pod)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn owned_by(kind: &str, name: &str) -> Pod {
+        let object = json!({
+            "metadata": {
+                "labels": {"pod-template-hash": "5d9c"},
+                "annotations": {"kubernetes.io/config.mirror": "ab12", "gpuwarden/idle-after": "3h"},
+                "ownerReferences": [{"apiVersion": "v1", "uid": "", "kind": kind, "name": name, "controller": true}],
+            },
+            "status": {"containerStatuses": [{"containerID": "containerd://c0de"}, {}]},
+        });
+        serde_json::from_value::<PodObject>(object).unwrap().reduce("team").1
+    }
+
+    #[test]
+    fn the_workload_is_the_controller_that_a_person_made() {
+        let workload = |kind, name| {
+            let details = owned_by(kind, name).details;
+            Some(format!("{} {}", details.workload_kind.as_ref()?, details.workload.as_ref()?))
+        };
+        assert_eq!(workload("ReplicaSet", "web-5d9c").unwrap(), "Deployment web");
+        assert_eq!(workload("ReplicaSet", "bare").unwrap(), "ReplicaSet bare");
+        assert_eq!(workload("Job", "train-5d9c").unwrap(), "Job train-5d9c");
+        assert_eq!(workload("Node", "n1"), None);
+    }
+
+    #[test]
+    fn only_a_static_pod_goes_by_its_hash_and_only_our_annotations_are_kept() {
+        assert_eq!(owned_by("Node", "n1").aliases, ["ab12", "c0de"]);
+        let pod = owned_by("Job", "train");
+        assert_eq!(pod.aliases, ["c0de"]);
+        assert_eq!(pod.details.annotations.keys().collect::<Vec<_>>(), ["gpuwarden/idle-after"]);
+    }
+}

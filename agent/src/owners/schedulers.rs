@@ -1,0 +1,110 @@
+//! Finds out whom to ask about allocations, and keeps asking on a thread of its own.
+
+use std::path::Path;
+use std::time::Duration;
+
+use super::allocation::{Allocations, Problem, Source};
+use super::{folder, kubernetes, simulated, slurm};
+use crate::config::{Config, SchedulerName, SourceName};
+
+/// A scheduler's daemon may start after the agent.
+const DETECT_EVERY: Duration = Duration::from_secs(5);
+const READ_FOLDER_EVERY: Duration = Duration::from_secs(1);
+
+/// Passes on only what is news.
+pub(super) struct Reporter {
+    last: Option<Allocations>,
+    tell: Box<dyn Fn(Allocations) + Send>,
+}
+
+impl Reporter {
+    pub(super) fn report(&mut self, allocations: Allocations) {
+        if self.last.as_ref() != Some(&allocations) {
+            (self.tell)(self.last.insert(allocations).clone());
+        }
+    }
+}
+
+fn detect(config: &Config) -> Option<Source> {
+    let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+    match config.owners.scheduler {
+        _ if config.sampling.source == SourceName::Sim => None,
+        _ if config.owners.job_mapping_dir.is_some() => Some(Source::Folder),
+        SchedulerName::Slurm => Some(Source::Slurm),
+        SchedulerName::Kubernetes => Some(Source::Kubernetes),
+        SchedulerName::Auto if slurm::is_here(config) => Some(Source::Slurm),
+        SchedulerName::Auto if in_pod || config.host.kubelet_socket.exists() => {
+            Some(Source::Kubernetes)
+        }
+        SchedulerName::Auto | SchedulerName::None => None,
+    }
+}
+
+fn read_folder(config: &Config) -> Allocations {
+    let owners = &config.owners;
+    folder::read(
+        owners.job_mapping_dir.as_deref().unwrap_or(Path::new("")),
+        owners.job_mapping_scheduler.into(),
+    )
+}
+
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+/// Calls `tell` with the allocations, and again whenever they change.
+pub(crate) fn follow(
+    config: &Config,
+    tell: impl Fn(Allocations) + Send + 'static,
+) -> std::io::Result<()> {
+    if config.sampling.source == SourceName::Sim {
+        tell(simulated::allocations());
+        return Ok(());
+    }
+    let (config, runtime) = (config.clone(), runtime()?);
+    let mut reporter = Reporter { last: None, tell: Box::new(tell) };
+    let follow = async move {
+        loop {
+            let (allocations, wait) = match detect(&config) {
+                Some(Source::Slurm) => return slurm::follow(&config, &mut reporter).await,
+                Some(Source::Kubernetes) => {
+                    return kubernetes::follow(&config, &mut reporter).await;
+                }
+                Some(Source::Folder) => (read_folder(&config), READ_FOLDER_EVERY),
+                None => (Allocations::default(), DETECT_EVERY),
+            };
+            reporter.report(allocations);
+            tokio::time::sleep(wait).await;
+        }
+    };
+    std::thread::Builder::new().name("scheduler".into()).spawn(move || runtime.block_on(follow))?;
+    Ok(())
+}
+
+/// What `doctor` says of one thing.
+pub(crate) enum Finding {
+    Fine(String),
+    Advice(Problem),
+    Broken(Problem),
+}
+
+impl Finding {
+    pub(super) fn of(outcome: Result<String, Problem>) -> Self {
+        outcome.map_or_else(Self::Broken, Self::Fine)
+    }
+}
+
+/// Asks the source once, as `follow` would.
+pub(crate) fn examine(config: &Config) -> std::io::Result<(&'static str, Vec<Finding>)> {
+    let source = detect(config);
+    let findings = match source {
+        Some(Source::Slurm) => runtime()?.block_on(slurm::examine(config)),
+        Some(Source::Kubernetes) => runtime()?.block_on(kubernetes::examine(config)),
+        Some(Source::Folder) => {
+            let Allocations { jobs, problem, .. } = read_folder(config);
+            vec![Finding::of(problem.map_or(Ok(format!("lists {} jobs", jobs.len())), Err))]
+        }
+        None => vec![Finding::Fine("none is asked, so jobs are known by their processes".into())],
+    };
+    Ok((source.map_or("scheduler", Source::as_str), findings))
+}

@@ -1,0 +1,91 @@
+//! Runs Slurm's client tools, with no shell and with a time-out.
+
+use std::io::ErrorKind;
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::process::Command;
+
+use super::record::{Format, Grant, Record};
+use crate::owners::Problem;
+
+/// Half as much again as Slurm's own default `MessageTimeout`.
+const PATIENCE: Duration = Duration::from_secs(15);
+
+pub(super) const INSTALL: &str = "Install Slurm's client tools, or put them on the agent's PATH. Until then, jobs are known only by their processes";
+const CHECK: &str = "See whether `squeue` works for the agent's user";
+
+async fn run(program: &str, arguments: &[&str]) -> Result<String, Problem> {
+    let mut command = Command::new(program);
+    // These would filter, reshape or redirect the answer.
+    for (name, _) in std::env::vars_os() {
+        if ["SQUEUE_", "SCONTROL_", "SLURM_CLUSTERS"]
+            .iter()
+            .any(|start| name.to_string_lossy().starts_with(start))
+        {
+            command.env_remove(name);
+        }
+    }
+    let output = command.args(arguments).stdin(Stdio::null()).kill_on_drop(true).output();
+    let found = match tokio::time::timeout(PATIENCE, output).await {
+        Ok(Ok(output)) if output.status.success() => {
+            return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
+        }
+        Ok(Ok(output)) => {
+            let said = String::from_utf8_lossy(&output.stderr);
+            format!("{program} failed: {}", said.lines().last().unwrap_or("it gave no reason"))
+        }
+        Ok(Err(error)) if error.kind() == ErrorKind::NotFound => {
+            return Err(Problem::new(format!("cannot find {program}"), INSTALL));
+        }
+        Ok(Err(error)) => format!("cannot run {program}: {error}"),
+        Err(_) => format!("{program} has not answered within {PATIENCE:?}"),
+    };
+    Err(Problem::new(found, CHECK))
+}
+
+/// A job that the controller has forgotten is an answer, and not a failure.
+fn or_nothing(outcome: Result<String, Problem>) -> Result<String, Problem> {
+    outcome.or_else(|problem| {
+        if problem.found.contains("Invalid job id") { Ok(String::new()) } else { Err(problem) }
+    })
+}
+
+async fn squeue(filter: &[&str]) -> Result<Vec<Record>, Problem> {
+    let format = Format::new();
+    let argument = format.argument();
+    let arguments = [&["--noheader", "--all", "--local", &argument], filter].concat();
+    let output = or_nothing(run("squeue", &arguments).await)?;
+    format.parse(&output).ok_or_else(|| Problem::new("cannot read the output of squeue", CHECK))
+}
+
+/// `name` is a job id or a SLUID.
+pub(super) async fn job(name: &str) -> Result<Option<Record>, Problem> {
+    let records = squeue(&["--states=all", &format!("--jobs={name}")]).await?;
+    let by_sluid = name.starts_with('s') && records.len() == 1;
+    Ok(records.into_iter().find(|record| by_sluid || record.id == name))
+}
+
+pub(super) async fn jobs_on(node: &str) -> Result<Vec<Record>, Problem> {
+    squeue(&[&format!("--nodelist={node}")]).await
+}
+
+pub(super) async fn gpus(record: &Record, node: &str) -> Result<Option<Grant>, Problem> {
+    let shown = or_nothing(
+        run("scontrol", &["--details", "--all", "show", "job", &record.exact_id]).await,
+    )?;
+    Ok(record.gpus(&shown, node))
+}
+
+/// Whether `PrologFlags` gives every job a cgroup on each of its nodes, for as long as it runs.
+pub(super) async fn contains_jobs() -> Result<bool, Problem> {
+    let config = run("scontrol", &["show", "config"]).await?;
+    Ok(config.lines().any(|line| line.starts_with("PrologFlags") && line.contains("Contain")))
+}
+
+/// Slurm's name for this host, which need not be the host's own.
+pub(super) async fn node_name(host: &str) -> Result<String, Problem> {
+    let short = host.split('.').next().unwrap_or(host);
+    let aliases = run("scontrol", &["show", "aliases", short]).await?;
+    Ok(aliases.split_whitespace().next().unwrap_or(short).into())
+}

@@ -1,0 +1,168 @@
+//! `gres.conf`, which says what device each of Slurm's GPU indexes stands for.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::hostlist;
+use crate::owners::device::Place;
+use crate::owners::{Device, Lineup, Problem};
+
+const FIX: &str = "Let the agent read the gres.conf that slurmd uses, or set SLURM_CONF";
+const MAX_INCLUDE_DEPTH: u32 = 8;
+
+/// Configless nodes have only the first. Then come the packages' and the source build's.
+const FOLDERS: [&str; 4] = ["/run/slurm/conf", "/etc/slurm", "/etc/slurm-llnl", "/usr/local/etc"];
+
+/// The folder that holds `slurm.conf`.
+pub(super) fn folder() -> Option<PathBuf> {
+    let named = std::env::var_os("SLURM_CONF").map(PathBuf::from);
+    let usual = FOLDERS.map(|folder| Path::new(folder).join("slurm.conf"));
+    Some(named.into_iter().chain(usual).find(|file| file.exists())?.parent()?.into())
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Gpus {
+    /// By minor, in Slurm's order.
+    Listed(Vec<Place>),
+    Detected(Arc<Lineup>),
+}
+
+impl Gpus {
+    pub(super) fn device(&self, index: usize) -> Option<Device> {
+        match self {
+            Self::Listed(places) => places.get(index).copied().map(Device::Minor),
+            Self::Detected(lineup) => Some(Device::Detected(index, lineup.clone())),
+        }
+    }
+
+    pub(super) fn read(node: &str, proc: &Path) -> Result<Self, Problem> {
+        let folder = folder().ok_or_else(|| Problem::new("cannot find slurm.conf", FIX))?;
+        let mig_minors = std::fs::read_to_string(proc.join("driver/nvidia-caps/mig-minors"));
+        let path = folder.join("gres.conf");
+        Self::parse(&load(&path, 0)?, node, &mig_minors.unwrap_or_default())
+            .map_err(|reason| Problem::new(format!("{}: {reason}", path.display()), FIX))
+    }
+
+    fn parse(text: &str, node: &str, mig_minors: &str) -> Result<Self, String> {
+        let (mut places, mut detection, mut own_detection) = (Vec::new(), None, None);
+        for line in text.lines() {
+            let value = |key: &str| {
+                let mut pairs = line.split_whitespace().filter_map(|word| word.split_once('='));
+                Some(pairs.find(|(own, _)| own.eq_ignore_ascii_case(key))?.1.trim_matches('"'))
+            };
+            match value("NodeName") {
+                Some(nodes) if !hostlist::contains(nodes, node) => continue,
+                Some(_) => own_detection = value("AutoDetect").or(own_detection),
+                None => detection = value("AutoDetect").or(detection),
+            }
+            if value("Name").is_some_and(|name| name.eq_ignore_ascii_case("gpu")) {
+                let expand = |list| hostlist::expand(list).ok_or(format!("cannot read {list}"));
+                let place = |files: &[String]| {
+                    place(files, mig_minors).ok_or(format!("{} is no NVIDIA GPU", files.join(",")))
+                };
+                if let Some(list) = value("MultipleFiles") {
+                    places.push(place(&expand(list)?)?);
+                } else if let Some(list) = value("File").or(value("Files")) {
+                    for file in expand(list)? {
+                        places.push(place(&[file])?);
+                    }
+                }
+            }
+        }
+        match own_detection.or(detection).map(str::to_lowercase).as_deref() {
+            None | Some("off") if places.is_empty() => {
+                Err(format!("it gives {node} no GPU's file"))
+            }
+            None | Some("off") => Ok(Self::Listed(places)),
+            Some(how) => {
+                Ok(Self::Detected(Lineup { only: places, by_index: how != "nvidia" }.into()))
+            }
+        }
+    }
+}
+
+/// The text, with its lines joined, its comments dropped and its includes in place.
+fn load(path: &Path, depth: u32) -> Result<String, Problem> {
+    let fail =
+        |cause: String| Problem::new(format!("cannot read {}: {cause}", path.display()), FIX);
+    if depth > MAX_INCLUDE_DEPTH {
+        return Err(fail("it includes itself".into()));
+    }
+    let bytes = std::fs::read(path).map_err(|error| fail(error.to_string()))?;
+    let mut text = String::new();
+    for line in String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').lines() {
+        let line = line.split('#').next().unwrap_or_default().trim_end();
+        match (line.trim_start().split_once(char::is_whitespace), line.strip_suffix('\\')) {
+            (Some((word, file)), _) if word.eq_ignore_ascii_case("include") => {
+                text += &load(&path.with_file_name("").join(file.trim()), depth + 1)?;
+            }
+            (_, Some(start)) => text += start,
+            _ => text.extend([line, "\n"]),
+        }
+    }
+    Ok(text)
+}
+
+/// A MIG instance has its board's file, and those of its capabilities.
+fn place(files: &[String], mig_minors: &str) -> Option<Place> {
+    let numbers = |prefix: &'static str| {
+        files.iter().filter_map(move |file| {
+            file.rsplit('/').next()?.strip_prefix(prefix)?.parse::<u32>().ok()
+        })
+    };
+    let Some(capability) = numbers("nvidia-cap").next() else {
+        return Some((numbers("nvidia").next()?, None));
+    };
+    // As in `gpu0/gi1/access 12`.
+    let line = mig_minors.lines().find(|line| line.ends_with(&format!(" {capability}")))?;
+    let mut parts = line.split('/');
+    let mut number = |prefix| parts.next()?.strip_prefix(prefix)?.parse().ok();
+    Some((number("gpu")?, Some(number("gi")?)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Gpus, String> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("gres.conf"), text).unwrap();
+        std::fs::write(folder.path().join("more"), "Name=gpu File=/dev/nvidia7").unwrap();
+        let text = load(&folder.path().join("gres.conf"), 0).map_err(|problem| problem.found)?;
+        Gpus::parse(&text, "n2", "config 1\ngpu1/gi2/access 156\ngpu1/gi2/ci0/access 157\n")
+    }
+
+    #[test]
+    fn this_nodes_files_come_in_the_order_of_their_lines() {
+        let text = "# Name=gpu File=/dev/nvidia9\n\
+            NodeName=n[3-4] Name=gpu File=/dev/nvidia[0-7]\n\
+            nodename=n[1-2] name=gpu type=a100 \\\n file=/dev/nvidia[2-3],/dev/nvidia5 # two\r\n\
+            Name=shard Count=8 File=/dev/nvidia2\n\
+            Name=gpu MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap[156-157]\n\
+            Include more";
+        let expected = [(2, None), (3, None), (5, None), (1, Some(2)), (7, None)];
+        assert_eq!(read(text), Ok(Gpus::Listed(expected.into())));
+    }
+
+    #[test]
+    fn a_nodes_own_detection_overrides_the_clusters() {
+        let detected = |by_index| Ok(Gpus::Detected(Lineup { only: Vec::new(), by_index }.into()));
+        assert_eq!(read("AutoDetect=nvml"), detected(true));
+        assert_eq!(read("NodeName=n2 AutoDetect=nvidia\nAutoDetect=nvml"), detected(false));
+        let off = "AutoDetect=nvml\nNodeName=n2 AutoDetect=off Name=gpu File=/dev/nvidia1";
+        assert_eq!(read(off), Ok(Gpus::Listed(vec![(1, None)])));
+    }
+
+    #[test]
+    fn what_cannot_be_placed_is_an_error_and_never_a_guess() {
+        for (text, reason) in [
+            ("NodeName=n1 Name=gpu File=/dev/nvidia0", "gives n2 no GPU"),
+            ("Name=gpu File=/dev/dri/card0", "is no NVIDIA GPU"),
+            ("Name=gpu File=/dev/nvidia[0-", "cannot read /dev/nvidia[0-"),
+            ("Name=gpu File=/dev/nvidia-caps/nvidia-cap15", "is no NVIDIA GPU"),
+            ("include gres.conf", "includes itself"),
+        ] {
+            assert!(read(text).unwrap_err().contains(reason), "{text}");
+        }
+    }
+}

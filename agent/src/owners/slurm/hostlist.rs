@@ -1,0 +1,62 @@
+//! Slurm's lists of names, as in `gpu[01-04,7],login` or `/dev/nvidia[0-3]`.
+
+/// More than any cluster has nodes.
+const MAX_NAMES: usize = 1 << 18;
+
+/// Splits at the commas that are not within brackets or parentheses.
+pub(super) fn items(list: &str) -> impl Iterator<Item = &str> {
+    let mut depth = 0;
+    list.split(move |character| {
+        depth += i32::from("[(".contains(character)) - i32::from("])".contains(character));
+        character == ',' && depth == 0
+    })
+}
+
+/// The numbers of `01-04,7`, padded as they are written.
+pub(super) fn numbers(ranges: &str) -> Option<Vec<String>> {
+    let mut all = Vec::new();
+    for range in ranges.split(',') {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let (width, range) = (first.len(), first.parse::<usize>().ok()?..=last.parse().ok()?);
+        (range.end().checked_sub(*range.start())? < MAX_NAMES - all.len()).then_some(())?;
+        all.extend(range.map(|number| format!("{number:0width$}")));
+    }
+    Some(all)
+}
+
+/// `None` if it is malformed.
+pub(super) fn expand(list: &str) -> Option<Vec<String>> {
+    let mut all = Vec::new();
+    for item in items(list) {
+        let Some((prefix, rest)) = item.split_once('[') else {
+            all.push(item.into());
+            continue;
+        };
+        let (ranges, suffix) = rest.split_once(']')?;
+        let (numbers, suffixes) = (numbers(ranges)?, expand(suffix)?);
+        (all.len() + numbers.len() * suffixes.len() <= MAX_NAMES).then_some(())?;
+        for number in numbers {
+            all.extend(suffixes.iter().map(|suffix| format!("{prefix}{number}{suffix}")));
+        }
+    }
+    Some(all)
+}
+
+pub(super) fn contains(list: &str, name: &str) -> bool {
+    expand(list).is_some_and(|names| names.iter().any(|own| own == name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lists_expand_with_their_padding() {
+        assert_eq!(expand("a[08-10,3]x,b").unwrap(), ["a08x", "a09x", "a10x", "a3x", "b"]);
+        assert_eq!(expand("r[1-2]n[1-2]").unwrap(), ["r1n1", "r1n2", "r2n1", "r2n2"]);
+        assert!(!contains("node[10-12]", "node1"));
+        for bad in ["a[1", "a[3-1]", "a[x]", "a[0-99999999999]", "a[0-9999]b[0-9999]"] {
+            assert_eq!(expand(bad), None, "{bad}");
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! Slurm's allocations: noticed in the cgroup tree, and described by the controller.
+
+mod client;
+mod gres_conf;
+mod hostlist;
+mod record;
+mod tracker;
+mod tree;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::{Fuse, FusedFuture};
+
+use self::gres_conf::Gpus;
+use self::tracker::{Answer, Job, Question, Tracker};
+use super::allocation::{Allocation, Allocations, Coverage, Problem, Source};
+use super::backoff::Backoff;
+use super::schedulers::{Finding, Reporter};
+use super::{JobId, Scheduler};
+use crate::config::Config;
+
+const SCAN_EVERY: Duration = Duration::from_secs(1);
+
+/// A `slurm.conf` alone is also found on login nodes and workstations.
+pub(super) fn is_here(config: &Config) -> bool {
+    !tree::roots(&config.host.cgroup).is_empty()
+        || gres_conf::folder().is_some_and(|folder| folder.join("gres.conf").exists())
+}
+
+async fn node_name(config: &Config) -> Result<String, Problem> {
+    let alias = client::node_name(&config.node_name()).await?;
+    Ok(config.host.node_name.clone().unwrap_or(alias))
+}
+
+async fn ask(question: Question, node: &str) -> Result<Answer, Problem> {
+    let (name, wants_gpus) = match question {
+        Question::Config => {
+            return Ok(Answer::Config { contains_jobs: client::contains_jobs().await? });
+        }
+        Question::Node => return client::jobs_on(node).await.map(Answer::Node),
+        Question::Job(name) => (name, true),
+        Question::StillRunning(name) => (name, false),
+    };
+    let record = client::job(&name).await?;
+    let grant = match &record {
+        Some(record) if wants_gpus && record.is_holding => client::gpus(record, node).await?,
+        _ => None,
+    };
+    Ok(Answer::Job(name, record.map(Box::new), grant))
+}
+
+pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
+    let mut backoff = Backoff::default();
+    let node = loop {
+        match node_name(config).await {
+            Ok(node) => break node,
+            Err(problem) => reporter.report(unreachable(problem)),
+        }
+        tokio::time::sleep(backoff.next(Duration::from_mins(1))).await;
+    };
+    let (began, mut tracker) = (Instant::now(), Tracker::new(node.clone()));
+    let mut gpus = Gpus::read(&node, &config.host.proc);
+    let mut scans = tokio::time::interval(SCAN_EVERY);
+    scans.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+    // Jobs come and go while the controller keeps us waiting.
+    let mut asking = Box::pin(Fuse::terminated());
+    loop {
+        tokio::select! {
+            _ = scans.tick() => tracker.scanned(began.elapsed(), &tree::scan(&config.host.cgroup, &node)),
+            answer = &mut asking => {
+                tracker.answered(began.elapsed(), answer);
+                gpus = Gpus::read(&node, &config.host.proc);
+            }
+        }
+        if let Some(question) = tracker.question(began.elapsed()).filter(|_| asking.is_terminated())
+        {
+            asking.set(ask(question, &node).fuse());
+        }
+        reporter.report(allocations(&tracker, &gpus));
+    }
+}
+
+fn unreachable(problem: Problem) -> Allocations {
+    let coverage =
+        if problem.fix == client::INSTALL { Coverage::Processes } else { Coverage::Partial };
+    Allocations { coverage, ..Allocations::of(Source::Slurm, Vec::new(), Some(problem)) }
+}
+
+fn allocations(tracker: &Tracker, gpus: &Result<Gpus, Problem>) -> Allocations {
+    let allocation = |(name, job): (&String, &Job)| {
+        let device = |&index| gpus.as_ref().ok()?.device(index);
+        Arc::new(Allocation {
+            job: JobId::new(Scheduler::Slurm, job.record.as_ref().map_or(name, |own| &own.id)),
+            aliases: vec![name.clone()],
+            devices: job
+                .grant
+                .as_ref()
+                .and_then(|own| own.whole.iter().chain(&own.shared).map(device).collect()),
+            details: job.record.as_ref().map(|own| own.details.clone()).unwrap_or_default().into(),
+        })
+    };
+    let jobs = tracker.running().map(allocation).collect();
+    let problem = [tracker.problem.as_ref(), gpus.as_ref().err(), tracker.unplaced().as_ref()]
+        .into_iter()
+        .flatten()
+        .next()
+        .cloned();
+    let mut allocations = Allocations::of(Source::Slurm, jobs, problem);
+    if !tracker.knows_every_job() {
+        allocations.coverage = Coverage::Partial;
+    }
+    allocations
+}
+
+pub(super) async fn examine(config: &Config) -> Vec<Finding> {
+    let node = match node_name(config).await {
+        Ok(node) => node,
+        Err(problem) => return vec![Finding::Broken(problem)],
+    };
+    let mut findings = vec![
+        Finding::of(
+            client::jobs_on(&node).await.map(|jobs| format!("lists {} jobs on {node}", jobs.len())),
+        ),
+        Finding::of(Gpus::read(&node, &config.host.proc).map(|gpus| match gpus {
+            Gpus::Listed(places) => format!("gres.conf lists {} devices", places.len()),
+            Gpus::Detected(_) => "gres.conf has the devices detected".into(),
+        })),
+    ];
+    if client::contains_jobs().await == Ok(false) {
+        findings.push(Finding::Advice(Problem::new(
+            "a bare salloc has no cgroup, so every node lists its jobs every 5 minutes",
+            "Set PrologFlags=Contain in slurm.conf",
+        )));
+    }
+    if tree::roots(&config.host.cgroup).is_empty() {
+        findings.push(Finding::Advice(Problem::new(
+            format!("it has no cgroups under {} yet", config.host.cgroup.display()),
+            "If that holds while a job runs, set ProctrackType=proctrack/cgroup, or correct host.cgroup",
+        )));
+    }
+    findings
+}

@@ -1,0 +1,244 @@
+//! Reads jobs from the output of `squeue` and `scontrol`, in which users write freely.
+
+use super::hostlist;
+use crate::owners::allocation::{Details, label};
+use crate::owners::printable;
+
+const FIELDS: [&str; 15] = [
+    "JobID",
+    "State",
+    "UserName",
+    "Account",
+    "Partition",
+    "QOS",
+    "NumNodes",
+    "BatchFlag",
+    "BatchHost",
+    "ArrayJobID",
+    "ArrayTaskID",
+    "HetJobID",
+    "HetJobOffset",
+    "Name",
+    "Comment",
+];
+
+/// In the others, a job has yet to get its GPUs or is giving them back.
+const HOLDING: [&str; 6] =
+    ["RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "RESIZING", "SIGNALING"];
+
+const MAX_COMMENT_BYTES: usize = 1024;
+
+/// The lines from this one to the next key are the controller's own.
+const RESOURCES: &str = "\n   Socks/Node=";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Record {
+    pub(super) id: String,
+    /// Names this job alone. Its plain id may also be that of its whole array or heterogeneous job.
+    pub(super) exact_id: String,
+    pub(super) is_holding: bool,
+    pub(super) batch_host: Option<String>,
+    pub(super) details: Details,
+    /// As their owner wrote them.
+    name: String,
+    comment: String,
+}
+
+/// A format for `squeue` that ends each field with a mark that no user can guess.
+pub(super) struct Format(String);
+
+impl Format {
+    pub(super) fn new() -> Self {
+        use std::hash::BuildHasher;
+        Self(format!("|{:016x}|", std::hash::RandomState::new().hash_one(0)))
+    }
+
+    pub(super) fn argument(&self) -> String {
+        format!("--Format={}", FIELDS.map(|field| format!("{field}:0{}", self.0)).join(","))
+    }
+
+    /// `None` if the output is not in this format.
+    pub(super) fn parse(&self, output: &str) -> Option<Vec<Record>> {
+        let fields: Vec<_> = output.split(&self.0).collect();
+        let (rows, [rest]) = fields.as_chunks() else { return None };
+        rest.trim().is_empty().then(|| rows.iter().map(Record::of).collect())?
+    }
+}
+
+impl Record {
+    fn of(row: &[&str; FIELDS.len()]) -> Option<Self> {
+        let [
+            id,
+            state,
+            user,
+            account,
+            partition,
+            qos,
+            nodes,
+            batch,
+            batch_host,
+            array,
+            task,
+            leader,
+            offset,
+            name,
+            comment,
+        ] = *row;
+        let id = id.trim().parse::<u32>().ok()?.to_string();
+        let text = |field: &str| label(field).filter(|_| field != "(null)");
+        let array_task = task.parse().ok();
+        let details = Details {
+            name: text(name),
+            user: text(user),
+            account: text(account),
+            partition: text(partition),
+            qos: text(qos),
+            comment: text(comment).map(|_| printable(comment, MAX_COMMENT_BYTES)),
+            nodes: nodes.parse().ok(),
+            array_task,
+            interactive: Some(batch == "0"),
+            workload: array_task.and(text(array)),
+            workload_kind: array_task.map(|_| "Array".into()),
+            ..Details::default()
+        };
+        Some(Self {
+            exact_id: match (array_task, leader.parse::<u32>()) {
+                (Some(task), _) => format!("{array}_{task}"),
+                (None, Ok(1..)) => format!("{leader}+{offset}"),
+                _ => id.clone(),
+            },
+            id,
+            is_holding: HOLDING.contains(&state),
+            batch_host: text(batch_host).filter(|_| batch != "0"),
+            details,
+            name: name.into(),
+            comment: comment.into(),
+        })
+    }
+
+    /// The job's GPUs on `node`, from `scontrol --details show job`.
+    ///
+    /// That output has no escaping, so any field may imitate the lines that we want. We take out
+    /// the name and the comment, which we know, and then believe those lines only if they come once.
+    pub(super) fn gpus(&self, shown: &str, node: &str) -> Option<Grant> {
+        let shown = shown.split_once("JobName=")?.1.strip_prefix(&self.name)?;
+        let comment = format!("\n   Comment={}", self.comment);
+        let (before, after) = shown.rsplit_once(&comment).unwrap_or((shown, ""));
+        let (_, lines) = before.split_once(RESOURCES)?;
+        if lines.contains(RESOURCES) || after.contains(RESOURCES) {
+            return None;
+        }
+        let lines =
+            lines.lines().map(str::trim_start).take_while(|line| !line.starts_with("MinCPUsNode="));
+        let mut of_nodes = lines.filter_map(|line| line.strip_prefix("Nodes=")?.split_once(' '));
+        let (_, own) = of_nodes.find(|(nodes, _)| hostlist::contains(nodes, node))?;
+        Grant::parse(own.split_once("GRES=")?.1.trim_end())
+    }
+}
+
+/// Slurm's indexes of a job's GPUs on one node.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Grant {
+    pub(super) whole: Vec<usize>,
+    /// Those of which it has shards or an MPS percentage.
+    pub(super) shared: Vec<usize>,
+}
+
+impl Grant {
+    /// As in `gpu:h100:2(IDX:1-2)`, or from 23.11 `shard:3(0/4,3/4)`.
+    fn parse(gres: &str) -> Option<Self> {
+        let mut grant = Self::default();
+        for item in hostlist::items(gres) {
+            let indexes = match item.split([':', '(']).next() {
+                Some("gpu") => &mut grant.whole,
+                Some("shard" | "mps") => &mut grant.shared,
+                _ => continue,
+            };
+            let list = item.split_once('(')?.1.strip_suffix(')')?;
+            match list.strip_prefix("IDX:") {
+                Some("") => {}
+                Some(ranges) => indexes
+                    .extend(hostlist::numbers(ranges)?.iter().flat_map(|own| own.parse::<usize>())),
+                None => {
+                    for (index, part) in list.split(',').enumerate() {
+                        indexes.extend((part.split_once('/')?.0 != "0").then_some(index));
+                    }
+                }
+            }
+        }
+        Some(grant)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const FORGED: &str =
+        "\n   Socks/Node=*\n     Nodes=n2 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:7)\n   MinCPUsNode=1";
+
+    fn record(name: &str, comment: &str) -> Record {
+        let format = Format::new();
+        let row = [
+            "6", "RUNNING", "u", "a", "p", "q", "3", "1", "n1", "5", "1", "N/A", "N/A", name,
+            comment,
+        ];
+        let output = row.map(|field| format!("{field}{}", format.0)).concat() + "\n";
+        let [first, second] = &format.parse(&output.repeat(2)).unwrap()[..] else { panic!() };
+        assert_eq!(first, second);
+        first.clone()
+    }
+
+    fn shown(name: &str, folder: &str, comment: &str) -> String {
+        format!(
+            "JobId=6 JobName={name}\n   UserId=u(7)\n   Socks/Node=* CoreSpec=*\n   JOB_GRES=gpu:6\n     \
+             Nodes=n1 CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0,3)\n     Nodes=n[2-3] CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:1-2)\n   \
+             MinCPUsNode=1\n   WorkDir={folder}\n   Comment={comment} \n   StdErr=/dev/null\n"
+        )
+    }
+
+    fn text() -> impl Strategy<Value = String> {
+        let piece = prop_oneof![
+            Just(FORGED.into()),
+            Just("JobId=9 JobName=".into()),
+            Just("\n   Comment=".into()),
+            "[ |\n]",
+            "\\PC{0,4}"
+        ];
+        prop::collection::vec(piece, 1..5).prop_map(|pieces| pieces.concat())
+    }
+
+    proptest! {
+        #[test]
+        fn no_name_or_comment_passes_for_another_field(name in text(), comment in text()) {
+            let record = record(&name, &comment);
+            prop_assert_eq!((&*record.id, &*record.exact_id), ("6", "5_1"));
+            prop_assert_eq!(record.details.account.as_deref(), Some("a"));
+            let grant = record.gpus(&shown(&name, "/", &comment), "n2");
+            prop_assert_eq!(grant.map(|grant| grant.whole), Some(vec![1, 2]));
+        }
+    }
+
+    #[test]
+    fn a_forgery_that_we_were_not_told_of_places_nothing() {
+        let record = record("x", "y");
+        assert_eq!(record.gpus(&shown("x", FORGED, "y"), "n2"), None);
+        assert_eq!(record.gpus(&shown(&format!("x{FORGED}"), "/", "y"), "n2"), None);
+        assert_eq!(record.gpus(&shown("x", "/", "y"), "n4"), None);
+    }
+
+    #[test]
+    fn grants_are_read_in_every_releases_form() {
+        let read = |gres| Grant::parse(gres).map(|grant| (grant.whole, grant.shared));
+        assert_eq!(read(""), Some((vec![], vec![])));
+        assert_eq!(
+            read("gpu:a:1(IDX:0),nic(CNT:2),gpu:1g.5gb:2(IDX:2,10)"),
+            Some((vec![0, 2, 10], vec![]))
+        );
+        assert_eq!(read("shard:h100:3(0/4,3/4,0/4)"), Some((vec![], vec![1])));
+        assert_eq!(read("mps:50(IDX:2)"), Some((vec![], vec![2])));
+        assert_eq!(read("gpu(CNT:2)"), None);
+    }
+}
