@@ -65,7 +65,7 @@ impl Poller {
     }
 
     /// Reads what is due into `feed`, and tells whether a signal that worked has stopped.
-    /// Fails only when the GPU or its driver has gone.
+    /// Fails only when the GPU or its driver has gone, or is closed to us.
     pub(crate) fn tick(
         &mut self,
         now: impl Fn() -> Duration,
@@ -98,6 +98,11 @@ impl Poller {
                     Err(Unknown::Unsupported) => step.unsupported.insert(signal),
                     Err(_) => incomplete |= SignalSet::PROCESSES.contains(signal),
                 }
+            }
+            let is_denied =
+                |signal| self.harvest.readings.get(signal) == Some(Err(Unknown::Denied));
+            if is_denied(Signal::Utilization) && is_denied(Signal::Power) {
+                return Err(Unknown::Denied);
             }
             let supported = wanted - step.unsupported;
             // An unsupported signal stays open for a later query, which is thereby its fallback.

@@ -1,7 +1,7 @@
 //! One connection to the driver. It is shut down when the last thread lets go of it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
@@ -19,6 +19,8 @@ pub(crate) struct Session {
     pub(crate) driver: Arc<dyn Driver>,
     pub(crate) control: Arc<Control>,
     pub(crate) gpus: u32,
+    /// Over all GPUs.
+    pub(crate) good_ticks: AtomicU64,
     pub(crate) epoch: u64,
     closed: AtomicBool,
 }
@@ -28,7 +30,8 @@ impl Session {
     pub(crate) fn open(control: Arc<Control>, epoch: u64) -> Result<Self, String> {
         let options = &control.options;
         let driver = options.source.connect(options, control.clock)?;
-        let mut session = Self { driver, control, gpus: 0, epoch, closed: false.into() };
+        let mut session =
+            Self { driver, control, gpus: 0, good_ticks: 0.into(), epoch, closed: false.into() };
         session.gpus = session.count()?;
         Ok(session)
     }

@@ -1,6 +1,7 @@
 //! One GPU's thread: opens the GPU, ticks it and its MIG instances, and retries when it fails.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::poller::Poller;
@@ -18,10 +19,13 @@ pub(crate) fn run(session: Arc<Session>, index: u32) {
             let uuid = worker.announced.as_ref().map(|(info, _)| info.uuid.clone());
             worker.session.tell(Notice::GpuFailed { index, uuid, cause });
         }
-        if cause == Unknown::DriverGone {
-            worker.session.close();
-        }
+        let ticks = worker.session.good_ticks.load(Relaxed);
         if !worker.session.sleep(RETRY) {
+            break;
+        }
+        // The driver has not gone while it answers for another GPU.
+        if cause == Unknown::DriverGone && worker.session.good_ticks.load(Relaxed) == ticks {
+            worker.session.close();
             break;
         }
     }
@@ -67,6 +71,7 @@ impl Worker {
                 }
             }
             self.last_failure = None;
+            session.good_ticks.fetch_add(1, Relaxed);
             session.sleep(options.interval);
         }
         Ok(())

@@ -48,10 +48,11 @@ fn blanks_are_never_numbers() {
     let node = with_dcgm(&[Profile::H100]);
     let gpu = &node.gpus[0];
     gpu.celsius.fail(code::NOT_SUPPORTED);
+    gpu.instant_milliwatts.fail(code::NOT_SUPPORTED);
     gpu.ecc_corrected.fail(code::NO_PERMISSION);
     gpu.limit_milliwatts.fail(code::NOT_SUPPORTED);
     let agent = start(&node, EMBEDDED);
-    agent.wait_for("gpu_power_watts", 100.0);
+    agent.wait_for("gpu_power_watts", 99.0);
     agent.watch(20, |scrape| {
         scrape.assert(&[
             (r#"gpu_temperature_celsius{sensor="gpu"}"#, None),
@@ -86,6 +87,11 @@ fn a_cache_that_is_no_longer_renewed_is_not_served() {
     node.dcgm.frozen.set(1);
     agent.wait_for("gpu_power_watts", None);
     agent.wait_for("gpu_idle", None);
+    agent
+        .scrape_until("a whole slow round", |scrape| {
+            scrape.get("gpu_sample_age_seconds") > Some(11.0)
+        })
+        .assert(&[("gpu_up", Some(0.0))]);
     node.dcgm.frozen.set(0);
     agent.wait_for("gpu_power_watts", 100.0);
 }
@@ -129,4 +135,32 @@ fn a_supplement_that_is_absent_held_off_or_stuck_costs_only_its_counters() {
     agent.wait_for(r#"gpu_mig_idle{mig_instance="3"}"#, None);
     node.gpus[0].instant_milliwatts.set(200_000);
     agent.wait_for("gpu_power_watts", 200.0);
+}
+
+#[test]
+fn bytes_that_both_libraries_count_are_counted_once() {
+    let node = FakeNode::of(&[Profile::A100]);
+    let link = &node.gpus[0].nvlink_rx_bytes;
+    link.rise(1 << 30);
+    let agent = start(&node, "dcgm.profiling = true\nidle.after = '1s'");
+    agent.watch(30, |_| {});
+    node.install_dcgm(4);
+    agent.wait_for(r#"gpu_engine_active_ratio{engine="sm"}"#, 0.0);
+    agent.watch(50, |scrape| {
+        let counted = scrape.get(r#"gpu_nvlink_bytes_total{direction="rx"}"#).unwrap();
+        assert!(counted <= link.read().unwrap() as f64 && scrape.get("gpu_idle") != Some(1.0));
+    });
+}
+
+#[test]
+fn no_second_session_starts_while_a_call_of_the_first_is_stuck() {
+    let node = with_dcgm(&[Profile::H100; 2]);
+    let agent = start(&node, EMBEDDED);
+    node.dcgm.hung.set(1);
+    agent.wait_for_log("a driver call is stuck");
+    node.gpu_count.set(1);
+    agent.wait_for_log("an earlier call to DCGM has not returned");
+    assert_eq!(node.dcgm.embedded_engines.get(), 1);
+    node.dcgm.hung.set(0);
+    agent.wait_for(r#"gpu_up{gpu="0"}"#, 1.0);
 }

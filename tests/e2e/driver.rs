@@ -1,6 +1,10 @@
 //! A driver that is absent, late, lost or stuck.
 
-use gpuwarden_harness::{Agent, FakeNode, Node, Scrape, Signal, code, wait_until};
+use std::time::Duration;
+
+use gpuwarden_harness::{
+    Agent, FakeNode, Node, ProcessKind, Profile, Scrape, Signal, code, wait_until,
+};
 
 use crate::{BINARY, assert_contains, start};
 
@@ -181,4 +185,32 @@ fn a_stuck_thread_does_not_keep_its_index_when_the_gpus_are_renumbered() {
     node.gpus[0].hung.set(2);
     node.gpu_count.set(2);
     agent.wait_for(r#"gpu_up{gpu="0"}"#, 1.0).assert(&[(r#"gpu_up{gpu="2"}"#, Some(0.0))]);
+}
+
+#[test]
+fn a_gpu_that_turns_us_away_later_fails_alone_and_once() {
+    for (error, said) in
+        [(code::NO_PERMISSION, "denied"), (code::DRIVER_NOT_LOADED, "driver not loaded")]
+    {
+        let node = FakeNode::new(2);
+        let agent = start(&node, "sampling.stale_after = '1h'");
+        node.gpus[1].error.set(error.into());
+        agent.wait_for(r#"gpu_up{gpu="1"}"#, 0.0);
+        agent.watch(60, |scrape| assert_eq!(scrape.values("gpu_up"), [1.0, 0.0]));
+        assert_eq!(agent.log().matches(said).count(), 1);
+    }
+}
+
+#[test]
+fn video_work_between_a_slow_drivers_readings_is_not_idleness() {
+    let node = FakeNode::of(&[Profile::T4; 2]);
+    for gpu in &node.gpus[..2] {
+        gpu.call_microseconds.set(5_000);
+        gpu.add_process(ProcessKind::Compute, 7, 1);
+    }
+    let agent = start(&node, "idle.after = '13s'");
+    std::thread::sleep(Duration::from_secs(2));
+    node.gpus[0].encoder_percent.pulse(80, Duration::from_secs(1), Duration::from_secs(5));
+    agent.wait_for(r#"gpu_idle{gpu="1"}"#, 1.0);
+    agent.watch(8, |scrape| assert_ne!(scrape.get(r#"gpu_idle{gpu="0"}"#), Some(1.0)));
 }

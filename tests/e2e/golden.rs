@@ -6,7 +6,13 @@ use crate::readings::busy;
 use crate::start;
 
 /// The series whose values depend on timing, by how they begin.
-const VARIES: [&str; 10] = [
+const VARIES: &[&str] = &[
+    "gpu_state_seconds",
+    "gpu_idle_seconds",
+    "gpu_job_seconds",
+    "gpu_job_busy",
+    "gpu_team_seconds",
+    "gpu_team_busy",
     "process_",
     "gpuwarden_samples_",
     "gpuwarden_source_seconds",

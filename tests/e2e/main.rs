@@ -1,5 +1,6 @@
 //! The real binary, end to end, on the fake driver.
 
+mod allocations;
 mod commands;
 mod dcgm;
 mod doctor;

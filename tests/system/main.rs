@@ -1,7 +1,10 @@
 //! The real binary among the real programs that it works with. Run these with `tests/system/run`.
 
 mod cgroups;
+mod kubernetes;
+mod lab;
 mod network;
 mod prometheus;
+mod slurm;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_gpuwarden");

@@ -10,7 +10,7 @@ use crate::BINARY;
 const GOLDEN: &str = include_str!("../fixtures/scrape.snap");
 
 /// promtool's complaints, if it has any.
-fn lint(text: &str) -> Result<(), String> {
+pub fn lint(text: &str) -> Result<(), String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     let mut promtool = Command::new("promtool");
@@ -28,7 +28,11 @@ fn promtool_accepts_the_golden_scrape_which_has_every_metric() {
 
     let reference = include_str!("../../docs/metrics.md");
     for name in reference.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next()) {
-        assert!(scrape.contains(&format!("# TYPE {name} ")), "{name} is not in the golden scrape");
+        // Only a real Slurm gives the exception, and its test lints it.
+        assert!(
+            name == "gpu_job_nodes" || scrape.contains(&format!("# TYPE {name} ")),
+            "{name} is not in the golden scrape"
+        );
     }
 }
 

@@ -30,7 +30,7 @@ pub(super) enum Activity {
 
 /// Profiling counters can stick at zero after an Xid. From one until they next rise, a zero
 /// proves nothing.
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Doubt {
     since: Option<Duration>,
 }
@@ -67,7 +67,19 @@ impl Signs<'_> {
         // A mean over a stretched period must not thin a burst out below the threshold.
         let as_in_one_second = |(mean, period): (f64, Duration)| mean * period.as_secs_f64();
         let traffic = |&signal: &Signal| Some((usage.bytes_per_second(signal)?, latest(signal)?.1));
-        let active = BUSY.into_iter().filter_map(latest).any(|(ratio, _)| ratio >= threshold)
+        // A slow driver leaves long gaps between readings of the video engines. The processes' own
+        // utilization covers those.
+        let has_gaps = BUSY[1..]
+            .iter()
+            .filter_map(|&own| latest(own))
+            .any(|(_, period)| period > MAX_ACTIVITY_GAP);
+        let in_gaps = if has_gaps {
+            latest(Signal::ActiveProcesses).map(|(count, _)| count > 0.0)
+        } else {
+            Some(false)
+        };
+        let active = in_gaps == Some(true)
+            || BUSY.into_iter().filter_map(latest).any(|(ratio, _)| ratio >= threshold)
             || ENGINES.into_iter().filter_map(latest).any(|own| as_in_one_second(own) >= threshold)
             || (Signal::TRAFFIC.iter().filter_map(traffic))
                 .any(|own| as_in_one_second(own) > ACTIVE_BYTES_PER_SECOND);
@@ -80,6 +92,7 @@ impl Signs<'_> {
         let activity = match instances {
             _ if active => Activity::Active,
             Some(activity) => *activity,
+            None if in_gaps.is_none() => Activity::Unknown,
             None if utilization.is_some() => {
                 is_new(Signal::Utilization).then_some(Activity::Inactive)?
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, Signal};
+use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, Signal, Unknown};
 
 use super::activity::{Activity, Doubt, Signs};
 use super::ecc::EccRate;
@@ -78,7 +78,7 @@ impl Gpu {
         events: &mut Vec<Event>,
     ) {
         self.latest.observe(sample, role);
-        self.usage.observe(sample);
+        self.usage.observe(sample, role, &self.latest);
         self.doubt.observe(sample);
         for (signal, window) in &mut self.windows {
             if let Some(value) = sample.readings.value(*signal) {
@@ -117,6 +117,10 @@ impl Gpu {
 
     pub(super) fn value(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<f64> {
         self.latest.value(signal, now, sampling)
+    }
+
+    pub(super) fn is_denied(&self, signal: Signal) -> bool {
+        self.latest.failure(signal) == Some(Unknown::Denied)
     }
 
     pub(super) fn sample_age(&self, now: Duration) -> Option<Duration> {

@@ -74,10 +74,14 @@ impl Gpus {
         self.gone(uuid, &layout).iter().for_each(|key| drop(self.all.remove(key)));
         let Some(board) = self.all.get_mut(uuid) else { return };
         board.instances = layout.iter().map(|mig| instance_key(uuid, mig.id)).collect();
-        let info = board.info.clone();
+        let (info, doubt) = (board.info.clone(), board.doubt);
         for mig in layout {
             let key = instance_key(uuid, mig.id);
-            self.all.entry(key).or_insert_with(|| Gpu::new(info.clone(), Some(mig)));
+            self.all.entry(key).or_insert_with(|| {
+                let mut instance = Gpu::new(info.clone(), Some(mig));
+                instance.doubt = doubt;
+                instance
+            });
         }
     }
 
@@ -108,8 +112,11 @@ impl Gpus {
         sampling: &Sampling,
     ) -> Option<bool> {
         let value = |signal| board.value(signal, now, sampling);
-        (value(Signal::MigMode) == Some(1.0))
-            .then(|| value(Signal::MigInstances) == Some(board.instances.len() as f64))
+        // Whoever may not see the whole board's memory may not see all its instances.
+        (value(Signal::MigMode) == Some(1.0)).then(|| {
+            !board.is_denied(Signal::MemoryUsed)
+                && value(Signal::MigInstances) == Some(board.instances.len() as f64)
+        })
     }
 
     /// For a board in MIG mode: active if any instance is, and inactive if all are.

@@ -43,7 +43,14 @@ impl Latest {
             let period = sample.pace.period(signal);
             self.readings[role as usize][signal as usize] =
                 Some((Timing { at: sample.at, period }, reading));
-            if reading.is_ok() && shortest.is_none_or(|shortest| period < shortest) {
+            // The slowest tier would keep a GPU up long after the rest had stopped.
+            let is_slowest = period >= sample.pace.period(Signal::MigInstances)
+                && period > sample.pace.period(Signal::Utilization);
+            if reading.is_ok()
+                && !is_slowest
+                && signal != Signal::MigInstances
+                && shortest.is_none_or(|shortest| period < shortest)
+            {
                 shortest = Some(period);
             }
         }
@@ -56,6 +63,15 @@ impl Latest {
     pub(super) fn forget(&mut self, role: Role) {
         self.readings[role as usize].fill(None);
         self.failed |= role == Role::Main;
+    }
+
+    /// Why the main source gave no value when it was last asked.
+    pub(super) fn failure(&self, signal: Signal) -> Option<Unknown> {
+        self.readings[Role::Main as usize][signal as usize]?.1.err()
+    }
+
+    pub(super) fn lacks(&self, signal: Signal) -> bool {
+        self.failure(signal) == Some(Unknown::Unsupported)
     }
 
     pub(super) fn age(&self, now: Duration) -> Option<Duration> {

@@ -5,6 +5,8 @@ use std::time::Duration;
 use gpuwarden_sampler::{Readings, Sample, Signal, ThrottleReason, Unknown};
 
 use super::MAX_ACTIVITY_GAP;
+use super::latest::Latest;
+use crate::samplers::Role;
 
 /// The longest step between two readings that is not a gap.
 pub(crate) fn reach(interval: Duration) -> Duration {
@@ -34,15 +36,17 @@ impl Integral {
 /// The sampler's count of bytes starts again whenever the GPU is opened. This one does not.
 #[derive(Clone, Copy, Default)]
 struct Traffic {
-    last: Option<(Duration, f64)>,
+    /// By role, since each source counts from its own zero.
+    last: [Option<(Duration, f64)>; 2],
     total: f64,
     per_second: Option<f64>,
 }
 
 impl Traffic {
-    fn add(&mut self, at: Duration, count: f64) {
-        let last =
-            self.last.replace((at, count)).filter(|&(then, before)| then < at && before <= count);
+    fn add(&mut self, at: Duration, count: f64, role: Role) {
+        let last = std::mem::take(&mut self.last)[role as usize];
+        self.last[role as usize] = Some((at, count));
+        let last = last.filter(|&(then, before)| then < at && before <= count);
         self.total += last.map_or(0.0, |(_, before)| count - before);
         self.per_second = last.map(|(then, before)| (count - before) / (at - then).as_secs_f64());
     }
@@ -60,7 +64,7 @@ pub(super) struct Usage {
 }
 
 impl Usage {
-    pub(super) fn observe(&mut self, sample: &Sample) {
+    pub(super) fn observe(&mut self, sample: &Sample, role: Role, latest: &Latest) {
         let reach = |signal| reach(sample.pace.period(signal));
         let value = |signal| sample.readings.value(signal);
         self.busy.add(sample.at, value(Signal::Utilization), reach(Signal::Utilization));
@@ -75,7 +79,11 @@ impl Usage {
             }
         }
         for (&signal, traffic) in Signal::TRAFFIC.iter().zip(&mut self.traffic) {
-            value(signal).into_iter().for_each(|count| traffic.add(sample.at, count));
+            if let Some(count) =
+                value(signal).filter(|_| role == Role::Main || latest.lacks(signal))
+            {
+                traffic.add(sample.at, count, role);
+            }
         }
         let counters = ThrottleReason::ALL.iter().filter_map(|reason| reason.counter());
         for counter in counters.chain([Signal::Energy]) {

@@ -53,10 +53,12 @@ impl FakeNode {
             }
         }
         // A developer's own Slurm or Kubernetes must not be found.
-if !["owners.scheduler", "owners.job_mapping_dir"].iter().any(|key| settings.contains(key)) {
-text += "owners.scheduler = 'none'\n";
-}
-let path = self.path().join("config.toml"); std::fs::write(&path, text).unwrap();
+        if !["owners.scheduler", "owners.job_mapping_dir"].iter().any(|key| settings.contains(key))
+        {
+            text += "owners.scheduler = 'none'\n";
+        }
+        let path = self.path().join("config.toml");
+        std::fs::write(&path, text).unwrap();
         path
     }
 

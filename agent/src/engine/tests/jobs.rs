@@ -1,7 +1,7 @@
 use super::*;
 
 fn job_after(rig: &mut Rig, seconds: f64, id: &str) -> Option<(bool, u128)> {
-    tenths(rig.run(seconds).jobs.iter().find(|job| &*job.bill.job.id == id).expect(id).idleness)
+    tenths(job(&rig.run(seconds), id).idleness)
 }
 
 #[test]
@@ -79,4 +79,37 @@ fn a_gpu_that_is_lost_or_hangs_later_does_not_hide_other_gpus_idle_jobs() {
     rig.jobs[0] = vec!["b"];
     rig.engine.apply(Input::GpuFailed { index: 1, uuid: Some("1"), cause: Unknown::Lost });
     assert_eq!(job_after(&mut rig, 61.0, "b"), Some((true, 600)));
+}
+
+#[test]
+fn a_job_with_no_process_is_idle_from_its_allocation_and_goes_with_it() {
+    let mut rig = Rig::new();
+    rig.run(300.0);
+    assert_eq!(idle_jobs(&rig.allocate(&[("a", &[0, 1])]).run(59.0)), [Some(false)]);
+    assert_eq!(idle_jobs(&rig.run(2.0)), [Some(true)]);
+    assert_eq!(idle_jobs(&rig.set(1, Signal::Utilization, 1.0).run(0.5)), [Some(false)]);
+    assert!(rig.allocate(&[]).run(0.1).jobs.is_empty());
+}
+
+#[test]
+fn a_job_with_a_gpu_that_we_cannot_find_is_never_idle_and_no_gpu_is_free() {
+    let snapshot = Rig::new().allocate(&[("a", &[0, 4])]).run(90.0);
+    assert_eq!((idle_jobs(&snapshot), snapshot.gpus[1].allocated), (vec![None], None));
+}
+
+#[test]
+fn a_process_joins_its_job_by_another_name_even_after_the_job() {
+    let mut rig = Rig::new();
+    rig.jobs[0] = vec!["sa"];
+    assert_eq!(job(&rig.allocate(&[("a", &[0])]).run(2.0), "a").memory_bytes(), Some(1_000));
+    assert_eq!(&*job(&rig.allocate(&[]).run(2.0), "a").bill.team, "a");
+}
+
+#[test]
+fn a_job_from_the_mapping_folder_is_credited_with_the_processes_on_its_gpu() {
+    let mut rig = Rig::new();
+    rig.jobs[0] = vec!["shepherd"];
+    let snapshot = rig.report(Source::Folder, Coverage::Complete, &[("a", &[0])]).run(90.0);
+    assert_eq!((snapshot.jobs.len(), job(&snapshot, "a").memory_bytes()), (1, Some(1_000)));
+    assert!(snapshot.gpus[0].anomalies.is_empty());
 }

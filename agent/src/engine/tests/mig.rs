@@ -58,3 +58,17 @@ fn a_job_is_unknown_while_an_instance_that_it_could_be_on_is_unseen() {
     rig.set(0, Signal::MigInstances, 3.0);
     assert_eq!(idle(rig.run(90.0)), [None, Some(true), Some(true), None, None]);
 }
+
+#[test]
+fn an_instance_that_is_made_after_an_xid_is_doubted_too() {
+    let mut rig = rig();
+    rig.xid(event(), 31, 1).run(1.0);
+    assert_eq!(idle(rig.divide(&[(1, "c"), (2, "d")]).run(90.0)), [None; 5]);
+}
+
+#[test]
+fn a_board_whose_instances_may_be_hidden_is_never_idle() {
+    let mut rig = Rig::new();
+    assert_eq!(idle(rig.divide(&[]).run(90.0)), [Some(true)]);
+    assert_eq!(idle(rig.fail(0, Signal::MemoryUsed, Unknown::Denied).run(90.0)), [None]);
+}

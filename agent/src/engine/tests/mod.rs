@@ -1,17 +1,20 @@
 //! The engine's rules, on a scripted clock.
 
+mod accounting;
 mod activity;
 mod ecc;
 mod idle;
 mod jobs;
 mod mig;
+mod misuse;
 mod readings;
+mod sharing;
 mod xids;
 
 use gpuwarden_sampler::{Pace, Signal};
 
 use super::*;
-use crate::owners::{JobId, Owner, Scheduler};
+use crate::owners::{Allocation, Coverage, Details, Device, JobId, Owner, Scheduler, Source};
 use crate::xid::{Origin, PciAddress};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -121,11 +124,51 @@ impl Rig {
                 0.0,
             );
             let mut mig = MigInfo::default();
-            (mig.id, mig.uuids) = (id, vec![uuid.into()]);
+            (mig.id, mig.uuids, mig.slices) = (id, vec![uuid.into()], Some(id));
             mig
         };
         let instances = layout.iter().map(describe).collect();
         self.engine.apply(Input::MigLayout { uuid: "0", instances });
+        self
+    }
+
+    /// Slurm has given each job the GPUs or instances at these places. Its team is its first letter.
+    fn allocate(&mut self, jobs: &[(&str, &[usize])]) -> &mut Self {
+        self.report(Source::Slurm, Coverage::Complete, jobs)
+    }
+
+    fn report(
+        &mut self,
+        source: Source,
+        coverage: Coverage,
+        jobs: &[(&str, &[usize])],
+    ) -> &mut Self {
+        let allocation = |&(id, places): &(&str, &[usize])| {
+            Allocation {
+                job: JobId::new(Scheduler::Slurm, id),
+                aliases: vec![format!("s{id}")],
+                devices: Some(
+                    places
+                        .iter()
+                        .map(|&place| {
+                            Device::Index(
+                                [(0, None), (1, None), (0, Some(1)), (0, Some(2)), (9, None)]
+                                    [place],
+                            )
+                        })
+                        .collect(),
+                ),
+                details: Details { account: Some(id[..1].into()), ..Details::default() }.into(),
+            }
+            .into()
+        };
+        let jobs = jobs.iter().map(allocation).collect();
+        self.engine.apply(Input::Allocations(Allocations {
+            source: Some(source),
+            coverage,
+            jobs,
+            problem: None,
+        }));
         self
     }
 
@@ -153,4 +196,22 @@ fn tenths(idleness: Option<Idleness>) -> Option<(bool, u128)> {
 
 fn event() -> Origin {
     Origin::Event { uuid: "0".into() }
+}
+
+#[track_caller]
+fn job<'a>(snapshot: &'a Snapshot, id: &str) -> &'a JobSnapshot {
+    snapshot.jobs.iter().find(|job| &*job.bill.job.id == id).expect(id)
+}
+
+fn idle_jobs(snapshot: &Snapshot) -> Vec<Option<bool>> {
+    snapshot.jobs.iter().map(|job| Some(job.idleness?.idle)).collect()
+}
+
+/// To within the lag of the samples behind the clock.
+#[track_caller]
+fn assert_near<const N: usize>(seconds: [f64; N], expected: [f64; N]) {
+    assert!(
+        seconds.iter().zip(expected).all(|(own, expected)| (own - expected).abs() <= 2.0),
+        "{seconds:?}"
+    );
 }

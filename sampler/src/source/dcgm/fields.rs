@@ -19,7 +19,7 @@ macro_rules! fields {
 
 pub(super) const PREFERRED: &[Field] = fields! {
     Utilization 203 percent, MemoryUtilization 204 percent, Encoder 206 percent, Decoder 207 percent,
-    Power 157 plain, PowerLimit 164 plain, Energy 156 milli,
+    Power 157 nonzero, PowerLimit 164 plain, Energy 156 milli,
     MemoryUsed 252 mebi, MemoryTotal 250 mebi,
     Temperature 150 plain, MemoryTemperature 140 nonzero, SmClock 100 mega, MemoryClock 101 mega,
     ThrottleReasons 112 plain, PowerCapTime 240 nano, SyncBoostTime 242 nano,
@@ -52,6 +52,7 @@ macro_rules! factors {
 
 factors! { plain * 1.0, percent / 100.0, milli / 1e3, nano / 1e9, mega * 1e6, mebi * 1_048_576.0, }
 
+/// DCGM caches some unsupported values as a valid zero.
 fn nonzero(value: f64) -> Result<f64, Unknown> {
     if value == 0.0 { Err(Unknown::Unsupported) } else { Ok(value) }
 }

@@ -7,6 +7,7 @@ mod fields;
 mod watch;
 
 use std::ffi::CString;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -33,6 +34,31 @@ pub(crate) struct Dcgm {
     /// The engine allows only 64, so GPUs share them. Never held during a call.
     field_groups: Mutex<Vec<(Vec<u16>, Handle)>>,
     version: Option<String>,
+    /// Last, so that it is given up last.
+    _turn: Turn,
+}
+
+/// `dcgmInit` keeps no count, so one session's `dcgmShutdown` would free what another uses.
+struct Turn;
+
+static TAKEN: AtomicBool = AtomicBool::new(false);
+
+impl Turn {
+    fn take() -> Result<Self, String> {
+        match TAKEN.swap(true, SeqCst) {
+            false => Ok(Self),
+            true => {
+                Err("an earlier call to DCGM has not returned. If it never does, restart the agent"
+                    .into())
+            }
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        TAKEN.store(false, SeqCst);
+    }
 }
 
 /// Fails with what to do about it.
@@ -68,6 +94,7 @@ fn reach_engine(api: &Api, host_engine: Option<&str>) -> Result<Handle, String> 
 
 impl Dcgm {
     pub(crate) fn connect(own: &DcgmOptions, options: &Options) -> Result<Self, String> {
+        let turn = Turn::take()?;
         let api = super::load(&LIBRARIES, Api::open).map_err(|error| {
             format!(
                 "cannot load DCGM: {error}. Install datacenter-gpu-manager, or add the folder that \
@@ -91,6 +118,7 @@ impl Dcgm {
             interval: options.interval,
             field_groups: Mutex::default(),
             version: None,
+            _turn: turn,
         };
         dcgm.version = dcgm.live(Entity { kind: 0, id: 0 }, 1, FieldValue::text).ok();
         Ok(dcgm)
@@ -165,7 +193,7 @@ impl Drop for Dcgm {
     fn drop(&mut self) {
         let groups = self.field_groups.get_mut().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: each call pairs with an earlier one. Every device holds a reference to `self`,
-        // so no other is in flight.
+        // and there is no other session, so no other call is in flight.
         unsafe {
             for (_, fields) in groups.drain(..) {
                 let _ = self.api.dcgmFieldGroupDestroy(self.engine, fields);

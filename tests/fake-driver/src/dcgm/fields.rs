@@ -63,6 +63,7 @@ fn of_gpu(gpu: &Gpu, index: usize, field: u16, period: u64) -> Value {
         63 => return integer(gpu.profile().compute_capability()),
         86 => return integer(1 << gpu.numa_node.get()),
         155 => return watts(&gpu.average_milliwatts),
+        157 if gpu.instant_milliwatts.read().is_err() => return Value::Double(Ok(0.0)),
         157 => return watts(&gpu.instant_milliwatts),
         164 => return watts(&gpu.limit_milliwatts),
         250 => return mebibytes(&gpu.memory_total_bytes),

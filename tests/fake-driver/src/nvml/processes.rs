@@ -70,10 +70,11 @@ export! {
         let now = crate::reading::now();
         let percent = gpu.utilization_percent.mean(now - 1_000_000_000, now)?;
         let smUtil = (percent / working().count().max(1) as f64).round() as c_uint;
+        let encUtil = gpu.encoder_percent.mean((since * 1_000).max(now - 10_000_000_000), now).unwrap_or(0.0) as c_uint;
         let sample = |(pid, _)| nvmlProcessUtilizationSample_t {
-            pid, timeStamp: since + 1, smUtil, memUtil: 0, encUtil: 0, decUtil: 0,
+            pid, timeStamp: now / 1_000, smUtil, memUtil: 0, encUtil, decUtil: 0,
         };
-        let samples: Vec<_> = working().filter(|_| smUtil > 0).map(sample).collect();
+        let samples: Vec<_> = working().filter(|_| smUtil + encUtil > 0).map(sample).collect();
         if samples.is_empty() {
             return Err(code::NOT_FOUND);
         }

@@ -1,0 +1,193 @@
+use proptest::prelude::*;
+
+use super::*;
+
+/// Active, inactive, unallocated, unhealthy and unknown.
+fn states(gpu: &GpuSnapshot) -> [f64; 5] {
+    gpu.time.unwrap().states().map(|(_, seconds)| seconds)
+}
+
+#[test]
+fn each_second_goes_to_one_state() {
+    let mut rig = Rig::new();
+    rig.allocate(&[]).run(10.0);
+    rig.allocate(&[("a", &[0])]).run(20.0);
+    rig.set(0, Signal::Utilization, 1.0).run(30.0);
+    rig.hung[0] = true;
+    rig.run(40.0);
+    rig.hung[0] = false;
+    rig.set(0, Signal::Utilization, 0.0).report(Source::Slurm, Coverage::Partial, &[]).run(50.0);
+    let snapshot = rig.run(0.0);
+    assert_near(states(&snapshot.gpus[0]), [30.0, 20.0, 10.0, 0.0, 90.0]);
+    assert_near(states(&snapshot.gpus[1]), [0.0, 0.0, 100.0, 0.0, 50.0]);
+    assert_near(snapshot.teams[0].spend.states().map(|(_, seconds)| seconds), [30.0, 20.0, 40.0]);
+}
+
+#[test]
+fn a_free_gpu_with_a_critical_fault_is_unhealthy() {
+    let mut rig = Rig::new();
+    for second in 0..30 {
+        rig.set(0, Signal::EccCorrected, f64::from(second) * 5e3).run(1.0);
+    }
+    assert_near(states(&rig.gpu_after(0.0)), [0.0, 0.0, 2.0, 27.0, 0.0]);
+}
+
+#[test]
+fn a_stretch_is_credited_whole_once_it_is_long_enough_and_only_while_held() {
+    let mut rig = Rig::new();
+    rig.allocate(&[]).run(300.0);
+    let mut idle_after = |utilization, seconds| {
+        rig.allocate(&[("a", &[0, 1])]).set(0, Signal::Utilization, utilization);
+        let snapshot = rig.run(seconds);
+        [
+            snapshot.gpus[0].time.unwrap().idle,
+            snapshot.jobs[0].bill.spend.idle,
+            snapshot.teams[0].spend.idle,
+        ]
+    };
+    assert_eq!(idle_after(0.0, 50.0), [0.0; 3]);
+    idle_after(1.0, 0.1);
+    // The second GPU, which the job never uses, is waste although the job is not idle.
+    assert_near(idle_after(0.0, 50.0), [0.0, 100.0, 100.0]);
+    assert_near(idle_after(0.0, 20.0), [70.0, 190.0, 190.0]);
+}
+
+#[test]
+fn instances_count_by_their_slices_and_the_rest_of_the_board_is_unallocated() {
+    let mut rig = Rig::new();
+    rig.divide(&[(1, "x"), (2, "y")]).allocate(&[("a", &[2]), ("b", &[3])]);
+    let snapshot = rig.set(3, Signal::GraphicsActive, 0.5).run(140.0);
+    assert_near(states(&snapshot.gpus[0]), [40.0, 20.0, 80.0, 0.0, 0.0]);
+    let Spend { active, busy, joules, .. } = job(&snapshot, "b").bill.spend;
+    assert_near([active, busy.unwrap(), joules.unwrap() / 100.0], [40.0, 20.0, 40.0]);
+}
+
+#[test]
+fn a_jobs_totals_stay_five_minutes_and_carry_on_if_it_returns() {
+    let mut rig = Rig::new();
+    for _ in 0..2 {
+        rig.allocate(&[("a", &[0])]).run(10.0);
+        rig.allocate(&[]).run(290.0);
+    }
+    assert_near([rig.run(0.0).ended_jobs[0].spend.held()], [20.0]);
+    let snapshot = rig.run(11.0);
+    assert_eq!((snapshot.ended_jobs.len(), snapshot.teams.len()), (0, 1));
+}
+
+#[test]
+fn ten_thousand_short_jobs_leave_no_memory_behind() {
+    let mut rig = Rig::new();
+    let mut churn = |ids: std::ops::Range<u32>| {
+        for id in ids {
+            let snapshot =
+                rig.allocate(&[(&format!("a{id}"), &[0]), (&format!("b{id}"), &[0, 1])]).run(0.1);
+            assert!(snapshot.ended_jobs.len() <= 1_000);
+        }
+        let snapshot = rig.allocate(&[]).run(301.0);
+        assert_eq!(
+            (snapshot.jobs.len(), snapshot.ended_jobs.len(), snapshot.teams.len()),
+            (0, 0, 2)
+        );
+    };
+    churn(0..10);
+    let memory = allocation_counter::measure(|| churn(10..5_010));
+    assert!(memory.bytes_max > 100_000 && memory.bytes_current <= 0, "{memory:?}");
+}
+
+#[derive(Clone, Debug)]
+enum Turn {
+    Allocate(Coverage, Vec<(&'static str, Vec<usize>)>),
+    Processes(usize, Vec<&'static str>),
+    Load(&'static str, Option<f64>),
+    Work(usize, Option<f64>),
+    Hang(usize, bool),
+    Divide,
+    /// The engine's own thread stands still.
+    Gap(u64),
+}
+
+fn turn() -> impl Strategy<Value = Turn> {
+    let job = || prop::sample::select(&["a1", "a2", "b1", "c1"][..]);
+    let ratio = || prop::option::weighted(0.8, prop::sample::select(&[0.0, 0.0, 0.3, 1.0][..]));
+    let coverage = prop::sample::select(
+        &[Coverage::Complete, Coverage::Complete, Coverage::Partial, Coverage::Processes][..],
+    );
+    let jobs = prop::collection::btree_map(job(), prop::collection::vec(0..4_usize, 0..3), 0..4);
+    prop_oneof![
+        4 => (coverage, jobs).prop_map(|(coverage, jobs)| Turn::Allocate(coverage, jobs.into_iter().collect())),
+        4 => (0..4_usize, prop::collection::vec(job(), 0..3)).prop_map(|(gpu, jobs)| Turn::Processes(gpu, jobs)),
+        4 => (job(), ratio()).prop_map(|(job, load)| Turn::Load(job, load)),
+        6 => (0..4_usize, ratio()).prop_map(|(gpu, ratio)| Turn::Work(gpu, ratio)),
+        2 => (0..4_usize, prop::bool::weighted(0.3)).prop_map(|(gpu, hung)| Turn::Hang(gpu, hung)),
+        1 => Just(Turn::Divide),
+        1 => (1..150_u64).prop_map(Turn::Gap),
+    ]
+}
+
+fn take(rig: &mut Rig, turn: Turn, always_held: bool) {
+    match turn {
+        Turn::Allocate(coverage, mut jobs) => {
+            jobs.extend(always_held.then(|| ("d", vec![0, 1])));
+            let jobs: Vec<_> = jobs.iter().map(|(id, places)| (*id, &places[..])).collect();
+            rig.report(Source::Slurm, coverage, &jobs);
+        }
+        Turn::Processes(gpu, jobs) => rig.jobs[gpu] = jobs,
+        Turn::Load(job, Some(load)) => drop(rig.loads.insert(job, load)),
+        Turn::Load(job, None) => drop(rig.loads.remove(job)),
+        Turn::Work(gpu, ratio) => {
+            let signal = if gpu < 2 { Signal::Utilization } else { Signal::GraphicsActive };
+            rig.readings[gpu].insert(signal, ratio.ok_or(Unknown::Denied));
+        }
+        Turn::Hang(gpu, hung) => rig.hung[gpu] = hung,
+        Turn::Divide if always_held => {}
+        Turn::Divide => drop(rig.divide(&[(1, "x"), (2, "y")])),
+        Turn::Gap(seconds) => rig.now += Duration::from_secs(seconds),
+    }
+}
+
+fn sum(spends: impl Iterator<Item = Spend>) -> Spend {
+    spends.fold(Spend::default(), |mut sum, more| {
+        sum += more;
+        sum
+    })
+}
+
+proptest! {
+    #[test]
+    fn in_any_history_the_states_add_up_to_elapsed_time_and_the_shares_to_the_whole(
+        history in prop::collection::vec((turn(), 1..60_u32), 1..30), always_held: bool,
+    ) {
+        let mut rig = Rig::new();
+        rig.engine.config.idle.after = Duration::from_secs(3);
+        rig.engine.config.owners.keep_ended = Duration::from_hours(2);
+        take(&mut rig, Turn::Allocate(Coverage::Complete, Vec::new()), always_held);
+        let first = rig.run(0.1);
+        let mut before = first.clone();
+        let same = |a: f64, b: f64| (a - b).abs() < 1e-6;
+        for (turn, tenths) in history {
+            take(&mut rig, turn, always_held);
+            let now = rig.run(f64::from(tenths) / 10.0);
+            let elapsed = (now.at - first.at).as_secs_f64();
+            for (gpu, earlier) in now.gpus.iter().zip(&before.gpus) {
+                prop_assert!(same(states(gpu).iter().sum(), elapsed));
+                prop_assert!(states(gpu).iter().zip(states(earlier)).all(|(&now, then)| now >= then));
+                prop_assert!(gpu.time.unwrap().idle <= gpu.time.unwrap().inactive + 1e-6);
+            }
+            let of_gpus = |state: usize| now.gpus.iter().map(|gpu| states(gpu)[state]).sum::<f64>();
+            let bills = || now.jobs.iter().map(|job| &job.bill).chain(now.ended_jobs.iter().map(Arc::as_ref));
+            let (teams, jobs) = (sum(now.teams.iter().map(|team| team.spend)), sum(bills().map(|bill| bill.spend)));
+            prop_assert!(bills().all(|bill| bill.spend.idle <= bill.spend.inactive + 1e-6));
+            // Work that nobody owns is a team's and no job's. Unknown time may be nobody's.
+            prop_assert!(same(teams.inactive, jobs.inactive) && same(teams.unknown, jobs.unknown) && same(teams.idle, jobs.idle));
+            prop_assert!(teams.held() >= of_gpus(0) + of_gpus(1) - 1e-6);
+            prop_assert!(teams.held() <= of_gpus(0) + of_gpus(1) + of_gpus(4) + 1e-6);
+            let joules: f64 = KEYS[..2].iter().filter_map(|key| rig.engine.totals(key)?.energy_joules).sum();
+            prop_assert!(teams.joules.unwrap_or_default() <= joules + 1e-6);
+            if always_held {
+                prop_assert!(same(jobs.held(), 2.0 * elapsed) && same(teams.held(), jobs.held()));
+                prop_assert!(same(jobs.joules.unwrap_or_default(), joules), "{jobs:?} of {joules} J");
+            }
+            before = now;
+        }
+    }
+}
