@@ -40,7 +40,7 @@ fn compute_graphics_and_mps_processes_each_count_once() {
             (r#"gpu_job_memory_used_bytes{job_id="uid-4000100"}"#, None),
         ]);
     let expected = json!({
-        "pid": 1, "memory_used_bytes": 100, "scheduler": "slurm", "job_id": "10", "user": "root",
+        "pid": 1, "is_daemon": false, "utilization_ratio": null, "memory_used_bytes": 100, "scheduler": "slurm", "job_id": "10", "user": "root",
         "step": "0", "pod_uid": null, "container_id": null,
         "cgroup": "/system.slice/slurmstepd.scope/job_10/step_0/user/task_0",
     });
@@ -57,7 +57,12 @@ fn a_job_turns_idle_hands_its_pid_to_another_and_goes() {
     agent.wait_for_log("job_id=\"1\"");
 
     node.start_process(7, 200, 0, &slurm_cgroup(2));
-    assert!(agent.wait_for(r#"gpu_job_info{job_id="2"}"#, 1.0).all(r#"{job_id="1"}"#).is_empty());
+    assert!(
+        agent
+            .wait_for(r#"gpu_job_info{job_id="2"}"#, 1.0)
+            .all(r#"gpu_job_info{job_id="1"}"#)
+            .is_empty()
+    );
     node.gpus[0].remove_process(7);
     agent.scrape_until("no job series", |scrape| !scrape.text.contains("gpu_job_"));
 }

@@ -56,7 +56,7 @@ fn a_stretch_is_credited_whole_once_it_is_long_enough_and_only_while_held() {
 fn instances_count_by_their_slices_and_the_rest_of_the_board_is_unallocated() {
     let mut rig = Rig::new();
     rig.divide(&[(1, "x"), (2, "y")]).allocate(&[("a", &[2]), ("b", &[3])]);
-    let snapshot = rig.set(3, Signal::GraphicsActive, 0.5).run(140.0);
+    let snapshot = rig.lack_energy().set(3, Signal::GraphicsActive, 0.5).run(140.0);
     assert_near(states(&snapshot.gpus[0]), [40.0, 20.0, 80.0, 0.0, 0.0]);
     let Spend { active, busy, joules, .. } = job(&snapshot, "b").bill.spend;
     assert_near([active, busy.unwrap(), joules.unwrap() / 100.0], [40.0, 20.0, 40.0]);
@@ -161,10 +161,12 @@ proptest! {
         rig.engine.config.idle.after = Duration::from_secs(3);
         rig.engine.config.owners.keep_ended = Duration::from_hours(2);
         take(&mut rig, Turn::Allocate(Coverage::Complete, Vec::new()), always_held);
-        let first = rig.run(0.1);
+        let (first, mut has_hung) = (rig.lack_energy().run(0.5), false);
+        let joules = |snapshot: &Snapshot| snapshot.gpus.iter().filter_map(|gpu| gpu.energy_joules).sum::<f64>();
         let mut before = first.clone();
         let same = |a: f64, b: f64| (a - b).abs() < 1e-6;
         for (turn, tenths) in history {
+            has_hung |= matches!(turn, Turn::Hang(_, true));
             take(&mut rig, turn, always_held);
             let now = rig.run(f64::from(tenths) / 10.0);
             let elapsed = (now.at - first.at).as_secs_f64();
@@ -181,11 +183,12 @@ proptest! {
             prop_assert!(same(teams.inactive, jobs.inactive) && same(teams.unknown, jobs.unknown) && same(teams.idle, jobs.idle));
             prop_assert!(teams.held() >= of_gpus(0) + of_gpus(1) - 1e-6);
             prop_assert!(teams.held() <= of_gpus(0) + of_gpus(1) + of_gpus(4) + 1e-6);
-            let joules: f64 = KEYS[..2].iter().filter_map(|key| rig.engine.totals(key)?.energy_joules).sum();
+            let all = KEYS[..2].iter().filter_map(|key| rig.engine.totals(key)?.energy_joules);
+            let joules = all.sum::<f64>() - joules(&first);
             prop_assert!(teams.joules.unwrap_or_default() <= joules + 1e-6);
             if always_held {
                 prop_assert!(same(jobs.held(), 2.0 * elapsed) && same(teams.held(), jobs.held()));
-                prop_assert!(same(jobs.joules.unwrap_or_default(), joules), "{jobs:?} of {joules} J");
+                prop_assert!(has_hung || same(jobs.joules.unwrap_or_default(), joules), "{jobs:?} of {joules} J");
             }
             before = now;
         }

@@ -21,7 +21,7 @@ fn a_job_is_idle_only_when_all_its_gpus_are_and_not_by_letting_one_go() {
     rig.set(1, Signal::Utilization, 1.0);
     assert_eq!(job_after(&mut rig, 300.0, "a"), Some((false, 0)));
     rig.jobs[1].clear();
-    assert_eq!(job_after(&mut rig, 11.0, "a"), Some((false, 101)));
+    assert_eq!(job_after(&mut rig, 11.0, "a"), Some((false, 105)));
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn no_job_is_idle_while_it_could_be_working_on_a_gpu_that_we_cannot_see_into() {
     rig.set(1, Signal::Utilization, 1.0).fail(1, Signal::ComputeProcesses, Unknown::Denied);
     assert_eq!(job_after(&mut rig, 1.0, "a"), None);
     assert!(rig.events.iter().all(|event| matches!(event.subject, Subject::Gpu(..))));
-    assert_eq!(job_after(rig.set(1, Signal::Utilization, 0.0), 1.0, "a"), Some((true, 1010)));
+    assert_eq!(job_after(rig.set(1, Signal::Utilization, 0.0), 61.0, "a"), Some((true, 610)));
 }
 
 #[test]

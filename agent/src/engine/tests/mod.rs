@@ -72,6 +72,15 @@ impl Rig {
         self
     }
 
+    /// So that energy is the integral of power.
+    fn lack_energy(&mut self) -> &mut Self {
+        self.fail(0, Signal::Energy, Unknown::Unsupported).fail(
+            1,
+            Signal::Energy,
+            Unknown::Unsupported,
+        )
+    }
+
     /// Returns the node as it is after that long.
     fn run(&mut self, seconds: f64) -> Snapshot {
         for _ in 0..(seconds * 10.0).round() as u32 {

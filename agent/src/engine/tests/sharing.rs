@@ -21,7 +21,7 @@ fn burst(rig: &mut Rig, worker: Option<&'static str>) -> Snapshot {
 fn a_sleeper_beside_a_busy_job_is_idle_and_pays_for_time_but_not_for_work() {
     let mut rig = rig();
     rig.loads.insert("a1", 0.8);
-    let snapshot = rig.set(0, Signal::Utilization, 0.8).run(100.0);
+    let snapshot = rig.lack_energy().set(0, Signal::Utilization, 0.8).run(100.0);
     assert_eq!(idle_jobs(&snapshot), [Some(false), Some(true)]);
     let [busy, sleeper] = ["a1", "a2"].map(|id| job(&snapshot, id));
     assert_eq!([busy, sleeper].map(|job| job.gpus[0].utilization), [Some(0.8), Some(0.0)]);
