@@ -64,7 +64,9 @@ fn a_job_turns_idle_hands_its_pid_to_another_and_goes() {
             .is_empty()
     );
     node.gpus[0].remove_process(7);
-    agent.scrape_until("no job series", |scrape| !scrape.text.contains("gpu_job_"));
+    agent
+        .scrape_until("no job series", |scrape| scrape.all("gpu_job_info").is_empty())
+        .assert(&[("gpu_job_idle", None), ("gpu_job_memory_used_bytes", None)]);
 }
 
 #[test]
@@ -93,8 +95,10 @@ fn more_processes_than_a_list_holds_are_unknown_and_not_a_part_of_them() {
     let agent = start(&node, "");
     agent.wait_for(r#"gpu_job_memory_used_bytes{job_id="unknown"}"#, 511.0);
     node.gpus[0].add_process(Compute, 513, 1);
-    agent.scrape_until("no job series", |scrape| scrape.all("gpu_job_info").is_empty());
+    agent
+        .scrape_until("unknown jobs", |scrape| scrape.all("gpu_job_memory_used_bytes").is_empty())
+        .assert(&[("gpu_job_idle", None)]);
     agent.wait_for_log("cannot read compute_processes");
     node.gpus[0].remove_process(2);
-    agent.wait_for(r#"gpu_job_info{job_id="1"}"#, 1.0);
+    agent.wait_for(r#"gpu_job_memory_used_bytes{job_id="1"}"#, 1.0);
 }

@@ -71,10 +71,12 @@ fn prometheus_scrapes_the_agent_and_answers_the_manuals_queries() {
     assert_eq!(ask("gpu_job_idle == 1")["metric"]["job_id"], "a\"b\\x2dc.service");
     assert_eq!(ask("abs(irate(gpu_busy_seconds_total[1m]) - 0.5) < 0.05")["metric"]["gpu"], "0");
 
-    let manual = include_str!("../../docs/running.md");
-    let queries = manual.split("```promql\n").nth(1).unwrap().split("```").next().unwrap();
+    let manual =
+        concat!(include_str!("../../docs/running.md"), include_str!("../../docs/accounting.md"));
+    let queries: String =
+        manual.split("```promql\n").skip(1).flat_map(|rest| rest.split("```").next()).collect();
     let queries: Vec<_> =
         queries.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
-    assert!(queries.len() >= 4);
+    assert!(queries.len() >= 6);
     queries.into_iter().for_each(|query| drop(ask(query)));
 }

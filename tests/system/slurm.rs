@@ -20,6 +20,11 @@ fn sbatch(lab: &Lab, options: &str) -> (String, String) {
     (id, label)
 }
 
+/// Waits until a job has written it.
+fn number_in(lab: &Lab, file: &str) -> u32 {
+    poll(|| std::fs::read_to_string(lab.path().join(file)).ok()?.trim().parse().ok()).expect(file)
+}
+
 /// The controller's own count of requests for jobs.
 fn job_requests(lab: &Lab) -> u32 {
     let count = |line: &str| line.split("count:").nth(1)?.split(' ').next()?.parse::<u32>().ok();
@@ -104,12 +109,16 @@ fn without_contain_a_bare_salloc_is_found_and_a_finished_srun_goes() {
 #[ignore = "needs root and Slurm: run tests/system/run"]
 fn shards_and_mig_instances_are_placed() {
     let files = "Name=gpu Type=h100 File=/dev/nvidia[2-3]\n\
-        Name=gpu Type=1g MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap[12-13]\n\
-        Name=gpu Type=3g MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap[21-22]\n\
+        Name=gpu Type=1g.10gb MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap[12-13]\n\
+        Name=gpu Type=3g.40gb MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap[21-22]\n\
         Name=shard Count=4 File=/dev/nvidia3";
     let lab = Lab::up(
         "slurm",
-        &[CONTAIN, ("LAB_GRES", "gpu:h100:2,gpu:1g:1,gpu:3g:1,shard:4"), ("LAB_GRES_CONF", files)],
+        &[
+            CONTAIN,
+            ("LAB_GRES", "gpu:h100:2,gpu:1g.10gb:1,gpu:3g.40gb:1,shard:4"),
+            ("LAB_GRES_CONF", files),
+        ],
     );
     let node = FakeNode::new(4);
     node.gpus[3].mig_mode.set(1);
@@ -121,7 +130,7 @@ fn shards_and_mig_instances_are_placed() {
         .unwrap();
     let agent = start(&lab, &node, &format!("host.proc = {:?}", node.proc_folder()));
 
-    let (_, job) = sbatch(&lab, "--gres=gpu:3g:1 --wrap 'sleep 99'");
+    let (_, job) = sbatch(&lab, "--gres=gpu:3g.40gb:1 --wrap 'sleep 99'");
     wait_for_gpus(&agent, &format!(r#"{job},mig_instance="2""#), &[3]);
     for _ in 0..2 {
         wait_for_gpus(&agent, &sbatch(&lab, "--gres=shard:1 --wrap 'sleep 99'").1, &[0]);
@@ -136,8 +145,7 @@ fn while_the_controller_is_silent_known_jobs_last_and_other_gpus_are_unknown() {
     let (_, known) =
         sbatch(&lab, "--gres=gpu:1 --wrap 'echo $$ >pid; while [ ! -e end ]; do sleep 0.2; done'");
     wait_for_gpus(&agent, &known, &[3]);
-    let pid =
-        poll(|| std::fs::read_to_string(lab.path().join("pid")).ok()?.trim().parse().ok()).unwrap();
+    let pid = number_in(&lab, "pid");
     node.gpus[0].add_process(ProcessKind::Compute, pid, MIB);
     agent.wait_for(r#"gpu_anomaly{gpu="0",kind="unallocated_use"}"#, 1.0);
     node.gpus[0].remove_process(pid);
@@ -175,4 +183,22 @@ fn while_the_controller_is_silent_known_jobs_last_and_other_gpus_are_unknown() {
     lab.sh("touch end");
     wait_for_gpus(&agent, &newer.unwrap(), &[2]);
     wait_for_gpus(&agent, &known, &[]);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run tests/system/run"]
+fn each_job_is_on_the_gpu_that_it_can_open_however_the_config_is_ordered() {
+    let files = [("a", 2), ("b", 1), ("a", 0), ("b", 3)]
+        .map(|(kind, minor)| format!("Name=gpu Type={kind} File=/dev/nvidia{minor}"));
+    let lab = Lab::up(
+        "slurm",
+        &[CONTAIN, ("LAB_GRES", "gpu:b:2,gpu:a:2"), ("LAB_GRES_CONF", &files.join("\n"))],
+    );
+    let node = FakeNode::new(4);
+    let agent = start(&lab, &node, "");
+    let probe = "for n in 0 1 2 3; do cat /dev/nvidia$n 2>&1 | grep -q permitted || echo $n >minor$SLURM_JOB_ID; done";
+    for kind in ["a", "b", "a", "b"] {
+        let (id, job) = sbatch(&lab, &format!("--gres=gpu:{kind}:1 --wrap '{probe}; sleep 99'"));
+        wait_for_gpus(&agent, &job, &[3 - number_in(&lab, &format!("minor{id}"))]);
+    }
 }

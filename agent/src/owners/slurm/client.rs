@@ -13,6 +13,7 @@ use crate::owners::Problem;
 const PATIENCE: Duration = Duration::from_secs(15);
 
 pub(super) const INSTALL: &str = "Install Slurm's client tools, or put them on the agent's PATH. Until then, jobs are known only by their processes";
+const NAME: &str = "Set host.node_name to its NodeName";
 const CHECK: &str = "See whether `squeue` works for the agent's user";
 
 async fn run(program: &str, arguments: &[&str]) -> Result<String, Problem> {
@@ -32,7 +33,8 @@ async fn run(program: &str, arguments: &[&str]) -> Result<String, Problem> {
             return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
         }
         Ok(Ok(output)) => {
-            let said = String::from_utf8_lossy(&output.stderr);
+            let said = if output.stderr.is_empty() { &output.stdout } else { &output.stderr };
+            let said = String::from_utf8_lossy(said);
             format!("{program} failed: {}", said.lines().last().unwrap_or("it gave no reason"))
         }
         Ok(Err(error)) if error.kind() == ErrorKind::NotFound => {
@@ -88,4 +90,13 @@ pub(super) async fn node_name(host: &str) -> Result<String, Problem> {
     let short = host.split('.').next().unwrap_or(host);
     let aliases = run("scontrol", &["show", "aliases", short]).await?;
     Ok(aliases.split_whitespace().next().unwrap_or(short).into())
+}
+
+pub(super) async fn node_gres(node: &str) -> Result<String, Problem> {
+    let shown = run("scontrol", &["--all", "show", "node", node]).await;
+    let shown = shown.or_else(|problem| {
+        if problem.found.ends_with("not found") { Ok(String::new()) } else { Err(problem) }
+    })?;
+    let gres = shown.lines().find_map(|line| line.trim().strip_prefix("Gres="));
+    gres.map(String::from).ok_or_else(|| Problem::new(format!("Slurm has no node {node}"), NAME))
 }

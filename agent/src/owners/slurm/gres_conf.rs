@@ -20,19 +20,38 @@ pub(super) fn folder() -> Option<PathBuf> {
     Some(named.into_iter().chain(usual).find(|file| file.exists())?.parent()?.into())
 }
 
+/// What it says of this node's GPUs.
 #[derive(Debug, PartialEq)]
 pub(super) enum Gpus {
-    /// By minor, in Slurm's order.
-    Listed(Vec<Place>),
+    /// Each with its type, in the order of the lines.
+    Listed(Vec<(String, Place)>),
     Detected(Arc<Lineup>),
 }
 
 impl Gpus {
-    pub(super) fn device(&self, index: usize) -> Option<Device> {
-        match self {
-            Self::Listed(places) => places.get(index).copied().map(Device::Minor),
-            Self::Detected(lineup) => Some(Device::Detected(index, lineup.clone())),
+    /// `node_gres` is as in `gpu:b:2(S:0),gpu:a:2`. slurmd numbers the devices in the order of
+    /// those types, and leaves out the files beyond their counts.
+    pub(super) fn device(&self, index: usize, node_gres: &str) -> Option<Device> {
+        let files = match self {
+            Self::Listed(files) => files,
+            Self::Detected(lineup) => return Some(Device::Detected(index, lineup.clone())),
+        };
+        let mut rest = index;
+        for item in hostlist::items(node_gres)
+            .filter_map(|item| item.split('(').next()?.strip_prefix("gpu:"))
+        {
+            let (kind, count) = item.rsplit_once(':').unwrap_or(("", item));
+            match rest.checked_sub(count.parse().ok()?) {
+                Some(beyond) => rest = beyond,
+                None => {
+                    let mut own = files
+                        .iter()
+                        .filter(|(own, _)| kind.is_empty() || own.eq_ignore_ascii_case(kind));
+                    return own.nth(rest).map(|&(_, place)| Device::Minor(place));
+                }
+            }
         }
+        None
     }
 
     pub(super) fn read(node: &str, proc: &Path) -> Result<Self, Problem> {
@@ -58,7 +77,10 @@ impl Gpus {
             if value("Name").is_some_and(|name| name.eq_ignore_ascii_case("gpu")) {
                 let expand = |list| hostlist::expand(list).ok_or(format!("cannot read {list}"));
                 let place = |files: &[String]| {
-                    place(files, mig_minors).ok_or(format!("{} is no NVIDIA GPU", files.join(",")))
+                    let kind = value("Type").unwrap_or_default().to_owned();
+                    place(files, mig_minors)
+                        .map(|place| (kind, place))
+                        .ok_or(format!("{} is no NVIDIA GPU", files.join(",")))
                 };
                 if let Some(list) = value("MultipleFiles") {
                     places.push(place(&expand(list)?)?);
@@ -75,7 +97,8 @@ impl Gpus {
             }
             None | Some("off") => Ok(Self::Listed(places)),
             Some(how) => {
-                Ok(Self::Detected(Lineup { only: places, by_index: how != "nvidia" }.into()))
+                let only = places.into_iter().map(|(_, place)| place).collect();
+                Ok(Self::Detected(Lineup { only, by_index: how != "nvidia" }.into()))
             }
         }
     }
@@ -132,6 +155,20 @@ mod tests {
         Gpus::parse(&text, "n2", "config 1\ngpu1/gi2/access 156\ngpu1/gi2/ci0/access 157\n")
     }
 
+    fn devices(text: &str, node_gres: &str) -> Vec<Device> {
+        let gpus = read(text).unwrap();
+        (0..).map_while(|index| gpus.device(index, node_gres)).collect()
+    }
+
+    #[test]
+    fn the_nodes_own_gres_decides_the_order_of_types_and_their_counts() {
+        let text = "Name=gpu Type=a File=/dev/nvidia[0-1]\nName=gpu Type=B File=/dev/nvidia[2-3]";
+        assert_eq!(
+            devices(text, "gpu:b:1(S:0,1),nic:2,gpu:a:2"),
+            [2, 0, 1].map(|minor| Device::Minor((minor, None)))
+        );
+    }
+
     #[test]
     fn this_nodes_files_come_in_the_order_of_their_lines() {
         let text = "# Name=gpu File=/dev/nvidia9\n\
@@ -141,7 +178,7 @@ mod tests {
             Name=gpu MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap[156-157]\n\
             Include more";
         let expected = [(2, None), (3, None), (5, None), (1, Some(2)), (7, None)];
-        assert_eq!(read(text), Ok(Gpus::Listed(expected.into())));
+        assert_eq!(devices(text, "gpu:5,shard:8"), expected.map(Device::Minor));
     }
 
     #[test]
@@ -150,7 +187,7 @@ mod tests {
         assert_eq!(read("AutoDetect=nvml"), detected(true));
         assert_eq!(read("NodeName=n2 AutoDetect=nvidia\nAutoDetect=nvml"), detected(false));
         let off = "AutoDetect=nvml\nNodeName=n2 AutoDetect=off Name=gpu File=/dev/nvidia1";
-        assert_eq!(read(off), Ok(Gpus::Listed(vec![(1, None)])));
+        assert_eq!(devices(off, "gpu:1"), [Device::Minor((1, None))]);
     }
 
     #[test]

@@ -37,7 +37,10 @@ async fn node_name(config: &Config) -> Result<String, Problem> {
 async fn ask(question: Question, node: &str) -> Result<Answer, Problem> {
     let (name, wants_gpus) = match question {
         Question::Config => {
-            return Ok(Answer::Config { contains_jobs: client::contains_jobs().await? });
+            return Ok(Answer::Config {
+                contains_jobs: client::contains_jobs().await?,
+                node_gres: client::node_gres(node).await?,
+            });
         }
         Question::Node => return client::jobs_on(node).await.map(Answer::Node),
         Question::Job(name) => (name, true),
@@ -71,7 +74,9 @@ pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
             _ = scans.tick() => tracker.scanned(began.elapsed(), &tree::scan(&config.host.cgroup, &node)),
             answer = &mut asking => {
                 tracker.answered(began.elapsed(), answer);
-                gpus = Gpus::read(&node, &config.host.proc);
+                if std::mem::replace(&mut gpus, Gpus::read(&node, &config.host.proc)) != gpus {
+                    tracker.node_gres = None;
+                }
             }
         }
         if let Some(question) = tracker.question(began.elapsed()).filter(|_| asking.is_terminated())
@@ -90,7 +95,7 @@ fn unreachable(problem: Problem) -> Allocations {
 
 fn allocations(tracker: &Tracker, gpus: &Result<Gpus, Problem>) -> Allocations {
     let allocation = |(name, job): (&String, &Job)| {
-        let device = |&index| gpus.as_ref().ok()?.device(index);
+        let device = |&index| gpus.as_ref().ok()?.device(index, tracker.node_gres.as_ref()?);
         Arc::new(Allocation {
             job: JobId::new(Scheduler::Slurm, job.record.as_ref().map_or(name, |own| &own.id)),
             aliases: vec![name.clone()],
@@ -120,9 +125,7 @@ pub(super) async fn examine(config: &Config) -> Vec<Finding> {
         Err(problem) => return vec![Finding::Broken(problem)],
     };
     let mut findings = vec![
-        Finding::of(
-            client::jobs_on(&node).await.map(|jobs| format!("lists {} jobs on {node}", jobs.len())),
-        ),
+        Finding::of(client::node_gres(&node).await.map(|gres| format!("{node} has Gres={gres}"))),
         Finding::of(Gpus::read(&node, &config.host.proc).map(|gpus| match gpus {
             Gpus::Listed(places) => format!("gres.conf lists {} devices", places.len()),
             Gpus::Detected(_) => "gres.conf has the devices detected".into(),

@@ -16,7 +16,7 @@ const RARELY: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Question {
-    /// Does every job have a cgroup?
+    /// Does every job have a cgroup, and which GPUs has the node?
     Config,
     /// Which jobs are on this node?
     Node,
@@ -28,6 +28,7 @@ pub(super) enum Question {
 pub(super) enum Answer {
     Config {
         contains_jobs: bool,
+        node_gres: String,
     },
     Node(Vec<Record>),
     /// `None` if the controller knows no such job.
@@ -53,6 +54,8 @@ pub(super) struct Job {
 pub(super) struct Tracker {
     node: String,
     contains_jobs: Option<bool>,
+    /// `None` has it asked for.
+    pub(super) node_gres: Option<String>,
     /// By its cgroup's name, or else its id.
     jobs: BTreeMap<String, Job>,
     list_at: Duration,
@@ -125,7 +128,7 @@ impl Tracker {
         match due.filter(|&(at, ..)| at <= now).min_by_key(|&(at, ..)| at) {
             _ if now < self.quiet_until => None,
 
-            _ if self.contains_jobs.is_none() => Some(Question::Config),
+            _ if self.node_gres.is_none() => Some(Question::Config),
             Some((_, name, job)) if job.grant.is_some() => {
                 Some(Question::StillRunning(name.clone()))
             }
@@ -141,7 +144,9 @@ impl Tracker {
     pub(super) fn answered(&mut self, now: Duration, answer: Result<Answer, Problem>) {
         self.problem = answer.as_ref().err().cloned();
         match answer {
-            Ok(Answer::Config { contains_jobs }) => self.contains_jobs = Some(contains_jobs),
+            Ok(Answer::Config { contains_jobs, node_gres }) => {
+                (self.contains_jobs, self.node_gres) = (Some(contains_jobs), Some(node_gres))
+            }
             Ok(Answer::Node(records)) => self.list(now, &records),
             Ok(Answer::Job(name, record, grant)) => {
                 self.describe(now, &name, record.map(|own| *own), grant)
