@@ -108,17 +108,13 @@ fn without_contain_a_bare_salloc_is_found_and_a_finished_srun_goes() {
 #[test]
 #[ignore = "needs root and Slurm: run tests/system/run"]
 fn shards_and_mig_instances_are_placed() {
+    // Slurm 22.05 cannot allocate a second line of MultipleFiles.
     let files = "Name=gpu Type=h100 File=/dev/nvidia[2-3]\n\
-        Name=gpu Type=1g.10gb MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap[12-13]\n\
         Name=gpu Type=3g.40gb MultipleFiles=/dev/nvidia0,/dev/nvidia-caps/nvidia-cap[21-22]\n\
         Name=shard Count=4 File=/dev/nvidia3";
     let lab = Lab::up(
         "slurm",
-        &[
-            CONTAIN,
-            ("LAB_GRES", "gpu:h100:2,gpu:1g.10gb:1,gpu:3g.40gb:1,shard:4"),
-            ("LAB_GRES_CONF", files),
-        ],
+        &[CONTAIN, ("LAB_GRES", "gpu:h100:2,gpu:3g.40gb:1,shard:4"), ("LAB_GRES_CONF", files)],
     );
     let node = FakeNode::new(4);
     node.gpus[3].mig_mode.set(1);
