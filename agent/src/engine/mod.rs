@@ -128,11 +128,7 @@ impl Engine {
                 let Some(gpu) = self.gpus.all.get_mut(key) else { return };
                 gpu.processes = Some((at, processes));
             }
-            Input::Allocations(allocations) => {
-                self.sources.scheduler =
-                    allocations.source.map(|source| (source, allocations.problem.clone()));
-                self.jobs.allocate(allocations);
-            }
+            Input::Allocations(allocations) => self.jobs.allocate(allocations),
             Input::OwnersCost(cost) => {
                 self.counters.owners.time += cost.time;
                 self.counters.owners.errors += cost.errors;
@@ -166,6 +162,7 @@ impl Engine {
         let moment =
             Moment { now, gpus: &self.gpus, listed, working: &working, config: &self.config };
         let jobs = self.jobs.step(&moment, &mut gpus, &mut self.events);
+        self.sources.scheduler = self.jobs.source();
         let [unlisted_gpus, switches] = self.gpus.other_xids(now);
         Snapshot {
             at: now,

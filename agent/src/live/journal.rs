@@ -9,7 +9,7 @@ use tracing::{debug, error, info, warn};
 
 use crate::engine::{Event, GpuSnapshot, Severity, Snapshot, Subject, XidCount};
 use crate::export::About;
-use crate::owners::{Allocations, Problem, Source};
+use crate::owners::{Problem, Source};
 use crate::samplers::{self, Role};
 use crate::xid;
 
@@ -108,9 +108,8 @@ impl Journal {
         }
     }
 
-    pub(super) fn allocations(&mut self, Allocations { source, problem, .. }: &Allocations) {
-        let Some(source) = *source else { return };
-        if self.scheduler.replace((source, problem.clone())) != self.scheduler {
+    fn scheduler(&mut self, (source, problem): &(Source, Option<Problem>)) {
+        if self.scheduler.replace((*source, problem.clone())) != self.scheduler {
             match problem {
                 None => info!(source = source.as_str(), "following the allocations"),
                 Some(problem) => {
@@ -128,6 +127,7 @@ impl Journal {
     }
 
     pub(super) fn snapshot(&mut self, snapshot: &Snapshot) {
+        snapshot.sources.scheduler.iter().for_each(|own| self.scheduler(own));
         let stuck = &snapshot.sources.stuck_calls;
         self.stuck_calls.retain(|&said| stuck.iter().any(|call| (call.call, call.gpu) == said));
         for call in stuck.iter().filter(|call| self.stuck_calls.insert((call.call, call.gpu))) {

@@ -181,10 +181,7 @@ impl Pump {
                 self.config = (*config).clone();
                 self.engine.apply(Input::Settings(config));
             }
-            Message::Allocations(allocations) => {
-                self.journal.allocations(&allocations);
-                self.engine.apply(Input::Allocations(allocations));
-            }
+            Message::Allocations(allocations) => self.engine.apply(Input::Allocations(allocations)),
             Message::Xids => {}
         }
     }

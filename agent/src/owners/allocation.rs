@@ -12,6 +12,8 @@ pub(crate) struct Allocations {
     pub(crate) source: Option<Source>,
     pub(crate) coverage: Coverage,
     pub(crate) jobs: Vec<Arc<Allocation>>,
+    /// Whether a job that has processes may be missing for minutes.
+    pub(crate) lags: bool,
     /// What is wrong with the source.
     pub(crate) problem: Option<Problem>,
 }
@@ -60,7 +62,7 @@ pub(crate) struct Problem {
 }
 
 impl Problem {
-    pub(super) fn new(found: impl AsRef<str>, fix: &'static str) -> Self {
+    pub(crate) fn new(found: impl AsRef<str>, fix: &'static str) -> Self {
         Self { found: printable(found.as_ref().trim(), 4 * MAX_LABEL_BYTES), fix }
     }
 }
@@ -69,7 +71,7 @@ impl Allocations {
     pub(super) fn of(source: Source, jobs: Vec<Arc<Allocation>>, problem: Option<Problem>) -> Self {
         let placed = problem.is_none() && jobs.iter().all(|job| job.devices.is_some());
         let coverage = if placed { Coverage::Complete } else { Coverage::Partial };
-        Self { source: Some(source), coverage, jobs, problem }
+        Self { source: Some(source), coverage, jobs, lags: false, problem }
     }
 
     /// Before the source has answered.

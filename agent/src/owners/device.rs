@@ -27,6 +27,9 @@ pub(crate) struct Lineup {
     /// By minor. With none, it takes every device.
     pub(crate) only: Vec<Place>,
     pub(crate) by_index: bool,
+    /// Of the node's `Gres`. Slurm drops the GPUs of other types, and keeps its count if one is lost.
+    pub(crate) types: Vec<String>,
+    pub(crate) count: usize,
 }
 
 /// One of the node's boards or instances.
@@ -95,11 +98,19 @@ impl Lineup {
             let count = own.mig.map_or(usize::from(!divided()), |mig| mig.uuids.len());
             if self.only.is_empty() || self.only.contains(&place) {
                 let order = (self.by_index.then_some(own.info.index), place);
-                devices.extend(std::iter::repeat_n((order, own.key), count));
+                let model =
+                    own.info.model.as_deref().unwrap_or_default().to_lowercase().replace(' ', "_");
+                let has_type =
+                    own.mig.is_some() || self.types.iter().any(|kind| model.contains(kind));
+                devices.extend(std::iter::repeat_n((order, own.key, has_type), count));
             }
         }
         devices.sort();
-        inventory.whole.then(|| devices.into_iter().map(|(_, key)| key).collect())
+        if devices.len() != self.count {
+            devices.retain(|&(.., has_type)| has_type);
+        }
+        (inventory.whole && devices.len() == self.count)
+            .then(|| devices.into_iter().map(|(_, key, _)| key).collect())
     }
 }
 
@@ -113,6 +124,7 @@ mod tests {
         let boards = [0, 1, 2].map(|index| {
             let mut info = GpuInfo::default();
             (info.index, info.minor, info.uuid) = (index, Some(2 - index), format!("GPU-{index}"));
+            info.model = Some(if index == 0 { "NVIDIA T400" } else { "NVIDIA A100 PCIe" }.into());
             info
         });
         let instances = [(3, &["MIG-a", "MIG-b"][..]), (5, &["MIG-c"])].map(|(id, uuids)| {
@@ -157,13 +169,20 @@ mod tests {
 
     #[test]
     fn slurms_positions_follow_the_way_that_it_detected_the_gpus() {
-        let lineup = |only: &[Place], by_index, whole| -> Vec<_> {
-            let lineup = Arc::new(Lineup { only: only.into(), by_index });
+        let lineup = |only: &[Place], by_index, count, whole| -> Vec<_> {
+            let lineup = Arc::new(Lineup {
+                only: only.into(),
+                by_index,
+                types: vec!["a100_pcie".into()],
+                count,
+            });
             (0..).map_while(|n| find(&Device::Detected(n, lineup.clone()), whole)).collect()
         };
-        assert_eq!(lineup(&[], true, true), ["0", "1/3", "1/3", "1/5", "2"]);
-        assert_eq!(lineup(&[], false, true), ["2", "1/3", "1/3", "1/5", "0"]);
-        assert_eq!(lineup(&[(0, None), (2, None)], true, true), ["0", "2"]);
-        assert_eq!(lineup(&[], true, false), [""; 0]);
+        assert_eq!(lineup(&[], true, 5, true), ["0", "1/3", "1/3", "1/5", "2"]);
+        assert_eq!(lineup(&[], false, 5, true), ["2", "1/3", "1/3", "1/5", "0"]);
+        assert_eq!(lineup(&[(0, None), (2, None)], true, 2, true), ["0", "2"]);
+        assert_eq!(lineup(&[], true, 4, true), ["1/3", "1/3", "1/5", "2"], "a display card");
+        assert_eq!(lineup(&[], true, 6, true), [""; 0], "a GPU that has gone");
+        assert_eq!(lineup(&[], true, 5, false), [""; 0], "a GPU that has not answered");
     }
 }

@@ -16,8 +16,19 @@ use crate::owners::JobId;
 /// Of every GPU that has MIG but the smallest, which say so themselves.
 const USUAL_SLICES: u32 = 7;
 
+/// The slices of a divided board that are in no instance.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Spare {
+    #[default]
+    Unknown,
+    Free,
+    /// By whoever has the whole board.
+    Held,
+}
+
 #[derive(Default)]
 pub(super) struct Books {
+    pub(super) spare: Spare,
     pub(super) time: GpuTime,
     settled_at: Option<Duration>,
     busy_seconds: Option<f64>,
@@ -57,13 +68,14 @@ fn gain(last: &mut Option<f64>, now: Option<f64>) -> Option<f64> {
 }
 
 /// The board, or else its instances, each with its share of the board. Then the share that is left.
-fn parts(board: &GpuSnapshot) -> (Vec<(&GpuSnapshot, f64)>, f64) {
+fn parts(board: &GpuSnapshot, spare: Spare) -> (Vec<(&GpuSnapshot, f64)>, f64) {
     let all = || board.instances.iter().filter_map(|own| Some((own, own.mig.as_ref()?)));
     let used: u32 = all().map(|(_, mig)| mig.slices.unwrap_or(1)).sum();
     if used == 0 {
         return (vec![(board, 1.0)], 0.0);
     }
     let slices = all().find_map(|(_, mig)| mig.board_slices).unwrap_or(USUAL_SLICES).max(used);
+    let slices = if spare == Spare::Held { used } else { slices };
     let share = |count| f64::from(count) / f64::from(slices);
     (all().map(|(own, mig)| (own, share(mig.slices.unwrap_or(1)))).collect(), share(slices - used))
 }
@@ -88,11 +100,14 @@ impl Books {
             gain(&mut self.busy_seconds, board.busy_seconds),
             gain(&mut self.joules, board.energy_joules),
         );
-        let (parts, spare) = parts(board);
+        let (parts, spare) = parts(board, self.spare);
         self.meters.retain(|key, _| parts.iter().any(|(part, _)| part.key == *key));
         let mut free = 0.0;
-        *(if board.up { &mut free } else { &mut self.time.unknown }) +=
-            elapsed.as_secs_f64() * spare;
+        *(if board.up && self.spare == Spare::Free {
+            &mut free
+        } else {
+            &mut self.time.unknown
+        }) += elapsed.as_secs_f64() * spare;
 
         for (part, share) in parts {
             let clock = &gpus.all[&part.key].idle_clock;

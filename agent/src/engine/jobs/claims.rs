@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::owners::{Allocation, Allocations, Inventory, JobId, Known, OwnedProcess, Source};
+use crate::owners::{
+    Allocation, Allocations, Inventory, JobId, Known, OwnedProcess, Problem, Source,
+};
 
 #[derive(Default)]
 pub(super) struct Claim<'a> {
@@ -26,15 +28,22 @@ pub(super) struct Placements {
     holders: BTreeMap<String, Vec<JobId>>,
     /// The jobs that may hold more than we have found.
     pub(super) unplaced: Vec<JobId>,
+    pub(super) mismatch: Option<Problem>,
 }
 
 impl Placements {
     pub(super) fn place(&mut self, inventory: &Inventory) {
-        (self.holders, self.unplaced) = Default::default();
+        (self.holders, self.unplaced, self.mismatch) = Default::default();
         for Allocation { job, devices, .. } in self.allocations.jobs.iter().map(Arc::as_ref) {
             let found: Vec<_> = devices.iter().flatten().map(|own| own.find(inventory)).collect();
             if devices.is_none() || found.contains(&None) {
                 self.unplaced.push(job.clone());
+            }
+            if found.contains(&None) && inventory.whole && !inventory.known.is_empty() {
+                self.mismatch = Some(Problem::new(
+                    format!("the GPUs of {job} cannot be matched with this node's"),
+                    "Compare the scheduler's list of devices with `nvidia-smi -L`",
+                ));
             }
             for key in found.into_iter().flatten() {
                 // Whoever is given a divided board has all its instances.
@@ -44,6 +53,10 @@ impl Placements {
                 }
             }
         }
+    }
+
+    pub(super) fn is_held(&self, key: &str) -> bool {
+        self.holders.contains_key(key)
     }
 
     pub(super) fn of(&self, job: &JobId) -> Option<&Arc<Allocation>> {

@@ -25,7 +25,7 @@ fn stray(job: &JobId, hold: &Hold, placements: &Placements) -> Option<Option<Str
     } else if placements.of(job).is_some() {
         (!placements.unplaced.contains(job)).then_some(Some(Stray::Unallocated))
     } else if allocations.source?.lists(job.scheduler) {
-        (allocations.coverage == Coverage::Complete)
+        (allocations.coverage == Coverage::Complete && !allocations.lags)
             .then(|| (hold.memory_bytes != Some(0)).then_some(Stray::Leaked))
     } else {
         allocations.problem.is_none().then_some(Some(Stray::Unallocated))
@@ -41,25 +41,45 @@ pub(super) fn examine<'a>(
     rules: &Health,
     found: &mut BTreeMap<&'static str, String>,
 ) {
-    let mut teams = BTreeSet::new();
+    let (mut teams, elapsed) =
+        (BTreeSet::new(), now.saturating_sub(std::mem::replace(&mut tenancy.examined_at, now)));
     for (job, hold) in &mut tenancy.holds {
         let Some(pid) = hold.pid.filter(|_| tenancy.listed_at.is_some()) else {
             hold.stray = None;
             continue;
         };
         teams.extend(Some(team(job)).filter(|&team| team != UNTAGGED));
-        if let Some(verdict) = stray(job, hold, placements) {
-            hold.stray = verdict
-                .map(|kind| hold.stray.filter(|&(own, _)| own == kind).unwrap_or((kind, now)));
-        }
-        match hold.stray {
-            Some((Stray::Leaked, since)) if now >= since + rules.leaked_after => {
+        let has_lasted = |&(kind, since): &(Stray, Duration)| {
+            now >= since
+                + if kind == Stray::Leaked { rules.leaked_after } else { rules.misuse_after }
+        };
+        hold.stray = match stray(job, hold, placements) {
+            Some(verdict) => verdict
+                .map(|kind| hold.stray.filter(|&(own, _)| own == kind).unwrap_or((kind, now))),
+            None if placements.of(job).is_some() => {
+                hold.stray.filter(|own| own.0 != Stray::Leaked && has_lasted(own))
+            }
+            // Doubt, as when any job starts, stops its time.
+            None => hold.stray.map(|own| {
+                (
+                    own.0,
+                    own.1
+                        + if has_lasted(&(own.0, own.1 + elapsed)) {
+                            Duration::ZERO
+                        } else {
+                            elapsed
+                        },
+                )
+            }),
+        };
+        match hold.stray.filter(has_lasted) {
+            Some((Stray::Leaked, _)) => {
                 found.insert(
                     "leaked_process",
                     format!("process {pid} still holds memory, although {job} has ended"),
                 );
             }
-            Some((Stray::Unallocated, since)) if now >= since + rules.misuse_after => {
+            Some((Stray::Unallocated, _)) => {
                 found.insert(
                     "unallocated_use",
                     format!("process {pid} of {job} uses a GPU that it was not given"),

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use gpuwarden_sampler::Signal;
 
-use self::books::Books;
+use self::books::{Books, Spare};
 use self::claims::Placements;
 use self::job::Job;
 pub(crate) use self::ledger::Bill;
@@ -27,7 +27,7 @@ use super::gpus::Gpus;
 use super::idle::MAX_UNKNOWN;
 use super::{Event, GpuSnapshot, JobGpu, JobSnapshot, Severity, Subject, TeamSnapshot};
 use crate::config::Config;
-use crate::owners::{Allocations, Coverage, JobId, UNTAGGED};
+use crate::owners::{Allocations, Coverage, JobId, Problem, Source, UNTAGGED};
 
 #[derive(Default)]
 pub(super) struct Jobs {
@@ -54,6 +54,12 @@ pub(super) struct Moment<'a> {
 impl Jobs {
     pub(super) fn allocate(&mut self, allocations: Allocations) {
         self.placements.allocations = allocations;
+    }
+
+    /// With what is wrong there.
+    pub(super) fn source(&self) -> Option<(Source, Option<Problem>)> {
+        let Placements { allocations, mismatch, .. } = &self.placements;
+        Some((allocations.source?, allocations.problem.clone().or(mismatch.clone())))
     }
 
     /// An instance has gone, and another may come with its key.
@@ -105,6 +111,11 @@ impl Jobs {
         let (books, _) = self.boards.entry(board.key.clone()).or_default();
         books.settle(now, board, gpus, &mut self.tenancies, config.idle.after, charge);
         board.time = Some(books.time);
+        books.spare = match self.placements.allocations.coverage {
+            _ if self.placements.is_held(&board.key) => Spare::Held,
+            Coverage::Partial => Spare::Unknown,
+            _ => Spare::Free,
+        };
     }
 
     fn admit(&mut self, moment: &Moment, board: &mut GpuSnapshot) {

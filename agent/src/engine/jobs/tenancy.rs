@@ -37,6 +37,7 @@ pub(super) struct Tenancy {
     /// Whether it is known to be neither held nor in use.
     pub(super) is_free: bool,
     pub(super) shared_by_teams_since: Option<Duration>,
+    pub(super) examined_at: Duration,
     /// `None` while the list of processes is stale.
     pub(super) listed_at: Option<Duration>,
     seen: Option<Mark>,

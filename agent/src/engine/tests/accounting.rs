@@ -194,3 +194,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn spare_slices_go_with_a_board_that_is_held_whole_and_are_unknown_without_a_scheduler() {
+    let mut rig = Rig::new();
+    rig.divide(&[(1, "x")]).allocate(&[("a", &[0])]).run(70.0);
+    rig.report(Source::Slurm, Coverage::Partial, &[]);
+    assert_near(states(&rig.gpu_after(70.0)), [0.0, 69.0, 0.0, 0.0, 71.0]);
+}

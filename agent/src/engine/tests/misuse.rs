@@ -50,3 +50,16 @@ fn two_teams_are_flagged_only_with_processes_and_no_mig_between_them() {
     rig.jobs = [vec![], vec![], vec!["a1"], vec!["b"]];
     assert!(kinds_after(&mut rig, 30.0).is_empty());
 }
+
+#[test]
+fn time_in_which_the_scheduler_cannot_tell_does_not_count_towards_a_leak() {
+    let mut rig = Rig::new();
+    rig.allocate(&[]).jobs[0] = vec!["a"];
+    rig.run(50.0);
+    assert!(kinds_after(rig.report(Source::Slurm, Coverage::Partial, &[]), 300.0).is_empty());
+    assert_eq!(kinds_after(rig.allocate(&[]), 12.0), ["leaked_process"]);
+    assert_eq!(
+        kinds_after(rig.report(Source::Slurm, Coverage::Partial, &[]), 30.0),
+        ["leaked_process"]
+    );
+}

@@ -176,7 +176,7 @@ impl Rig {
             source: Some(source),
             coverage,
             jobs,
-            problem: None,
+            ..Allocations::default()
         }));
         self
     }

@@ -20,18 +20,19 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    pub(super) fn new(resources: Vec<PodResources>, pods: &BTreeMap<PodName, Pod>) -> Self {
-        let mut listing = Self::default();
+    /// A pod keeps its GPUs for life, and a kubelet that has just started leaves them out.
+    pub(super) fn renew(&mut self, resources: Vec<PodResources>, pods: &BTreeMap<PodName, Pod>) {
+        self.by_uid.retain(|uid, _| pods.values().any(|pod| pod.uid == *uid));
+        self.has_strangers = false;
         for own in resources {
             match pods.get(&(own.namespace.clone(), own.name.clone())) {
-                Some(pod) => drop(listing.by_uid.insert(pod.uid.clone(), own)),
-                None => {
-                    listing.has_strangers |=
-                        !own.gpu_ids().is_empty() || !own.claimed_gpus().is_empty()
-                }
+                Some(pod)
+                    if !own.has_gpus()
+                        && self.by_uid.get(&pod.uid).is_some_and(PodResources::has_gpus) => {}
+                Some(pod) => drop(self.by_uid.insert(pod.uid.clone(), own)),
+                None => self.has_strangers |= own.has_gpus(),
             }
         }
-        listing
     }
 
     /// The UIDs of the pods that have claimed GPUs.
@@ -52,7 +53,12 @@ impl Listing {
             let names = || pod.aliases.iter().chain([&pod.uid]);
             !pod.has_ended && alive.is_none_or(|alive| names().any(|name| alive.contains(name)))
         };
-        let devices = |own: &PodResources| {
+        let devices = |pod: &Pod, own: &PodResources| {
+            if own.gpu_ids().len() < pod.init_gpus
+                || (pod.has_claims && pod.has_started && !own.has_claims())
+            {
+                return None;
+            }
             let claimed =
                 own.claimed_gpus().into_iter().map(|device| Some(uuids.get(device)?.as_str()));
             own.gpu_ids()
@@ -64,11 +70,11 @@ impl Listing {
         };
         let allocation = |pod: &Pod| {
             // A pod that the kubelet has not admitted holds nothing yet.
-            let unlisted = problem.is_none().then(Vec::new);
+            let unlisted = (problem.is_none() && !pod.has_started).then(Vec::new);
             Allocation {
                 job: JobId::new(Scheduler::Kubernetes, &pod.uid),
                 aliases: pod.aliases.clone(),
-                devices: self.by_uid.get(&pod.uid).map_or(unlisted, devices),
+                devices: self.by_uid.get(&pod.uid).map_or(unlisted, |own| devices(pod, own)),
                 details: pod.details.clone(),
             }
             .into()
@@ -117,6 +123,29 @@ mod tests {
         all.iter().map(pod).collect()
     }
 
+    fn listed(resources: Vec<PodResources>, pods: &BTreeMap<PodName, Pod>) -> Listing {
+        let mut listing = Listing::default();
+        listing.renew(resources, pods);
+        listing
+    }
+
+    #[test]
+    fn what_the_kubelet_leaves_out_is_kept_or_unknown_but_never_free() {
+        let mut known = pods(&[("kept", "1"), ("new", "2"), ("of_claims", "3"), ("of_init", "4")]);
+        for ((_, name), pod) in &mut known {
+            (pod.has_started, pod.has_claims, pod.init_gpus) =
+                (true, name == "of_claims", usize::from(name == "of_init"));
+        }
+        let mut listing =
+            listed(vec![PodResources::with("kept", "nvidia.com/gpu", &["GPU-1"])], &known);
+        listing.renew(
+            ["of_claims", "of_init"].map(|name| PodResources::with(name, "", &[])).into(),
+            &known,
+        );
+        let joined = listing.join(&known, &Uuids::new(), None, None);
+        assert_eq!(counts(&joined), [("1", Some(1)), ("2", None), ("3", None), ("4", None)]);
+    }
+
     fn counts(allocations: &Allocations) -> Vec<(&str, Option<usize>)> {
         allocations
             .jobs
@@ -135,7 +164,7 @@ mod tests {
             PodResources::with("d", "nvidia.com/gpu", &["GPU-1"]),
             PodResources::with("stranger", "example.com/fpga", &["0"]),
         ];
-        let joined = Listing::new(resources, &known).join(&known, &Uuids::new(), None, None);
+        let joined = listed(resources, &known).join(&known, &Uuids::new(), None, None);
         assert_eq!(
             counts(&joined),
             [("1", Some(2)), ("2", Some(1)), ("3", Some(0)), ("5", Some(0))]
@@ -147,7 +176,7 @@ mod tests {
     fn an_old_listing_holds_for_the_same_pod_while_it_has_a_cgroup() {
         let resources =
             ["a", "b", "c"].map(|name| PodResources::with(name, "nvidia.com/gpu", &["GPU-1"]));
-        let listing = Listing::new(resources.into(), &pods(&[("a", "1"), ("b", "2"), ("c", "3")]));
+        let listing = listed(resources.into(), &pods(&[("a", "1"), ("b", "2"), ("c", "3")]));
         let (now, alive) =
             (pods(&[("a", "1"), ("b", "2"), ("c", "4")]), ["1".into(), "4".into()].into());
         let joined =
@@ -161,7 +190,7 @@ mod tests {
     #[test]
     fn a_gpu_of_a_pod_that_we_have_not_heard_of_leaves_the_node_in_doubt() {
         let listing =
-            Listing::new(vec![PodResources::with("a", "nvidia.com/gpu", &["GPU-1"])], &pods(&[]));
+            listed(vec![PodResources::with("a", "nvidia.com/gpu", &["GPU-1"])], &pods(&[]));
         assert_eq!(listing.join(&pods(&[]), &Uuids::new(), None, None).coverage, Coverage::Partial);
     }
 

@@ -86,6 +86,14 @@ impl PodResources {
         ids
     }
 
+    pub(super) fn has_claims(&self) -> bool {
+        self.containers.iter().any(|own| !own.claims.is_empty())
+    }
+
+    pub(super) fn has_gpus(&self) -> bool {
+        !self.gpu_ids().is_empty() || !self.claimed_gpus().is_empty()
+    }
+
     pub(super) fn claimed_gpus(&self) -> Vec<&ClaimedDevice> {
         let all = self.containers.iter().flat_map(|own| &own.claims).flat_map(|own| &own.devices);
         let mut claimed: Vec<_> = all.filter(|own| own.driver == super::slices::DRIVER).collect();

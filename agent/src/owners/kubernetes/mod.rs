@@ -71,7 +71,7 @@ pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
             (pods.by_name.clone(), pods.problem.clone(), pods.client.clone())
         };
         let known = by_name.as_ref().unwrap_or(&no_pods);
-        let kubelet_problem = resources.map(|own| listing = Listing::new(own, known)).err();
+        let kubelet_problem = resources.map(|own| listing.renew(own, known)).err();
         claims.update(listing.claimants(), client, &node).await;
 
         let alive = match (&kubelet_problem, &watch_problem) {

@@ -1,22 +1,52 @@
 //! The little that we keep of a pod.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use k8s_openapi::NamespaceResourceScope;
 use kube::api::ObjectMeta;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use crate::owners::allocation::{Details, label};
 
 const OUR_ANNOTATIONS: &str = "gpuwarden/";
 const MAX_ANNOTATIONS: usize = 8;
 
-/// As the API server sends it. The spec, with its commands and environment, is never read.
+/// As the API server sends it. Its commands and environment are never read.
 #[derive(Clone, Debug, Deserialize)]
 pub(super) struct PodObject {
     pub(super) metadata: ObjectMeta,
     #[serde(default)]
     status: Status,
+    #[serde(default)]
+    spec: Spec,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Spec {
+    init_containers: Vec<Container>,
+    resource_claims: Vec<IgnoredAny>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Container {
+    resources: Resources,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Resources {
+    limits: BTreeMap<String, String>,
+}
+
+impl Container {
+    fn gpus(&self) -> usize {
+        let own = self.resources.limits.iter().filter(|(name, _)| name.starts_with("nvidia.com/"));
+        own.filter_map(|(_, count)| count.parse::<usize>().ok()).fold(0, usize::saturating_add)
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -63,6 +93,11 @@ pub(super) struct Pod {
     pub(super) aliases: Vec<String>,
     /// Before 1.34, the kubelet goes on listing its devices.
     pub(super) has_ended: bool,
+    pub(super) has_started: bool,
+    /// The kubelet never lists what only an init container has. Zero once those are done.
+    pub(super) init_gpus: usize,
+    /// Before 1.34, it lists claims only behind a feature gate.
+    pub(super) has_claims: bool,
     pub(super) details: Arc<Details>,
 }
 
@@ -73,7 +108,7 @@ impl PodObject {
     }
 
     pub(super) fn reduce(self, team_label: &str) -> (PodName, Pod) {
-        let (name, Self { metadata, status }) = (self.name(), self);
+        let (name, Self { metadata, status, spec }) = (self.name(), self);
         let (labels, annotations) =
             (metadata.labels.unwrap_or_default(), metadata.annotations.unwrap_or_default());
         let controller = metadata
@@ -110,6 +145,15 @@ impl PodObject {
         };
         let pod = Pod {
             uid: metadata.uid.unwrap_or_default(),
+            has_started: container_ids.clone().count() > 0,
+            init_gpus: spec
+                .init_containers
+                .iter()
+                .map(Container::gpus)
+                .max()
+                .filter(|_| status.phase == "Pending")
+                .unwrap_or(0),
+            has_claims: !spec.resource_claims.is_empty(),
             aliases: hash.into_iter().chain(container_ids).collect(),
             has_ended: matches!(&*status.phase, "Succeeded" | "Failed"),
             details: details.into(),

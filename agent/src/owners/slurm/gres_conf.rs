@@ -1,7 +1,6 @@
 //! `gres.conf`, which says what device each of Slurm's GPU indexes stands for.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use super::hostlist;
 use crate::owners::device::Place;
@@ -25,33 +24,45 @@ pub(super) fn folder() -> Option<PathBuf> {
 pub(super) enum Gpus {
     /// Each with its type, in the order of the lines.
     Listed(Vec<(String, Place)>),
-    Detected(Arc<Lineup>),
+    Detected(Lineup),
 }
 
 impl Gpus {
     /// `node_gres` is as in `gpu:b:2(S:0),gpu:a:2`. slurmd numbers the devices in the order of
     /// those types, and leaves out the files beyond their counts.
     pub(super) fn device(&self, index: usize, node_gres: &str) -> Option<Device> {
-        let files = match self {
-            Self::Listed(files) => files,
-            Self::Detected(lineup) => return Some(Device::Detected(index, lineup.clone())),
-        };
-        let mut rest = index;
-        for item in hostlist::items(node_gres)
-            .filter_map(|item| item.split('(').next()?.strip_prefix("gpu:"))
-        {
+        let items = hostlist::items(node_gres)
+            .filter_map(|item| item.split('(').next()?.strip_prefix("gpu:"));
+        let counted = |item: &str| {
             let (kind, count) = item.rsplit_once(':').unwrap_or(("", item));
-            match rest.checked_sub(count.parse().ok()?) {
-                Some(beyond) => rest = beyond,
-                None => {
-                    let mut own = files
+            Some((kind.to_lowercase(), count.parse::<usize>().ok()?))
+        };
+        let (types, counts): (Vec<String>, Vec<usize>) =
+            items.map(counted).collect::<Option<_>>()?;
+        match self {
+            Self::Listed(files) => {
+                let mut sorted = Vec::new();
+                for (kind, count) in types.iter().zip(counts) {
+                    let own = files
                         .iter()
                         .filter(|(own, _)| kind.is_empty() || own.eq_ignore_ascii_case(kind));
-                    return own.nth(rest).map(|&(_, place)| Device::Minor(place));
+                    let places = own.map(|&(_, place)| Some(place)).chain(std::iter::repeat(None));
+                    sorted.extend(places.take(count.min(files.len())));
                 }
+                (*sorted.get(index)?).map(Device::Minor)
+            }
+            Self::Detected(lineup) => {
+                let count = counts.iter().sum();
+                (index < count).then(|| {
+                    Device::Detected(index, Lineup { types, count, ..lineup.clone() }.into())
+                })
             }
         }
-        None
+    }
+
+    /// Whether a change to the node's `Gres` alone could renumber the devices.
+    pub(super) fn has_several_types(&self) -> bool {
+        matches!(self, Self::Listed(files) if files.iter().any(|(kind, _)| *kind != files[0].0))
     }
 
     pub(super) fn read(node: &str, proc: &Path) -> Result<Self, Problem> {
@@ -98,7 +109,7 @@ impl Gpus {
             None | Some("off") => Ok(Self::Listed(places)),
             Some(how) => {
                 let only = places.into_iter().map(|(_, place)| place).collect();
-                Ok(Self::Detected(Lineup { only, by_index: how != "nvidia" }.into()))
+                Ok(Self::Detected(Lineup { only, by_index: how != "nvidia", ..Lineup::default() }))
             }
         }
     }
@@ -183,7 +194,7 @@ mod tests {
 
     #[test]
     fn a_nodes_own_detection_overrides_the_clusters() {
-        let detected = |by_index| Ok(Gpus::Detected(Lineup { only: Vec::new(), by_index }.into()));
+        let detected = |by_index| Ok(Gpus::Detected(Lineup { by_index, ..Lineup::default() }));
         assert_eq!(read("AutoDetect=nvml"), detected(true));
         assert_eq!(read("NodeName=n2 AutoDetect=nvidia\nAutoDetect=nvml"), detected(false));
         let off = "AutoDetect=nvml\nNodeName=n2 AutoDetect=off Name=gpu File=/dev/nvidia1";

@@ -3,6 +3,7 @@
 mod client;
 mod gres_conf;
 mod hostlist;
+mod numbering;
 mod record;
 mod tracker;
 mod tree;
@@ -14,6 +15,8 @@ use futures_util::FutureExt;
 use futures_util::future::{Fuse, FusedFuture};
 
 use self::gres_conf::Gpus;
+use self::numbering::Numbering;
+use self::record::Grant;
 use self::tracker::{Answer, Job, Question, Tracker};
 use super::allocation::{Allocation, Allocations, Coverage, Problem, Source};
 use super::backoff::Backoff;
@@ -34,24 +37,40 @@ async fn node_name(config: &Config) -> Result<String, Problem> {
     Ok(config.host.node_name.clone().unwrap_or(alias))
 }
 
-async fn ask(question: Question, node: &str) -> Result<Answer, Problem> {
-    let (name, wants_gpus) = match question {
+async fn ask(
+    question: Question,
+    node: &str,
+    config: &Config,
+    numbering: &mut Numbering,
+) -> Result<Answer, Problem> {
+    let name = match question {
         Question::Config => {
-            return Ok(Answer::Config {
-                contains_jobs: client::contains_jobs().await?,
-                node_gres: client::node_gres(node).await?,
-            });
+            return Ok(Answer::Config { contains_jobs: client::contains_jobs().await? });
         }
         Question::Node => return client::jobs_on(node).await.map(Answer::Node),
-        Question::Job(name) => (name, true),
-        Question::StillRunning(name) => (name, false),
+        Question::StillRunning(name) => {
+            return client::job(&name)
+                .await
+                .map(|record| Answer::Job(name, record.map(Box::new), None));
+        }
+        Question::Job(name) => name,
     };
     let record = client::job(&name).await?;
     let grant = match &record {
-        Some(record) if wants_gpus && record.is_holding => client::gpus(record, node).await?,
+        Some(record) if record.is_holding => client::gpus(record, node).await?,
         _ => None,
     };
-    Ok(Answer::Job(name, record.map(Box::new), grant))
+    let grant = match grant {
+        Some(grant) => numbering
+            .devices(&grant, node, &config.host.proc)
+            .await
+            .map(|devices| Grant { devices, ..grant }),
+        None => Err(Problem::new(
+            format!("the controller does not tell which GPUs job {name} has"),
+            "See `scontrol --details show job`. With PrivateData=jobs, run the agent as root",
+        )),
+    };
+    Ok(Answer::Job(name, record.map(Box::new), Some(grant)))
 }
 
 pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
@@ -64,26 +83,28 @@ pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
         tokio::time::sleep(backoff.next(Duration::from_mins(1))).await;
     };
     let (began, mut tracker) = (Instant::now(), Tracker::new(node.clone()));
-    let mut gpus = Gpus::read(&node, &config.host.proc);
+    let (node, mut numbering) = (&node, Numbering::default());
     let mut scans = tokio::time::interval(SCAN_EVERY);
     scans.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     // Jobs come and go while the controller keeps us waiting.
     let mut asking = Box::pin(Fuse::terminated());
     loop {
         tokio::select! {
-            _ = scans.tick() => tracker.scanned(began.elapsed(), &tree::scan(&config.host.cgroup, &node)),
-            answer = &mut asking => {
+            _ = scans.tick() => tracker.scanned(began.elapsed(), tree::scan(&config.host.cgroup, node).as_ref()),
+            (answer, newer) = &mut asking => {
+                numbering = newer;
                 tracker.answered(began.elapsed(), answer);
-                if std::mem::replace(&mut gpus, Gpus::read(&node, &config.host.proc)) != gpus {
-                    tracker.node_gres = None;
-                }
             }
         }
         if let Some(question) = tracker.question(began.elapsed()).filter(|_| asking.is_terminated())
         {
-            asking.set(ask(question, &node).fuse());
+            let mut numbering = numbering.clone();
+            asking.set(
+                async move { (ask(question, node, config, &mut numbering).await, numbering) }
+                    .fuse(),
+            );
         }
-        reporter.report(allocations(&tracker, &gpus));
+        reporter.report(allocations(&tracker));
     }
 }
 
@@ -93,30 +114,22 @@ fn unreachable(problem: Problem) -> Allocations {
     Allocations { coverage, ..Allocations::of(Source::Slurm, Vec::new(), Some(problem)) }
 }
 
-fn allocations(tracker: &Tracker, gpus: &Result<Gpus, Problem>) -> Allocations {
+fn allocations(tracker: &Tracker) -> Allocations {
     let allocation = |(name, job): (&String, &Job)| {
-        let device = |&index| gpus.as_ref().ok()?.device(index, tracker.node_gres.as_ref()?);
         Arc::new(Allocation {
             job: JobId::new(Scheduler::Slurm, job.record.as_ref().map_or(name, |own| &own.id)),
             aliases: vec![name.clone()],
-            devices: job
-                .grant
-                .as_ref()
-                .and_then(|own| own.whole.iter().chain(&own.shared).map(device).collect()),
+            devices: job.grant.as_ref().map(|own| own.devices.clone()),
             details: job.record.as_ref().map(|own| own.details.clone()).unwrap_or_default().into(),
         })
     };
-    let jobs = tracker.running().map(allocation).collect();
-    let problem = [tracker.problem.as_ref(), gpus.as_ref().err(), tracker.unplaced().as_ref()]
-        .into_iter()
-        .flatten()
-        .next()
-        .cloned();
-    let mut allocations = Allocations::of(Source::Slurm, jobs, problem);
-    if !tracker.knows_every_job() {
-        allocations.coverage = Coverage::Partial;
-    }
-    allocations
+    let known = Allocations::of(
+        Source::Slurm,
+        tracker.running().map(allocation).collect(),
+        tracker.problem().cloned(),
+    );
+    let coverage = if tracker.knows_every_job() { known.coverage } else { Coverage::Partial };
+    Allocations { coverage, lags: !tracker.sees_tree, ..known }
 }
 
 pub(super) async fn examine(config: &Config) -> Vec<Finding> {

@@ -2,7 +2,7 @@
 
 use super::hostlist;
 use crate::owners::allocation::{Details, label};
-use crate::owners::printable;
+use crate::owners::{Device, printable};
 
 const FIELDS: [&str; 15] = [
     "JobID",
@@ -103,8 +103,9 @@ impl Record {
         };
         Some(Self {
             exact_id: match (array_task, leader.parse::<u32>()) {
-                (Some(task), _) => format!("{array}_{task}"),
-                (None, Ok(1..)) => format!("{leader}+{offset}"),
+                // These forms have the controller send every part, so only the one that must uses them.
+                (Some(task), _) if array == id => format!("{array}_{task}"),
+                (None, Ok(1..)) if leader == id => format!("{leader}+{offset}"),
                 _ => id.clone(),
             },
             id,
@@ -142,6 +143,8 @@ pub(super) struct Grant {
     pub(super) whole: Vec<usize>,
     /// Those of which it has shards or an MPS percentage.
     pub(super) shared: Vec<usize>,
+    /// Both, once they have been looked up.
+    pub(super) devices: Vec<Device>,
 }
 
 impl Grant {
@@ -214,7 +217,7 @@ mod tests {
         #[test]
         fn no_name_or_comment_passes_for_another_field(name in text(), comment in text()) {
             let record = record(&name, &comment);
-            prop_assert_eq!((&*record.id, &*record.exact_id), ("6", "5_1"));
+            prop_assert_eq!((&*record.id, &*record.exact_id), ("6", "6"));
             prop_assert_eq!(record.details.account.as_deref(), Some("a"));
             let grant = record.gpus(&shown(&name, "/", &comment), "n2");
             prop_assert_eq!(grant.map(|grant| grant.whole), Some(vec![1, 2]));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::record::{Grant, Record};
 use super::tree::Cgroups;
 use crate::owners::Problem;
-use crate::owners::backoff::{Backoff, jittered};
+use crate::owners::backoff::Backoff;
 
 /// A wide job starts on all its nodes at once.
 const SPREAD: Duration = Duration::from_secs(2);
@@ -16,7 +16,7 @@ const RARELY: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Question {
-    /// Does every job have a cgroup, and which GPUs has the node?
+    /// Does every job have a cgroup?
     Config,
     /// Which jobs are on this node?
     Node,
@@ -28,11 +28,10 @@ pub(super) enum Question {
 pub(super) enum Answer {
     Config {
         contains_jobs: bool,
-        node_gres: String,
     },
     Node(Vec<Record>),
-    /// `None` if the controller knows no such job.
-    Job(String, Option<Box<Record>>, Option<Grant>),
+    /// With no record if the controller knows no such job, and no grant if none was asked for.
+    Job(String, Option<Box<Record>>, Option<Result<Grant, Problem>>),
 }
 
 #[derive(Default)]
@@ -44,7 +43,10 @@ pub(super) struct Job {
     ended: bool,
     /// Whether it has a cgroup, and whether that is attended.
     cgroup: Option<bool>,
-    asked: bool,
+    /// With some plugins no slurmstepd is ever seen.
+    was_attended: bool,
+    /// Why it has no grant, although we have asked.
+    problem: Option<Problem>,
     ask_at: Option<Duration>,
     /// Each step of an `salloc` leaves the job without a cgroup, and there may be thousands.
     doubts: Backoff,
@@ -54,8 +56,8 @@ pub(super) struct Job {
 pub(super) struct Tracker {
     node: String,
     contains_jobs: Option<bool>,
-    /// `None` has it asked for.
-    pub(super) node_gres: Option<String>,
+    /// Whether Slurm's cgroups are where we look for them.
+    pub(super) sees_tree: bool,
     /// By its cgroup's name, or else its id.
     jobs: BTreeMap<String, Job>,
     list_at: Duration,
@@ -64,12 +66,14 @@ pub(super) struct Tracker {
     /// One for the whole node, so that a controller that is down gets no more for more jobs.
     backoff: Backoff,
     quiet_until: Duration,
-    pub(super) problem: Option<Problem>,
+    problem: Option<Problem>,
 }
 
 impl Tracker {
     pub(super) fn new(node: String) -> Self {
-        Self { node, quiet_until: jittered(SPREAD) - SPREAD / 2, ..Self::default() }
+        let [quiet_until, list_at] =
+            [SPREAD / 2, SPREAD * 10].map(|span| span.mul_f64(fastrand::f64()));
+        Self { node, quiet_until, list_at, ..Self::default() }
     }
 
     pub(super) fn running(&self) -> impl Iterator<Item = (&String, &Job)> {
@@ -77,19 +81,21 @@ impl Tracker {
     }
 
     pub(super) fn knows_every_job(&self) -> bool {
-        self.contains_jobs == Some(true) || self.listed
+        !self.must_list() || self.listed
     }
 
-    /// Names a job that has been asked about in vain.
-    pub(super) fn unplaced(&self) -> Option<Problem> {
-        let (name, _) = self.running().find(|(_, job)| job.asked && job.grant.is_none())?;
-        Some(Problem::new(
-            format!("the controller does not tell which GPUs job {name} has"),
-            "See `scontrol --details show job`. With PrivateData=jobs, run the agent as root",
-        ))
+    fn must_list(&self) -> bool {
+        self.contains_jobs != Some(true) || !self.sees_tree
     }
 
-    pub(super) fn scanned(&mut self, now: Duration, cgroups: &Cgroups) {
+    pub(super) fn problem(&self) -> Option<&Problem> {
+        self.problem.as_ref().or_else(|| self.running().find_map(|(_, job)| job.problem.as_ref()))
+    }
+
+    pub(super) fn scanned(&mut self, now: Duration, cgroups: Option<&Cgroups>) {
+        self.sees_tree = cgroups.is_some();
+        let none = Cgroups::new();
+        let cgroups = cgroups.unwrap_or(&none);
         for name in cgroups.keys() {
             let ask_at = Some(now + SPREAD.mul_f64(fastrand::f64()));
             self.jobs.entry(name.clone()).or_insert_with(|| Job { ask_at, ..Job::default() });
@@ -97,6 +103,7 @@ impl Tracker {
         self.jobs.retain(|name, job| {
             let cgroup = cgroups.get(name).copied();
             let before = std::mem::replace(&mut job.cgroup, cgroup);
+            job.was_attended |= cgroup == Some(true);
             // A requeued job may find the folder of its last run.
             if job.ended && before < cgroup && cgroup == Some(true) {
                 *job = Job {
@@ -113,7 +120,6 @@ impl Tracker {
             let lives_by_cgroup =
                 self.contains_jobs == Some(true) || batch_host == Some(&self.node);
             if cgroup.is_none() && (lives_by_cgroup || job.ended || self.problem.is_some()) {
-                self.listed &= self.problem.is_none();
                 return false;
             }
             if !job.ended {
@@ -124,18 +130,19 @@ impl Tracker {
     }
 
     pub(super) fn question(&self, now: Duration) -> Option<Question> {
-        let due = self.jobs.iter().filter_map(|(name, job)| Some((job.ask_at?, name, job)));
+        let due = self
+            .jobs
+            .iter()
+            .filter_map(|(name, job)| Some((job.ask_at.filter(|_| !job.ended)?, name, job)));
         match due.filter(|&(at, ..)| at <= now).min_by_key(|&(at, ..)| at) {
             _ if now < self.quiet_until => None,
 
-            _ if self.node_gres.is_none() => Some(Question::Config),
+            _ if self.contains_jobs.is_none() => Some(Question::Config),
             Some((_, name, job)) if job.grant.is_some() => {
                 Some(Question::StillRunning(name.clone()))
             }
             Some((_, name, _)) => Some(Question::Job(name.clone())),
-            None if self.contains_jobs == Some(false) && (now >= self.list_at || !self.listed) => {
-                Some(Question::Node)
-            }
+            None if self.must_list() && now >= self.list_at => Some(Question::Node),
             // With nothing else to ask, this finds out when the controller is back.
             None => self.problem.as_ref().map(|_| Question::Config),
         }
@@ -144,16 +151,14 @@ impl Tracker {
     pub(super) fn answered(&mut self, now: Duration, answer: Result<Answer, Problem>) {
         self.problem = answer.as_ref().err().cloned();
         match answer {
-            Ok(Answer::Config { contains_jobs, node_gres }) => {
-                (self.contains_jobs, self.node_gres) = (Some(contains_jobs), Some(node_gres))
-            }
+            Ok(Answer::Config { contains_jobs }) => self.contains_jobs = Some(contains_jobs),
             Ok(Answer::Node(records)) => self.list(now, &records),
             Ok(Answer::Job(name, record, grant)) => {
                 self.describe(now, &name, record.map(|own| *own), grant)
             }
             Err(_) => {
                 self.quiet_until = now + self.backoff.next(RARELY);
-                self.listed = false;
+                (self.listed, self.list_at) = (false, now);
                 return self.jobs.retain(|_, job| job.cgroup.is_some());
             }
         }
@@ -161,7 +166,9 @@ impl Tracker {
     }
 
     fn list(&mut self, now: Duration, records: &[Record]) {
-        (self.listed, self.list_at) = (true, now + RARELY - SPREAD * 10 + jittered(SPREAD * 20));
+        // Nodes that started together would otherwise stay together.
+        let share = if std::mem::replace(&mut self.listed, true) { 1.0 } else { fastrand::f64() };
+        self.list_at = now + RARELY.mul_f64(share);
         let holding = || records.iter().filter(|record| record.is_holding).map(|record| &record.id);
         let id = |name: &String, job: &Job| job.record.as_ref().map_or(name, |own| &own.id).clone();
         self.jobs
@@ -178,9 +185,11 @@ impl Tracker {
         now: Duration,
         name: &str,
         record: Option<Record>,
-        grant: Option<Grant>,
+        grant: Option<Result<Grant, Problem>>,
     ) {
-        // A job with no cgroup has ended if another has its GPU, or is the same under its SLUID.
+        let problem = grant.clone().and_then(Result::err);
+        let grant = grant.and_then(Result::ok);
+        // A job that nobody attends to has ended if another has its GPU, or is the same under its SLUID.
         self.jobs.retain(|other, job| {
             let taken = |(new, old): (&Grant, &Grant)| {
                 let meet = |a: &[usize], b: &[usize]| a.iter().any(|index| b.contains(index));
@@ -190,17 +199,20 @@ impl Tracker {
             };
             let replaced = grant.as_ref().zip(job.grant.as_ref()).is_some_and(taken)
                 || record.as_ref().is_some_and(|record| record.id == *other);
-            other == name || job.cgroup.is_some() || !replaced
+            let gone = other != name && job.cgroup != Some(true) && replaced;
+            job.ended |= gone;
+            !gone || job.cgroup.is_some()
         });
         let Some(job) = self.jobs.get_mut(name) else { return };
         // With `PrivateData`, the controller denies that other users' jobs exist.
         job.ended = record.as_ref().map_or(job.cgroup != Some(true), |own| !own.is_holding);
-        job.asked = true;
+        job.problem = problem;
         job.record = record.or(job.record.take());
         job.grant = grant.or(job.grant.take());
-        // Its name may have changed between our two requests.
-        job.ask_at =
-            (!job.ended && job.grant.is_none()).then(|| now + job.doubts.next(12 * RARELY));
+        // Its name may have changed between our two requests, and a cgroup that has lost its
+        // slurmstepd will not tell of the job's end.
+        let in_doubt = job.grant.is_none() || (job.cgroup == Some(false) && job.was_attended);
+        job.ask_at = (!job.ended && in_doubt).then(|| now + job.doubts.next(RARELY));
         if job.ended && job.cgroup.is_none() {
             self.jobs.remove(name);
         }

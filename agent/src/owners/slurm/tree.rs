@@ -26,9 +26,11 @@ pub(super) fn roots(mount: &Path) -> Vec<(PathBuf, String)> {
     v1.chain(v2).collect()
 }
 
-pub(super) fn scan(mount: &Path, node: &str) -> Cgroups {
-    let mut jobs = Cgroups::new();
+/// `None` if Slurm has no tree there.
+pub(super) fn scan(mount: &Path, node: &str) -> Option<Cgroups> {
+    let mut found = None;
     for (root, _) in roots(mount).iter().filter(|(_, own)| own.is_empty() || own == node) {
+        let jobs: &mut Cgroups = found.get_or_insert_default();
         let folders = subfolders(root).into_iter().flat_map(|(path, name)| {
             if name.starts_with("uid_") { subfolders(&path) } else { vec![(path, name)] }
         });
@@ -39,7 +41,7 @@ pub(super) fn scan(mount: &Path, node: &str) -> Cgroups {
             }
         }
     }
-    jobs
+    found
 }
 
 /// A slurmstepd sits in the job's own folder under v1, and in `step_*/slurm` under v2.
@@ -75,7 +77,7 @@ mod tests {
         let expected =
             [("1", true), ("2", false), ("3", true), ("4", false), ("s5K1KKYAYG5D00", true)];
         assert_eq!(
-            scan(mount.path(), "n1"),
+            scan(mount.path(), "n1").unwrap(),
             expected.map(|(id, attended)| (id.into(), attended)).into()
         );
     }

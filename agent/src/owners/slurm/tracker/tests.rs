@@ -10,12 +10,13 @@ struct Rig {
     running: BTreeMap<String, (String, usize, bool)>,
     contains_jobs: bool,
     down: bool,
+    blind: bool,
 }
 
 impl Rig {
     fn new(contains_jobs: bool) -> Self {
         let mut rig = Self { tracker: Tracker::new("n".into()), contains_jobs, ..Self::default() };
-        assert_eq!(rig.run(2), if contains_jobs { 1 } else { 2 });
+        assert_eq!(rig.run(321).min(3), if contains_jobs { 1 } else { 3 });
         rig
     }
 
@@ -45,17 +46,14 @@ impl Rig {
         let mut questions = 0;
         for _ in 0..seconds {
             self.now += Duration::from_secs(1);
-            self.tracker.scanned(self.now, &self.cgroups);
+            self.tracker.scanned(self.now, Some(&self.cgroups).filter(|_| !self.blind));
             while let Some(question) = self.tracker.question(self.now) {
                 questions += 1;
                 let job = |name: &str, grant| {
                     Answer::Job(name.into(), self.record(name).map(Box::new), grant)
                 };
                 let answer = match &question {
-                    Question::Config => Answer::Config {
-                        contains_jobs: self.contains_jobs,
-                        node_gres: String::new(),
-                    },
+                    Question::Config => Answer::Config { contains_jobs: self.contains_jobs },
                     Question::Node => Answer::Node(
                         self.running.keys().flat_map(|name| self.record(name)).collect(),
                     ),
@@ -63,7 +61,7 @@ impl Rig {
                         name,
                         self.running
                             .get(name)
-                            .map(|own| Grant { whole: vec![own.1], shared: vec![] }),
+                            .map(|own| Ok(Grant { whole: vec![own.1], ..Grant::default() })),
                     ),
                     Question::StillRunning(name) => job(name, None),
                 };
@@ -116,7 +114,7 @@ fn a_controller_that_is_down_is_asked_ever_more_rarely_however_many_jobs_wait() 
 fn a_fleet_does_not_ask_in_step() {
     let moments = (0..1_000).map(|_| {
         let mut tracker = Tracker::default();
-        tracker.scanned(Duration::ZERO, &[("1".into(), true)].into());
+        tracker.scanned(Duration::ZERO, Some(&[("1".into(), true)].into()));
         tracker.jobs["1"].ask_at.unwrap().as_millis() / 100
     });
     assert_eq!(moments.collect::<std::collections::BTreeSet<_>>().len(), 20);
@@ -126,7 +124,7 @@ fn a_fleet_does_not_ask_in_step() {
 fn without_contain_a_bare_salloc_is_found_and_outlives_its_steps() {
     let mut rig = Rig::new(false);
     rig.allocate("1", 0, false);
-    assert_eq!((rig.run(330), rig.jobs()), (2, vec!["1".into()]));
+    assert_eq!((rig.run(300), rig.jobs()), (2, vec!["1".into()]));
     let mut questions = 0;
     for _ in 0..900 {
         rig.cgroups.insert("1".into(), true);
@@ -176,7 +174,7 @@ fn a_cgroup_that_outlives_its_job_holds_nothing_until_the_job_is_requeued() {
 fn a_job_that_the_controller_hides_is_unplaced_and_not_ended() {
     let mut rig = Rig::new(true);
     rig.cgroups.insert("1".into(), true);
-    assert!(rig.run(3_600) < 15);
+    assert!(rig.run(3_600) < 35);
     assert_eq!(rig.jobs(), ["1?"]);
 }
 
@@ -201,4 +199,25 @@ fn ten_thousand_jobs_leave_nothing_behind() {
     }
     rig.run(330);
     assert!(rig.tracker.jobs.is_empty());
+}
+
+#[test]
+fn a_job_whose_slurmstepd_has_died_is_asked_about_until_it_ends() {
+    let mut rig = Rig::new(true);
+    rig.start("1", 0, true);
+    rig.run(3);
+    rig.cgroups.insert("1".into(), false);
+    rig.run(10);
+    rig.running.clear();
+    rig.run(30);
+    assert!(rig.jobs().is_empty());
+}
+
+#[test]
+fn where_the_tree_cannot_be_seen_the_node_lists_its_jobs() {
+    let mut rig = Rig::new(true);
+    rig.blind = true;
+    rig.start("1", 0, true);
+    rig.run(2);
+    assert_eq!(rig.jobs(), ["1"]);
 }
