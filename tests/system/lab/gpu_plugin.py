@@ -23,7 +23,9 @@ def field(number, data):
 
 
 def serve(socket, service, streams=None, **calls):
-    handlers = {name: grpc.unary_unary_rpc_method_handler(calls[name]) for name in calls}
+    handlers = {
+        name: grpc.unary_unary_rpc_method_handler(calls[name]) for name in calls
+    }
     for name, stream in (streams or {}).items():
         handlers[name] = grpc.unary_stream_rpc_method_handler(stream)
     generic = grpc.method_handlers_generic_handler(service, handlers)
@@ -75,7 +77,12 @@ def offer_through_dra():
         ),
         NodeUnprepareResources=answer_claims(b""),
     )
-    about = [b"DRAPlugin", b"gpu.nvidia.com", b"/var/lib/kubelet/dra.sock", b"v1.DRAPlugin"]
+    about = [
+        b"DRAPlugin",
+        b"gpu.nvidia.com",
+        b"/var/lib/kubelet/dra.sock",
+        b"v1.DRAPlugin",
+    ]
     serve(
         "plugins_registry/dra.sock",
         "pluginregistration.Registration",
