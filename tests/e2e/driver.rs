@@ -186,7 +186,7 @@ fn a_stuck_thread_does_not_keep_its_index_when_the_gpus_are_renumbered() {
     // The call that is stuck stays so, and new ones go through.
     node.gpus[0].hung.set(2);
     node.gpu_count.set(2);
-    agent.wait_for(r#"gpu_up{gpu="0"}"#, 1.0).assert(&[(r#"gpu_up{gpu="2"}"#, Some(0.0))]);
+    agent.wait_for_all(&[(r#"gpu_up{gpu="0"}"#, 1.0), (r#"gpu_up{gpu="2"}"#, 0.0)]);
 }
 
 #[test]
