@@ -1,6 +1,7 @@
 //! The gpuwarden agent. Its interface is the command line, the settings, the routes and the
 //! metrics, as `docs/` describes them; `docs/design.md` is the map of this crate.
 
+mod actions;
 mod cli;
 mod config;
 mod doctor;
@@ -12,8 +13,10 @@ pub mod internals;
 mod kernel_log;
 mod live;
 mod owners;
+mod recording;
 mod replay;
 mod samplers;
+mod store;
 mod xid;
 
 pub use cli::run;

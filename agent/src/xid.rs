@@ -45,6 +45,8 @@ pub(crate) struct Report {
     pub(crate) fatal: Option<bool>,
     /// The process on the GPU at the time, which need not be to blame.
     pub(crate) pid: Option<u32>,
+    /// The kernel's own words for the last of them.
+    pub(crate) line: Option<Arc<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -123,5 +125,23 @@ pub(crate) fn describe(code: u32) -> (Class, &'static str) {
         171 => (Detail, "the uncorrected error was in DRAM"),
         172 => (Detail, "the uncorrected error was in SRAM"),
         _ => (Unknown, "see NVIDIA's Xid catalog"),
+    }
+}
+
+/// What NVIDIA's catalog has an operator do.
+pub(crate) fn advice(code: u32) -> &'static str {
+    match code {
+        54 => "Check the GPU's power cables",
+        63 | 160 => "Reset the GPU when its work is done",
+        74 | 136 | 144..=150 => "Reset the GPU, and have its links checked if it recurs",
+        79 => "Restart the machine, and contact the vendor",
+        92 | 93 | 121 | 157 | 161 => "Carry on, and contact the vendor if it recurs",
+        95 => "Reset the GPU",
+        110 | 119 | 120 => "Reset the GPU, and look for a newer driver",
+        94 => "Restart the job",
+        _ if matches!(describe(code).0, Class::Application | Class::Unclear) && code != 109 => {
+            "Restart the job"
+        }
+        _ => "Reset the GPU, and contact the vendor if it recurs",
     }
 }

@@ -125,6 +125,8 @@ signals! {
     RetirementPending "page_retirement_pending" TenSeconds FLAG "Whether a retirement waits for a reset.",
     SramUncorrected "sram_lifetime_uncorrected_errors" TenSeconds COUNT "Uncorrected SRAM errors in the board's life.",
     SramThresholdExceeded "sram_threshold_exceeded" TenSeconds FLAG "Whether SRAM errors have passed NVIDIA's limit.",
+    MemoryUnrepairable "memory_unrepairable" TenSeconds FLAG "Whether memory has errors that can no longer be repaired.",
+    EccEnabled "ecc_enabled" TenSeconds FLAG "Whether ECC is on.",
     RecoveryAction "recovery_action" TenSeconds FEW "What the driver asks for, as NVML's code. Zero is nothing.",
     PcieGeneration "pcie_generation" TenSeconds FEW "The PCIe link's present generation.",
     PcieMaxGeneration "pcie_max_generation" TenSeconds FEW "The highest generation that GPU and slot allow.",

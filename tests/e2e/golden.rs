@@ -49,14 +49,19 @@ fn the_scrape_matches_the_golden_one() {
     instance.engines.graphics.set(50);
     old.retired_corrected.set(8);
     hung.hung.set(1);
-    let agent = start(&node, "health.ecc_corrected_warning = 3\nidle.after = '1s'");
+    let agent = start(
+        &node,
+        "host.node_name = 'gpu-17'\nhealth.ecc_corrected_warning = 3\nidle.after = '1s'",
+    );
     whole.ecc_corrected.set(3);
+    agent.wait_for("gpu_job_info", 1.0);
     node.log(&Node::xid_line(0, 13, "Graphics Exception"));
     node.log(&Node::xid_line(3, 119, "Timeout waiting for RPC from GSP"));
     node.log("nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 32 egress");
     agent.scrape_until("the stuck call", |own| own.get("gpuwarden_stuck_call_seconds").is_some());
     let scrape = agent.wait_for_all(&[
-        ("gpu_anomaly", 1.0),
+        (r#"gpu_anomaly{kind="ecc_rate"}"#, 1.0),
+        (r#"gpu_unlisted_anomaly{severity="critical"}"#, 1.0),
         ("gpu_nvswitch_sxid_errors_total", 1.0),
         (r#"gpu_idle{gpu="2"}"#, 1.0),
         ("gpu_mig_idle", 0.0),

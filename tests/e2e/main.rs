@@ -8,6 +8,7 @@ mod driver;
 mod flags;
 mod golden;
 mod http;
+mod incidents;
 mod jobs;
 mod lifecycle;
 mod mig;
@@ -15,6 +16,7 @@ mod pause;
 mod profiles;
 mod readings;
 mod replay;
+mod store;
 mod xids;
 
 use std::path::{Path, PathBuf};
@@ -46,6 +48,14 @@ fn finish(command: &mut Command, expected: i32) -> (String, String) {
 /// A path under the real data, which is not in the repository.
 fn real_data(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data").join(path)
+}
+
+/// Runs a command such as `incidents 1` on the node's records, and returns its JSON.
+#[track_caller]
+fn records(node: &FakeNode, command: &str) -> serde_json::Value {
+    let mut words = command.split(' ');
+    let mut command = node.command(BINARY, words.next().unwrap());
+    serde_json::from_str(&finish(command.args(words).arg("--json"), 0).0).unwrap()
 }
 
 fn slurm_cgroup(job: u32) -> String {

@@ -69,7 +69,8 @@ fn the_defaults_stay_within_45_calls_and_100_series_per_gpu() {
 }
 
 /// A reading, and its tag in `nvidia-smi -q -x`.
-const TAGS: [(&str, &str); 10] = [
+const TAGS: [(&str, &str); 11] = [
+    ("memory_unrepairable", "unrepairable_memory"),
     ("utilization_ratio", "gpu_util"),
     ("encoder_utilization_ratio", "encoder_util"),
     ("memory_temperature_celsius", "memory_temp"),

@@ -49,6 +49,7 @@ const FIELDS: &[(Signal, &[&str], f64, f64)] = &[
     (PcieWidth, &["pcie.link.width.current"], 1.0, 0.0),
     (PcieMaxWidth, &["pcie.link.width.max"], 1.0, 0.0),
     (FabricReady, &["fabric.state"], 1.0, 0.0),
+    (EccEnabled, &["ecc.mode.current"], 1.0, 0.0),
     (MigMode, &["mig.mode.current"], 1.0, 0.0),
 ];
 
@@ -125,6 +126,7 @@ fn every_signal_is_compared_but_those_that_nvidia_smi_cannot_query() {
         GraphicsProcesses,
         MpsProcesses,
         ActiveProcesses,
+        MemoryUnrepairable,
         PcieReplays,
         FabricHealth,
         MigInstances,

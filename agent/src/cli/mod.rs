@@ -1,9 +1,11 @@
 //! The command line. Data goes to stdout and logs to stderr.
 
+mod actions;
 mod client;
 mod config;
 mod demo;
 mod doctor;
+mod incidents;
 mod logging;
 mod output;
 mod pause;
@@ -15,10 +17,12 @@ use std::io::Write;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+use anyhow::Context;
 use clap::{Args, Parser, Subcommand};
 
 use crate::config::{Config, ConfigError, SourceName, parse_address};
 use crate::export::Order;
+use crate::store::{self, Reader};
 
 /// Watches this node's GPUs ten times a second, and tells Prometheus whose work is on them and
 /// which are idle or failing.
@@ -45,7 +49,13 @@ enum Command {
     Pause(pause::Options),
     /// End a pause
     Resume(Home),
-    /// Run a recorded `nvidia-smi --query-gpu=... --format=csv` log through the engine
+    /// Show why the node was taken out of service, and what to do
+    Incidents(incidents::Options),
+    /// Acknowledge the open incident, and lift our cordon
+    Uncordon(actions::Uncordon),
+    /// List what the agent has done in the scheduler, or would have in a dry run
+    Actions(actions::Options),
+    /// Run a recorded `nvidia-smi --query-gpu=... --format=csv` log, or an incident, through the engine
     Replay(replay::Options),
     /// Check a config file, or print the defaults
     #[command(subcommand)]
@@ -80,6 +90,17 @@ impl Home {
         let mut config = self.file.load()?;
         config.state.dir = self.state_dir.clone().or(config.state.dir);
         Ok(config)
+    }
+
+    /// Reads the agent's database, whether or not it runs.
+    fn read<T>(&self, read: impl FnOnce(&Reader) -> Result<T, store::Error>) -> anyhow::Result<T> {
+        let dir = self.load()?.records_dir();
+        let file = dir.join(store::FILE);
+        let found = Reader::open(&dir).and_then(|reader| reader.as_ref().map(read).transpose());
+        let advice = "Run this as the agent's user, with its --state-dir";
+        found
+            .with_context(|| format!("cannot read {}", file.display()))?
+            .with_context(|| format!("no agent has written {}. {advice}", file.display()))
     }
 }
 
@@ -133,6 +154,9 @@ pub fn run() -> i32 {
         Command::Doctor(options) => options.run(),
         Command::Pause(options) => options.run(),
         Command::Resume(home) => pause::give(&home, Order::Resume),
+        Command::Incidents(options) => options.run(),
+        Command::Uncordon(options) => options.run(),
+        Command::Actions(options) => options.run(),
         Command::Replay(options) => options.run(),
         Command::Config(command) => command.run(),
     };

@@ -21,7 +21,7 @@ pub(super) fn table<const N: usize>(
 ) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header);
-    table.add_rows(rows.map(|row| row.map(|cell| cell.replace(char::is_control, "?"))));
+    table.add_rows(rows.map(|row| row.map(|cell| plain(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
 }
@@ -48,4 +48,13 @@ pub(super) fn span(seconds: f64) -> String {
         ..60.0 => format!("{seconds:.1}s"),
         _ => humantime::format_duration(Duration::from_secs(seconds as u64)).to_string(),
     }
+}
+
+/// Safe for a terminal, whoever wrote it.
+pub(super) fn plain(text: &str) -> String {
+    text.replace(char::is_control, "?")
+}
+
+pub(super) fn time(unix_seconds: f64) -> String {
+    crate::replay::timestamp(unix_seconds)[..19].to_owned() + "Z"
 }

@@ -1,7 +1,7 @@
 //! `gpuwarden replay`.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -13,12 +13,13 @@ use tracing::{info, warn};
 
 use super::ConfigFile;
 use super::output::{cell, percent, print, span, table, watts};
+use crate::config::Config;
 use crate::engine::MAX_ACTIVITY_GAP;
-use crate::replay::{Summary, replay};
+use crate::replay::{Summary, replay, replay_incident};
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// The log, or - for standard input
+    /// The log or the output of `incidents ID --json`, or - for standard input
     file: PathBuf,
     #[command(flatten)]
     config: ConfigFile,
@@ -31,25 +32,18 @@ impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
         let config = self.config.load()?;
         let name = || format!("cannot replay {}", self.file.display());
-        let mut trace = Trace::new(self.open().with_context(name)?).with_context(name)?;
-        let summary = replay(&mut trace, config);
-        let (interval, warnings) = (trace.interval(), trace.warnings().to_vec());
-        // This takes the progress bar off the screen.
-        drop(trace);
-
-        for TraceWarning { line, count, message, .. } in warnings {
-            let more = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
-            warn!("line {line}{more}: {message}");
-        }
+        let mut input = BufReader::new(self.open().with_context(name)?);
+        let start = input.fill_buf().with_context(name)?;
+        let summary =
+            match start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(start).trim_ascii_start() {
+                [b'{', ..] | [b'[', b'\n' | b'\r' | b'{' | b']', ..] => {
+                    let mark = start.iter().take_while(|byte| !byte.is_ascii()).count();
+                    input.consume(mark);
+                    replay_incident(input, config)
+                }
+                _ => replay_trace(input, config),
+            };
         let summary = summary.with_context(name)?;
-        for gpu in summary.gpus.iter().filter(|gpu| gpu.gap_seconds > 0.0) {
-            let (gaps, all) = (span(gpu.gap_seconds), span(gpu.seconds));
-            warn!("GPU {}: {gaps} of {all} lie in gaps between rows, and add to no total", gpu.gpu);
-        }
-        if interval > MAX_ACTIVITY_GAP {
-            let apart = span(interval.as_secs_f64());
-            warn!("the rows are {apart} apart, which is too coarse to call a GPU idle");
-        }
         print(&if self.json { serde_json::to_string_pretty(&summary)? } else { tables(&summary) })
     }
 
@@ -61,6 +55,29 @@ impl Options {
         let length = Some(file.metadata()?.len()).filter(|&length| length > 0);
         Ok(Progress::new(Box::new(file), length))
     }
+}
+
+fn replay_trace(input: impl Read, config: Config) -> anyhow::Result<Summary> {
+    let mut trace = Trace::new(input)?;
+    let summary = replay(&mut trace, config);
+    let (interval, warnings) = (trace.interval(), trace.warnings().to_vec());
+    // This takes the progress bar off the screen.
+    drop(trace);
+
+    for TraceWarning { line, count, message, .. } in warnings {
+        let more = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
+        warn!("line {line}{more}: {message}");
+    }
+    let summary = summary?;
+    for gpu in summary.gpus.iter().filter(|gpu| gpu.gap_seconds > 0.0) {
+        let (gaps, all) = (span(gpu.gap_seconds), span(gpu.seconds));
+        warn!("GPU {}: {gaps} of {all} lie in gaps between rows, and add to no total", gpu.gpu);
+    }
+    if interval > MAX_ACTIVITY_GAP {
+        let apart = span(interval.as_secs_f64());
+        warn!("the rows are {apart} apart, which is too coarse to call a GPU idle");
+    }
+    Ok(summary)
 }
 
 /// Shows how much has been read: as a bar on a terminal, and otherwise in the log.
@@ -117,7 +134,12 @@ fn tables(summary: &Summary) -> String {
     let events = summary.events.iter().map(|event| {
         let severity = event.severity.map(|severity| format!(" {severity}")).unwrap_or_default();
         let flag = format!("{}{severity} {}", event.kind, event.state);
-        [event.timestamp.clone(), event.gpu.to_string(), flag, event.evidence.clone()]
+        [
+            event.timestamp.clone(),
+            cell(event.gpu, |gpu| gpu.to_string()),
+            flag,
+            event.evidence.clone(),
+        ]
     });
     let header = [
         "GPU",

@@ -39,6 +39,16 @@ fn tables(status: &Status) -> String {
     };
     let Status { node, version, source, .. } = status;
     let mut parts = vec![format!("{node}: gpuwarden {version}, source {source}, {driver}")];
+    if let Some(incident) = &status.cordon.incident {
+        let done = match (&status.cordon.obstacle, status.cordon.cordoned) {
+            (_, true) => "The node is cordoned".into(),
+            (Some(why), _) => format!("We have not cordoned the node: {why}"),
+            (None, _) => {
+                format!("We have not cordoned the node (cordon.mode is {})", status.cordon.mode)
+            }
+        };
+        parts.push(format!("Incident {} is open: {}. {done}.", incident.id, incident.summary));
+    }
     if !status.gpus.is_empty() {
         let header =
             ["GPU", "MODEL", "UTIL", "MEAN", "POWER", "PEAK", "MEMORY", "TEMP", "STATE", "HEALTH"];

@@ -27,7 +27,7 @@ fn within(
 
 impl Config {
     pub(super) fn validate(&self) -> Result<(), Invalid> {
-        let Self { server, sampling, dcgm, host, state, owners, idle, health } = self;
+        let Self { server, sampling, dcgm, host, state, owners, idle, health, cordon } = self;
         let (ms, hours) = (Duration::from_millis, Duration::from_hours);
         within(server.header_timeout, ms(100)..=hours(1), &["server.header_timeout"])?;
         within(server.idle_timeout, ms(100)..=hours(1), &["server.idle_timeout"])?;
@@ -69,6 +69,27 @@ impl Config {
             &["owners.job_mapping_dir", "owners.scheduler"],
             "the folder takes the scheduler's place, so leave owners.scheduler at \"auto\"",
         )?;
+        within(sampling.history, ms(1_000)..=hours(1), &["sampling.history"])?;
+        within(state.retention, hours(1)..=hours(3_650 * 24), &["state.retention"])?;
+        within(health.contained_once_in, ms(0)..=hours(365 * 24), &["health.contained_once_in"])?;
+        within(health.xid_warning_for, ms(1_000)..=hours(30 * 24), &["health.xid_warning_for"])?;
+        within(health.stalled_after, ms(1_000)..=hours(24), &["health.stalled_after"])?;
+        within(health.clear_after, ms(1_000)..=hours(24), &["health.clear_after"])?;
+        within(
+            cordon.recover_after.unwrap_or(hours(1)),
+            ms(1_000)..=hours(30 * 24),
+            &["cordon.recover_after"],
+        )?;
+        require(health.retired_pages > 0, &["health.retired_pages"], "must be at least 1")?;
+        let ratio = |value: f64, keys| {
+            require(
+                value > 0.0 && value < 1.0,
+                keys,
+                "must be a ratio between 0 and 1, as in 0.1 for 10%",
+            )
+        };
+        ratio(health.throttled_share, &["health.throttled_share"])?;
+        ratio(health.memory_pressure, &["health.memory_pressure"])?;
         within(owners.keep_ended, ms(0)..=hours(1), &["owners.keep_ended"])?;
         within(health.leaked_after, ms(1_000)..=hours(24), &["health.leaked_after"])?;
         within(health.misuse_after, ms(1_000)..=hours(24), &["health.misuse_after"])?;

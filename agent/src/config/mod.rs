@@ -5,6 +5,7 @@ mod file;
 mod limits;
 mod values;
 
+use std::collections::BTreeMap;
 use std::net::{Ipv6Addr, SocketAddr};
 
 use std::path::{Path, PathBuf};
@@ -13,11 +14,11 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use self::choices::MappedScheduler;
-pub(crate) use self::choices::{SchedulerName, SourceName};
+pub(crate) use self::choices::{Level, Mode, SchedulerName, SourceName};
 pub(crate) use self::file::{ConfigError, SYSTEM_FILE, load, locate};
-pub(crate) use self::values::parse_address;
-use self::values::{address, duration};
-use crate::engine::MAX_ACTIVITY_GAP;
+pub(crate) use self::values::{MaxNodes, parse_address};
+use self::values::{address, duration, duration_or_never};
+use crate::engine::{MAX_ACTIVITY_GAP, Rule};
 use crate::owners::Teams;
 
 /// The commented defaults.
@@ -59,6 +60,7 @@ sections! {
         owners: Owners = Owners::default(),
         idle: Idle = Idle::default(),
         health: Health = Health::default(),
+        cordon: Cordon = Cordon::default(),
     }
     Server {
         #[serde(deserialize_with = "address")]
@@ -76,6 +78,8 @@ sections! {
         #[serde(deserialize_with = "duration")]
         window: Duration = Duration::from_secs(60),
         #[serde(deserialize_with = "duration")]
+        history: Duration = Duration::from_mins(10),
+        #[serde(deserialize_with = "duration")]
         stale_after: Duration = Duration::from_secs(5),
         driver_budget: f64 = 0.05,
     }
@@ -92,6 +96,8 @@ sections! {
     }
     State {
         dir: Option<PathBuf> = None,
+        #[serde(deserialize_with = "duration")]
+        retention: Duration = Duration::from_hours(90 * 24),
     }
     Owners {
         scheduler: SchedulerName = SchedulerName::Auto,
@@ -118,6 +124,24 @@ sections! {
         leaked_after: Duration = Duration::from_mins(1),
         #[serde(deserialize_with = "duration")]
         misuse_after: Duration = Duration::from_secs(10),
+        #[serde(deserialize_with = "duration")]
+        contained_once_in: Duration = Duration::from_hours(24),
+        #[serde(deserialize_with = "duration")]
+        xid_warning_for: Duration = Duration::from_hours(1),
+        #[serde(deserialize_with = "duration")]
+        stalled_after: Duration = Duration::from_mins(5),
+        #[serde(deserialize_with = "duration")]
+        clear_after: Duration = Duration::from_secs(30),
+        retired_pages: u32 = 63,
+        throttled_share: f64 = 0.1,
+        memory_pressure: f64 = 0.95,
+        severity: BTreeMap<Rule, Level> = BTreeMap::new(),
+    }
+    Cordon {
+        mode: Mode = Mode::DryRun,
+        max_nodes: MaxNodes = MaxNodes::Percent(10.0),
+        #[serde(deserialize_with = "duration_or_never")]
+        recover_after: Option<Duration> = None,
     }
 }
 
@@ -153,7 +177,8 @@ impl Config {
         (owners.trust_nested_slurm, owners.keep_ended) =
             (theirs.trust_nested_slurm, theirs.keep_ended);
         (owners.daemons, owners.teams) = (theirs.daemons, theirs.teams);
-        (self.idle, self.health) = (new.idle, new.health);
+        self.sampling.history = new.sampling.history;
+        (self.idle, self.health, self.cordon) = (new.idle, new.health, new.cordon);
         fixed.into_iter().filter_map(|(name, differs)| differs.then_some(name)).collect()
     }
 
@@ -163,11 +188,32 @@ impl Config {
         (self.sampling.source != SourceName::Sim && !path.as_os_str().is_empty()).then_some(path)
     }
 
+    /// Made-up data never acts.
+    pub(crate) fn without_actions_on_made_up_data(mut self) -> Self {
+        if self.sampling.source == SourceName::Sim && self.cordon.mode == Mode::Enforce {
+            self.cordon.mode = Mode::DryRun;
+        }
+        self
+    }
+
+    pub(crate) fn boot_id(&self) -> String {
+        let read = |proc: &Path| std::fs::read_to_string(proc.join("sys/kernel/random/boot_id"));
+        read(&self.host.proc).or_else(|_| read("/proc".as_ref())).unwrap_or_default().trim().into()
+    }
+
     pub(crate) fn node_name(&self) -> String {
         let from_environment = || std::env::var("NODE_NAME").ok().filter(|name| !name.is_empty());
         self.host.node_name.clone().or_else(from_environment).unwrap_or_else(|| {
             nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
         })
+    }
+
+    /// Where the database is. A simulated incident must never be found by a later, real run.
+    pub(crate) fn records_dir(&self) -> PathBuf {
+        match self.sampling.source {
+            SourceName::Sim => self.state_dir().join("simulated"),
+            _ => self.state_dir(),
+        }
     }
 
     pub(crate) fn state_dir(&self) -> PathBuf {

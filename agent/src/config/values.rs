@@ -1,10 +1,10 @@
-//! Durations and addresses, as people write them.
+//! Durations, addresses and counts, as people write them.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use serde::Deserializer;
 use serde::de::{Error, Visitor};
+use serde::{Deserialize, Deserializer};
 
 struct Text<T> {
     expecting: &'static str,
@@ -32,6 +32,56 @@ pub(super) fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D
             })
         },
     })
+}
+
+pub(super) fn duration_or_never<'de, D: Deserializer<'de>>(
+    from: D,
+) -> Result<Option<Duration>, D::Error> {
+    from.deserialize_str(Text {
+        expecting: "\"never\", or a duration in quotes",
+        parse: |text| match text {
+            "never" => Ok(None),
+            _ => humantime::parse_duration(text)
+                .map(Some)
+                .map_err(|_| format!("{text:?} is neither \"never\" nor a duration like \"30m\"")),
+        },
+    })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum MaxNodes {
+    Count(usize),
+    Percent(f64),
+}
+
+impl MaxNodes {
+    /// Rounded down, but at least one.
+    pub(crate) fn of(self, gpu_nodes: usize) -> usize {
+        match self {
+            Self::Count(count) => count,
+            Self::Percent(percent) => ((gpu_nodes as f64 * percent / 100.0 + 1e-9) as usize).max(1),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for MaxNodes {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let text = match toml::Value::deserialize(from)? {
+            toml::Value::String(text) => text,
+            toml::Value::Integer(count) => count.to_string(),
+            _ => String::new(),
+        };
+        let limit = match text.trim().strip_suffix('%') {
+            Some(percent) => percent
+                .trim()
+                .parse()
+                .ok()
+                .filter(|&own| own > 0.0 && own <= 100.0)
+                .map(Self::Percent),
+            None => text.trim().parse().ok().filter(|&own| own > 0).map(Self::Count),
+        };
+        limit.ok_or_else(|| D::Error::custom("must be a count from 1, or a share up to \"100%\". To cordon no node, set cordon.mode = \"off\""))
+    }
 }
 
 pub(super) fn address<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {

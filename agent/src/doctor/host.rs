@@ -2,8 +2,8 @@
 
 use super::Check;
 use crate::config::{Config, SourceName};
-use crate::kernel_log;
 use crate::live::CONTROL_SOCKET;
+use crate::{kernel_log, store};
 
 /// The kernel gives its first PID namespace this fixed number.
 const HOST_PID_NAMESPACE: &str = "pid:[4026531836]";
@@ -44,5 +44,21 @@ pub(super) fn state_dir(config: &Config) -> Check {
         Ok(()) => check(if dir.exists() { "can be written" } else { "can be made" }),
         Err(error) => check(&format!("cannot be written: {}", error.kind()))
             .fix("Run this as the agent's user, or set state.dir to a folder of that user's with room in it"),
+    }
+}
+
+pub(super) fn database(config: &Config) -> Check {
+    let check = |found: String| Check::fine("database", found);
+    match store::read(&config.records_dir()) {
+        Ok(saved) => match saved.memory.facts.cordon.open {
+            Some(open) => check(format!("incident {} is open", open.incident.id))
+                .note("See `gpuwarden incidents`"),
+            None => check("no incident is open".into()),
+        },
+        Err(error @ store::Error::Corrupt(_)) => {
+            check(error.to_string()).fix("Restart the agent, which sets it aside")
+        }
+        Err(error) => check(format!("cannot be read: {error}"))
+            .fix("Run this as the agent's user, and of its release"),
     }
 }

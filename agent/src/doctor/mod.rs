@@ -7,7 +7,8 @@ mod survey;
 pub(crate) use self::host::pid_namespace;
 pub(crate) use self::survey::Device;
 use self::survey::Survey;
-use crate::config::Config;
+use crate::actions;
+use crate::config::{Config, Mode, SourceName};
 use crate::live::PauseRecord;
 use crate::owners::{self, Finding};
 
@@ -54,9 +55,19 @@ pub(crate) fn examine(config: &Config) -> std::io::Result<(Vec<Device>, Vec<Chec
         let checks = driver::check(&survey, config);
         (survey.devices, checks)
     };
-    checks.extend([pid_namespace(config), host::kernel_log(config), host::state_dir(config)]);
+    checks.extend([
+        pid_namespace(config),
+        host::kernel_log(config),
+        host::state_dir(config),
+        host::database(config),
+    ]);
     let (subject, findings) = owners::examine(config)?;
-    checks.extend(findings.into_iter().map(|finding| match finding {
+    let cordon = (config.cordon.mode == Mode::Enforce && config.sampling.source != SourceName::Sim)
+        .then(|| actions::examine(config))
+        .transpose()?;
+    let findings =
+        findings.into_iter().map(|own| (subject, own)).chain(cordon.map(|own| ("cordon", own)));
+    checks.extend(findings.map(|(subject, finding)| match finding {
         Finding::Fine(found) => Check::fine(subject, found),
         Finding::Advice(own) => Check::fine(subject, own.found).note(own.fix),
         Finding::Broken(own) => Check::fine(subject, own.found).fix(own.fix),

@@ -40,6 +40,10 @@ impl Doubt {
         self.since = Some(at);
     }
 
+    pub(super) fn is_raised(self) -> bool {
+        self.since.is_some()
+    }
+
     pub(super) fn observe(&mut self, sample: &Sample) {
         if sample.readings.value(Signal::GraphicsActive) > Some(0.0) {
             let delay = sample.pace.period(Signal::GraphicsActive) * PERIODS_OF_DELAY;

@@ -6,9 +6,11 @@ use std::time::Duration;
 use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, Signal, Unknown};
 
 use super::activity::{Activity, Doubt, Signs};
-use super::ecc::EccRate;
+use super::health::{Anomalies, Part, Rules};
+use super::history::Recorder;
 use super::idle::{IdleClock, IdleFlag};
 use super::latest::Latest;
+use super::memory::Stretches;
 use super::usage::Usage;
 use super::window::{Distribution, Tally, Window};
 use super::xids::Xids;
@@ -34,6 +36,9 @@ pub(super) struct Gpu {
     pub(super) instances: Vec<String>,
     /// Whether a board that was found later has its index or its minor.
     pub(super) superseded: bool,
+    /// Whether the driver has named it since it was last loaded.
+    pub(super) is_listed: bool,
+    pub(super) rules: Rules,
     pub(super) xids: Xids,
     pub(super) doubt: Doubt,
     pub(super) idle_clock: IdleClock,
@@ -42,7 +47,7 @@ pub(super) struct Gpu {
     windows: [(Signal, Window); 3],
     usage: Usage,
     idle_flag: IdleFlag,
-    ecc_rate: EccRate,
+    recorder: Recorder,
 }
 
 impl Gpu {
@@ -64,7 +69,9 @@ impl Gpu {
             ],
             usage: Usage::default(),
             idle_flag: IdleFlag::default(),
-            ecc_rate: EccRate::default(),
+            recorder: Recorder::default(),
+            rules: Rules::default(),
+            is_listed: false,
         }
     }
 
@@ -75,9 +82,13 @@ impl Gpu {
         role: Role,
         instances: Option<Activity>,
         config: &Config,
-        events: &mut Vec<Event>,
+        (events, anomalies, stretches): (&mut Vec<Event>, &mut Anomalies, &mut Stretches),
     ) {
         self.latest.observe(sample, role);
+        let in_use = sample.readings.iter().filter(|&(signal, reading)| {
+            role == Role::Main || (reading.is_ok() && self.latest.lacks(signal))
+        });
+        self.recorder.record(sample.at, in_use, config.sampling.history);
         self.usage.observe(sample, role, &self.latest);
         self.doubt.observe(sample);
         for (signal, window) in &mut self.windows {
@@ -89,30 +100,45 @@ impl Gpu {
         if let Some((activity, reach)) =
             (Signs { sample, latest, usage, doubt, instances }).judge(config)
         {
+            let had_begun = self.idle_clock.has_begun();
             self.idle_clock.observe(sample.at, activity, reach);
+            if !had_begun && activity == Activity::Inactive {
+                self.idle_clock.stretch =
+                    stretches.take(|| self.name(), sample.at).unwrap_or_default();
+            }
         }
 
-        let idle = self.idle_flag.update(self.idle_clock.stretch, config.idle.after);
-        let corrected = sample.readings.value(Signal::EccCorrected);
-        let ecc = match corrected {
-            Some(count) => self.ecc_rate.observe(sample.at, count, &config.health),
-            None => self.ecc_rate.age(sample.at, &config.health),
-        };
-        for change in idle.into_iter().chain(ecc) {
-            events.push(change.about(
-                Subject::Gpu(self.info.clone(), self.mig.as_ref().map(|mig| mig.id)),
-                sample.at,
-            ));
+        let subject = || Subject::Gpu(self.info.clone(), self.mig.as_ref().map(|mig| mig.id));
+        events.extend(self.idle_flag.update(
+            sample.at,
+            self.idle_clock.stretch,
+            config.idle.after,
+            subject,
+        ));
+        if self.mig.is_none() {
+            let is_active = self.idle_clock.activity(sample.at) == Activity::Active;
+            self.rules.observe(sample, is_active, config, &mut |kind, verdict| {
+                if let Some(verdict) = verdict {
+                    anomalies.judge(
+                        sample.at,
+                        &Part::Gpu(self.info.uuid.clone()),
+                        kind.into(),
+                        verdict,
+                        &config.health,
+                    );
+                }
+            });
         }
+    }
+
+    /// Unlike an instance's key, this is never another's.
+    pub(super) fn name(&self) -> String {
+        self.mig.as_ref().map_or_else(|| self.info.uuid.clone(), |mig| mig.uuids.join(","))
     }
 
     /// The GPU or that source has gone, so what it last said no longer holds.
     pub(super) fn fail(&mut self, role: Role) {
         self.latest.forget(role);
-    }
-
-    pub(super) fn pause(&mut self) {
-        self.ecc_rate.paused = true;
     }
 
     pub(super) fn value(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<f64> {
@@ -161,7 +187,7 @@ impl Gpu {
         &self,
         now: Duration,
         config: &Config,
-        scratch: &mut Distribution,
+        scratch: &mut Option<Distribution>,
     ) -> GpuSnapshot {
         let sampling = &config.sampling;
         let mut readings = self.latest.all(now, sampling);
@@ -169,7 +195,9 @@ impl Gpu {
         let up = self.is_up(now, sampling);
         let [utilization_window, power_window, memory_window] =
             self.windows.each_ref().map(|(signal, window)| {
-                readings.value(*signal).and_then(|_| window.stats(now, sampling.window, scratch))
+                readings
+                    .value(*signal)
+                    .and_then(|_| window.stats(now, sampling.window, scratch.as_mut()?))
             });
         let inactive_for = self.idle_clock.stretch;
         GpuSnapshot {
@@ -196,7 +224,9 @@ impl Gpu {
             throttle_seconds: self.usage.throttle_seconds(&readings),
             idleness: (self.activity(now, sampling) != Activity::Unknown)
                 .then_some(Idleness { idle: inactive_for >= config.idle.after, inactive_for }),
-            anomalies: self.ecc_rate.anomaly.iter().cloned().collect(),
+            anomalies: Vec::new(),
+            misuse: Default::default(),
+            tape: self.recorder.tape.clone(),
             processes: self.fresh_processes(now, sampling).cloned(),
             readings,
         }

@@ -8,6 +8,7 @@ use gpuwarden_sampler::{GpuInfo, MigInfo, Signal};
 
 use super::activity::Activity;
 use super::gpu::Gpu;
+use super::health::{Anomalies, Part};
 use super::xids::Xids;
 use super::{DeviceXids, instance_key};
 use crate::config::Sampling;
@@ -24,6 +25,13 @@ pub(super) struct Gpus {
     /// A GPU that fails early is known only to the kernel.
     unlisted: BTreeMap<PciAddress, Xids>,
     switches: BTreeMap<PciAddress, Xids>,
+}
+
+/// A GPU that fails from the start never tells its UUID, but must be seen to be down.
+pub(super) fn nameless(index: u32) -> Arc<GpuInfo> {
+    let mut info = GpuInfo::default();
+    info.index = index;
+    info.into()
 }
 
 fn address(info: &GpuInfo) -> Option<PciAddress> {
@@ -44,6 +52,32 @@ impl Gpus {
         self.all.values_mut().filter(move |gpu| gpu.info.uuid == uuid)
     }
 
+    /// A board from an earlier run, which the driver has yet to name.
+    pub(super) fn remember(&mut self, info: GpuInfo) -> &mut Gpu {
+        let gpu = self.all.entry(info.uuid.clone()).or_insert_with(|| Gpu::new(info.into(), None));
+        gpu.superseded = true;
+        gpu
+    }
+
+    /// The boards whose place that one has taken.
+    pub(super) fn replaced_by(&self, info: &GpuInfo) -> Vec<Part> {
+        let is_replaced = |old: &&Gpu| {
+            old.info.uuid != info.uuid
+                && !old.is_listed
+                && info.pci_bus_id.is_some()
+                && old.info.pci_bus_id == info.pci_bus_id
+        };
+        self.boards().filter(is_replaced).map(|old| Part::Gpu(old.info.uuid.clone())).collect()
+    }
+
+    /// Whether what the driver says of that index is about that board, as far as we can tell.
+    pub(super) fn has_index(&self, key: &str, index: u32) -> bool {
+        let there = self.boards().filter(|own| own.info.index == index);
+        there
+            .max_by_key(|own| (own.is_listed, !own.superseded))
+            .is_none_or(|own| own.info.uuid == key)
+    }
+
     pub(super) fn found(&mut self, info: GpuInfo) {
         let info = Arc::new(info);
         for gpu in self.all.values_mut() {
@@ -54,12 +88,15 @@ impl Gpus {
                     || (info.minor.is_some() && gpu.info.minor == info.minor);
             }
         }
-        self.all.entry(info.uuid.clone()).or_insert_with(|| {
-            let mut gpu = Gpu::new(info.clone(), None);
-            gpu.xids =
-                address(&info).and_then(|pci| self.unlisted.remove(&pci)).unwrap_or_default();
-            gpu
-        });
+        self.all
+            .entry(info.uuid.clone())
+            .or_insert_with(|| {
+                let mut gpu = Gpu::new(info.clone(), None);
+                gpu.xids =
+                    address(&info).and_then(|pci| self.unlisted.remove(&pci)).unwrap_or_default();
+                gpu
+            })
+            .is_listed = true;
     }
 
     /// The keys of a board's instances that are not in `layout`. An id may return as another's.
@@ -136,38 +173,51 @@ impl Gpus {
         })
     }
 
-    /// Returns the UUID of the GPU that the report is about.
-    pub(super) fn count_xid(&mut self, at: Duration, report: &Report) -> Option<String> {
-        let (uuid, others) = match &report.origin {
-            Origin::Event { uuid } => (Some(uuid.to_string()), None),
-            Origin::SwitchLog(pci) => (None, Some((&mut self.switches, pci))),
-            Origin::GpuLog(pci) => {
-                // A board that was replaced stays listed, at the address of the one that answers.
-                let there = self.boards().filter(|gpu| address(&gpu.info) == Some(*pci));
-                let newest = there
-                    .max_by_key(|gpu| std::cmp::Reverse(gpu.sample_age(at).unwrap_or_default()));
-                (newest.map(|gpu| gpu.info.uuid.clone()), Some((&mut self.unlisted, pci)))
-            }
+    fn uuid_at(&self, pci: PciAddress) -> Option<String> {
+        self.boards().find(|gpu| address(&gpu.info) == Some(pci)).map(|gpu| gpu.info.uuid.clone())
+    }
+
+    /// Returns what the report is about, and whether it is news.
+    pub(super) fn count_xid(&mut self, at: Duration, report: &Report) -> Option<(Part, bool)> {
+        let count = |others: &mut BTreeMap<PciAddress, Xids>, pci: &PciAddress| {
+            (others.len() < MAX_OTHER_DEVICES || others.contains_key(pci))
+                .then(|| others.entry(*pci).or_default().observe(at, report))
         };
-        match (&uuid, others) {
-            (Some(uuid), _) => {
-                self.all.get_mut(uuid)?.xids.observe(at, report);
-                self.family(uuid).for_each(|gpu| gpu.doubt.raise(at));
+        let uuid = match &report.origin {
+            Origin::Event { uuid } => uuid.to_string(),
+            Origin::SwitchLog(pci) => {
+                return Some((Part::Switch(pci.to_string()), count(&mut self.switches, pci)?));
             }
-            (None, Some((others, pci)))
-                if others.len() < MAX_OTHER_DEVICES || others.contains_key(pci) =>
-            {
-                others.entry(*pci).or_default().observe(at, report);
-            }
-            _ => {}
-        }
-        uuid
+            Origin::GpuLog(pci) => match self.uuid_at(*pci) {
+                Some(uuid) => uuid,
+                None => {
+                    return Some((
+                        Part::Unlisted(pci.to_string()),
+                        count(&mut self.unlisted, pci)?,
+                    ));
+                }
+            },
+        };
+        let board = self.all.get_mut(&uuid)?;
+        let is_new = board.xids.observe(at, report);
+        board.rules.xid(at, report.code);
+        self.family(&uuid).for_each(|gpu| gpu.doubt.raise(at));
+        Some((Part::Gpu(uuid), is_new))
     }
 
     /// Those of unlisted GPUs, and those of NVSwitches.
-    pub(super) fn other_xids(&self, now: Duration) -> [Vec<DeviceXids>; 2] {
-        [&self.unlisted, &self.switches].map(|devices| {
-            devices.iter().map(|(&pci, xids)| DeviceXids { pci, xids: xids.counts(now) }).collect()
-        })
+    pub(super) fn other_xids(&self, now: Duration, anomalies: &Anomalies) -> [Vec<DeviceXids>; 2] {
+        [(&self.unlisted, Part::Unlisted as fn(_) -> _), (&self.switches, Part::Switch)].map(
+            |(devices, part)| {
+                devices
+                    .iter()
+                    .map(|(&pci, xids)| DeviceXids {
+                        pci,
+                        xids: xids.counts(now),
+                        anomalies: anomalies.of(&part(pci.to_string())),
+                    })
+                    .collect()
+            },
+        )
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::activity::Activity;
-use super::event::Change;
+use super::{Event, Subject};
 
 /// A longer gap between activity readings could hide a burst of work, so it is unknown time.
 /// The rule is one second; the rest lets a log taken once a second run late.
@@ -72,6 +72,10 @@ impl IdleClock {
         }
     }
 
+    pub(super) fn has_begun(&self) -> bool {
+        self.last.is_some()
+    }
+
     pub(super) fn activity(&self, now: Duration) -> Activity {
         match self.last {
             Some((_, Activity::Active)) if self.trusted => Activity::Active,
@@ -90,9 +94,17 @@ pub(super) struct IdleFlag {
 }
 
 impl IdleFlag {
-    pub(super) fn update(&mut self, inactive_for: Duration, after: Duration) -> Option<Change> {
+    pub(super) fn update(
+        &mut self,
+        at: Duration,
+        inactive_for: Duration,
+        after: Duration,
+        subject: impl FnOnce() -> Subject,
+    ) -> Option<Event> {
         let raised = inactive_for >= after;
-        (std::mem::replace(&mut self.raised, raised) != raised).then(|| Change {
+        (std::mem::replace(&mut self.raised, raised) != raised).then(|| Event {
+            at,
+            subject: subject(),
             kind: "idle",
             severity: None,
             raised,

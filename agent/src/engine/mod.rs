@@ -4,15 +4,19 @@
 //! agent, `replay` and the tests all run this same code.
 
 mod activity;
-mod ecc;
+mod cordon;
 mod event;
 mod gpu;
 mod gpus;
+mod health;
+mod history;
 mod idle;
 mod jobs;
 mod latest;
+mod memory;
 mod snapshot;
 mod usage;
+mod verdicts;
 mod window;
 mod xids;
 
@@ -22,21 +26,30 @@ use std::time::Duration;
 
 use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, StuckCall, Unknown};
 
-pub(crate) use self::event::{Anomaly, Event, Severity, Subject};
+use self::cordon::{Acknowledgement, Cordon};
+pub(crate) use self::cordon::{Action, Goal, Incident, Mark, Move, Record, Standing, View, plan};
+pub(crate) use self::event::{Event, Subject};
 use self::gpu::Gpu;
 pub(crate) use self::gpu::Totals;
 use self::gpus::Gpus;
+use self::health::Anomalies;
+pub(crate) use self::health::{Anomaly, Kind, Part, Rule, Severity};
+use self::history::Notes;
+pub(crate) use self::history::{Note, Tape};
 pub(crate) use self::idle::MAX_ACTIVITY_GAP;
 pub(crate) use self::jobs::{Bill, GpuTime, Spend};
 use self::jobs::{Jobs, Moment};
+pub(crate) use self::memory::Memory;
+use self::memory::Stretches;
 pub(crate) use self::snapshot::*;
 pub(crate) use self::usage::reach;
+pub(crate) use self::verdicts::RECENT_INCIDENTS;
 pub(crate) use self::window::{Distribution, Stats, Tally};
 pub(crate) use self::xids::XidCount;
 use crate::config::Config;
 use crate::owners::{Allocations, OwnedProcess};
 use crate::samplers::{self, Role};
-use crate::xid::{self, Class, Report};
+use crate::xid::Report;
 
 /// Times are on one monotonic clock. One source's samples of one GPU come in order.
 ///
@@ -45,48 +58,80 @@ pub(crate) enum Input<'a> {
     Settings(Box<Config>),
     Driver(Role, Driver),
     GpuFound(GpuInfo),
-    GpuFailed { index: u32, uuid: Option<&'a str>, cause: Unknown },
-    MigLayout { uuid: &'a str, instances: Vec<MigInfo> },
-    Sample { key: &'a str, role: Role, sample: &'a Sample },
+    GpuFailed {
+        index: u32,
+        uuid: Option<&'a str>,
+        cause: Unknown,
+    },
+    MigLayout {
+        uuid: &'a str,
+        instances: Vec<MigInfo>,
+    },
+    Sample {
+        key: &'a str,
+        role: Role,
+        sample: &'a Sample,
+    },
     SamplesDropped(u64),
     StuckCalls(Vec<StuckCall>),
     KernelLog(Result<(), String>),
-    Xid { at: Duration, report: Report },
-    Processes { key: &'a str, at: Duration, processes: Arc<[OwnedProcess]> },
+    Xid {
+        at: Duration,
+        report: Report,
+    },
+    Processes {
+        key: &'a str,
+        at: Duration,
+        processes: Arc<[OwnedProcess]>,
+    },
     OwnersCost(Cost),
     Allocations(Allocations),
+    /// The Unix time at which the monotonic clock was at zero.
+    Epoch(f64),
+    Store(Result<(), String>),
+    /// What came of a goal in the scheduler.
+    Acted(Goal, Standing),
+    Uncordon {
+        accept: bool,
+    },
 }
 
 pub(crate) fn instance_key(uuid: &str, id: u32) -> String {
     format!("{uuid}/{id}")
 }
 
+#[derive(Default)]
 pub(crate) struct Engine {
     config: Config,
+    /// The latest time that any input has told.
+    now: Duration,
+    epoch: f64,
+    boot_id: String,
     sources: Sources,
     gpus: Gpus,
     /// By index: why the driver does not let us read a GPU.
     failed: BTreeMap<u32, Unknown>,
     jobs: Jobs,
+    stretches: Stretches,
+    anomalies: Anomalies,
+    cordon: Cordon,
+    incidents: Arc<[Incident]>,
+    notes: Notes,
     counters: Counters,
     events: Vec<Event>,
+    records: Vec<Record>,
     rechecks: Vec<String>,
-    scratch: Distribution,
+    /// `None` leaves the windows out of snapshots.
+    scratch: Option<Distribution>,
 }
 
 impl Engine {
     pub(crate) fn new(config: Config) -> Self {
-        Self {
-            config,
-            sources: Sources::default(),
-            gpus: Gpus::default(),
-            failed: BTreeMap::new(),
-            jobs: Jobs::default(),
-            counters: Counters::default(),
-            events: Vec::new(),
-            rechecks: Vec::new(),
-            scratch: Distribution::within_one_percent(),
-        }
+        Self { scratch: Some(Distribution::default()), ..Self::without_windows(config) }
+    }
+
+    pub(crate) fn without_windows(config: Config) -> Self {
+        Self { config, ..Self::default() }
     }
 
     pub(crate) fn apply(&mut self, input: Input) {
@@ -97,17 +142,27 @@ impl Engine {
                     self.gpus.all.values_mut().for_each(|gpu| gpu.fail(role));
                 }
                 if driver == Driver::Paused {
-                    self.gpus.all.values_mut().for_each(Gpu::pause);
+                    self.gpus.all.values_mut().for_each(|gpu| gpu.rules.pause());
                 }
                 if role == Role::Main {
                     self.failed.clear();
+                    self.gpus.all.values_mut().for_each(|gpu| gpu.is_listed = false);
                 }
                 self.sources.drivers[role as usize] = driver;
             }
-            Input::GpuFound(info) => self.gpus.found(info),
+            Input::GpuFound(info) => {
+                self.gpus
+                    .replaced_by(&info)
+                    .iter()
+                    .for_each(|old| self.forget(old, "the GPU has been replaced"));
+                self.gpus.found(info);
+            }
             Input::GpuFailed { index, uuid, cause } => {
                 self.counters.drivers[Role::Main as usize].errors += 1;
                 self.failed.insert(index, cause);
+                if cause == Unknown::Lost {
+                    self.notes.add(self.now, Note::Lost(index), self.config.sampling.history);
+                }
                 uuid.into_iter()
                     .for_each(|uuid| self.gpus.family(uuid).for_each(|gpu| gpu.fail(Role::Main)));
             }
@@ -119,10 +174,12 @@ impl Engine {
             Input::SamplesDropped(count) => self.counters.samples_dropped += count,
             Input::StuckCalls(calls) => self.sources.stuck_calls = calls,
             Input::KernelLog(state) => self.sources.kernel_log = Some(state),
-            Input::Xid { at, report } => {
-                let uuid = self.gpus.count_xid(at, &report);
-                self.rechecks
-                    .extend(uuid.filter(|_| xid::describe(report.code).0 != Class::Application));
+            Input::Xid { at, report } => self.xid(at, report),
+            Input::Epoch(epoch) => self.epoch = epoch,
+            Input::Store(state) => self.sources.store = Some(state),
+            Input::Acted(goal, standing) => self.acted(self.now, &goal, standing),
+            Input::Uncordon { accept } => {
+                self.acknowledge(self.now, Acknowledgement::Command { accept })
             }
             Input::Processes { key, at, processes } => {
                 let Some(gpu) = self.gpus.all.get_mut(key) else { return };
@@ -140,7 +197,14 @@ impl Engine {
         let Some(gpu) = self.gpus.all.get(key) else { return };
         let instances = self.gpus.activity_of_instances(gpu, sample.at, &self.config.sampling);
         let Some(gpu) = self.gpus.all.get_mut(key) else { return };
-        gpu.observe(sample, role, instances, &self.config, &mut self.events);
+        self.now = self.now.max(sample.at);
+        gpu.observe(
+            sample,
+            role,
+            instances,
+            &self.config,
+            (&mut self.events, &mut self.anomalies, &mut self.stretches),
+        );
         if role == Role::Main {
             self.failed.remove(&gpu.info.index);
             self.counters.samples += u64::from(gpu.mig.is_none());
@@ -155,17 +219,29 @@ impl Engine {
 
     /// Judges the jobs, and describes the node as it is at `now`.
     pub(crate) fn step(&mut self, now: Duration) -> Snapshot {
+        (self.now, self.cordon.time) = (now, self.epoch + now.as_secs_f64());
         let listed = if let Driver::Up { gpus, .. } = self.sources.main() { *gpus } else { 0 };
         let working: Vec<_> =
             (0..listed).filter(|index| self.failed.get(index) != Some(&Unknown::Lost)).collect();
         let mut gpus = self.describe_gpus(now, listed);
-        let moment =
-            Moment { now, gpus: &self.gpus, listed, working: &working, config: &self.config };
-        let jobs = self.jobs.step(&moment, &mut gpus, &mut self.events);
+        let moment = Moment {
+            now,
+            gpus: &self.gpus,
+            listed,
+            working: &working,
+            config: &self.config,
+            is_cordoned: self.cordon.is_out(),
+        };
+        let jobs = self.jobs.step(&moment, &mut gpus, &mut self.stretches, &mut self.events);
+        self.judge_health(now, &mut gpus);
+        let cordon = self.judge_cordon(now, &gpus);
+        gpus.iter_mut().for_each(|gpu| gpu.anomalies = self.anomalies.of(&gpu.part()));
         self.sources.scheduler = self.jobs.source();
-        let [unlisted_gpus, switches] = self.gpus.other_xids(now);
+        let [unlisted_gpus, switches] = self.gpus.other_xids(now, &self.anomalies);
         Snapshot {
             at: now,
+            epoch: self.epoch,
+            cordon,
             sources: self.sources.clone(),
             gpus,
             unlisted_gpus,
@@ -182,20 +258,17 @@ impl Engine {
             let stuck = self.sources.stuck_calls.iter().find(|call| call.gpu == Some(index));
             stuck.map(samplers::describe).or_else(|| Some(self.failed.get(&index)?.to_string()))
         };
-        // A GPU that fails from the start never tells its UUID, but must be seen to be down.
         let is_nameless = |&index: &u32| {
             self.gpus.boards().all(|gpu| gpu.info.index != index) && error(index).is_some()
         };
-        let nameless = (0..listed).filter(is_nameless).map(|index| {
-            let mut info = GpuInfo::default();
-            info.index = index;
-            Gpu::new(info.into(), None)
-        });
+        let nameless =
+            (0..listed).filter(is_nameless).map(|index| Gpu::new(gpus::nameless(index), None));
         let nameless: Vec<_> = nameless.collect();
         let mut describe = |gpu: &Gpu| gpu.snapshot(now, &self.config, &mut self.scratch);
         let describe_board = |board: &Gpu| {
             let mut snapshot = describe(board);
             snapshot.instances = self.gpus.instances(board).map(&mut describe).collect();
+            snapshot.anomalies = self.anomalies.of(&snapshot.part());
             snapshot.error = if snapshot.up { None } else { error(board.info.index) };
             snapshot
         };
@@ -206,7 +279,18 @@ impl Engine {
 
     /// The flags raised and cleared since this was last called.
     pub(crate) fn take_events(&mut self) -> Vec<Event> {
+        self.tell_changes();
         std::mem::take(&mut self.events)
+    }
+
+    /// What is to be stored since this was last called.
+    pub(crate) fn take_records(&mut self) -> Vec<Record> {
+        std::mem::take(&mut self.records)
+    }
+
+    /// The faults within `sampling.history`.
+    pub(crate) fn notes(&self) -> Vec<(Duration, Note)> {
+        self.notes.0.iter().cloned().collect()
     }
 
     /// The GPUs whose slow signals a fault may have changed since this was last called.

@@ -1,11 +1,15 @@
 //! The node at one moment. `None` always means unknown, and is never exported.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwarden_sampler::{GpuInfo, MigInfo, Pace, Readings, StuckCall, ThrottleReason};
 
-use super::{Anomaly, Bill, GpuTime, Spend, Stats, XidCount};
+use super::{
+    Anomaly, Bill, Goal, GpuTime, Incident, Kind, Part, Spend, Standing, Stats, Tape, XidCount,
+};
+use crate::config::Mode;
 use crate::owners::{Details, OwnedProcess, Problem, Source};
 use crate::samplers::Role;
 use crate::xid::PciAddress;
@@ -13,7 +17,10 @@ use crate::xid::PciAddress;
 #[derive(Clone, Debug)]
 pub(crate) struct Snapshot {
     pub(crate) at: Duration,
+    /// The Unix time at which `at` was zero.
+    pub(crate) epoch: f64,
     pub(crate) sources: Sources,
+    pub(crate) cordon: CordonSnapshot,
     /// By index.
     pub(crate) gpus: Vec<GpuSnapshot>,
     pub(crate) unlisted_gpus: Vec<DeviceXids>,
@@ -25,6 +32,41 @@ pub(crate) struct Snapshot {
     pub(crate) counters: Counters,
 }
 
+#[derive(Clone, Debug)]
+pub(crate) struct CordonSnapshot {
+    pub(crate) mode: Mode,
+    pub(crate) goal: Goal,
+    pub(crate) standing: Option<Standing>,
+    /// The latest, the oldest first.
+    pub(crate) incidents: Arc<[Incident]>,
+    /// By action, mode and outcome.
+    pub(crate) actions: BTreeMap<[&'static str; 3], u64>,
+}
+
+impl CordonSnapshot {
+    pub(crate) fn open(&self) -> Option<&Incident> {
+        self.incidents.last().filter(|own| own.closed_at.is_none())
+    }
+
+    pub(crate) fn is_out(&self) -> bool {
+        matches!(self.goal, Goal::Hold(_))
+    }
+
+    pub(crate) fn is_blocked(&self) -> bool {
+        matches!(self.standing, Some(Standing::Blocked(_)))
+    }
+
+    /// Why the node is not as we want it.
+    pub(crate) fn obstacle(&self) -> Option<&str> {
+        match self.standing.as_ref()? {
+            Standing::Blocked(why) | Standing::Failed(why) => Some(why),
+            Standing::Theirs => Some("someone else has the node out of service"),
+            Standing::Exempt => Some("the node is labelled gpuwarden/cordon=never"),
+            _ => None,
+        }
+    }
+}
+
 /// The state of all that the agent reads from.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Sources {
@@ -34,6 +76,8 @@ pub(crate) struct Sources {
     pub(crate) kernel_log: Option<Result<(), String>>,
     /// Where allocations come from, and what is wrong there.
     pub(crate) scheduler: Option<(Source, Option<Problem>)>,
+    /// `None` if there is none.
+    pub(crate) store: Option<Result<(), String>>,
     pub(crate) stuck_calls: Vec<StuckCall>,
 }
 
@@ -47,6 +91,7 @@ impl Sources {
 #[derive(Clone, Debug)]
 pub(crate) struct DeviceXids {
     pub(crate) pci: PciAddress,
+    pub(crate) anomalies: Vec<Anomaly>,
     pub(crate) xids: Vec<XidCount>,
 }
 
@@ -113,10 +158,17 @@ pub(crate) struct GpuSnapshot {
     /// Only a board has it.
     pub(crate) time: Option<GpuTime>,
     pub(crate) anomalies: Vec<Anomaly>,
+    /// The evidence that the jobs give the rules.
+    pub(super) misuse: BTreeMap<Kind, String>,
+    pub(crate) tape: Tape,
     pub(crate) processes: Option<Arc<[OwnedProcess]>>,
 }
 
 impl GpuSnapshot {
+    pub(super) fn part(&self) -> Part {
+        if self.key.is_empty() { Part::Index(self.info.index) } else { Part::Gpu(self.key.clone()) }
+    }
+
     /// What a job can hold of a board: its instances, or else itself.
     pub(super) fn parts(&self) -> &[Self] {
         if self.instances.is_empty() { std::slice::from_ref(self) } else { &self.instances }

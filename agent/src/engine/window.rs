@@ -37,12 +37,14 @@ pub(crate) struct Distribution {
     sum: f64,
 }
 
-impl Distribution {
-    /// A histogram grows tenfold with each digit, and two digits are enough for a window.
-    pub(super) fn within_one_percent() -> Self {
+/// A histogram grows tenfold with each digit, and two digits are enough for a window.
+impl Default for Distribution {
+    fn default() -> Self {
         Self::new(2, Tally::RATIO)
     }
+}
 
+impl Distribution {
     pub(crate) fn new(significant_digits: u8, tally: Tally) -> Self {
         let histogram = Histogram::new(significant_digits).expect("at most five digits");
         Self { histogram, tally, min: f64::INFINITY, max: 0.0, sum: 0.0 }
@@ -143,7 +145,7 @@ mod tests {
             let mut window = Window::new(Tally::WATTS);
             (0..).zip(&values).for_each(|(n, &value)| window.push(tick * n, value, span));
             let now = tick * (values.len() as u32 - 1) + tick / 2;
-            let stats = window.stats(now, span, &mut Distribution::within_one_percent()).unwrap();
+            let stats = window.stats(now, span, &mut Distribution::default()).unwrap();
 
             let mut inside = values[values.len().saturating_sub(600)..].to_vec();
             inside.sort_by(f64::total_cmp);

@@ -46,20 +46,23 @@ impl Episode {
 }
 
 impl Xids {
-    pub(super) fn observe(&mut self, at: Duration, report: &Report) {
+    /// Returns whether it tells of anything that the other channel has not.
+    pub(super) fn observe(&mut self, at: Duration, report: &Report) -> bool {
         if self.0.len() >= MAX_CODES && !self.0.contains_key(&report.code) {
-            return;
+            return false;
         }
         let episode = self.0.entry(report.code).or_default();
         if at.saturating_sub(episode.last_at) > EPISODE_GAP {
             *episode = Episode { before: episode.total(report.code), ..Episode::default() };
         }
+        let before = (episode.total(report.code), episode.fatal == Some(true));
         match report.origin {
             Origin::Event { .. } => episode.events += report.count,
             Origin::GpuLog(_) | Origin::SwitchLog(_) => episode.lines += report.count,
         }
         (episode.last_at, episode.fatal) = (at, episode.fatal.max(report.fatal));
         episode.pid = report.pid.or(episode.pid);
+        before != (episode.total(report.code), episode.fatal == Some(true))
     }
 
     pub(super) fn counts(&self, now: Duration) -> Vec<XidCount> {

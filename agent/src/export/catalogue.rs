@@ -20,6 +20,7 @@ macro_rules! latest {
 
 mod accounting;
 mod agent;
+mod cordon;
 mod gpu;
 mod hardware;
 mod job;
@@ -59,6 +60,7 @@ pub(super) static BILL: &[Metric<Bill>] = accounting::JOB;
 
 pub(super) static TEAM: &[Metric<TeamSnapshot>] = accounting::TEAM;
 
+pub(super) static CORDON: &[Metric<Page>] = cordon::METRICS;
 pub(super) static AGENT: &[Metric<Page>] = agent::METRICS;
 
 impl<Subject> Metric<Subject> {

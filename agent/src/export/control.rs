@@ -9,6 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 pub(crate) enum Order {
     Pause(Option<Duration>),
     Resume,
+    Uncordon { accept: bool },
 }
 
 /// Either way, a sentence for the operator.
@@ -23,6 +24,7 @@ impl Order {
             Self::Pause(None) => "/control/pause".into(),
             Self::Pause(Some(span)) => format!("/control/pause?seconds={}", span.as_secs_f64()),
             Self::Resume => "/control/resume".into(),
+            Self::Uncordon { accept } => format!("/control/uncordon?accept={accept}"),
         }
     }
 
@@ -34,6 +36,9 @@ impl Order {
                 Some(Self::Pause(Some(Duration::try_from_secs_f64(seconds).ok()?)))
             }
             (&Method::POST, "/control/resume", None) => Some(Self::Resume),
+            (&Method::POST, "/control/uncordon", Some(query)) => {
+                Some(Self::Uncordon { accept: query.strip_prefix("accept=")?.parse().ok()? })
+            }
             _ => None,
         }
     }

@@ -93,6 +93,7 @@ impl Collector for Rows {
         write(&mut encoder, catalogue::GPU_TIME, catalogue::GPU_LABELS, &gpus)?;
         write(&mut encoder, catalogue::BILL, catalogue::BILL_LABELS, &bills)?;
         write(&mut encoder, catalogue::TEAM, ["team"], &teams)?;
+        write(&mut encoder, catalogue::CORDON, [], &[(&*self.0, [])])?;
         write(&mut encoder, catalogue::AGENT, [], &[(&*self.0, [])])
     }
 }

@@ -4,6 +4,7 @@ mod catalogue;
 mod connection;
 mod control;
 mod exposition;
+mod history;
 mod page;
 mod process;
 mod routes;

@@ -18,6 +18,8 @@ pub(crate) const STATUS_ROUTE: &str = "/api/v1/status";
 /// agent itself is stuck, and frozen values must not pass for fresh ones.
 const MAX_PAGE_AGE: Duration = Duration::from_secs(15);
 
+const JSON: &str = "application/json";
+
 type Reply = Response<Full<Bytes>>;
 
 /// What one listener serves.
@@ -54,10 +56,21 @@ fn respond<Body>(request: &Request<Body>, page: &Arc<Page>) -> Reply {
         "/healthz" => plain(StatusCode::OK, "ok\n"),
         "/readyz" if page.ready => plain(StatusCode::OK, "ok\n"),
         "/readyz" => plain(StatusCode::SERVICE_UNAVAILABLE, "waiting for the driver to answer\n"),
-        STATUS_ROUTE => content("application/json", page.status()),
+        STATUS_ROUTE => content(JSON, page.status()),
+        "/api/v1/incidents" => {
+            let newest_first: Vec<_> = page.snapshot.cordon.incidents.iter().rev().collect();
+            content(JSON, serde_json::to_vec(&newest_first).expect("every key is a string").into())
+        }
+        "/api/v1/history" => {
+            match super::history::answer(&page.snapshot, request.uri().query().unwrap_or_default())
+            {
+                Ok(json) => content(JSON, json.into()),
+                Err((status, reason)) => plain(status, reason),
+            }
+        }
         _ => plain(
             StatusCode::NOT_FOUND,
-            "gpuwarden serves /metrics, /healthz, /readyz and /api/v1/status\n",
+            "gpuwarden serves /metrics, /healthz, /readyz, and status, incidents and history under /api/v1/\n",
         ),
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::gpu::{Device, Gpu, MigInstance, Xid};
 pub(crate) use self::job::{Job, Process};
 use super::Page;
-use crate::engine::{Driver, Idleness};
+use crate::engine::{Driver, Idleness, Incident};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Status {
@@ -18,14 +18,25 @@ pub(crate) struct Status {
     pub(crate) source: String,
     pub(crate) uptime_seconds: f64,
     pub(crate) paused: bool,
+    pub(crate) cordon: CordonStatus,
     pub(crate) driver: DriverStatus,
-    /// The other library, the kernel log and the scheduler, where they are in use.
+    /// The other library, the kernel log, the scheduler and the store, where they are in use.
     pub(crate) other_sources: Vec<SourceStatus>,
     pub(crate) stuck_calls: Vec<StuckCall>,
     pub(crate) gpus: Vec<Gpu>,
     pub(crate) unlisted_gpus: Vec<Device>,
     pub(crate) nvswitches: Vec<Device>,
     pub(crate) jobs: Vec<Job>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct CordonStatus {
+    pub(crate) mode: String,
+    pub(crate) cordoned: bool,
+    pub(crate) blocked: bool,
+    /// Why the node is not as we want it.
+    pub(crate) obstacle: Option<String>,
+    pub(crate) incident: Option<Incident>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -56,7 +67,7 @@ pub(crate) struct IdleStatus {
 }
 
 impl Status {
-    pub(super) fn of(page: &Page) -> Self {
+    pub(crate) fn of(page: &Page) -> Self {
         let (snapshot, sources) = (&page.snapshot, &page.snapshot.sources);
         let [driver, other] = sources.drivers.each_ref().map(DriverStatus::of);
         let supplement = page.about.supplement.map(|name| (name.as_str(), other.error));
@@ -65,8 +76,12 @@ impl Status {
             .scheduler
             .as_ref()
             .map(|(source, problem)| (source.as_str(), problem.as_ref().map(ToString::to_string)));
-        let other_sources = (supplement.into_iter().chain(kernel_log).chain(scheduler))
-            .map(|(name, error)| SourceStatus { source: name.into(), up: error.is_none(), error });
+        let other_sources = (supplement
+            .into_iter()
+            .chain(kernel_log)
+            .chain(scheduler)
+            .chain(sources.store.clone().map(|state| ("store", state.err()))))
+        .map(|(name, error)| SourceStatus { source: name.into(), up: error.is_none(), error });
         let stuck_calls = sources.stuck_calls.iter().map(|own| StuckCall {
             call: own.call.into(),
             gpu: own.gpu,
@@ -78,6 +93,13 @@ impl Status {
             source: page.about.source.as_str().into(),
             uptime_seconds: snapshot.at.as_secs_f64(),
             paused: *sources.main() == Driver::Paused,
+            cordon: CordonStatus {
+                mode: snapshot.cordon.mode.as_str().into(),
+                cordoned: snapshot.cordon.is_out(),
+                blocked: snapshot.cordon.is_blocked(),
+                obstacle: snapshot.cordon.obstacle().map(Into::into),
+                incident: snapshot.cordon.open().cloned(),
+            },
             driver,
             other_sources: other_sources.collect(),
             stuck_calls: stuck_calls.collect(),

@@ -1,12 +1,14 @@
-//! Follows the kernel log from its end. It is only ever opened for reading.
+//! Follows the kernel log from where it was left, or at first from its end.
+//! It is only ever opened for reading.
 
 mod parse;
+mod position;
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, ErrorKind, Seek, SeekFrom};
+use std::io::{self, BufRead, BufReader, ErrorKind, Seek};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
@@ -15,10 +17,14 @@ use nix::libc::O_NONBLOCK;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use self::parse::Parser;
+pub(crate) use self::position::Position;
 use crate::xid::Report;
 
 /// `/dev/kmsg` refuses a buffer that is shorter than its record. A longer line is cut to this.
 const LINE_BYTES: usize = 16 * 1024;
+
+/// Of a line, for the flight recorder.
+const KEPT_BYTES: usize = 512;
 
 /// How often a file is looked at. A device wakes us itself.
 const POLL: Duration = Duration::from_millis(200);
@@ -27,7 +33,8 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(crate) enum News {
     /// Sent when it changes. The error says what failed and what to do about it.
     State(Result<(), String>),
-    Xid(Report),
+    /// With the position after it. Where we begin comes with no Xid.
+    Read(Option<Report>, Position),
 }
 
 pub(crate) fn open(path: &Path) -> io::Result<File> {
@@ -46,10 +53,12 @@ pub(crate) fn advice(error: &io::Error) -> &'static str {
 pub(crate) fn follow(
     path: &Path,
     clock: Clock,
+    boot_id: String,
+    saved: Option<Position>,
     tell: impl Fn(News) + Send + 'static,
 ) -> io::Result<()> {
-    let path = path.to_owned();
-    let mut opened = open_at_end(&path);
+    let mut log = Log { path: path.into(), boot_id, position: saved };
+    let mut opened = log.open();
     let work = move || {
         let (mut parser, mut said) = (Parser::new(), None);
         let mut say = |state: Result<(), String>| {
@@ -58,37 +67,60 @@ pub(crate) fn follow(
             }
         };
         loop {
-            let ended = opened.and_then(|file| {
+            let ended = opened.and_then(|(file, mut old)| {
                 say(Ok(()));
-                read(file, &path, clock, |line| {
-                    parser.line(line).map(News::Xid).into_iter().for_each(&tell)
+                let position = log.position.get_or_insert_default();
+                tell(News::Read(None, position.clone()));
+                read(file, &log.path, clock, |line, bytes| {
+                    position.file.iter_mut().for_each(|(_, offset)| *offset += bytes);
+                    let sequence = position::sequence(line);
+                    if sequence.is_some() && sequence <= old {
+                        return;
+                    }
+                    if sequence.is_some() {
+                        (position.sequence, old) = (sequence, None);
+                    }
+                    if let Some(report) = parser.line(line) {
+                        let line = Some(line[..line.floor_char_boundary(KEPT_BYTES)].into());
+                        tell(News::Read(Some(Report { line, ..report }), position.clone()));
+                    }
                 })
             });
             if let Err(error) = &ended {
-                say(Err(format!("cannot read {}: {error}. {}", path.display(), advice(error))));
+                say(Err(format!("cannot read {}: {error}. {}", log.path.display(), advice(error))));
                 thread::sleep(RETRY);
             }
-            // All of a file that is new is news. What we were kept from reading may be old.
-            let is_new =
-                ended.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::NotFound);
-            opened = if is_new && path.is_file() { open(&path) } else { open_at_end(&path) };
+            opened = log.open();
         }
     };
     thread::Builder::new().name("kernel-log".into()).spawn(work).map(drop)
 }
 
-fn open_at_end(path: &Path) -> io::Result<File> {
-    let mut file = open(path)?;
-    if !file.metadata()?.file_type().is_fifo() {
-        file.seek(SeekFrom::End(0))?;
+struct Log {
+    path: PathBuf,
+    boot_id: String,
+    position: Option<Position>,
+}
+
+impl Log {
+    /// With the last record that has been seen before.
+    fn open(&mut self) -> io::Result<(File, Option<u64>)> {
+        let mut file = open(&self.path)?;
+        let old = match &mut self.position {
+            Some(position) => position.resume(&mut file, &self.boot_id)?,
+            None => {
+                self.position = Some(Position::at_end(&mut file, &self.boot_id)?);
+                None
+            }
+        };
+        Ok((file, old))
     }
-    Ok(file)
 }
 
 /// Returns when the file has been replaced or cut short.
-fn read(file: File, path: &Path, clock: Clock, mut each: impl FnMut(&str)) -> io::Result<()> {
+fn read(file: File, path: &Path, clock: Clock, mut each: impl FnMut(&str, u64)) -> io::Result<()> {
     let (mut reader, mut line) = (BufReader::with_capacity(LINE_BYTES, &file), Vec::new());
-    let mut replaced = false;
+    let (mut replaced, mut length) = (false, 0);
     loop {
         match reader.fill_buf() {
             Ok([]) if replaced => return Ok(()),
@@ -100,8 +132,12 @@ fn read(file: File, path: &Path, clock: Clock, mut each: impl FnMut(&str)) -> io
             Ok(bytes) => {
                 for part in bytes.split_inclusive(|&byte| byte == b'\n') {
                     line.extend(part.iter().take(LINE_BYTES - line.len()));
+                    length += part.len() as u64;
                     if part.ends_with(b"\n") {
-                        each(String::from_utf8_lossy(&line).trim_end());
+                        each(
+                            String::from_utf8_lossy(&line).trim_end(),
+                            std::mem::take(&mut length),
+                        );
                         line.clear();
                     }
                 }

@@ -98,7 +98,7 @@ impl Parser {
 }
 
 fn report(origin: Origin, code: u32) -> Report {
-    Report { origin, code, count: 1, fatal: None, pid: None }
+    Report { origin, code, count: 1, fatal: None, pid: None, line: None }
 }
 
 #[cfg(test)]

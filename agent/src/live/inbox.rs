@@ -32,6 +32,9 @@ impl Inbox {
                 let known = place.into_mut();
                 let turns_fatal = report.fatal == Some(true) && known.fatal != Some(true);
                 known.count += report.count;
+                if turns_fatal || known.fatal != Some(true) {
+                    known.line = report.line;
+                }
                 (known.fatal, known.pid) =
                     (known.fatal.max(report.fatal), report.pid.or(known.pid));
                 turns_fatal
@@ -61,7 +64,14 @@ mod tests {
     #[test]
     fn a_flood_wakes_the_engine_once_and_another_code_wakes_it_at_once() {
         let origin = Origin::Event { uuid: "0".into() };
-        let xid = |code| Report { origin: origin.clone(), code, count: 1, fatal: None, pid: None };
+        let xid = |code| Report {
+            origin: origin.clone(),
+            code,
+            count: 1,
+            fatal: None,
+            pid: None,
+            line: None,
+        };
         let inbox = Inbox::default();
         let counts = || inbox.take().iter().map(|own| (own.code, own.count)).collect::<Vec<_>>();
         assert_eq!((0..10_000).filter(|_| inbox.put(xid(45))).count(), 1);

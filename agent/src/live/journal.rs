@@ -7,7 +7,9 @@ use std::time::Duration;
 use gpuwarden_sampler::{Notice, Signal, Unknown};
 use tracing::{debug, error, info, warn};
 
-use crate::engine::{Event, GpuSnapshot, Severity, Snapshot, Subject, XidCount};
+use crate::engine::{
+    Action, Event, GpuSnapshot, Incident, Record, Severity, Snapshot, Subject, XidCount,
+};
 use crate::export::About;
 use crate::owners::{Problem, Source};
 use crate::samplers::{self, Role};
@@ -119,6 +121,29 @@ impl Journal {
         }
     }
 
+    pub(super) fn store(state: &Result<(), String>) {
+        match state {
+            Ok(()) => info!("writing the database"),
+            Err(reason) => warn!("a restart would forget what happens now: {reason}"),
+        }
+    }
+
+    pub(super) fn record(record: &Record) {
+        match record {
+            Record::Incident(Incident { id, resolution: Some(how), .. }) => {
+                info!(incident = id, "incident {id} is {how}")
+            }
+            Record::Incident(Incident { id, summary, causes, .. }) => error!(
+                incident = id,
+                causes = causes.len(),
+                "incident {id} is open: {summary}. See `gpuwarden incidents {id}`"
+            ),
+            Record::Action(Action { action, mode, outcome, incident, detail, .. }) => {
+                warn!(action, mode, outcome, incident, "{action} {outcome}: {detail}")
+            }
+        }
+    }
+
     pub(super) fn kernel_log(state: &Result<(), String>) {
         match state {
             Ok(()) => info!("following the kernel log"),
@@ -179,7 +204,9 @@ impl Journal {
         let (gpu, mig_instance, job) = match &event.subject {
             Subject::Gpu(gpu, instance) => (Some(gpu), *instance, None),
             Subject::Job(job) => (None, None, Some(job)),
+            Subject::Device(_) => (None, None, None),
         };
+        let device = if let Subject::Device(name) = &event.subject { Some(name) } else { None };
         let (uuid, gpu) = (gpu.map(|gpu| &gpu.uuid), gpu.map(|gpu| gpu.index));
         let (scheduler, job_id) = (job.map(|job| job.scheduler.as_str()), job.map(|job| &*job.id));
         let severity = event.severity.map(Severity::as_str);
@@ -191,6 +218,7 @@ impl Journal {
                     gpu,
                     uuid,
                     mig_instance,
+                    device,
                     scheduler,
                     job_id,
                     "{kind} {}: {evidence}",

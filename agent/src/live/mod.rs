@@ -3,27 +3,33 @@
 mod feeds;
 mod inbox;
 mod journal;
+mod keeper;
 mod lookup;
 mod pause;
+mod post;
 mod pump;
 mod readiness;
+mod recall;
 mod state_dir;
+mod uncordon;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures_util::FutureExt;
 use gpuwarden_sampler::Clock;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{LocalSet, spawn_local};
 use tracing::{error, info, warn};
 
-use self::pause::Pause;
 pub(crate) use self::pause::{PAUSE_PATIENCE, Record as PauseRecord};
-use self::pump::Post;
+use self::pause::{Pause, Wish};
+use self::post::Post;
 pub(crate) use self::state_dir::CONTROL_SOCKET;
 use self::state_dir::StateDir;
+use self::uncordon::uncordon;
 use crate::config::{Config, ConfigError, Server};
 use crate::export::{self, About, Listener, Order, Site};
 use crate::samplers::{self, Samplers};
@@ -31,6 +37,9 @@ use crate::{doctor, kernel_log, owners};
 
 /// How long shutdown waits for a driver call to return.
 const STOP_PATIENCE: Duration = Duration::from_secs(1);
+
+/// And for the store, before that.
+const SAVE_PATIENCE: Duration = Duration::from_millis(700);
 
 /// Runs until SIGTERM or SIGINT. `load` is called at the start and on each SIGHUP.
 pub(crate) fn run(
@@ -52,7 +61,7 @@ async fn serve(
     load: impl Fn() -> Result<Config, ConfigError>,
     listening: impl FnOnce(SocketAddr),
 ) -> anyhow::Result<Arc<Samplers>> {
-    let mut config = load()?;
+    let mut config = load()?.without_actions_on_made_up_data();
     config.caution().inspect(|caution| warn!("{caution}"));
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -62,6 +71,11 @@ async fn serve(
         format!("cannot listen on {} (choose another address with --listen)", config.server.listen)
     })?;
     let (_state_dir, control) = StateDir::claim(&config.state_dir())?.unzip();
+    let (clock, (post, mailbox)) = (Clock::start(), Post::new());
+    // Without a control socket, nothing could end a pause.
+    let paused = control.as_ref().and_then(|_| PauseRecord::load(&config.state_dir()));
+    let (engine, keeper) =
+        recall::recall(&config, clock, &post, control.is_some(), paused.is_some())?;
     let address = port.local_addr()?;
     let about = About {
         node: config.node_name(),
@@ -78,23 +92,33 @@ async fn serve(
 
     doctor::pid_namespace(&config).problem().inspect(|problem| warn!("{problem}"));
 
-    let (clock, (post, mailbox)) = (Clock::start(), Post::new());
     if let Some(path) = config.kernel_log() {
         let post = post.clone();
-        kernel_log::follow(path, clock, move |news| post.kernel_log(news))?;
+        kernel_log::follow(
+            path,
+            clock,
+            config.boot_id(),
+            keeper.kernel_log.clone(),
+            move |news| post.kernel_log(news),
+        )?;
     }
     let scheduler = post.clone();
     owners::follow(&config, move |allocations| scheduler.allocations(allocations))?;
-    // Without a control socket, nothing could end a pause.
-    let paused = control.as_ref().and_then(|_| PauseRecord::load(&config.state_dir()));
     let notices = post.clone();
     let notify = move |role, notice| notices.notice(role, notice);
     let samplers = Arc::new(Samplers::start(&config, clock, paused.is_some(), notify)?);
     let mut pause = Pause::new(samplers.clone(), &config.state_dir(), paused);
-    let board = pump::spawn(config.clone(), Arc::new(about), clock, samplers.clone(), mailbox)?;
+    let board = pump::spawn(
+        config.clone(),
+        Arc::new(about),
+        clock,
+        samplers.clone(),
+        (engine, keeper),
+        mailbox,
+    )?;
 
     let (orders, mut ordered) = tokio::sync::mpsc::unbounded_channel();
-    let site = Site { board, orders: None };
+    let site = Site { board: board.clone(), orders: None };
     spawn_local(export::serve(Listener::Tcp(port), site.clone(), config.server.clone()));
     if let Some(control) = control {
         let site = Site { orders: Some(orders), ..site };
@@ -105,9 +129,13 @@ async fn serve(
         tokio::select! {
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
-            () = pause.ends() => drop(pause.obey(Order::Resume)),
+            () = pause.ends() => drop(pause.obey(Wish::Resume)),
             Some((order, reply)) = ordered.recv() => {
-                let outcome = pause.obey(order);
+                let outcome = match order {
+                    Order::Pause(span) => pause.obey(Wish::Pause(span)).boxed_local(),
+                    Order::Resume => pause.obey(Wish::Resume).boxed_local(),
+                    Order::Uncordon { accept } => uncordon(post.clone(), board.clone(), accept).boxed_local(),
+                };
                 spawn_local(async { reply.send(outcome.await) });
             }
             _ = hangup.recv() => match load() {
@@ -115,6 +143,7 @@ async fn serve(
                     for name in config.reload(new) {
                         warn!("the change to {name} needs a restart");
                     }
+                    config = config.without_actions_on_made_up_data();
                     post.settings(&config);
                     info!("reloaded the config");
                 }
@@ -123,5 +152,6 @@ async fn serve(
         }
     }
     info!("stopping");
+    post.stop(SAVE_PATIENCE);
     Ok(samplers)
 }

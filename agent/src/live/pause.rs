@@ -9,11 +9,16 @@ use std::time::{Duration, Instant};
 use tracing::warn;
 
 pub(crate) use self::record::Record;
-use crate::export::{Order, Outcome};
+use crate::export::Outcome;
 use crate::samplers::{self, Samplers};
 
 /// How long an order to pause waits for the libraries to shut down.
 pub(crate) const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
+
+pub(super) enum Wish {
+    Pause(Option<Duration>),
+    Resume,
+}
 
 pub(super) struct Pause {
     samplers: Arc<Samplers>,
@@ -36,16 +41,16 @@ impl Pause {
     }
 
     /// Acts at once. What is returned waits for the effect.
-    pub(super) fn obey(&mut self, order: Order) -> impl Future<Output = Outcome> + use<> {
-        let (done, stored) = match order {
-            Order::Pause(span) => {
+    pub(super) fn obey(&mut self, wish: Wish) -> impl Future<Output = Outcome> + use<> {
+        let (done, stored) = match wish {
+            Wish::Pause(span) => {
                 let stored = self.current.insert(Record::new(span)).save(&self.state_dir);
                 self.samplers.pause();
                 let until = span.map(|span| format!("for {}", humantime::format_duration(span)));
                 let until = until.unwrap_or_else(|| "until `gpuwarden resume` or a reboot".into());
                 (format!("paused {until}: the agent has let go of the driver"), stored)
             }
-            Order::Resume => {
+            Wish::Resume => {
                 self.samplers.resume();
                 let done = self.current.take().map_or("the agent was not paused", |_| "resumed");
                 (done.into(), Record::remove(&self.state_dir))

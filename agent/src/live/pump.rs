@@ -1,24 +1,23 @@
 //! The engine's thread: drains the rings into the engine, and publishes what comes out.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::time::Duration;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
 use gpuwarden_sampler::{Clock, Notice};
+use tokio::sync::oneshot;
 
 use super::feeds::Feeds;
-use super::inbox::Inbox;
 use super::journal::Journal;
+use super::keeper::Keeper;
 use super::lookup::Lookup;
+use super::post::{Mailbox, Message, Xids};
 use super::readiness::Readiness;
 use crate::config::Config;
 use crate::engine::{Driver, Engine, Input};
 use crate::export::{About, Board, Page};
-use crate::kernel_log::News;
-use crate::owners::Allocations;
 use crate::samplers::{Role, Samplers};
-use crate::xid::{Origin, Report};
 
 /// No sample wakes the engine, since waking is most of what the agent costs.
 const STEP: Duration = Duration::from_millis(500);
@@ -29,70 +28,9 @@ const STEP_DELAY: Duration = Duration::from_millis(40);
 /// However low `sampling.stale_after` is, a wait for events is not a stuck call.
 const MIN_STUCK: Duration = Duration::from_secs(2);
 
-/// These wake the engine at once.
-enum Message {
-    Notice(Role, Notice),
-    KernelLog(Result<(), String>),
-    Settings(Box<Config>),
-    Allocations(Allocations),
-    Xids,
-}
-
-/// How the other threads reach the engine's.
-#[derive(Clone)]
-pub(super) struct Post {
-    messages: Sender<Message>,
-    xids: Arc<Inbox>,
-}
-
-pub(super) struct Mailbox(Receiver<Message>, Arc<Inbox>);
-
-impl Post {
-    pub(super) fn new() -> (Self, Mailbox) {
-        let ((messages, received), xids) = (mpsc::channel(), Arc::<Inbox>::default());
-        (Self { messages, xids: xids.clone() }, Mailbox(received, xids))
-    }
-
-    pub(super) fn notice(&self, role: Role, notice: Notice) {
-        match notice {
-            Notice::Xid { uuid, code, .. } => {
-                self.xid(Report {
-                    origin: Origin::Event { uuid },
-                    code,
-                    count: 1,
-                    fatal: None,
-                    pid: None,
-                });
-            }
-            notice => self.send(Message::Notice(role, notice)),
-        }
-    }
-
-    pub(super) fn kernel_log(&self, news: News) {
-        match news {
-            News::State(state) => self.send(Message::KernelLog(state)),
-            News::Xid(report) => self.xid(report),
-        }
-    }
-
-    pub(super) fn allocations(&self, allocations: Allocations) {
-        self.send(Message::Allocations(allocations));
-    }
-
-    pub(super) fn settings(&self, config: &Config) {
-        self.send(Message::Settings(Box::new(config.clone())));
-    }
-
-    fn xid(&self, report: Report) {
-        if self.xids.put(report) {
-            self.send(Message::Xids);
-        }
-    }
-
-    fn send(&self, message: Message) {
-        // The engine's thread ends only with the process.
-        let _ = self.messages.send(message);
-    }
+/// The Unix time at which the clock was at zero.
+pub(super) fn epoch(clock: Clock) -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64() - clock.now().as_secs_f64()
 }
 
 pub(super) fn spawn(
@@ -100,10 +38,9 @@ pub(super) fn spawn(
     about: Arc<About>,
     clock: Clock,
     samplers: Arc<Samplers>,
+    (mut engine, keeper): (Engine, Keeper),
     Mailbox(messages, xids): Mailbox,
 ) -> std::io::Result<Board> {
-    let mut engine = Engine::new(config.clone());
-    engine.apply(Input::Allocations(Allocations::awaited()));
     let first = Page::new(about.clone(), engine.step(clock.now()), false);
     let board = Arc::new(ArcSwap::from_pointee(first));
     let pump = Pump {
@@ -117,6 +54,8 @@ pub(super) fn spawn(
         samplers,
         feeds: Feeds::default(),
         xids,
+        keeper,
+        answers: Vec::new(),
         readiness: Readiness::WaitingForDriver,
     };
     std::thread::Builder::new().name("engine".into()).spawn(move || pump.run(&messages))?;
@@ -131,7 +70,10 @@ struct Pump {
     board: Board,
     samplers: Arc<Samplers>,
     feeds: Feeds,
-    xids: Arc<Inbox>,
+    xids: Arc<Xids>,
+    keeper: Keeper,
+    /// Those who wait for the next page.
+    answers: Vec<oneshot::Sender<()>>,
     lookup: Lookup,
     journal: Journal,
     readiness: Readiness,
@@ -145,22 +87,31 @@ impl Pump {
             let first = match messages.recv_timeout(deadline - now) {
                 Ok(first) => Some(first),
                 Err(RecvTimeoutError::Timeout) => {
-                    self.xids.forget_quiet();
+                    self.xids.inbox.forget_quiet();
                     None
                 }
                 Err(RecvTimeoutError::Disconnected) => return,
             };
+            let mut stop = None;
             for message in first.into_iter().chain(messages.try_iter()) {
                 // Samples from before a fault must not arrive after it, and pass for a recovery.
                 self.drain();
-                self.receive(message);
+                match message {
+                    Message::Stop(saved) => stop = Some(saved),
+                    message => self.receive(message),
+                }
             }
             self.drain();
-            for report in self.xids.take() {
+            let (reports, position) = self.xids.take();
+            self.keeper.kernel_log = position.or(self.keeper.kernel_log.take());
+            for report in reports {
                 self.engine.apply(Input::Xid { at: self.clock.now(), report });
             }
             self.engine.take_rechecks().iter().for_each(|uuid| self.feeds.recheck(uuid));
-            self.publish();
+            self.publish(stop.is_some());
+            if stop.is_some() {
+                return self.keeper.close();
+            }
         }
     }
 
@@ -182,7 +133,16 @@ impl Pump {
                 self.engine.apply(Input::Settings(config));
             }
             Message::Allocations(allocations) => self.engine.apply(Input::Allocations(allocations)),
-            Message::Xids => {}
+            Message::Store(state) => {
+                Journal::store(&state);
+                self.engine.apply(Input::Store(state));
+            }
+            Message::Acted(goal, standing) => self.engine.apply(Input::Acted(goal, standing)),
+            Message::Uncordon { accept, taken } => {
+                self.engine.apply(Input::Uncordon { accept });
+                self.answers.push(taken);
+            }
+            Message::Xids | Message::Stop(_) => {}
         }
     }
 
@@ -226,7 +186,12 @@ impl Pump {
         self.engine.apply(Input::Driver(role, driver));
     }
 
-    fn publish(&mut self) {
+    fn publish(&mut self, is_last: bool) {
+        // Only a clock that has been set moves it, or what is stored would change at every step.
+        let epoch = epoch(self.clock);
+        if (epoch - self.board.load().snapshot.epoch).abs() > 1.0 {
+            self.engine.apply(Input::Epoch(epoch));
+        }
         let stuck = self.samplers.stuck_calls(self.config.sampling.stale_after.max(MIN_STUCK));
         self.engine.apply(Input::StuckCalls(stuck));
         let snapshot = self.engine.step(self.clock.now());
@@ -235,5 +200,7 @@ impl Pump {
         self.board.store(page.clone());
         self.journal.snapshot(&page.snapshot);
         self.engine.take_events().iter().for_each(Journal::event);
+        self.keeper.keep(&mut self.engine, &page, &self.config, is_last);
+        self.answers.clear();
     }
 }

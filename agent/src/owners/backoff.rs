@@ -5,17 +5,17 @@ use std::time::Duration;
 const FIRST: Duration = Duration::from_secs(2);
 
 /// Between half of `longest` and all of it.
-pub(super) fn jittered(longest: Duration) -> Duration {
+pub(crate) fn jittered(longest: Duration) -> Duration {
     longest.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Backoff {
+pub(crate) struct Backoff {
     doublings: u32,
 }
 
 impl Backoff {
-    pub(super) fn next(&mut self, longest: Duration) -> Duration {
+    pub(crate) fn next(&mut self, longest: Duration) -> Duration {
         let wait = FIRST * (1 << self.doublings);
         self.doublings += u32::from(wait < longest);
         jittered(wait.min(longest))

@@ -7,19 +7,20 @@ mod backoff;
 mod cgroup;
 mod device;
 mod folder;
-mod kubernetes;
+pub(crate) mod kubernetes;
 mod resolver;
 mod schedulers;
 mod simulated;
-mod slurm;
+pub(crate) mod slurm;
 mod teams;
 
 use std::sync::Arc;
 
 pub(crate) use self::allocation::{Allocation, Allocations, Coverage, Details, Problem, Source};
+pub(crate) use self::backoff::{Backoff, jittered};
 pub(crate) use self::device::{Device, Inventory, Known, Lineup};
 pub(crate) use self::resolver::Resolver;
-pub(crate) use self::schedulers::{Finding, examine, follow};
+pub(crate) use self::schedulers::{Finding, examine, follow, runtime, scheduler};
 pub(crate) use self::simulated::simulated_owner;
 pub(crate) use self::teams::{Teams, UNTAGGED};
 

@@ -26,10 +26,17 @@ impl Reporter {
 }
 
 fn detect(config: &Config) -> Option<Source> {
+    match config.owners.job_mapping_dir {
+        _ if config.sampling.source == SourceName::Sim => None,
+        Some(_) => Some(Source::Folder),
+        None => scheduler(config),
+    }
+}
+
+/// Slurm or Kubernetes.
+pub(crate) fn scheduler(config: &Config) -> Option<Source> {
     let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
     match config.owners.scheduler {
-        _ if config.sampling.source == SourceName::Sim => None,
-        _ if config.owners.job_mapping_dir.is_some() => Some(Source::Folder),
         SchedulerName::Slurm => Some(Source::Slurm),
         SchedulerName::Kubernetes => Some(Source::Kubernetes),
         SchedulerName::Auto if slurm::is_here(config) => Some(Source::Slurm),
@@ -48,7 +55,7 @@ fn read_folder(config: &Config) -> Allocations {
     )
 }
 
-fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+pub(crate) fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
@@ -89,7 +96,7 @@ pub(crate) enum Finding {
 }
 
 impl Finding {
-    pub(super) fn of(outcome: Result<String, Problem>) -> Self {
+    pub(crate) fn of(outcome: Result<String, Problem>) -> Self {
         outcome.map_or_else(Self::Broken, Self::Fine)
     }
 }

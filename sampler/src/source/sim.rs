@@ -189,7 +189,7 @@ impl Gpu for SimGpu {
                 Signal::PcieGeneration | Signal::PcieMaxGeneration => 5.0,
                 Signal::PcieWidth | Signal::PcieMaxWidth => 16.0,
                 Signal::Nvlinks | Signal::NvlinksUp => 18.0,
-                Signal::FabricReady => 1.0,
+                Signal::FabricReady | Signal::EccEnabled => 1.0,
                 _ => 0.0,
             };
             into.readings.set(signal, Ok(value));

@@ -73,6 +73,7 @@ fn equip(gpu: &Gpu, profile: Profile) {
         (&gpu.memory_total_bytes, MIB * of([15_360, 40_960, 81_920, 81_559, 189_471])),
         (&gpu.memory_reserved_bytes, MIB * of([448, 518, 869, 480, 742])),
         (&gpu.celsius, 29),
+        (&gpu.ecc_enabled, 1),
         (&gpu.memory_celsius, 37),
         (&gpu.sm_megahertz, 345),
         (&gpu.memory_megahertz, 2_619),
@@ -107,7 +108,7 @@ fn equip(gpu: &Gpu, profile: Profile) {
             &[&gpu.retired_corrected, &gpu.retired_uncorrected, &gpu.retirement_pending],
         ),
         (profile == T4 || profile == Gb200, &legacy_links),
-        (profile != Gb200, &[&gpu.nvlink_effective_errors]),
+        (profile != Gb200, &[&gpu.nvlink_effective_errors, &gpu.memory_unrepairable]),
     ] {
         readings.iter().filter(|_| lacks).for_each(|reading| reading.fail(code::NOT_SUPPORTED));
     }

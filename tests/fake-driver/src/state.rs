@@ -109,6 +109,8 @@ pub struct Gpu {
     pub retirement_pending: Reading,
     pub sram_uncorrected: Reading,
     pub sram_threshold_exceeded: Reading,
+    pub memory_unrepairable: Reading,
+    pub ecc_enabled: Reading,
     pub recovery_action: Reading,
     pub pcie_generation: Reading,
     pub pcie_max_generation: Reading,

@@ -53,6 +53,16 @@ impl Child {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
     }
 
+    /// Sends the signal, and waits for the end.
+    pub fn stop(&mut self, signal: Signal) -> ExitStatus {
+        self.signal(signal);
+        self.wait()
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.process.try_wait().unwrap().is_some()
+    }
+
     pub fn wait(&mut self) -> ExitStatus {
         poll(|| self.process.try_wait().unwrap()).expect("the process never ended")
     }

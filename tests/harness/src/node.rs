@@ -5,6 +5,7 @@ use std::io::Write;
 use std::ops::Deref;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use fake_driver::{Node, Profile, STATE_FILE};
 use tempfile::TempDir;
@@ -19,6 +20,7 @@ fn built() -> PathBuf {
 pub struct FakeNode {
     folder: TempDir,
     node: &'static Node,
+    records: AtomicU64,
 }
 
 impl Deref for FakeNode {
@@ -50,7 +52,16 @@ impl FakeNode {
         fs::write(folder.path().join("kmsg"), "").unwrap();
         let node = Node::map(&folder.path().join("staged").join(STATE_FILE)).unwrap();
         node.populate(profiles);
-        Self { folder, node }
+        let node = Self { folder, node, records: 0.into() };
+        node.boot("first");
+        node
+    }
+
+    pub fn boot(&self, id: &str) {
+        let folder = self.proc_folder().join("sys/kernel/random");
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(folder.join("boot_id"), id).unwrap();
+        self.records.store(0, Relaxed);
     }
 
     pub fn install_library(&self) {
@@ -84,7 +95,9 @@ impl FakeNode {
 
     /// Appends each line of `messages` as a record of the kernel's.
     pub fn log(&self, messages: &str) {
-        let records: String = messages.lines().map(|line| format!("4,1,1,-;{line}\n")).collect();
+        let number = || self.records.fetch_add(1, Relaxed);
+        let records: String =
+            messages.lines().map(|line| format!("4,{},1,-;{line}\n", number())).collect();
         let mut file =
             fs::File::options().append(true).create(true).open(self.kernel_log()).unwrap();
         file.write_all(records.as_bytes()).unwrap();

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use gpuwarden_sampler::Signal;
 
+use super::Moment;
 use super::spend::{GpuTime, IdleCredit, Spend};
 use super::tenancy::Tenancy;
 use crate::engine::activity::Activity;
-use crate::engine::gpus::Gpus;
 use crate::engine::idle::Mark;
 use crate::engine::{GpuSnapshot, Severity};
 use crate::owners::JobId;
@@ -30,6 +30,8 @@ pub(super) enum Spare {
 pub(super) struct Books {
     pub(super) spare: Spare,
     pub(super) time: GpuTime,
+    /// By code: those that have been counted against jobs.
+    pub(super) xids: BTreeMap<u32, u64>,
     settled_at: Option<Duration>,
     busy_seconds: Option<f64>,
     joules: Option<f64>,
@@ -88,13 +90,12 @@ impl Books {
     /// Accounts for the time up to `now`. `charge` gets no job for work that nobody is known to own.
     pub(super) fn settle(
         &mut self,
-        now: Duration,
+        &Moment { now, gpus, config, is_cordoned, .. }: &Moment,
         board: &GpuSnapshot,
-        gpus: &Gpus,
         tenancies: &mut BTreeMap<String, Tenancy>,
-        idle_after: Duration,
         mut charge: impl FnMut(Option<&JobId>, Spend),
     ) {
+        let idle_after = config.idle.after;
         let elapsed = now.saturating_sub(self.settled_at.replace(now).unwrap_or(now));
         let (busy, joules) = (
             gain(&mut self.busy_seconds, board.busy_seconds),
@@ -142,7 +143,11 @@ impl Books {
             }
         }
         let is_critical = board.anomalies.iter().any(|own| own.severity == Severity::Critical);
-        *(if is_critical { &mut self.time.unhealthy } else { &mut self.time.unallocated }) += free;
+        *(if is_critical || is_cordoned {
+            &mut self.time.unhealthy
+        } else {
+            &mut self.time.unallocated
+        }) += free;
     }
 }
 

@@ -18,6 +18,8 @@ pub(crate) struct Bill {
     pub(crate) user: Option<String>,
     pub(crate) team: Arc<str>,
     pub(crate) spend: Spend,
+    /// By code.
+    pub(crate) xids: BTreeMap<u32, u64>,
 }
 
 #[derive(Default)]

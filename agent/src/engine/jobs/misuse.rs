@@ -6,8 +6,7 @@ use std::time::Duration;
 use super::claims::Placements;
 use super::tenancy::{Hold, Tenancy};
 use crate::config::Health;
-use crate::engine::event::Change;
-use crate::engine::{Anomaly, Severity};
+use crate::engine::Kind;
 use crate::owners::{Coverage, JobId, UNTAGGED};
 
 /// Why a process should not be where it is.
@@ -39,12 +38,12 @@ pub(super) fn examine<'a>(
     placements: &Placements,
     team: impl Fn(&JobId) -> &'a str,
     rules: &Health,
-    found: &mut BTreeMap<&'static str, String>,
+    found: &mut BTreeMap<Kind, String>,
 ) {
     let (mut teams, elapsed) =
         (BTreeSet::new(), now.saturating_sub(std::mem::replace(&mut tenancy.examined_at, now)));
     for (job, hold) in &mut tenancy.holds {
-        let Some(pid) = hold.pid.filter(|_| tenancy.listed_at.is_some()) else {
+        let Some(pid) = hold.pids.first().copied().filter(|_| tenancy.listed_at.is_some()) else {
             hold.stray = None;
             continue;
         };
@@ -75,13 +74,13 @@ pub(super) fn examine<'a>(
         match hold.stray.filter(has_lasted) {
             Some((Stray::Leaked, _)) => {
                 found.insert(
-                    "leaked_process",
+                    Kind::LeakedProcess,
                     format!("process {pid} still holds memory, although {job} has ended"),
                 );
             }
             Some((Stray::Unallocated, _)) => {
                 found.insert(
-                    "unallocated_use",
+                    Kind::UnallocatedUse,
                     format!("process {pid} of {job} uses a GPU that it was not given"),
                 );
             }
@@ -93,31 +92,8 @@ pub(super) fn examine<'a>(
     if since.is_some_and(|since| now >= since + rules.misuse_after) {
         let teams = Vec::from_iter(teams).join(", ");
         found.insert(
-            "cross_team_sharing",
+            Kind::CrossTeamSharing,
             format!("these teams have processes on it, with no MIG between them: {teams}"),
         );
-    }
-}
-
-/// One board's.
-#[derive(Default)]
-pub(super) struct Warnings {
-    pub(super) raised: Vec<Anomaly>,
-}
-
-impl Warnings {
-    pub(super) fn update(&mut self, mut found: BTreeMap<&'static str, String>) -> Vec<Change> {
-        let cleared = self.raised.extract_if(.., |own| found.remove(own.kind).is_none());
-        let mut changes: Vec<_> = cleared
-            .map(|own| {
-                Change::of(Anomaly { evidence: "it is no longer seen".into(), ..own }, false)
-            })
-            .collect();
-        for (kind, evidence) in found {
-            let anomaly = Anomaly { kind, severity: Severity::Warning, evidence };
-            changes.push(Change::of(anomaly.clone(), true));
-            self.raised.push(anomaly);
-        }
-        changes
     }
 }

@@ -19,15 +19,17 @@ use self::claims::Placements;
 use self::job::Job;
 pub(crate) use self::ledger::Bill;
 use self::ledger::Ledger;
-use self::misuse::Warnings;
+
 pub(crate) use self::spend::{GpuTime, Spend};
 use self::tenancy::Tenancy;
 use super::activity::Activity;
 use super::gpus::Gpus;
 use super::idle::MAX_UNKNOWN;
+use super::memory::Stretches;
 use super::{Event, GpuSnapshot, JobGpu, JobSnapshot, Severity, Subject, TeamSnapshot};
 use crate::config::Config;
 use crate::owners::{Allocations, Coverage, JobId, Problem, Source, UNTAGGED};
+use crate::xid::{self, Class};
 
 #[derive(Default)]
 pub(super) struct Jobs {
@@ -35,7 +37,7 @@ pub(super) struct Jobs {
     /// By key. A divided board has none of its own.
     tenancies: BTreeMap<String, Tenancy>,
     /// By UUID.
-    boards: BTreeMap<String, (Books, Warnings)>,
+    boards: BTreeMap<String, Books>,
     running: BTreeMap<JobId, Job>,
     ledger: Ledger,
 }
@@ -49,6 +51,11 @@ pub(super) struct Moment<'a> {
     /// The index of every GPU that could be running anything, answering or not.
     pub(super) working: &'a [u32],
     pub(super) config: &'a Config,
+    pub(super) is_cordoned: bool,
+}
+
+fn stored_name(job: &JobId) -> String {
+    format!("{}/{}", job.scheduler.as_str(), job.id)
 }
 
 impl Jobs {
@@ -65,7 +72,7 @@ impl Jobs {
     /// An instance has gone, and another may come with its key.
     pub(super) fn forget(&mut self, key: &str) {
         self.tenancies.remove(key);
-        self.boards.values_mut().for_each(|(books, _)| books.forget(key));
+        self.boards.values_mut().for_each(|books| books.forget(key));
     }
 
     /// Settles the time since the last step with those who held the GPUs then, and finds out who
@@ -74,6 +81,7 @@ impl Jobs {
         &mut self,
         moment: &Moment,
         boards: &mut [GpuSnapshot],
+        stretches: &mut Stretches,
         events: &mut Vec<Event>,
     ) -> Vec<JobSnapshot> {
         self.placements.place(&moment.gpus.inventory(
@@ -88,12 +96,18 @@ impl Jobs {
         }
         self.tenancies
             .retain(|key, _| moment.gpus.all.get(key).is_some_and(|own| own.instances.is_empty()));
+        self.boards.retain(|key, _| moment.gpus.all.contains_key(key));
         self.follow_jobs(moment);
-        boards.iter_mut().for_each(|board| self.warn(moment, board, events));
+        self.resume_clocks(moment, stretches);
+        for board in &mut boards {
+            self.find_misuse(moment, board);
+            self.count_xids(board);
+        }
         self.describe(moment, &boards, events)
     }
 
-    fn settle(&mut self, &Moment { now, gpus, config, .. }: &Moment, board: &mut GpuSnapshot) {
+    fn settle(&mut self, moment: &Moment, board: &mut GpuSnapshot) {
+        let &Moment { now, gpus, .. } = moment;
         for part in board.parts() {
             self.tenancies
                 .entry(part.key.clone())
@@ -108,8 +122,8 @@ impl Jobs {
             }
             None => self.ledger.charge(UNTAGGED, spend),
         };
-        let (books, _) = self.boards.entry(board.key.clone()).or_default();
-        books.settle(now, board, gpus, &mut self.tenancies, config.idle.after, charge);
+        let books = self.boards.entry(board.key.clone()).or_default();
+        books.settle(moment, board, &mut self.tenancies, charge);
         board.time = Some(books.time);
         books.spare = match self.placements.allocations.coverage {
             _ if self.placements.is_held(&board.key) => Spare::Held,
@@ -197,23 +211,63 @@ impl Jobs {
         }
     }
 
-    fn warn(
-        &mut self,
-        &Moment { now, config, .. }: &Moment,
-        board: &mut GpuSnapshot,
-        events: &mut Vec<Event>,
-    ) {
+    /// A job's clock goes on after a restart once every GPU of its own has been read again.
+    fn resume_clocks(&mut self, &Moment { now, gpus, .. }: &Moment, stretches: &mut Stretches) {
+        for (id, job) in &mut self.running {
+            let clocks = self
+                .tenancies
+                .iter()
+                .filter(|(_, own)| own.holds.contains_key(id))
+                .map(|(key, _)| &gpus.all[key].idle_clock);
+            let Some(least) =
+                clocks.map(|clock| clock.has_begun().then_some(clock.stretch)).min().flatten()
+            else {
+                continue;
+            };
+            if let Some(saved) = stretches.take(|| stored_name(id), now) {
+                job.stretch = saved.min(least);
+                self.tenancies
+                    .values_mut()
+                    .filter_map(|own| own.holds.get_mut(id))
+                    .for_each(|hold| hold.stretch = job.stretch);
+            }
+        }
+    }
+
+    pub(super) fn stretches(&self) -> impl Iterator<Item = (String, Duration)> {
+        self.running.iter().map(|(id, job)| (stored_name(id), job.stretch))
+    }
+
+    /// An application's Xid is that of the process that the log names, or else of a GPU's only job.
+    fn count_xids(&mut self, board: &GpuSnapshot) {
+        let counted = &mut self.boards.entry(board.key.clone()).or_default().xids;
+        for own in board.xids.iter().filter(|own| xid::describe(own.code).0 == Class::Application) {
+            let new = own.count.saturating_sub(counted.insert(own.code, own.count).unwrap_or(0));
+            let holds: Vec<_> = board
+                .parts()
+                .iter()
+                .filter_map(|part| self.tenancies.get(&part.key))
+                .flat_map(|own| &own.holds)
+                .collect();
+            let named =
+                holds.iter().find(|(_, hold)| own.pid.is_some_and(|pid| hold.pids.contains(&pid)));
+            if let Some((id, _)) =
+                named.or(holds.first().filter(|_| holds.len() == 1)).filter(|_| new > 0)
+                && let Some(job) = self.running.get_mut(id)
+            {
+                *job.bill.xids.entry(own.code).or_default() += new;
+            }
+        }
+    }
+
+    fn find_misuse(&mut self, &Moment { now, config, .. }: &Moment, board: &mut GpuSnapshot) {
         let mut found = BTreeMap::new();
         for part in board.parts() {
             let Some(tenancy) = self.tenancies.get_mut(&part.key) else { continue };
             let team = |job: &JobId| &*self.running[job].bill.team;
             misuse::examine(now, tenancy, &self.placements, team, &config.health, &mut found);
         }
-        let (_, warnings) = self.boards.entry(board.key.clone()).or_default();
-        let subject = || Subject::Gpu(board.info.clone(), None);
-        events
-            .extend(warnings.update(found).into_iter().map(|change| change.about(subject(), now)));
-        board.anomalies.extend_from_slice(&warnings.raised);
+        board.misuse = found;
     }
 
     fn describe(
@@ -256,8 +310,10 @@ impl Jobs {
                     .any(|&index| job.could_work_unseen(index, now, gpus, &config.sampling)),
             };
             let idleness = job.judge(now, &holds, unseen, config.idle.after);
-            let change = job.idle_flag.update(job.stretch, config.idle.after);
-            events.extend(change.map(|change| change.about(Subject::Job(id.clone()), now)));
+            events.extend(
+                job.idle_flag
+                    .update(now, job.stretch, config.idle.after, || Subject::Job(id.clone())),
+            );
             let details =
                 job.allocation.as_ref().map(|own| own.details.clone()).unwrap_or_default();
             JobSnapshot { bill: job.bill.clone(), details, gpus: held, idleness }

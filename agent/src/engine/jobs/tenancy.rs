@@ -19,8 +19,7 @@ const SLACK: Duration = Duration::from_millis(2500);
 
 pub(super) struct Hold {
     pub(super) allocated: bool,
-    /// The first of its processes there.
-    pub(super) pid: Option<u32>,
+    pub(super) pids: Vec<u32>,
     pub(super) memory_bytes: Option<u64>,
     pub(super) utilization: Option<f64>,
     pub(super) stretch: Duration,
@@ -53,11 +52,11 @@ fn utilization(processes: &[&OwnedProcess]) -> Option<f64> {
 
 impl Hold {
     fn new() -> Self {
-        let (allocated, pid, memory_bytes, utilization, stretch, load, credit, stray) =
+        let (allocated, pids, memory_bytes, utilization, stretch, load, credit, stray) =
             Default::default();
         Self {
             allocated,
-            pid,
+            pids,
             memory_bytes,
             utilization,
             stretch,
@@ -111,7 +110,7 @@ impl Tenancy {
     ) {
         let was_shared = self.is_shared();
         let may_have_process =
-            |hold: &Hold| listed_at.is_none() && hold.pid.is_some() && !hold.allocated;
+            |hold: &Hold| listed_at.is_none() && !hold.pids.is_empty() && !hold.allocated;
         self.holds.retain(|job, hold| claims.jobs.contains_key(job) || may_have_process(hold));
         self.holds
             .values_mut()
@@ -120,7 +119,8 @@ impl Tenancy {
             let hold = self.holds.entry(job.clone()).or_insert_with(Hold::new);
             hold.allocated = *allocated;
             if listed_at.is_some() {
-                hold.pid = processes.first().map(|own| own.pid);
+                hold.pids.clear();
+                hold.pids.extend(processes.iter().map(|own| own.pid));
                 hold.memory_bytes =
                     processes.iter().try_fold(0_u64, |sum, own| sum.checked_add(own.memory_bytes?));
                 hold.utilization = utilization(processes);

@@ -2,17 +2,21 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::config::Health;
-use crate::engine::ecc::EccRate;
+use crate::engine::health::{EccRate, Verdict};
 
 const CRITICAL: Option<Severity> = Some(Severity::Critical);
 const WARNING: Option<Severity> = Some(Severity::Warning);
 
 /// The severity after each reading, given as milliseconds and count.
 fn severities(readings: impl IntoIterator<Item = (u64, u64)>) -> Vec<Option<Severity>> {
-    let mut rule = EccRate::default();
+    let (mut rule, mut severity) = (EccRate::default(), None);
     let observe = |(milliseconds, count): (u64, u64)| {
-        rule.observe(Duration::from_millis(milliseconds), count as f64, &Health::default());
-        rule.anomaly.as_ref().map(|anomaly| anomaly.severity)
+        match rule.observe(Duration::from_millis(milliseconds), count as f64, &Health::default()) {
+            Some(Verdict::Holds(now, _)) => severity = Some(now),
+            Some(_) => severity = None,
+            None => {}
+        }
+        severity
     };
     readings.into_iter().map(observe).collect()
 }

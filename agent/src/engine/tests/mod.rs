@@ -2,9 +2,12 @@
 
 mod accounting;
 mod activity;
+mod cordon;
 mod ecc;
+mod health;
 mod idle;
 mod jobs;
+mod memory;
 mod mig;
 mod misuse;
 mod readings;
@@ -17,6 +20,8 @@ use super::*;
 use crate::owners::{Allocation, Coverage, Details, Device, JobId, Owner, Scheduler, Source};
 use crate::xid::{Origin, PciAddress};
 
+const EPOCH: f64 = 1.8e9;
+const NONE: [&str; 0] = [];
 const TICK: Duration = Duration::from_millis(100);
 
 /// The places of the two GPUs, and of the instances 1 and 2 that `Rig::divide` gives the first.
@@ -39,14 +44,7 @@ impl Rig {
     fn new() -> Self {
         let mut config = Config::default();
         config.idle.after = Duration::from_mins(1);
-        let mut engine = Engine::new(config);
-        engine.apply(Input::Driver(Role::Main, Driver::Up { version: None, gpus: 2 }));
-        for index in 0..2 {
-            let mut info = GpuInfo::default();
-            (info.index, info.uuid) = (index, index.to_string());
-            info.pci_bus_id = Some(format!("00000000:{index}A:00.0"));
-            engine.apply(Input::GpuFound(info));
-        }
+        let engine = Self::engine(config, "boot", EPOCH, Memory::default());
         let resting =
             [(Signal::Utilization, 0.0), (Signal::Power, 100.0), (Signal::ComputeProcesses, 0.0)];
         let resting = BTreeMap::from(resting.map(|(signal, value)| (signal, Ok(value))));
@@ -60,6 +58,49 @@ impl Rig {
             hung,
             events,
         }
+    }
+
+    fn engine(config: Config, boot: &str, epoch: f64, memory: Memory) -> Engine {
+        let mut engine = Engine::new(config);
+        engine.apply(Input::Epoch(epoch));
+        let incidents = memory.facts.cordon.open.iter().map(|open| open.incident.clone()).collect();
+        engine.restore(boot.into(), memory, incidents);
+        engine.apply(Input::Driver(Role::Main, Driver::Up { version: None, gpus: 2 }));
+        (0..2).for_each(|index| engine.apply(Input::GpuFound(board(index, &index.to_string()))));
+        engine
+    }
+
+    /// The agent stops, and starts again after that long.
+    fn restart(&mut self, seconds: f64, boot: &str) -> &mut Self {
+        let stored = serde_json::to_string(&self.engine.memory(self.now)).unwrap();
+        let epoch = self.engine.epoch + std::mem::take(&mut self.now).as_secs_f64() + seconds;
+        self.engine = Self::engine(
+            self.engine.config.clone(),
+            boot,
+            epoch,
+            serde_json::from_str(&stored).unwrap(),
+        );
+        self
+    }
+
+    fn configure(&mut self, settings: &str) -> &mut Self {
+        self.engine.apply(Input::Settings(Box::new(
+            toml::from_str(&format!("idle.after = '1m'\n{settings}")).unwrap(),
+        )));
+        self
+    }
+
+    /// The node's anomalies after that long. A critical one has a `!`.
+    fn raised_after(&mut self, seconds: f64) -> Vec<String> {
+        let Snapshot { gpus, switches, unlisted_gpus, .. } = self.run(seconds);
+        let all = gpus
+            .iter()
+            .flat_map(|own| &own.anomalies)
+            .chain(switches.iter().chain(&unlisted_gpus).flat_map(|own| &own.anomalies));
+        all.map(|own| {
+            format!("{}{}", own.rule, if own.severity == Severity::Critical { "!" } else { "" })
+        })
+        .collect()
     }
 
     fn set(&mut self, gpu: usize, signal: Signal, value: f64) -> &mut Self {
@@ -182,7 +223,7 @@ impl Rig {
     }
 
     fn xid(&mut self, origin: Origin, code: u32, count: u64) -> &mut Self {
-        let report = Report { origin, code, count, fatal: None, pid: None };
+        let report = Report { origin, code, count, fatal: None, pid: None, line: None };
         self.engine.apply(Input::Xid { at: self.now, report });
         self
     }
@@ -223,4 +264,11 @@ fn assert_near<const N: usize>(seconds: [f64; N], expected: [f64; N]) {
         seconds.iter().zip(expected).all(|(own, expected)| (own - expected).abs() <= 2.0),
         "{seconds:?}"
     );
+}
+
+fn board(index: u32, uuid: &str) -> GpuInfo {
+    let mut info = GpuInfo::default();
+    (info.index, info.uuid, info.pci_bus_id) =
+        (index, uuid.into(), Some(format!("00000000:{index}A:00.0")));
+    info
 }

@@ -60,7 +60,18 @@ macro_rules! spend {
     ]};
 }
 
-pub(super) const JOB: &[Metric<Bill>] = spend!("gpu_job");
+pub(super) const JOB: &[Metric<Bill>] = spend!(
+    "gpu_job",
+    Metric {
+        name: "gpu_job_xid_errors_total",
+        labels: &["xid"],
+        help: "Xids of the application class that came from its processes, or from a GPU that it had alone.",
+        read: |bill, emit| bill
+            .xids
+            .iter()
+            .for_each(|(code, &count)| emit(&[&code.to_string()], Some(count as f64))),
+    }
+);
 
 pub(super) const TEAM: &[Metric<TeamSnapshot>] = spend!(
     "gpu_team",

@@ -74,11 +74,12 @@ pub(super) const METRICS: &[Metric<Page>] = &[
     Metric {
         name: "gpuwarden_source_up",
         labels: &["source"],
-        help: "1 while that library, the kernel_log or the source of allocations can be read. Only those in use are listed.",
+        help: "1 while that library, the kernel_log, the store or the source of allocations works. Only those in use are listed.",
         read: |page, emit| {
             let sources = &page.snapshot.sources;
             libraries(page).for_each(|(name, role)| emit(&[name], is_up(&sources.drivers[role])));
             emit(&["kernel_log"], sources.kernel_log.as_ref().map(|state| state.is_ok().into()));
+            emit(&["store"], sources.store.as_ref().map(|state| state.is_ok().into()));
             if let Some((source, problem)) = &sources.scheduler {
                 emit(&[source.as_str()], Some(problem.is_none().into()));
             }

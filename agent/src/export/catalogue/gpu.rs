@@ -1,10 +1,12 @@
 //! The series of each GPU. None carries an owner, so they do not churn with jobs.
 
+use std::collections::BTreeSet;
+
 use gpuwarden_sampler::Signal::{self, *};
 use gpuwarden_sampler::ThrottleReason;
 
 use super::{Emit, Metric};
-use crate::engine::{GpuSnapshot, Stats};
+use crate::engine::{Anomaly, GpuSnapshot, Stats};
 
 fn window(stats: Option<Stats>, emit: Emit) {
     let Some(Stats { min, mean, p50, p95, max }) = stats else { return };
@@ -191,10 +193,11 @@ pub(super) const METRICS: &[Metric<GpuSnapshot>] = &[
         name: "gpu_anomaly",
         labels: &["kind", "severity"],
         help: "1, present only while the anomaly is raised.",
-        read: |gpu, emit| {
-            for anomaly in &gpu.anomalies {
-                emit(&[anomaly.kind, anomaly.severity.as_str()], Some(1.0));
-            }
-        },
+        read: |gpu, emit| labels(&gpu.anomalies).iter().for_each(|own| emit(own, Some(1.0))),
     },
 ];
+
+/// Several Xids are one kind.
+pub(super) fn labels(anomalies: &[Anomaly]) -> BTreeSet<[&'static str; 2]> {
+    anomalies.iter().map(|own| [own.rule.kind().as_str(), own.severity.as_str()]).collect()
+}

@@ -54,6 +54,12 @@ pub(super) const METRICS: &[Metric<GpuSnapshot>] = &[
         SramThresholdExceeded,
         "1 once SRAM errors have passed NVIDIA's limit. Needs root."
     ),
+    latest!("gpu_ecc_enabled", EccEnabled, "1 while ECC is on."),
+    latest!(
+        "gpu_memory_unrepairable",
+        MemoryUnrepairable,
+        "1 once memory has errors that can no longer be repaired."
+    ),
     latest!("gpu_pcie_link_generation", "link": ["current" => PcieGeneration, "max" => PcieMaxGeneration], "The current and max PCIe generation. An idle link drops to a lower one."),
     latest!("gpu_pcie_link_width", "link": ["current" => PcieWidth, "max" => PcieMaxWidth], "The current and max number of PCIe lanes."),
     latest!("gpu_pcie_replays_total", PcieReplays, "Packets that had to be sent again over PCIe."),
@@ -75,7 +81,7 @@ pub(super) const METRICS: &[Metric<GpuSnapshot>] = &[
 ];
 
 fn counts(devices: &[DeviceXids], emit: Emit) {
-    for DeviceXids { pci, xids } in devices {
+    for DeviceXids { pci, xids, .. } in devices {
         xids.iter().for_each(|own| {
             emit(&[&pci.to_string(), &own.code.to_string()], Some(own.count as f64))
         });
@@ -88,6 +94,18 @@ pub(super) const DEVICES: &[Metric<Page>] = &[
         labels: &["pci_bus_id", "sxid"],
         help: "Faults of NVSwitches since the agent started.",
         read: |page, emit| counts(&page.snapshot.switches, emit),
+    },
+    Metric {
+        name: "gpu_unlisted_anomaly",
+        labels: &["pci_bus_id", "kind", "severity"],
+        help: "As gpu_anomaly, for NVSwitches and for GPUs that have never answered.",
+        read: |page, emit| {
+            for device in page.snapshot.switches.iter().chain(&page.snapshot.unlisted_gpus) {
+                for [kind, severity] in super::gpu::labels(&device.anomalies) {
+                    emit(&[&device.pci.to_string(), kind, severity], Some(1.0));
+                }
+            }
+        },
     },
     Metric {
         name: "gpu_unlisted_xid_errors_total",

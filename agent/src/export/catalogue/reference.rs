@@ -54,6 +54,7 @@ fn the_reference_page_matches_the_catalogue() {
             BILL,
         )
         + &section("Teams", "Each series also has `team`, and outlives the team's jobs.\n\n", TEAM)
+        + &section("Incidents", "See [Cordon](cordon.md).\n\n", CORDON)
         + &section("The agent", "", AGENT);
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/metrics.md");
     if std::env::var_os("UPDATE_DOCS").is_some() {
@@ -70,7 +71,9 @@ fn no_label_is_one_that_prometheus_would_rename() {
         .flatten()
         .map(|row| row.labels)
         .chain(JOB.iter().map(|row| row.labels));
-    for label in own.chain(AGENT.iter().chain(DEVICES).map(|row| row.labels)).flatten() {
+    for label in
+        own.chain(AGENT.iter().chain(DEVICES).chain(CORDON).map(|row| row.labels)).flatten()
+    {
         assert!(!["job", "instance", "pod", "namespace"].contains(label), "{label}");
     }
 }

@@ -6,7 +6,7 @@ use gpuwarden_sampler::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::{IdleStatus, Process};
-use crate::engine::{DeviceXids, GpuSnapshot, Stats, XidCount};
+use crate::engine::{self, DeviceXids, GpuSnapshot, Stats, XidCount};
 use crate::xid;
 
 #[derive(Serialize, Deserialize)]
@@ -67,7 +67,9 @@ pub(crate) struct Windows {
 pub(crate) struct Anomaly {
     pub(crate) kind: String,
     pub(crate) severity: String,
+    pub(crate) xid: Option<u32>,
     pub(crate) evidence: String,
+    pub(crate) advice: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,17 +87,13 @@ pub(crate) struct Xid {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Device {
     pub(crate) pci_bus_id: String,
+    pub(crate) anomalies: Vec<Anomaly>,
     pub(crate) xids: Vec<Xid>,
 }
 
 impl Gpu {
     pub(super) fn of(gpu: &GpuSnapshot) -> Self {
         let info = (*gpu.info).clone();
-        let anomalies = gpu.anomalies.iter().map(|anomaly| Anomaly {
-            kind: anomaly.kind.into(),
-            severity: anomaly.severity.as_str().into(),
-            evidence: anomaly.evidence.clone(),
-        });
         Self {
             gpu: info.index,
             uuid: Some(info.uuid).filter(|uuid| !uuid.is_empty()),
@@ -121,7 +119,7 @@ impl Gpu {
             health: gpu
                 .health()
                 .map(|level| ["good", "warning", "critical"][usize::from(level)].into()),
-            anomalies: anomalies.collect(),
+            anomalies: gpu.anomalies.iter().map(Anomaly::of).collect(),
             xids: gpu.xids.iter().map(|own| Xid::of(own, true)).collect(),
             mig_instances: gpu.instances.iter().filter_map(MigInstance::of).collect(),
         }
@@ -166,6 +164,18 @@ impl Usage {
     }
 }
 
+impl Anomaly {
+    fn of(engine::Anomaly { rule, severity, evidence }: &engine::Anomaly) -> Self {
+        Self {
+            kind: rule.kind().as_str().into(),
+            severity: severity.as_str().into(),
+            xid: rule.xid(),
+            evidence: evidence.clone(),
+            advice: rule.advice().into(),
+        }
+    }
+}
+
 impl Xid {
     fn of(own: &XidCount, of_gpu: bool) -> Self {
         let (class, meaning) = of_gpu.then(|| xid::describe(own.code)).unzip();
@@ -183,6 +193,10 @@ impl Xid {
 impl Device {
     pub(super) fn of(device: &DeviceXids, is_gpu: bool) -> Self {
         let xids = device.xids.iter().map(|own| Xid::of(own, is_gpu)).collect();
-        Self { pci_bus_id: device.pci.to_string(), xids }
+        Self {
+            pci_bus_id: device.pci.to_string(),
+            anomalies: device.anomalies.iter().map(Anomaly::of).collect(),
+            xids,
+        }
     }
 }

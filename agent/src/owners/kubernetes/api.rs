@@ -9,7 +9,7 @@ use crate::owners::Problem;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// From `KUBECONFIG` or the user's own file, or else the pod's service account.
-pub(super) async fn connect() -> Result<Client, Problem> {
+pub(crate) async fn connect() -> Result<Client, Problem> {
     Client::try_default().await.map_err(|error| {
         Problem::new(
             format!("no credentials for Kubernetes: {error}"),
@@ -32,7 +32,7 @@ pub(super) fn problem(what: &str, error: &kube::Error) -> Problem {
 }
 
 /// The client's own time-out is minutes long, for the sake of watches.
-pub(super) async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
+pub(crate) async fn in_time<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     tokio::time::timeout(PATIENCE, request)
         .await
         .map_err(|late| kube::Error::Service(late.into()))?

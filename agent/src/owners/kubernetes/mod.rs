@@ -1,6 +1,6 @@
 //! Kubernetes's allocations: devices from the kubelet, and pods from the API server.
 
-mod api;
+pub(crate) mod api;
 mod join;
 mod kubelet;
 mod pod;

@@ -16,7 +16,7 @@ pub(super) const INSTALL: &str = "Install Slurm's client tools, or put them on t
 const NAME: &str = "Set host.node_name to its NodeName";
 const CHECK: &str = "See whether `squeue` works for the agent's user";
 
-async fn run(program: &str, arguments: &[&str]) -> Result<String, Problem> {
+pub(crate) async fn run(program: &str, arguments: &[&str]) -> Result<String, Problem> {
     let mut command = Command::new(program);
     // These would filter, reshape or redirect the answer.
     for (name, _) in std::env::vars_os() {

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::{Fuse, FusedFuture};
 
+pub(crate) use self::client::run;
 use self::gres_conf::Gpus;
 use self::numbering::Numbering;
 use self::record::Grant;
@@ -32,7 +33,7 @@ pub(super) fn is_here(config: &Config) -> bool {
         || gres_conf::folder().is_some_and(|folder| folder.join("gres.conf").exists())
 }
 
-async fn node_name(config: &Config) -> Result<String, Problem> {
+pub(crate) async fn node_name(config: &Config) -> Result<String, Problem> {
     let alias = client::node_name(&config.node_name()).await?;
     Ok(config.host.node_name.clone().unwrap_or(alias))
 }

@@ -28,7 +28,7 @@ pub(super) const PREFERRED: &[Field] = fields! {
     LifetimeEccCorrected 312 plain, LifetimeEccUncorrected 313 plain,
     RemappedUncorrected 393 plain, RemappedCorrected 394 plain, RemapFailed 395 plain, RemapPending 396 plain,
     RetiredCorrected 390 plain, RetiredUncorrected 391 plain, RetirementPending 392 plain,
-    SramThresholdExceeded 346 plain, RecoveryAction 1523 plain,
+    SramThresholdExceeded 346 plain, RecoveryAction 1523 plain, MemoryUnrepairable 1507 plain, EccEnabled 300 plain,
     PcieMaxGeneration 235 plain, PcieMaxWidth 236 plain, PcieGeneration 237 plain, PcieWidth 238 plain,
     PcieReplays 202 plain,
     NvlinkFlitErrors 409 plain, NvlinkDataErrors 419 plain, NvlinkReplays 429 plain,

@@ -39,6 +39,7 @@ fn field(signal: Signal, version: Option<Version>) -> Option<Field> {
         Signal::RetiredCorrected => plain(NVML_FI_DEV_RETIRED_SBE),
         Signal::RetiredUncorrected => plain(NVML_FI_DEV_RETIRED_DBE),
         Signal::RetirementPending => plain(NVML_FI_DEV_RETIRED_PENDING),
+        Signal::EccEnabled => plain(NVML_FI_DEV_ECC_CURRENT),
         Signal::RecoveryAction => plain(NVML_FI_DEV_GET_GPU_RECOVERY_ACTION),
         Signal::PcieReplays => plain(NVML_FI_DEV_PCIE_REPLAY_COUNTER),
         Signal::Nvlinks => plain(NVML_FI_DEV_NVLINK_LINK_COUNT),

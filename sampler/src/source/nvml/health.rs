@@ -36,6 +36,34 @@ pub(super) fn sram(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
     into.readings.set(SramThresholdExceeded, done.map(|()| sram.bThresholdExceeded.into()));
 }
 
+/// It is newer than the bindings, and has had two forms: with a version before the flag, and without.
+pub(super) struct UnrepairableCall {
+    function: unsafe extern "C" fn(sys::nvmlDevice_t, *mut [u32; 2]) -> sys::nvmlReturn_t,
+    has_version: bool,
+}
+
+impl UnrepairableCall {
+    pub(super) fn find(library: &sys::NvmlLib) -> Option<Self> {
+        let find = |name: &[u8], has_version| {
+            // SAFETY: either form takes a handle and a struct of at most two words.
+            Some(Self { function: *unsafe { library.__library.get(name) }.ok()?, has_version })
+        };
+        find(b"nvmlDeviceGetUnrepairableMemoryFlag_v1\0", false)
+            .or_else(|| find(b"nvmlDeviceGetUnrepairableMemoryFlag\0", true))
+    }
+}
+
+pub(super) fn unrepairable(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
+    let flag = gpu.nvml.unrepairable.as_ref().ok_or(Unknown::Unsupported).and_then(|own| {
+        let mut words = [struct_version::<[u32; 2]>(1), 0];
+        // SAFETY: the library and the handle are live, and the pointer is to a local of that size.
+        let call = || unsafe { (own.function)(gpu.handle, &mut words) };
+        super::status(crate::watchdog::during(&"nvmlDeviceGetUnrepairableMemoryFlag", call))?;
+        Ok(words[usize::from(own.has_version)].into())
+    });
+    into.readings.set(MemoryUnrepairable, flag);
+}
+
 /// All links in one call.
 pub(super) fn link_states(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
     const ACTIVE: f64 = 1.0;

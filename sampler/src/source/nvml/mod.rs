@@ -45,6 +45,7 @@ pub(crate) struct Nvml {
     library: Box<sys::NvmlLib>,
     version: Option<String>,
     events: Option<events::EventSet>,
+    unrepairable: Option<health::UnrepairableCall>,
 }
 
 /// The header's `NVML_STRUCT_VERSION`.
@@ -119,7 +120,9 @@ impl Nvml {
         unsafe { call!(loaded, nvmlInit_v2()) }.map_err(explain_failed_init)?;
         // SAFETY: `text` passes a buffer and its length.
         let version = text(|to, n| unsafe { call!(loaded, nvmlSystemGetDriverVersion(to, n)) });
-        let mut nvml = Self { library: loaded.library, version: version.ok(), events: None };
+        let unrepairable = health::UnrepairableCall::find(&loaded.library);
+        let mut nvml =
+            Self { unrepairable, library: loaded.library, version: version.ok(), events: None };
         nvml.events = events::create(&nvml);
         Ok(nvml)
     }

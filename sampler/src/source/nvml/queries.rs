@@ -106,8 +106,9 @@ pub(super) static QUERIES: &[(Query, Read)] = &[
         RemappedCorrected, RemappedUncorrected, RemapPending, RemapFailed,
     ], health::remapped_rows),
     query("nvmlDeviceGetSramEccErrorStatus", &[SramUncorrected, SramThresholdExceeded], health::sram),
+    query("nvmlDeviceGetUnrepairableMemoryFlag", &[MemoryUnrepairable], health::unrepairable),
     query("nvmlDeviceGetFieldValues: health", &[
-        RetiredCorrected, RetiredUncorrected, RetirementPending, RecoveryAction, PcieReplays,
+        RetiredCorrected, RetiredUncorrected, RetirementPending, EccEnabled, RecoveryAction, PcieReplays,
         Nvlinks, NvlinkFlitErrors, NvlinkDataErrors, NvlinkReplays, NvlinkRecoveries,
     ], fields::read),
     query("nvmlDeviceGetFieldValues: NVLink 5", &[NvlinkRecoveries, NvlinkEffectiveErrors], fields::read_nvlink5),

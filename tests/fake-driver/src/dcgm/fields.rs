@@ -98,6 +98,8 @@ fn of_gpu(gpu: &Gpu, index: usize, field: u16, period: u64) -> Value {
         238 => &gpu.pcie_width,
         240 => &gpu.power_cap_nanoseconds,
         242 => &gpu.sync_boost_nanoseconds,
+        300 => &gpu.ecc_enabled,
+        1507 => &gpu.memory_unrepairable,
         310 => &gpu.ecc_corrected,
         311 => &gpu.ecc_uncorrected,
         312 => &gpu.lifetime_ecc_corrected,

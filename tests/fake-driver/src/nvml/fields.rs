@@ -29,6 +29,7 @@ fn field(gpu: &Gpu, id: u32, scope: u32) -> Result<(u32, u64), u32> {
     };
     let has_nvlink5 = gpu.profile() == Profile::Gb200;
     let (kind, reading) = match id {
+        1 => (UNSIGNED_INT, &gpu.ecc_enabled),
         3 => (UNSIGNED_LONG_LONG, &gpu.ecc_corrected),
         4 => (UNSIGNED_LONG_LONG, &gpu.ecc_uncorrected),
         5 => (UNSIGNED_LONG_LONG, &gpu.lifetime_ecc_corrected),

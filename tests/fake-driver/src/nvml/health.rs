@@ -30,6 +30,7 @@ macro_rules! scalars {
 }
 
 scalars! {
+    nvmlDeviceGetUnrepairableMemoryFlag_v1 memory_unrepairable,
     nvmlDeviceGetCurrPcieLinkGeneration pcie_generation,
     nvmlDeviceGetMaxPcieLinkGeneration pcie_max_generation,
     nvmlDeviceGetCurrPcieLinkWidth pcie_width,
@@ -55,6 +56,11 @@ export! {
         privileged()?;
         ((*to).aggregateUncParity, (*to).aggregateUncSecDed) = (errors / 2, errors - errors / 2);
         put(&raw mut (*to).bThresholdExceeded, exceeded as c_uint)
+    }
+
+    fn nvmlDeviceGetUnrepairableMemoryFlag(device: nvmlDevice_t, to: *mut [c_uint; 2]) {
+        struct_version::<[c_uint; 2]>((*to)[0], 1)?;
+        put(&raw mut (*to)[1], gpu(device)?.memory_unrepairable.read()? as c_uint)
     }
 
     fn nvmlDeviceGetNvLinkState(device: nvmlDevice_t, link: c_uint, to: *mut c_uint) {

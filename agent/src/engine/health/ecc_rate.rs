@@ -5,10 +5,8 @@ use std::time::Duration;
 
 use humantime::format_duration;
 
-use super::event::{Anomaly, Change, Severity};
+use super::{Severity, Verdict};
 use crate::config::Health;
-
-const KIND: &str = "ecc_rate";
 
 /// The rules tell a burst from a storm by counting readings, which the agent takes every 500 ms.
 /// A denser trace is thinned to that, or one short burst would span many readings.
@@ -25,21 +23,23 @@ struct Rise {
 }
 
 #[derive(Default)]
-pub(super) struct EccRate {
-    baseline: Option<(Duration, f64)>,
+pub(crate) struct EccRate {
+    pub(crate) baseline: Option<(Duration, f64)>,
     /// Those in the window, and always the last three.
     rises: VecDeque<Rise>,
-    pub(super) anomaly: Option<Anomaly>,
-    /// The next reading is a new baseline, since the driver may have been replaced meanwhile.
-    pub(super) paused: bool,
+    warned: bool,
 }
 
 impl EccRate {
     /// `count` is the volatile counter of corrected errors.
-    pub(super) fn observe(&mut self, at: Duration, count: f64, rules: &Health) -> Option<Change> {
-        let paused = std::mem::take(&mut self.paused);
+    pub(in crate::engine) fn observe(
+        &mut self,
+        at: Duration,
+        count: f64,
+        rules: &Health,
+    ) -> Option<Verdict> {
         match self.baseline {
-            Some((then, before)) if count >= before && !paused => {
+            Some((then, before)) if count >= before => {
                 let span = at.saturating_sub(then);
                 if span < MIN_SPACING {
                     return None;
@@ -53,22 +53,25 @@ impl EccRate {
         while self.rises.len() > 3 && self.rises[0].end + rules.ecc_window <= at {
             self.rises.pop_front();
         }
-        self.judge(at, rules)
+        Some(self.judge(at, rules))
     }
 
     /// Lets a warning clear although the counter can no longer be read.
-    pub(super) fn age(&mut self, now: Duration, rules: &Health) -> Option<Change> {
-        let (read_at, _) = self.baseline?;
-        (read_at + rules.ecc_window <= now).then_some(())?;
-        self.rises.clear();
-        self.judge(now, rules)
+    pub(super) fn age(&mut self, now: Duration, rules: &Health) -> Option<Verdict> {
+        let is_stale = self.baseline.is_none_or(|(read_at, _)| read_at + rules.ecc_window <= now);
+        (self.warned).then(|| {
+            if is_stale {
+                self.rises.clear();
+            }
+            self.judge(now, rules)
+        })
     }
 
-    fn judge(&mut self, now: Duration, rules: &Health) -> Option<Change> {
-        let raised = self.anomaly.as_ref().map(|anomaly| anomaly.severity);
-        if raised == Some(Severity::Critical) {
-            return None;
-        }
+    pub(super) fn forget_rises(&mut self) {
+        self.rises.clear();
+    }
+
+    fn judge(&mut self, now: Duration, rules: &Health) -> Verdict {
         let (mut readings, mut errors, mut largest) = (0, 0.0, [0.0_f64; 2]);
         for rise in self.rises.iter().filter(|rise| rise.end + rules.ecc_window > now) {
             // Of a rise over more than a window, only the window's share counts.
@@ -91,16 +94,14 @@ impl EccRate {
                 Severity::Critical,
                 format!("{}, and three readings in a row above the rate of {critical}", seen()),
             )
-        } else if raised.is_none() && errors >= warning {
+        } else if errors >= if self.warned { warning / 2.0 } else { warning } {
             (Severity::Warning, format!("{}; the limit is {warning}", seen()))
-        } else if errors < warning / 2.0 {
-            let cleared = self.anomaly.take()?;
-            return Some(Change::of(Anomaly { evidence: seen(), ..cleared }, false));
         } else {
-            return None;
+            self.warned = false;
+            return Verdict::Absent;
         };
-        let anomaly = self.anomaly.insert(Anomaly { kind: KIND, severity, evidence });
-        Some(Change::of(anomaly.clone(), true))
+        self.warned = true;
+        Verdict::Holds(severity, evidence)
     }
 
     /// A storm slows the driver, and may leave few readings. But a window is also nearly empty

@@ -1,0 +1,178 @@
+//! Draining in Slurm. Its brake is a count of our drains, taken before and after our own.
+
+use std::time::Duration;
+
+use super::{Scheduler, Setback, brake};
+use crate::config::{Config, MaxNodes};
+use crate::engine::{Mark, View};
+use crate::owners::slurm::{node_name, run};
+use crate::owners::{Problem, jittered};
+
+const LOOK_EVERY: Duration = Duration::from_secs(10);
+
+pub(super) struct Slurm<'a> {
+    config: &'a Config,
+    name: Option<String>,
+    seen: View,
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Node {
+    view: View,
+    has_gpus: bool,
+}
+
+impl Node {
+    fn is_ours(&self) -> bool {
+        self.view.mark.is_some()
+    }
+}
+
+/// From `scontrol show node`, in which only administrators write.
+fn nodes(shown: &str) -> Vec<Node> {
+    let node = |text: &str| {
+        let field = |key| text.lines().find_map(|line| line.trim_start().strip_prefix(key));
+        let state = field("State=")?.split(' ').next()?;
+        let has = |flag| {
+            state.split('+').any(|own| own.trim_end_matches(|c: char| !c.is_alphabetic()) == flag)
+        };
+        let reason =
+            field("Reason=").map(|own| own.rsplit_once(" [").map_or(own, |(reason, _)| reason));
+        // A reason can outlast its drain.
+        let mark = reason.filter(|_| has("DRAIN")).and_then(Mark::parse);
+        let view =
+            View { is_out: has("DRAIN") || has("DOWN") || has("FAIL"), mark, is_exempt: false };
+        Some(Node {
+            view,
+            has_gpus: field("Gres=")
+                .is_some_and(|own| own.split(',').any(|item| item.starts_with("gpu"))),
+        })
+    };
+    format!("\n{shown}").split("\nNodeName=").filter_map(node).collect()
+}
+
+async fn show(name: &[&str]) -> Result<Vec<Node>, Problem> {
+    Ok(nodes(&run("scontrol", &[&["--all", "show", "node"], name].concat()).await?))
+}
+
+impl<'a> Slurm<'a> {
+    pub(super) fn new(config: &'a Config) -> Self {
+        Self { config, name: None, seen: View::default() }
+    }
+
+    async fn update(&self, changes: &[&str]) -> Result<(), Problem> {
+        let name = format!("NodeName={}", self.name.as_deref().unwrap_or_default());
+        let done = run("scontrol", &[&["update", &name], changes].concat()).await;
+        done.map(drop).map_err(|problem| Problem {
+            fix: "Run the agent as root, or as a Slurm administrator",
+            ..problem
+        })
+    }
+
+    async fn drain(&self, mark: &Mark) -> Result<(), Problem> {
+        self.update(&["State=DRAIN", &format!("Reason={mark}")]).await
+    }
+
+    pub(super) async fn examine(mut self) -> Result<String, Problem> {
+        self.look().await?;
+        let may = if nix::unistd::geteuid().is_root() {
+            "can"
+        } else {
+            "can, if this user is a Slurm administrator,"
+        };
+        Ok(format!("the agent {may} drain {} in Slurm", self.name.unwrap_or_default()))
+    }
+}
+
+impl Scheduler for Slurm<'_> {
+    async fn look(&mut self) -> Result<View, Problem> {
+        let name = match &mut self.name {
+            Some(name) => name,
+            none => none.insert(node_name(self.config).await?),
+        };
+        // A name such as `ALL` or `gpu[1-9]` would drain many.
+        let Ok([node]) = <[_; 1]>::try_from(show(&[name]).await?) else {
+            return Err(Problem::new(
+                format!("{name} is not one node of Slurm's"),
+                "Set host.node_name to its NodeName",
+            ));
+        };
+        self.seen = node.view;
+        Ok(self.seen.clone())
+    }
+
+    async fn cordon(&mut self, mark: &Mark, limit: MaxNodes) -> Result<(), Setback> {
+        let count = async || {
+            let all = show(&[]).await?;
+            Ok::<_, Problem>((
+                all.iter().filter(|node| node.is_ours()).count(),
+                limit.of(all.iter().filter(|node| node.has_gpus).count()),
+            ))
+        };
+        if self.seen.mark.is_none() {
+            let (out, limit) = count().await?;
+            if out >= limit {
+                return Err(brake(out, limit));
+            }
+            // Counting a large cluster takes long enough for a person to drain the node.
+            if self.look().await?.is_out {
+                return Err(Setback::Conflict);
+            }
+        }
+        if self.seen.mark.as_ref() != Some(mark) {
+            self.drain(mark).await?;
+        }
+        let (out, limit) = count().await?;
+        if out > limit {
+            self.look().await?;
+            self.release().await?;
+            return Err(brake(out - 1, limit));
+        }
+        Ok(())
+    }
+
+    async fn keep(&mut self, mark: &Mark) -> Result<(), Setback> {
+        if self.seen.mark.as_ref() != Some(mark) {
+            self.drain(mark).await?;
+        }
+        Ok(())
+    }
+
+    async fn release(&mut self) -> Result<(), Setback> {
+        if self.seen.mark.is_some() {
+            self.update(&["State=RESUME"]).await?;
+        }
+        Ok(())
+    }
+
+    async fn changed(&mut self) {
+        tokio::time::sleep(jittered(LOOK_EVERY)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_drain_is_ours_by_its_state_and_its_exact_reason() {
+        let ours = "gpuwarden: GPU 0 xid:79 (incident 3)";
+        let read = |state: &str, reason: &str| {
+            let shown = format!(
+                "NodeName=n Arch=x86_64\n   Gres=gpu:4\n   State={state} ThreadsPerCore=1\n   Reason={reason} [root@2026-01-01T00:00:00]\n\n"
+            );
+            let [first, second] = &nodes(&shown.repeat(2))[..] else { panic!() };
+            assert!(first == second && first.has_gpus);
+            (first.view.is_out, first.is_ours())
+        };
+        assert_eq!(read("MIXED+DRAIN", ours), (true, true));
+        assert_eq!(
+            read("DOWN*+DRAIN+REBOOT_ISSUED", &format!("{ours} : reboot issued")),
+            (true, true)
+        );
+        assert_eq!(read("IDLE+NOT_RESPONDING", ours), (false, false));
+        assert_eq!(read("IDLE+POWERED_DOWN", ""), (false, false));
+        assert_eq!(read("IDLE+DRAIN", &format!("{ours}, ticket 12")), (true, false));
+        assert_eq!(read("DOWN*", "Not responding"), (true, false));
+    }
+}

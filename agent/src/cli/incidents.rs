@@ -1,0 +1,140 @@
+//! `gpuwarden incidents`.
+
+use std::io::Read;
+
+use anyhow::Context;
+use clap::Args;
+use serde::Serialize;
+use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
+
+use super::Home;
+use super::output::{cell, plain, print, table, time};
+use crate::engine::{Action, Incident};
+use crate::export::status::Status;
+use crate::recording::{Recording, What};
+
+/// Of the kernel's, in the text. The JSON has all.
+const MAX_LINES: usize = 10;
+
+#[derive(Args)]
+pub(super) struct Options {
+    /// One incident, in full
+    id: Option<u64>,
+    #[command(flatten)]
+    home: Home,
+    /// Print JSON. With an id, that is the bundle for a vendor or for `replay`
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Bundle {
+    #[serde(flatten)]
+    incident: Incident,
+    actions: Vec<Action>,
+    recording: Option<Box<RawValue>>,
+}
+
+impl Options {
+    pub(super) fn run(self) -> anyhow::Result<()> {
+        let all = self.home.read(|store| store.incidents(usize::MAX))?;
+        let Some(id) = self.id else {
+            return print(&if self.json {
+                serde_json::to_string_pretty(&all)?
+            } else {
+                list(&all)
+            });
+        };
+        let incident = all.into_iter().find(|own| own.id == id).with_context(|| {
+            format!("there is no incident {id}. `gpuwarden incidents` lists them")
+        })?;
+        let (mut actions, gzipped) =
+            self.home.read(|store| Ok((store.actions()?, store.recording(id)?)))?;
+        actions.retain(|own| own.incident == Some(id));
+        let unpack = |gzipped: Vec<u8>| {
+            let mut json = String::new();
+            flate2::read::GzDecoder::new(&gzipped[..]).read_to_string(&mut json)?;
+            anyhow::Ok(RawValue::from_string(json)?)
+        };
+        let recording = gzipped.map(unpack).transpose().context("its recording is damaged")?;
+        let bundle = Bundle { incident, actions, recording };
+        print(&if self.json { serde_json::to_string(&bundle)? } else { story(&bundle)? })
+    }
+}
+
+fn list(incidents: &[Incident]) -> String {
+    let row = |own: &Incident| {
+        [
+            own.id.to_string(),
+            time(own.opened_at),
+            own.resolution.clone().unwrap_or("open".into()),
+            own.summary.clone(),
+        ]
+    };
+    match incidents {
+        [] => "There has been no incident.".into(),
+        _ => table(["ID", "OPENED", "STATE", "CAUSE"], incidents.iter().map(row)),
+    }
+}
+
+fn story(Bundle { incident, actions, recording }: &Bundle) -> anyhow::Result<String> {
+    let Incident { id, opened_at, closed_at, resolution, causes, summary } = incident;
+    let end = closed_at
+        .zip(resolution.as_ref())
+        .map_or("is open".into(), |(at, how)| format!("was {how} at {}", time(at)));
+    let mut parts =
+        vec![format!("Incident {id}, {summary}, opened at {} and {end}.", time(*opened_at))];
+    for cause in causes {
+        let names = [
+            &cause.uuid,
+            &cause.pci_bus_id,
+            &cause.serial.as_ref().map(|own| format!("serial {own}")),
+        ]
+        .map(Clone::clone);
+        let names = names.into_iter().flatten().collect::<Vec<_>>().join(", ");
+        parts.push(format!(
+            "{} ({names})\n  What: {}: {}\n  Next: {}.",
+            cause.device, cause.kind, cause.evidence, cause.advice
+        ));
+    }
+    if causes.is_empty() {
+        parts.push(
+            "It is known only from its cordon, since the database that held it has gone.".into(),
+        );
+    }
+    if let Some(json) = recording {
+        let Recording::<IgnoredAny, Status> { status, faults, .. } =
+            serde_json::from_str(json.get())?;
+        let lines = faults.iter().filter_map(|fault| match &fault.what {
+            What::Xid(own) | What::Sxid(own) => Some(format!("  {}\n", plain(own.line.as_ref()?))),
+            What::GpuLost { .. } => None,
+        });
+        let mut lines: Vec<_> = lines.rev().take(MAX_LINES).collect();
+        lines.reverse();
+        parts.extend(
+            (!lines.is_empty()).then(|| format!("The kernel said:\n{}", lines.concat().trim_end())),
+        );
+        let job = |own: &crate::export::status::Job| {
+            [
+                own.job_id.clone(),
+                cell(own.user.clone(), |user| user),
+                own.team.clone(),
+                format!("{:?}", own.gpus),
+            ]
+        };
+        parts.extend(
+            (!status.jobs.is_empty()).then(|| {
+                table(["JOB PRESENT", "USER", "TEAM", "GPUS"], status.jobs.iter().map(job))
+            }),
+        );
+    }
+    parts.extend((!actions.is_empty()).then(|| super::actions::rows(actions)));
+    if closed_at.is_none() {
+        parts.push(
+            "After the repair, run `gpuwarden uncordon`, or lift the cordon in the scheduler."
+                .into(),
+        );
+    }
+    Ok(parts.join("\n\n"))
+}

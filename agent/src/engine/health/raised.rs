@@ -1,0 +1,149 @@
+//! The node's anomalies. Warnings clear by themselves, and critical ones wait for a person.
+
+use std::time::Duration;
+
+use super::{Anomaly, Kind, Part, Rule, Severity, Verdict, overridden};
+use crate::config::Health;
+
+/// A state that was seen this lately is still there. Every rule is judged at each step.
+const STILL_THERE: Duration = Duration::from_millis(750);
+
+#[derive(Clone, Debug)]
+pub(crate) struct Raised {
+    pub(crate) part: Part,
+    pub(crate) anomaly: Anomaly,
+    /// When it would clear as a warning.
+    pub(crate) until: Duration,
+    /// When a state was last seen to hold.
+    pub(super) holds_at: Option<Duration>,
+}
+
+impl Raised {
+    pub(crate) fn restored(part: Part, anomaly: Anomaly, until: Duration) -> Self {
+        Self { part, anomaly, until, holds_at: None }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Anomalies {
+    pub(crate) raised: Vec<Raised>,
+    /// The faults that the operator has chosen to live with.
+    pub(crate) accepted: Vec<(Part, Rule)>,
+    /// When a rule last found something critical that was not accepted.
+    pub(crate) failed_at: Option<Duration>,
+    /// With whether it was raised.
+    changes: Vec<(Part, Anomaly, bool)>,
+}
+
+/// The rules that have their own hysteresis, or whose end leaves no doubt.
+fn clears_at_once(kind: Kind) -> bool {
+    use Kind::*;
+    matches!(
+        kind,
+        EccRate | GpuLost | GpuMissing | LeakedProcess | UnallocatedUse | CrossTeamSharing
+    )
+}
+
+impl Anomalies {
+    pub(in crate::engine) fn judge(
+        &mut self,
+        now: Duration,
+        part: &Part,
+        rule: Rule,
+        verdict: Verdict,
+        rules: &Health,
+    ) {
+        let is_it = |own_part: &Part, own_rule: Rule| own_rule == rule && own_part == part;
+        let (severity, evidence, until, holds_at) = match verdict {
+            Verdict::Holds(severity, evidence) => {
+                (severity, evidence, now + rules.clear_after, Some(now))
+            }
+            Verdict::Happened(severity, evidence, lasts) => (severity, evidence, now + lasts, None),
+            Verdict::Absent => {
+                // A fault that returns after a repair has not been accepted. A storm comes and goes.
+                self.accepted.retain(|own| rule == Kind::EccRate.into() || !is_it(&own.0, own.1));
+                if let Some(own) =
+                    self.raised.iter_mut().find(|own| is_it(&own.part, own.anomaly.rule))
+                {
+                    own.holds_at = None;
+                    own.until = if clears_at_once(rule.kind()) { now } else { own.until };
+                }
+                return;
+            }
+        };
+        let Some(severity) = overridden(rule, Some(severity), rules) else { return };
+        if severity == Severity::Critical && !self.is_accepted(part, rule) {
+            self.failed_at = Some(now);
+        }
+        // A storm is judged anew by the errors that come after an acknowledgement.
+        let holds_at = holds_at.filter(|_| rule != Kind::EccRate.into());
+        let new = Raised {
+            part: part.clone(),
+            anomaly: Anomaly { rule, severity, evidence },
+            until,
+            holds_at,
+        };
+        match self.raised.iter_mut().find(|own| is_it(&own.part, own.anomaly.rule)) {
+            Some(own) if own.anomaly.severity >= severity => {
+                (own.until, own.holds_at) =
+                    (until, holds_at.filter(|_| own.anomaly.severity == severity));
+                return;
+            }
+            Some(own) => *own = new.clone(),
+            None => self.raised.push(new.clone()),
+        }
+        self.changes.push((new.part, new.anomaly, true));
+    }
+
+    pub(crate) fn is_accepted(&self, part: &Part, rule: Rule) -> bool {
+        self.accepted.iter().any(|own| own.1 == rule && own.0 == *part)
+    }
+
+    /// Those that take the node out of service.
+    pub(crate) fn causes(&self) -> impl Iterator<Item = &Raised> {
+        self.raised.iter().filter(|own| {
+            own.anomaly.severity == Severity::Critical
+                && !self.is_accepted(&own.part, own.anomaly.rule)
+        })
+    }
+
+    pub(crate) fn of(&self, part: &Part) -> Vec<Anomaly> {
+        self.raised.iter().filter(|own| own.part == *part).map(|own| own.anomaly.clone()).collect()
+    }
+
+    pub(crate) fn clear(&mut self, why: &str, mut which: impl FnMut(&Raised) -> bool) {
+        for Raised { part, anomaly, .. } in self.raised.extract_if(.., |own| which(own)) {
+            self.changes.push((part, Anomaly { evidence: why.into(), ..anomaly }, false));
+        }
+    }
+
+    pub(crate) fn expire(&mut self, now: Duration, rules: &Health) {
+        let allowed = |own: &Anomaly| overridden(own.rule, Some(own.severity), rules);
+        self.clear("health.severity has changed", |own| {
+            allowed(&own.anomaly) < Some(own.anomaly.severity)
+        });
+        let causes: Vec<_> =
+            self.causes().map(|own| (own.part.clone(), own.anomaly.rule)).collect();
+        self.clear("it is no longer seen", |own| {
+            own.until <= now
+                && !causes.iter().any(|(part, rule)| *rule == own.anomaly.rule && *part == own.part)
+        });
+    }
+
+    /// What has happened until now no longer counts. What is still there does, unless it is accepted.
+    pub(crate) fn acknowledge(&mut self, now: Duration, accept: bool) {
+        if accept {
+            let causes: Vec<_> =
+                self.causes().map(|own| (own.part.clone(), own.anomaly.rule)).collect();
+            self.accepted.extend(causes);
+        }
+        let is_over = |own: &Raised| own.holds_at.is_none_or(|at| now > at + STILL_THERE);
+        self.clear("it was acknowledged", |own| {
+            own.anomaly.severity == Severity::Critical && is_over(own)
+        });
+    }
+
+    pub(crate) fn take_changes(&mut self) -> Vec<(Part, Anomaly, bool)> {
+        std::mem::take(&mut self.changes)
+    }
+}

@@ -1,0 +1,35 @@
+//! How much a value has gained of late.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// So many points stand for a window, however long it is.
+const POINTS: u32 = 20;
+
+#[derive(Default)]
+pub(super) struct Trend {
+    points: VecDeque<(Duration, f64)>,
+    last: Option<f64>,
+}
+
+impl Trend {
+    /// A value that falls or cannot be read starts afresh.
+    pub(super) fn observe(&mut self, at: Duration, value: Option<f64>, window: Duration) -> &Self {
+        if value < std::mem::replace(&mut self.last, value) {
+            self.points.clear();
+        }
+        self.points.retain(|&(then, _)| then + window >= at);
+        if self.points.back().is_none_or(|&(then, _)| at >= then + window / POINTS) {
+            self.points.extend(value.map(|value| (at, value)));
+        }
+        self
+    }
+
+    pub(super) fn gain(&self) -> Option<f64> {
+        self.gain_since(Duration::ZERO)
+    }
+
+    pub(super) fn gain_since(&self, start: Duration) -> Option<f64> {
+        Some(self.last? - self.points.iter().find(|&&(then, _)| then >= start)?.1)
+    }
+}

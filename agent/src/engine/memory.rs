@@ -1,0 +1,208 @@
+//! What the engine must not forget at a restart. It is stored as it is here, so a change to these
+//! types needs a migration. Times are in Unix seconds, since the monotonic clock starts anew.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpuwarden_sampler::GpuInfo;
+use serde::{Deserialize, Serialize};
+
+use super::cordon::State;
+use super::gpu::Gpu;
+use super::health::{Anomaly, Kind, Part, Raised, Rule, Severity};
+use super::idle::MAX_UNKNOWN;
+use super::{Engine, Incident};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Memory {
+    /// Saved whenever they change.
+    pub(crate) facts: Facts,
+    /// Saved now and then.
+    pub(crate) clocks: Clocks,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    pub(crate) boot_id: String,
+    gpus: Vec<SeenGpu>,
+    /// The critical ones.
+    anomalies: Vec<(Part, Anomaly)>,
+    accepted: Vec<(Part, Rule)>,
+    pub(crate) cordon: State,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct SeenGpu {
+    uuid: String,
+    index: u32,
+    model: Option<String>,
+    pci_bus_id: Option<String>,
+    serial: Option<String>,
+    uncorrected_errors: Option<f64>,
+    on_notice_until: Option<i64>,
+    most_links_up: f64,
+    counters_in_doubt: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Clocks {
+    at: f64,
+    /// Stretches of inactivity, by a GPU's or an instance's UUID, or by `scheduler/job`.
+    inactive_seconds: BTreeMap<String, f64>,
+    /// By UUID.
+    corrected_errors: BTreeMap<String, f64>,
+    /// Those that nothing would raise again, each with its end.
+    warnings: Vec<(Part, Anomaly, f64)>,
+}
+
+impl Clocks {
+    /// Whether these would credit a GPU or a job with inactivity that has been broken since.
+    pub(crate) fn overstate(&self, newer: &Self) -> bool {
+        self.inactive_seconds
+            .iter()
+            .any(|(name, saved)| newer.inactive_seconds.get(name).is_none_or(|now| now < saved))
+    }
+
+    pub(crate) fn age(&self, newer: &Self) -> f64 {
+        (newer.at - self.at).abs()
+    }
+
+    pub(crate) fn warnings(&self) -> usize {
+        self.warnings.len()
+    }
+}
+
+/// The stretches from before a restart, until their GPUs and jobs are seen again.
+#[derive(Default)]
+pub(super) struct Stretches {
+    by_name: BTreeMap<String, Duration>,
+    /// The restart is unknown time, so they hold only for what is left of `MAX_UNKNOWN`.
+    until: Duration,
+}
+
+impl Stretches {
+    pub(super) fn take(
+        &mut self,
+        name: impl FnOnce() -> String,
+        now: Duration,
+    ) -> Option<Duration> {
+        if now > self.until {
+            self.by_name.clear();
+        }
+        (!self.by_name.is_empty()).then(|| self.by_name.remove(&name()))?
+    }
+}
+
+/// By this much, a restart may seem to end before it began.
+const CLOCK_SLACK: f64 = 2.0;
+
+/// Stretches shorter than this are not worth a write to the disk each time that they end.
+const SHORTEST_KEPT: Duration = Duration::from_secs(2);
+
+impl Engine {
+    pub(crate) fn memory(&self, now: Duration) -> Memory {
+        let unix = |at: Duration| self.epoch + at.as_secs_f64();
+        let seen = |gpu: &Gpu| {
+            let (info, uncorrected) = ((*gpu.info).clone(), &gpu.rules.uncorrected);
+            SeenGpu {
+                uuid: info.uuid,
+                index: info.index,
+                model: info.model,
+                pci_bus_id: info.pci_bus_id,
+                serial: info.serial,
+                uncorrected_errors: uncorrected.judged_count(),
+                on_notice_until: (uncorrected.on_notice_until > now)
+                    .then(|| unix(uncorrected.on_notice_until) as i64),
+                most_links_up: gpu.rules.most_links_up,
+                counters_in_doubt: gpu.doubt.is_raised(),
+            }
+        };
+        let raised = |severity| {
+            self.anomalies.raised.iter().filter(move |own| own.anomaly.severity == severity)
+        };
+        let warnings = raised(Severity::Warning)
+            .filter(|own| matches!(own.anomaly.rule.kind(), Kind::Xid | Kind::EccUncorrected));
+        let of_gpus = self.gpus.all.values().map(|gpu| (gpu.name(), gpu.idle_clock.stretch));
+        let stretches = of_gpus.chain(self.jobs.stretches()).filter(|own| own.1 >= SHORTEST_KEPT);
+        let corrected = |gpu: &Gpu| Some((gpu.info.uuid.clone(), gpu.rules.ecc_rate.baseline?.1));
+        Memory {
+            facts: Facts {
+                boot_id: self.boot_id.clone(),
+                gpus: self.gpus.boards().map(seen).collect(),
+                anomalies: raised(Severity::Critical)
+                    .map(|own| (own.part.clone(), own.anomaly.clone()))
+                    .collect(),
+                accepted: self.anomalies.accepted.clone(),
+                cordon: self.cordon.state.clone(),
+            },
+            clocks: Clocks {
+                at: unix(now),
+                inactive_seconds: stretches
+                    .map(|(name, stretch)| (name, stretch.as_secs_f64()))
+                    .collect(),
+                corrected_errors: self.gpus.boards().filter_map(corrected).collect(),
+                warnings: warnings
+                    .map(|own| (own.part.clone(), own.anomaly.clone(), unix(own.until)))
+                    .collect(),
+            },
+        }
+    }
+
+    /// Call it first, once the wall clock is set. `incidents` are the latest, the oldest first.
+    pub(crate) fn restore(
+        &mut self,
+        boot_id: String,
+        Memory { facts, clocks }: Memory,
+        incidents: Vec<Incident>,
+    ) {
+        let span = |seconds: f64| Duration::try_from_secs_f64(seconds).ok();
+        let (rules, same_boot) = (&self.config.health, facts.boot_id == boot_id);
+        let left =
+            |until: f64, most: Duration| span(until - self.epoch).unwrap_or_default().min(most);
+        let downtime = span(self.epoch - clocks.at + CLOCK_SLACK)
+            .filter(|_| same_boot)
+            .unwrap_or(Duration::MAX);
+
+        for seen in facts.gpus {
+            let corrected =
+                clocks.corrected_errors.get(&seen.uuid).filter(|_| downtime <= rules.ecc_window);
+            let mut info = GpuInfo::default();
+            (info.uuid, info.index, info.model) = (seen.uuid, seen.index, seen.model);
+            (info.pci_bus_id, info.serial) = (seen.pci_bus_id, seen.serial);
+            let gpu = self.gpus.remember(info);
+            gpu.rules.uncorrected.on_notice_until =
+                left(seen.on_notice_until.unwrap_or(0) as f64, rules.contained_once_in);
+            gpu.rules.ecc_rate.baseline = corrected.map(|&count| (Duration::ZERO, count));
+            if same_boot {
+                gpu.rules.uncorrected.baseline =
+                    seen.uncorrected_errors.map(|count| (Duration::ZERO, count));
+                gpu.rules.most_links_up = seen.most_links_up;
+                seen.counters_in_doubt.then(|| gpu.doubt.raise(Duration::ZERO));
+            }
+        }
+        let critical = facts
+            .anomalies
+            .into_iter()
+            .map(|(part, anomaly)| Raised::restored(part, anomaly, rules.clear_after));
+        let warnings = (clocks.warnings.into_iter()).map(|(part, anomaly, until)| {
+            Raised::restored(part, anomaly, left(until, rules.xid_warning_for))
+        });
+        self.anomalies.raised = critical.chain(warnings).collect();
+        self.anomalies.accepted = facts.accepted;
+        // Nothing would ever show that such a fault had been repaired.
+        let is_passing = |rule: Rule| {
+            matches!(rule.kind(), Kind::Xid | Kind::EccRate | Kind::EccUncorrected | Kind::GpuLost)
+        };
+        self.anomalies.accepted.retain(|&(_, rule)| same_boot || !is_passing(rule));
+
+        if let Some(until) = MAX_UNKNOWN.checked_sub(downtime) {
+            let by_name = clocks
+                .inactive_seconds
+                .into_iter()
+                .filter_map(|(name, seconds)| Some((name, span(seconds)?)));
+            self.stretches = Stretches { by_name: by_name.collect(), until };
+        }
+        self.cordon.restore(facts.cordon, &self.config.cordon);
+        (self.boot_id, self.incidents) = (boot_id, incidents.into());
+    }
+}

@@ -1,0 +1,107 @@
+//! Has what the engine decides stored, and then carried out.
+
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::oneshot::{self, error::TryRecvError};
+
+use super::journal::Journal;
+use crate::actions::Order;
+use crate::config::{Config, MaxNodes};
+use crate::engine::{Engine, Goal, Memory, Record};
+use crate::export::Page;
+use crate::kernel_log::Position;
+use crate::recording::Frozen;
+use crate::store::Save;
+
+/// For the clocks. All else is saved as soon as it changes.
+const SAVE_EVERY_SECONDS: f64 = 10.0;
+
+/// Saves that may wait for a disk that hangs. Beyond these, only a new goal adds one.
+const MAX_WAITING: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Keeper {
+    pub(super) store: Option<(mpsc::Sender<Save>, JoinHandle<()>)>,
+    pub(super) actions: Option<UnboundedSender<Order>>,
+    pub(super) kernel_log: Option<Position>,
+    pub(super) last_recorded: u64,
+    saved: Option<(Memory, Option<Position>)>,
+    waiting: Vec<oneshot::Receiver<()>>,
+    ordered: Option<(Goal, MaxNodes)>,
+}
+
+impl Keeper {
+    pub(super) fn keep(
+        &mut self,
+        engine: &mut Engine,
+        page: &Arc<Page>,
+        config: &Config,
+        is_last: bool,
+    ) {
+        let (snapshot, records) = (&page.snapshot, engine.take_records());
+        records.iter().for_each(Journal::record);
+        let order = (snapshot.cordon.goal.clone(), config.cordon.max_nodes);
+        let is_new_order = self.ordered.replace(order.clone()) != self.ordered;
+        let (written, stored) = oneshot::channel();
+
+        if let Some((store, _)) = &self.store {
+            let memory = engine.memory(snapshot.at);
+            let has_changed =
+                self.saved.as_ref().is_none_or(|(Memory { facts, clocks }, position)| {
+                    *facts != memory.facts
+                        || *position != self.kernel_log
+                        || clocks.warnings() != memory.clocks.warnings()
+                        || clocks.overstate(&memory.clocks)
+                        || clocks.age(&memory.clocks) >= SAVE_EVERY_SECONDS
+                });
+            self.waiting.retain_mut(|own| own.try_recv() == Err(TryRecvError::Empty));
+            if is_last
+                || is_new_order
+                || !records.is_empty()
+                || (has_changed && self.waiting.len() < MAX_WAITING)
+            {
+                let opened = records.iter().filter_map(|record| match record {
+                    Record::Incident(own) if own.id > self.last_recorded => Some(own.id),
+                    _ => None,
+                });
+                let freeze = |incident| Frozen {
+                    incident,
+                    page: page.clone(),
+                    notes: engine.notes(),
+                    interval: config.sampling.interval,
+                    span: config.sampling.history,
+                };
+                let recordings: Vec<_> = opened.max().map(freeze).into_iter().collect();
+                self.last_recorded =
+                    recordings.first().map_or(self.last_recorded, |own| own.incident);
+                self.saved = Some((memory.clone(), self.kernel_log.clone()));
+                let time = snapshot.epoch + snapshot.at.as_secs_f64();
+                let _ = store.send(Save {
+                    time,
+                    memory,
+                    kernel_log: self.kernel_log.clone(),
+                    records,
+                    recordings,
+                    written,
+                });
+            }
+        }
+        match &self.actions {
+            Some(actions) if is_new_order && !is_last => {
+                drop(actions.send(Order { goal: order.0, max_nodes: order.1, stored }))
+            }
+            _ if self.store.is_some() => self.waiting.push(stored),
+            _ => {}
+        }
+    }
+
+    /// Returns once the database is closed.
+    pub(super) fn close(&mut self) {
+        if let Some((store, thread)) = self.store.take() {
+            drop(store);
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! How the other threads reach the engine's.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use gpuwarden_sampler::Notice;
+use tokio::sync::oneshot;
+
+use super::inbox::Inbox;
+use crate::config::Config;
+use crate::engine::{Goal, Standing};
+use crate::kernel_log::{News, Position};
+use crate::owners::Allocations;
+use crate::samplers::Role;
+use crate::xid::{Origin, Report};
+
+/// These wake the engine at once.
+pub(super) enum Message {
+    Notice(Role, Notice),
+    KernelLog(Result<(), String>),
+    Settings(Box<Config>),
+    Allocations(Allocations),
+    Xids,
+    Store(Result<(), String>),
+    Acted(Goal, Standing),
+    /// The sender is dropped once a page shows what has come of it.
+    Uncordon {
+        accept: bool,
+        taken: oneshot::Sender<()>,
+    },
+    /// The sender is dropped once all is saved.
+    Stop(Sender<()>),
+}
+
+#[derive(Clone)]
+pub(super) struct Post {
+    messages: Sender<Message>,
+    xids: Arc<Xids>,
+}
+
+#[derive(Default)]
+pub(super) struct Xids {
+    pub(super) inbox: Inbox,
+    /// It is held while an Xid goes in or out, so that it is never ahead of them or behind.
+    position: Mutex<Option<Position>>,
+}
+
+impl Xids {
+    pub(super) fn take(&self) -> (Vec<Report>, Option<Position>) {
+        let mut position = self.position.lock().unwrap_or_else(PoisonError::into_inner);
+        (self.inbox.take(), position.take())
+    }
+}
+
+pub(super) struct Mailbox(pub(super) Receiver<Message>, pub(super) Arc<Xids>);
+
+impl Post {
+    pub(super) fn new() -> (Self, Mailbox) {
+        let ((messages, received), xids) = (mpsc::channel(), Arc::<Xids>::default());
+        (Self { messages, xids: xids.clone() }, Mailbox(received, xids))
+    }
+
+    pub(super) fn notice(&self, role: Role, notice: Notice) {
+        match notice {
+            Notice::Xid { uuid, code, .. } => {
+                self.xid(Report {
+                    origin: Origin::Event { uuid },
+                    code,
+                    count: 1,
+                    fatal: None,
+                    pid: None,
+                    line: None,
+                });
+            }
+            notice => self.send(Message::Notice(role, notice)),
+        }
+    }
+
+    pub(super) fn kernel_log(&self, news: News) {
+        match news {
+            News::State(state) => self.send(Message::KernelLog(state)),
+            News::Read(report, position) => {
+                let mut known = self.xids.position.lock().unwrap_or_else(PoisonError::into_inner);
+                *known = Some(position);
+                report.into_iter().for_each(|report| self.xid(report));
+            }
+        }
+    }
+
+    pub(super) fn allocations(&self, allocations: Allocations) {
+        self.send(Message::Allocations(allocations));
+    }
+
+    pub(super) fn settings(&self, config: &Config) {
+        self.send(Message::Settings(Box::new(config.clone())));
+    }
+
+    fn xid(&self, report: Report) {
+        if self.xids.inbox.put(report) {
+            self.send(Message::Xids);
+        }
+    }
+
+    /// Waits at most `patience` for the store.
+    pub(super) fn stop(&self, patience: Duration) {
+        let (saved, waiting) = mpsc::channel();
+        self.send(Message::Stop(saved));
+        let _ = waiting.recv_timeout(patience);
+    }
+
+    pub(super) fn send(&self, message: Message) {
+        // The engine's thread ends only with the process.
+        let _ = self.messages.send(message);
+    }
+}

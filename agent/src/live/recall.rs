@@ -1,0 +1,64 @@
+//! Brings the engine back to where the last run left it.
+
+use anyhow::bail;
+use gpuwarden_sampler::Clock;
+
+use super::keeper::Keeper;
+use super::post::{Message, Post};
+use super::pump;
+use crate::actions;
+use crate::config::{Config, SourceName};
+use crate::engine::{Driver, Engine, Input};
+use crate::owners::Allocations;
+use crate::samplers::Role;
+use crate::store::{self, Saved};
+
+/// Fails only for a database of a later release. Any other trouble leaves the agent without one.
+pub(super) fn recall(
+    config: &Config,
+    clock: Clock,
+    post: &Post,
+    has_folder: bool,
+    is_paused: bool,
+) -> anyhow::Result<(Engine, Keeper)> {
+    let (epoch, is_simulated) = (pump::epoch(clock), config.sampling.source == SourceName::Sim);
+    let dir = config.records_dir();
+    let loaded = match has_folder {
+        true => std::fs::create_dir_all(&dir)
+            .map_err(Into::into)
+            .and_then(|()| store::load(&dir, epoch)),
+        false => Err(store::Error::Unusable("the state folder cannot be used".into())),
+    };
+    let cannot_use = |error| format!("cannot use {}: {error}", dir.join(store::FILE).display());
+    let (mut keeper, told) = (Keeper::default(), post.clone());
+    let Saved { memory, kernel_log, incidents } = match loaded {
+        Ok(saved) => {
+            keeper.store = Some(store::spawn(dir, config.state.retention, move |state| {
+                told.send(Message::Store(state))
+            })?);
+            saved
+        }
+        Err(error @ store::Error::Newer { .. }) => bail!(cannot_use(error)),
+        // Writing to it now would bury what it holds.
+        Err(error) => {
+            post.send(Message::Store(Err(cannot_use(error))));
+            Saved::default()
+        }
+    };
+    if !is_simulated {
+        let post = post.clone();
+        keeper.actions = Some(actions::spawn(config, move |goal, standing| {
+            post.send(Message::Acted(goal, standing))
+        })?);
+    }
+    (keeper.kernel_log, keeper.last_recorded) = (kernel_log, memory.facts.cordon.last_incident);
+
+    let mut engine = Engine::new(config.clone());
+    engine.apply(Input::Epoch(epoch));
+    engine.restore(config.boot_id(), memory, incidents);
+    engine.apply(Input::Allocations(Allocations::awaited()));
+    if is_paused {
+        engine.apply(Input::Driver(Role::Main, Driver::Paused));
+    }
+    Ok((engine, keeper))
+}

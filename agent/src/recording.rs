@@ -1,0 +1,174 @@
+//! The JSON of `/api/v1/history` and of an incident's recording. Seconds are since the agent started.
+
+use std::collections::BTreeMap;
+use std::io::BufWriter;
+use std::sync::Arc;
+use std::time::Duration;
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::engine::{GpuSnapshot, Note, Snapshot, Tape};
+use crate::export::Page;
+use crate::export::status::Status;
+use crate::xid::{Origin, PciAddress, Report};
+
+pub(crate) const VERSION: u32 = 1;
+
+/// The node at the moment that an incident opened.
+pub(crate) struct Frozen {
+    pub(crate) incident: u64,
+    pub(crate) page: Arc<Page>,
+    pub(crate) notes: Vec<(Duration, Note)>,
+    pub(crate) interval: Duration,
+    pub(crate) span: Duration,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Recording<S, T> {
+    pub(crate) version: u32,
+    /// The Unix time at second zero.
+    pub(crate) started_at: f64,
+    pub(crate) frozen_at_seconds: f64,
+    pub(crate) interval_seconds: f64,
+    /// As `/api/v1/status`, with the jobs, the counters and the serial numbers.
+    pub(crate) status: T,
+    pub(crate) faults: Vec<Fault>,
+    pub(crate) history: Vec<History<S>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct History<S> {
+    pub(crate) gpu: u32,
+    pub(crate) uuid: String,
+    pub(crate) mig_instance: Option<u32>,
+    pub(crate) model: Option<String>,
+    pub(crate) pci_bus_id: Option<String>,
+    pub(crate) started_at: f64,
+    pub(crate) samples: S,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(bound(deserialize = "Name: Deserialize<'de> + Ord"))]
+pub(crate) struct Sample<Name> {
+    pub(crate) seconds: f64,
+    pub(crate) readings: BTreeMap<Name, f64>,
+    #[serde(default = "BTreeMap::new", skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) unavailable: BTreeMap<Name, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Fault {
+    pub(crate) seconds: f64,
+    #[serde(flatten)]
+    pub(crate) what: What,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub(crate) enum What {
+    Xid(Xid),
+    Sxid(Xid),
+    GpuLost { gpu: u32 },
+}
+
+/// An event names its GPU by UUID, and a line of the log by address.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Xid {
+    code: u32,
+    count: u64,
+    uuid: Option<Arc<str>>,
+    pci_bus_id: Option<String>,
+    fatal: Option<bool>,
+    pid: Option<u32>,
+    pub(crate) line: Option<Arc<str>>,
+}
+
+impl What {
+    fn of(note: &Note) -> Self {
+        let Report { origin, code, count, fatal, pid, line } = match note {
+            Note::Lost(gpu) => return Self::GpuLost { gpu: *gpu },
+            Note::Xid(report) => report.clone(),
+        };
+        let xid = Xid { code, count, uuid: None, pci_bus_id: None, fatal, pid, line };
+        match origin {
+            Origin::Event { uuid } => Self::Xid(Xid { uuid: Some(uuid), ..xid }),
+            Origin::GpuLog(pci) => Self::Xid(Xid { pci_bus_id: Some(pci.to_string()), ..xid }),
+            Origin::SwitchLog(pci) => Self::Sxid(Xid { pci_bus_id: Some(pci.to_string()), ..xid }),
+        }
+    }
+
+    /// `None` if it names no device.
+    pub(crate) fn note(self) -> Option<Note> {
+        let (Xid { code, count, uuid, pci_bus_id, fatal, pid, line }, in_log): (_, fn(_) -> _) =
+            match self {
+                Self::GpuLost { gpu } => return Some(Note::Lost(gpu)),
+                Self::Xid(xid) => (xid, Origin::GpuLog),
+                Self::Sxid(xid) => (xid, Origin::SwitchLog),
+            };
+        let origin = uuid
+            .map(|uuid| Origin::Event { uuid })
+            .or_else(|| PciAddress::parse(&pci_bus_id?).map(in_log))?;
+        Some(Note::Xid(Report { origin, code, count, fatal, pid, line }))
+    }
+}
+
+/// Unpacked one sample at a time, as it is written.
+struct Since<'a>(&'a Tape, Duration);
+
+impl Serialize for Since<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.since(self.1).map(|(at, readings)| {
+            Sample {
+                seconds: at.as_millis() as f64 / 1e3,
+                readings: readings
+                    .iter()
+                    .filter_map(|(signal, own)| Some((signal.name(), own.ok()?)))
+                    .collect(),
+                unavailable: readings
+                    .iter()
+                    .filter_map(|(signal, own)| Some((signal.name(), own.err()?.to_string())))
+                    .collect(),
+            }
+        }))
+    }
+}
+
+pub(crate) fn history<'a>(
+    snapshot: &Snapshot,
+    gpu: &'a GpuSnapshot,
+    span: Duration,
+) -> History<impl Serialize + use<'a>> {
+    let info = (*gpu.info).clone();
+    History {
+        gpu: info.index,
+        uuid: info.uuid,
+        mig_instance: gpu.mig.as_ref().map(|mig| mig.id),
+        model: info.model,
+        pci_bus_id: info.pci_bus_id,
+        started_at: snapshot.epoch,
+        samples: Since(&gpu.tape, snapshot.at.saturating_sub(span)),
+    }
+}
+
+pub(crate) fn gzipped(Frozen { page, notes, interval, span, .. }: &Frozen) -> Vec<u8> {
+    let snapshot = &page.snapshot;
+    let devices =
+        snapshot.gpus.iter().flat_map(|board| [board].into_iter().chain(&board.instances));
+    let recording = Recording {
+        version: VERSION,
+        started_at: snapshot.epoch,
+        frozen_at_seconds: snapshot.at.as_secs_f64(),
+        interval_seconds: interval.as_secs_f64(),
+        status: Status::of(page),
+        faults: notes
+            .iter()
+            .map(|(at, note)| Fault { seconds: at.as_secs_f64(), what: What::of(note) })
+            .collect(),
+        history: devices.map(|gpu| history(snapshot, gpu, *span)).collect(),
+    };
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    serde_json::to_writer(BufWriter::new(&mut encoder), &recording).expect("writing to memory");
+    encoder.finish().expect("writing to memory")
+}

@@ -1,0 +1,112 @@
+//! Reads the database, whether or not an agent is writing it, and never changes it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use rusqlite::types::Type;
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, Row};
+use serde::de::DeserializeOwned;
+
+use super::{Error, FILE, Saved, schema};
+use crate::engine::{Action, Incident, Memory, RECENT_INCIDENTS};
+
+pub(crate) struct Reader(Connection);
+
+fn json<T: DeserializeOwned>(row: &Row, column: usize) -> rusqlite::Result<T> {
+    serde_json::from_str(row.get_ref(column)?.as_str()?).map_err(|error| {
+        rusqlite::Error::FromSqlConversionFailure(column, Type::Text, error.into())
+    })
+}
+
+impl Reader {
+    /// `None` if nothing has been stored there.
+    pub(crate) fn open(dir: &Path) -> Result<Option<Self>, Error> {
+        let path = dir.join(FILE);
+        match std::fs::File::open(&path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+            opened => drop(opened?),
+        }
+        let open = |query: &str| {
+            let encoded: String = path
+                .as_os_str()
+                .as_encoded_bytes()
+                .iter()
+                .map(|byte| format!("%{byte:02x}"))
+                .collect();
+            let flags = OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_URI;
+            let connection = Connection::open_with_flags(format!("file:{encoded}{query}"), flags)?;
+            connection.busy_timeout(Duration::from_secs(5))?;
+            Ok::<_, rusqlite::Error>((schema::version(&connection)?, connection))
+        };
+        // Even a reader makes files for the write-ahead log, which a full disk has no room for.
+        let has_log = path.with_extension("db-wal").metadata().is_ok_and(|log| log.len() > 0);
+        let (version, connection) = open("").or_else(|error| match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) => Err(error),
+            _ if has_log => Err(error),
+            _ => open("?immutable=1"),
+        })?;
+        match version {
+            0 => Ok(None),
+            1..=schema::VERSION => Ok(Some(Self(connection))),
+            _ => Err(Error::Newer { version }),
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        let verdict: String = self.0.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+        if verdict == "ok" { Ok(()) } else { Err(Error::Corrupt(verdict)) }
+    }
+
+    pub(super) fn saved(&self) -> Result<Saved, Error> {
+        let mut incidents = self.incidents(RECENT_INCIDENTS)?;
+        incidents.reverse();
+        let memory = Memory { facts: self.memory("facts")?, clocks: self.memory("clocks")? };
+        Ok(Saved { memory, kernel_log: self.memory("kernel_log")?, incidents })
+    }
+
+    fn memory<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T, Error> {
+        let found =
+            self.0.query_row("SELECT json FROM memory WHERE name = ?", [name], |row| json(row, 0));
+        Ok(found.optional()?.unwrap_or_default())
+    }
+
+    /// The newest first.
+    pub(crate) fn incidents(&self, most: usize) -> Result<Vec<Incident>, Error> {
+        let mut query = self.0.prepare("SELECT id, opened_at, closed_at, resolution, summary, causes_json FROM incidents ORDER BY id DESC")?;
+        let rows = query.query_map([], |row| {
+            Ok(Incident {
+                id: row.get::<_, i64>(0)? as u64,
+                opened_at: row.get(1)?,
+                closed_at: row.get(2)?,
+                resolution: row.get(3)?,
+                summary: row.get(4)?,
+                causes: json(row, 5)?,
+            })
+        })?;
+        Ok(rows.take(most).collect::<Result<_, _>>()?)
+    }
+
+    pub(crate) fn recording(&self, incident: u64) -> Result<Option<Vec<u8>>, Error> {
+        let query = "SELECT gzipped_json FROM recordings WHERE incident = ?";
+        Ok(self.0.query_row(query, [incident as i64], |row| row.get(0)).optional()?)
+    }
+
+    /// The oldest first.
+    pub(crate) fn actions(&self) -> Result<Vec<Action>, Error> {
+        let mut query = self.0.prepare(
+            "SELECT at, action, mode, outcome, incident, detail FROM actions ORDER BY id",
+        )?;
+        let rows = query.query_map([], |row| {
+            let incident = row.get::<_, Option<i64>>(4)?.map(|id| id as u64);
+            Ok(Action {
+                at: row.get(0)?,
+                action: row.get(1)?,
+                mode: row.get(2)?,
+                outcome: row.get(3)?,
+                incident,
+                detail: row.get(5)?,
+            })
+        })?;
+        Ok(rows.collect::<Result<_, _>>()?)
+    }
+}

@@ -1,0 +1,113 @@
+//! The one connection that writes.
+
+use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use rusqlite::{Connection, params};
+
+use super::{Error, FILE, schema};
+use crate::engine::{Action, Incident, Memory, Record};
+use crate::kernel_log::Position;
+
+/// A recording is about a megabyte. The rows are bounded against a fault that keeps coming back.
+const MAX_RECORDINGS: u32 = 20;
+const MAX_ROWS: u32 = 10_000;
+
+pub(super) struct Writer(Connection);
+
+fn json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("every key is a string")
+}
+
+impl Writer {
+    pub(super) fn open(dir: &Path) -> Result<Self, Error> {
+        let path = dir.join(FILE);
+        // SQLite gives its other files this one's mode.
+        File::options().append(true).create(true).mode(0o600).open(&path)?;
+        let mut connection = Connection::open(path)?;
+        connection.busy_timeout(Duration::from_secs(5))?;
+        connection.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -256;
+             PRAGMA wal_autocheckpoint = 100; PRAGMA journal_size_limit = 1000000;",
+        )?;
+        schema::migrate(&mut connection)?;
+        Ok(Self(connection))
+    }
+
+    /// All of it or none, so that a fault, its incident and the place in the log always agree.
+    pub(super) fn save(
+        &mut self,
+        memory: &Memory,
+        kernel_log: &Option<Position>,
+        records: &[Record],
+    ) -> Result<(), Error> {
+        let transaction = self.0.transaction()?;
+        for row in [
+            ("facts", json(&memory.facts)),
+            ("clocks", json(&memory.clocks)),
+            ("kernel_log", json(kernel_log)),
+        ] {
+            transaction.execute("INSERT INTO memory VALUES (?1, ?2) ON CONFLICT DO UPDATE SET json = ?2 WHERE json != ?2", row)?;
+        }
+        for record in records {
+            match record {
+                Record::Incident(Incident {
+                    id,
+                    opened_at,
+                    closed_at,
+                    resolution,
+                    causes,
+                    summary,
+                }) => transaction.execute(
+                    "INSERT OR REPLACE INTO incidents VALUES (?, ?, ?, ?, ?, ?)",
+                    params![*id as i64, opened_at, closed_at, resolution, summary, json(causes)],
+                )?,
+                Record::Action(Action { at, action, mode, outcome, incident, detail }) => {
+                    transaction.execute(
+                        "INSERT INTO actions VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+                        params![at, action, mode, outcome, incident.map(|id| id as i64), detail],
+                    )?
+                }
+            };
+        }
+        Ok(transaction.commit()?)
+    }
+
+    pub(super) fn save_recording(&self, incident: u64, gzipped: &[u8]) -> Result<(), Error> {
+        self.0.execute(
+            "INSERT OR REPLACE INTO recordings VALUES (?, ?)",
+            params![incident as i64, gzipped],
+        )?;
+        Ok(())
+    }
+
+    /// `before` is in Unix seconds.
+    pub(super) fn prune(&self, before: f64) -> Result<(), Error> {
+        let all_but = |table, key, count| {
+            format!(
+                "{key} <= (SELECT {key} FROM {table} ORDER BY {key} DESC LIMIT 1 OFFSET {count})"
+            )
+        };
+        self.0.execute(
+            &format!(
+                "DELETE FROM incidents WHERE closed_at < ? OR {}",
+                all_but("incidents", "id", MAX_ROWS)
+            ),
+            [before],
+        )?;
+        self.0.execute(
+            &format!("DELETE FROM actions WHERE at < ? OR {}", all_but("actions", "id", MAX_ROWS)),
+            [before],
+        )?;
+        let old = all_but("recordings", "incident", MAX_RECORDINGS);
+        self.0.execute(
+            &format!(
+                "DELETE FROM recordings WHERE incident NOT IN (SELECT id FROM incidents) OR {old}"
+            ),
+            [],
+        )?;
+        Ok(())
+    }
+}
