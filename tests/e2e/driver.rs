@@ -88,8 +88,13 @@ fn a_hung_gpu_holds_up_neither_the_others_nor_shutdown() {
     node.gpus[3].hung.set(1);
     let scrape = agent.wait_for(r#"gpu_up{gpu="3"}"#, 0.0);
     let mut left: Vec<_> = scrape.all(r#"{gpu="3"}"#).iter().map(|series| &*series.name).collect();
-    let our_own =
-        ["gpuwarden_stuck_call_seconds", "gpu_state_seconds_total", "gpu_idle_seconds_total"];
+    let our_own = [
+        "gpuwarden_stuck_call_seconds",
+        "gpu_health",
+        "gpu_anomaly",
+        "gpu_state_seconds_total",
+        "gpu_idle_seconds_total",
+    ];
     left.retain(|name| !our_own.contains(name));
     assert_eq!(left, ["gpu_info", "gpu_up", "gpu_sample_age_seconds"]);
     agent.scrape_until("the stuck call", |scrape| {

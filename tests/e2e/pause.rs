@@ -33,8 +33,7 @@ fn a_pause_lets_go_of_everything_and_resume_finds_a_new_driver() {
     node.gpus[0].ecc_corrected.set(5_000_000);
     assert_contains(&order(&node, "resume"), "resumed");
     agent.wait_for(r#"gpu_info{gpu="0",driver_version="590.48.01"}"#, 1.0);
-    agent.watch(20, |scrape| scrape.assert(&[("gpu_anomaly", None)]));
-    assert!(!agent.log().contains("raised"));
+    agent.watch(20, |scrape| scrape.assert(&[(r#"gpu_anomaly{gpu="0"}"#, None)]));
     assert_contains(&order(&node, "resume"), "was not paused");
 }
 

@@ -8,7 +8,8 @@ use std::process::Command;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gpuwarden_harness::{Agent, FakeNode};
-use nix::sched::{CloneFlags, setns};
+use nix::sched::{CloneFlags, setns, unshare};
+use serde_json::json;
 
 use crate::BINARY;
 
@@ -18,28 +19,82 @@ static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 pub struct Lab {
     script: PathBuf,
     folder: tempfile::TempDir,
+    /// The script's own.
+    state: PathBuf,
     _turn: MutexGuard<'static, ()>,
 }
 
 impl Lab {
-    /// Also moves the calling thread into the lab's network, where the agent will listen.
-    pub fn up(name: &str, variables: &[(&str, &str)]) -> Self {
+    fn new(name: &str) -> Self {
         let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
         let script =
             Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../tests/system/lab/{name}.sh"));
-        let lab = Self { script, folder: tempfile::tempdir().unwrap(), _turn: turn };
-        fs::set_permissions(lab.path(), Permissions::from_mode(0o755)).unwrap();
-        let up = Command::new(&lab.script)
+        let folder = tempfile::tempdir().unwrap();
+        fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+        Self { script, state: folder.path().into(), folder, _turn: turn }
+    }
+
+    fn start(&self, variables: &[(&str, &str)]) {
+        let up = Command::new(&self.script)
             .arg("up")
-            .arg(lab.path())
+            .arg(&self.state)
             .envs(variables.iter().copied())
             .output()
             .unwrap();
         assert!(up.status.success(), "{}", String::from_utf8_lossy(&up.stderr));
+    }
+
+    /// Also moves the calling thread into the lab's network, where the agent will listen.
+    pub fn up(name: &str, variables: &[(&str, &str)]) -> Self {
+        let lab = Self::new(name);
+        lab.start(variables);
         let init = fs::read_to_string(lab.path().join("init.pid")).unwrap();
         let network = File::open(format!("/proc/{}/ns/net", init.split(' ').next().unwrap()));
         setns(network.unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
         lab
+    }
+
+    /// Only the API server, with that many GPU nodes from `n0` on. The calling thread gets a new network.
+    pub fn api_server(nodes: usize) -> Self {
+        let mut lab = Self::new("kube");
+        lab.state.push("api");
+        unshare(CloneFlags::CLONE_NEWNET).unwrap();
+        lab.sh("ip link set lo up");
+        lab.start(&[]);
+        let node = |n| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": format!("n{n}")}, "status": {"capacity": {"nvidia.com/gpu": "8"}}});
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": (0..nodes).map(node).collect::<Vec<_>>()});
+        fs::write(lab.path().join("nodes.json"), list.to_string()).unwrap();
+        lab.sh("kubectl create -f nodes.json");
+        lab
+    }
+
+    /// Slurm, which also has that many GPU nodes from `n0` on. No slurmd runs on those.
+    pub fn slurm_controller(nodes: usize) -> Self {
+        let more = format!(
+            "PrologFlags=Contain\nSlurmdTimeout=0\nNodeName=n[0-{}] NodeAddr=192.0.2.10 Port=[7000-{}] CPUs=1 Gres=gpu:1",
+            nodes - 1,
+            6999 + nodes
+        );
+        Self::up("slurm", &[("LAB_SLURM_CONF", &more)])
+    }
+
+    /// An agent that enforces, as the node of that name.
+    pub fn enforcer(&self, node: &FakeNode, name: &str, settings: &str) -> Command {
+        let scheduler = if self.script.ends_with("slurm.sh") { "slurm" } else { "kubernetes" };
+        let settings = format!(
+            "cordon.mode = 'enforce'\nowners.scheduler = '{scheduler}'\nhost.node_name = '{name}'\nhost.kubelet_socket = '/nonexistent'\n{settings}"
+        );
+        let mut command = node.run(BINARY, &settings);
+        command
+            .env("KUBECONFIG", self.path().join("api/admin.kubeconfig"))
+            .env("SLURM_CONF", self.path().join("slurm.conf"));
+        if scheduler == "slurm" {
+            let mut inside = self.command(BINARY);
+            inside.args(command.get_args());
+            inside.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+            return inside;
+        }
+        command
     }
 
     pub fn path(&self) -> &Path {
@@ -47,7 +102,8 @@ impl Lab {
     }
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = gpuwarden_harness::command(self.path().join("exec"));
+        let exec = Some(self.path().join("exec")).filter(|exec| exec.exists());
+        let mut command = gpuwarden_harness::command(exec.unwrap_or("env".into()));
         command.arg(program).current_dir(self.path());
         command.env("SLURM_CONF", self.path().join("slurm.conf"));
         command.env("KUBECONFIG", self.path().join("api/admin.kubeconfig"));
@@ -86,7 +142,7 @@ impl Lab {
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        let down = Command::new(&self.script).arg("down").arg(self.path()).status();
+        let down = Command::new(&self.script).arg("down").arg(&self.state).status();
         assert!(down.is_ok_and(|status| status.success()) || std::thread::panicking());
     }
 }

@@ -149,10 +149,6 @@ impl Gpu {
         self.latest.failure(signal) == Some(Unknown::Denied)
     }
 
-    pub(super) fn sample_age(&self, now: Duration) -> Option<Duration> {
-        self.latest.age(now)
-    }
-
     pub(super) fn is_up(&self, now: Duration, sampling: &Sampling) -> bool {
         self.latest.is_up(now, sampling)
     }

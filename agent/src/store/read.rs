@@ -54,7 +54,7 @@ impl Reader {
 
     pub(super) fn check(&self) -> Result<(), Error> {
         let verdict: String = self.0.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
-        if verdict == "ok" { Ok(()) } else { Err(Error::Corrupt(verdict)) }
+        if verdict == "ok" { Ok(()) } else { Err(Error::Corrupt(verdict.replace('\n', " "))) }
     }
 
     pub(super) fn saved(&self) -> Result<Saved, Error> {
