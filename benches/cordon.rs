@@ -14,8 +14,10 @@ use self::lab::Lab;
 const BINARY: &str = env!("CARGO_BIN_EXE_gpuwarden");
 const ROUNDS: u64 = 10;
 
+type Fault = fn(&FakeNode);
+
 /// The median and the longest, in seconds. The agent logs a cordon once the scheduler has taken it.
-fn time(lab: &Lab, is_out: &str, fault: fn(&FakeNode)) -> [f64; 2] {
+fn time(lab: &Lab, is_out: &str, fault: Fault) -> [f64; 2] {
     let round = |round| {
         let node = FakeNode::new(8);
         let agent = Agent::start(&mut lab.enforcer(&node, "n0", ""));
@@ -41,11 +43,15 @@ fn time(lab: &Lab, is_out: &str, fault: fn(&FakeNode)) -> [f64; 2] {
 }
 
 fn main() -> ExitCode {
-    let labs: [(_, fn(usize) -> Lab, _); 2] = [
-        ("Kubernetes", Lab::api_server, "kubectl get node n0 | grep SchedulingDisabled"),
+    let labs = [
+        (
+            "Kubernetes",
+            Lab::api_server as fn(_) -> _,
+            "kubectl get node n0 | grep SchedulingDisabled",
+        ),
         ("Slurm", Lab::slurm_controller, "scontrol show node n0 | grep DRAIN"),
     ];
-    let faults: [(_, fn(&FakeNode), _); 2] = [
+    let faults: [(_, Fault, _); 2] = [
         ("a storm of 2,000 errors a second", |node| node.gpus[0].ecc_corrected.rise(2_000), 3.0),
         (
             "Xid 79 in the log",

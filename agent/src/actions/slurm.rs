@@ -13,12 +13,13 @@ const LOOK_EVERY: Duration = Duration::from_secs(10);
 pub(super) struct Slurm<'a> {
     config: &'a Config,
     name: Option<String>,
-    seen: View,
+    seen: Node,
 }
 
 #[derive(Debug, Default, PartialEq)]
 struct Node {
     view: View,
+    is_down: bool,
     has_gpus: bool,
 }
 
@@ -44,6 +45,7 @@ fn nodes(shown: &str) -> Vec<Node> {
             View { is_out: has("DRAIN") || has("DOWN") || has("FAIL"), mark, is_exempt: false };
         Some(Node {
             view,
+            is_down: has("DOWN"),
             has_gpus: field("Gres=")
                 .is_some_and(|own| own.split(',').any(|item| item.starts_with("gpu"))),
         })
@@ -57,7 +59,7 @@ async fn show(name: &[&str]) -> Result<Vec<Node>, Problem> {
 
 impl<'a> Slurm<'a> {
     pub(super) fn new(config: &'a Config) -> Self {
-        Self { config, name: None, seen: View::default() }
+        Self { config, name: None, seen: Node::default() }
     }
 
     async fn update(&self, changes: &[&str]) -> Result<(), Problem> {
@@ -97,8 +99,8 @@ impl Scheduler for Slurm<'_> {
                 "Set host.node_name to its NodeName",
             ));
         };
-        self.seen = node.view;
-        Ok(self.seen.clone())
+        self.seen = node;
+        Ok(self.seen.view.clone())
     }
 
     async fn cordon(&mut self, mark: &Mark, limit: MaxNodes) -> Result<(), Setback> {
@@ -109,7 +111,7 @@ impl Scheduler for Slurm<'_> {
                 limit.of(all.iter().filter(|node| node.has_gpus).count()),
             ))
         };
-        if self.seen.mark.is_none() {
+        if self.seen.view.mark.is_none() {
             let (out, limit) = count().await?;
             if out >= limit {
                 return Err(brake(out, limit));
@@ -119,7 +121,7 @@ impl Scheduler for Slurm<'_> {
                 return Err(Setback::Conflict);
             }
         }
-        if self.seen.mark.as_ref() != Some(mark) {
+        if self.seen.view.mark.as_ref() != Some(mark) {
             self.drain(mark).await?;
         }
         let (out, limit) = count().await?;
@@ -132,15 +134,17 @@ impl Scheduler for Slurm<'_> {
     }
 
     async fn keep(&mut self, mark: &Mark) -> Result<(), Setback> {
-        if self.seen.mark.as_ref() != Some(mark) {
+        if self.seen.view.mark.as_ref() != Some(mark) {
             self.drain(mark).await?;
         }
         Ok(())
     }
 
     async fn release(&mut self) -> Result<(), Setback> {
-        if self.seen.mark.is_some() {
-            self.update(&["State=RESUME"]).await?;
+        if self.seen.view.mark.is_some() {
+            // Slurm refuses to resume a node that has not registered, and sets one down that reboots.
+            self.update(&[if self.seen.is_down { "State=RESUME" } else { "State=UNDRAIN" }])
+                .await?;
         }
         Ok(())
     }
