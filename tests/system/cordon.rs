@@ -76,6 +76,11 @@ fn what_is_someone_elses_is_never_touched() {
     lab.sh("kubectl label node n0 gpuwarden/cordon-");
     wait_for_marks(&lab, [true; 4]);
 
+    // A node that registers anew has not been repaired.
+    lab.sh("kubectl delete -f nodes.json; kubectl create -f nodes.json; kubectl taint node n0 repair=yes:NoSchedule");
+    wait_until("it is out again", || marks(&lab, "n0")[..3] == [true; 3]);
+    agent.wait_for(CORDONED, 1.0);
+
     lab.sh("kubectl annotate node n0 gpuwarden/cordon-");
     wait_for_marks(&lab, [true, false, true, false]);
     agent.wait_for(CORDONED, 0.0);

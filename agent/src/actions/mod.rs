@@ -49,7 +49,7 @@ fn brake(out: usize, limit: usize) -> Setback {
 trait Scheduler {
     async fn look(&mut self) -> Result<View, Problem>;
     async fn cordon(&mut self, mark: &Mark, limit: MaxNodes) -> Result<(), Setback>;
-    async fn keep(&mut self, mark: &Mark) -> Result<(), Setback>;
+    async fn keep(&mut self, mark: &Mark, limit: MaxNodes) -> Result<(), Setback>;
     async fn release(&mut self) -> Result<(), Setback>;
 
     /// Shows, where the scheduler has a way to, whether the node has an incident.
@@ -66,7 +66,7 @@ async fn reconcile(scheduler: &mut impl Scheduler, goal: &Goal, limit: MaxNodes)
         let (next, standing) = plan(goal, &scheduler.look().await?);
         let done = match &next {
             Move::Cordon(mark) => scheduler.cordon(mark, limit).await,
-            Move::Keep(mark) => scheduler.keep(mark).await,
+            Move::Keep(mark) => scheduler.keep(mark, limit).await,
             Move::Release => scheduler.release().await,
             Move::Nothing => return Ok(standing),
         };

@@ -41,8 +41,14 @@ fn nodes(shown: &str) -> Vec<Node> {
             field("Reason=").map(|own| own.rsplit_once(" [").map_or(own, |(reason, _)| reason));
         // A reason can outlast its drain.
         let mark = reason.filter(|_| has("DRAIN")).and_then(Mark::parse);
-        let view =
-            View { is_out: has("DRAIN") || has("DOWN") || has("FAIL"), mark, is_exempt: false };
+        // A drain would overwrite the reason of someone's reboot.
+        let awaits_reboot = reason.is_some_and(|own| Mark::parse(own).is_none())
+            && (has("REBOOT_REQUESTED") || has("REBOOT_ISSUED"));
+        let view = View {
+            is_out: has("DRAIN") || has("DOWN") || has("FAIL") || awaits_reboot,
+            mark,
+            ..View::default()
+        };
         Some(Node {
             view,
             is_down: has("DOWN"),
@@ -133,7 +139,7 @@ impl Scheduler for Slurm<'_> {
         Ok(())
     }
 
-    async fn keep(&mut self, mark: &Mark) -> Result<(), Setback> {
+    async fn keep(&mut self, mark: &Mark, _: MaxNodes) -> Result<(), Setback> {
         if self.seen.view.mark.as_ref() != Some(mark) {
             self.drain(mark).await?;
         }
@@ -177,6 +183,7 @@ mod tests {
         assert_eq!(read("IDLE+NOT_RESPONDING", ours), (false, false));
         assert_eq!(read("IDLE+POWERED_DOWN", ""), (false, false));
         assert_eq!(read("IDLE+DRAIN", &format!("{ours}, ticket 12")), (true, false));
+        assert_eq!(read("MIXED+REBOOT_REQUESTED", "firmware"), (true, false));
         assert_eq!(read("DOWN*", "Not responding"), (true, false));
     }
 }

@@ -193,7 +193,11 @@ impl Engine {
         let is_passing = |rule: Rule| {
             matches!(rule.kind(), Kind::Xid | Kind::EccRate | Kind::EccUncorrected | Kind::GpuLost)
         };
-        self.anomalies.accepted.retain(|&(_, rule)| same_boot || !is_passing(rule));
+        for (part, rule) in
+            self.anomalies.accepted.extract_if(.., |own| !same_boot && is_passing(own.1))
+        {
+            self.anomalies.raised.retain(|own| own.part != part || own.anomaly.rule != rule);
+        }
 
         if let Some(until) = MAX_UNKNOWN.checked_sub(downtime) {
             let by_name = clocks

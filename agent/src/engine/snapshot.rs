@@ -37,6 +37,8 @@ pub(crate) struct CordonSnapshot {
     pub(crate) mode: Mode,
     pub(crate) goal: Goal,
     pub(crate) standing: Option<Standing>,
+    /// A change to this asks for the node to be read again.
+    pub(crate) look_asked_at: Duration,
     /// The latest, the oldest first.
     pub(crate) incidents: Arc<[Incident]>,
     /// By action, mode and outcome.

@@ -18,7 +18,9 @@ pub(crate) const RECENT_INCIDENTS: usize = 20;
 impl Engine {
     pub(super) fn xid(&mut self, at: Duration, report: Report) {
         let Some((part, is_new)) = self.gpus.count_xid(at, &report) else { return };
-        let is_paused = *self.sources.main() == Driver::Paused;
+        // The work that a pause is for causes Xids of its own, but no fault of the memory.
+        let is_paused =
+            *self.sources.main() == Driver::Paused && !matches!(report.code, 48 | 64 | 95 | 140);
         if let Some((rule, verdict)) =
             health::judge_xid(&report, &self.config.health).filter(|_| is_new && !is_paused)
         {
@@ -29,6 +31,7 @@ impl Engine {
         {
             self.rechecks.push(uuid);
         }
+        self.now = self.now.max(at);
         self.notes.add(at, Note::Xid(report), self.config.sampling.history);
     }
 
@@ -121,6 +124,7 @@ impl Engine {
             }
             self.acknowledge(now, Acknowledgement::Recovery);
         }
+        self.cordon.look_after(self.anomalies.happened_at, now);
         for record in std::mem::take(&mut self.cordon.records) {
             if let Record::Incident(incident) = &record {
                 let others = self.incidents.iter().filter(|own| own.id != incident.id).cloned();
@@ -133,6 +137,7 @@ impl Engine {
             mode: self.config.cordon.mode,
             goal: self.cordon.state.goal.clone(),
             standing: self.cordon.standing.clone(),
+            look_asked_at: self.cordon.look_asked_at,
             incidents: self.incidents.clone(),
             actions: self.cordon.counts.clone(),
         }
@@ -150,12 +155,17 @@ impl Engine {
                 self.forget(&part, "the GPU's absence was accepted");
             }
         }
-        self.anomalies.acknowledge(now, accept);
+        // A person may have lifted the cordon at any time since we last saw it.
+        let then = if how == Acknowledgement::Lifted { self.cordon.seen_at } else { now };
+        self.anomalies.acknowledge(now, then, accept);
         self.gpus.all.values_mut().for_each(|gpu| gpu.rules.acknowledge());
         self.cordon.acknowledge(how, self.config.cordon.mode);
     }
 
     pub(super) fn acted(&mut self, now: Duration, goal: &Goal, standing: Standing) {
+        if standing == Standing::Ours {
+            self.cordon.seen_at = now;
+        }
         if self.cordon.acted(
             goal,
             standing,

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot::{self, error::TryRecvError};
@@ -29,7 +30,7 @@ pub(super) struct Keeper {
     pub(super) last_recorded: u64,
     saved: Option<(Memory, Option<Position>)>,
     waiting: Vec<oneshot::Receiver<()>>,
-    ordered: Option<(Goal, MaxNodes)>,
+    ordered: Option<(Goal, MaxNodes, Duration)>,
 }
 
 impl Keeper {
@@ -42,7 +43,8 @@ impl Keeper {
     ) {
         let (snapshot, records) = (&page.snapshot, engine.take_records());
         records.iter().for_each(Journal::record);
-        let order = (snapshot.cordon.goal.clone(), config.cordon.max_nodes);
+        let order =
+            (snapshot.cordon.goal.clone(), config.cordon.max_nodes, snapshot.cordon.look_asked_at);
         let is_new_order = self.ordered.replace(order.clone()) != self.ordered;
         let (written, stored) = oneshot::channel();
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
-use k8s_openapi::api::core::v1::{Event, Node};
+use k8s_openapi::api::core::v1::{Event, Node, NodeCondition};
 use kube::api::{Patch, PatchParams, PostParams, WatchEvent, WatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
@@ -60,8 +60,13 @@ fn now() -> String {
     humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string()
 }
 
+fn condition(node: &Node) -> Option<&NodeCondition> {
+    node.status.as_ref()?.conditions.as_ref()?.iter().find(|own| own.type_ == CONDITION)
+}
+
 fn view(node: &Node) -> View {
     View {
+        is_blank: !node.annotations().contains_key(KEY) && condition(node).is_none(),
         is_out: node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true),
         mark: node.annotations().get(KEY).and_then(|text| Mark::parse(text)),
         is_exempt: node.labels().get(KEY).is_some_and(|own| own == "never"),
@@ -186,8 +191,8 @@ impl Scheduler for Kubernetes {
         written
     }
 
-    async fn keep(&mut self, mark: &Mark) -> Result<(), Setback> {
-        self.write(Some(mark), true).await
+    async fn keep(&mut self, mark: &Mark, limit: MaxNodes) -> Result<(), Setback> {
+        self.cordon(mark, limit).await
     }
 
     async fn release(&mut self) -> Result<(), Setback> {
@@ -198,9 +203,8 @@ impl Scheduler for Kubernetes {
 
     async fn announce(&mut self, incident: Option<&Mark>) -> Result<(), Problem> {
         let (client, node) = self.seen().clone();
-        let mut conditions = node.status.iter().flat_map(|status| &status.conditions).flatten();
-        let shown = conditions
-            .find(|own| own.type_ == CONDITION && own.status == "True")
+        let shown = condition(&node)
+            .filter(|own| own.status == "True")
             .map(|own| own.message.clone().unwrap_or_default());
         let message = incident.map(Mark::to_string);
         if shown == message {

@@ -12,6 +12,7 @@ pub(crate) use self::incident::{Action, Cause, Incident};
 pub(crate) use self::plan::{Goal, Mark, Move, Standing, View, plan};
 use crate::config::{Cordon as Settings, Mode};
 
+const LOOK_AT_MOST_EVERY: Duration = Duration::from_secs(2);
 const MAX_CAUSES: usize = 64;
 const RECOVER_AT_MOST_EVERY: Duration = Duration::from_hours(7 * 24);
 
@@ -74,6 +75,9 @@ pub(super) struct Cordon {
     pub(super) records: Vec<Record>,
     /// In Unix seconds.
     pub(super) time: f64,
+    /// When our cordon was last seen in place, or else when the incident opened.
+    pub(super) seen_at: Duration,
+    pub(super) look_asked_at: Duration,
     healthy_since: Option<Duration>,
 }
 
@@ -96,6 +100,16 @@ impl Cordon {
 
     pub(super) fn is_out(&self) -> bool {
         matches!(self.state.goal, Goal::Hold(_))
+    }
+
+    /// Finds out whether a fault came while the node was still out, so that an uncordon covers it.
+    pub(super) fn look_after(&mut self, fault_at: Option<Duration>, now: Duration) {
+        if self.is_out()
+            && fault_at > Some(self.seen_at.max(self.look_asked_at))
+            && now >= self.look_asked_at + LOOK_AT_MOST_EVERY
+        {
+            self.look_asked_at = now;
+        }
     }
 
     fn aim(&mut self, goal: Goal) {
@@ -141,6 +155,7 @@ impl Cordon {
         match (&mut self.state.open, causes.first()) {
             (None, None) => {}
             (None, Some(first)) => {
+                self.seen_at = now;
                 self.open(format!("{} {}", first.device, first.rule), causes, boot_id, gpus)
             }
             (Some(Open { incident, .. }), _) => {
@@ -161,6 +176,8 @@ impl Cordon {
         self.steer(settings.mode);
 
         let Some(open) = &mut self.state.open else { return false };
+        // An incident can open before the GPUs have been found.
+        open.gpus = open.gpus.max(gpus);
         if has_failed {
             open.failed_in = boot_id.into();
         }
@@ -257,6 +274,7 @@ impl Cordon {
                 record("cordon", "skipped", "a person has taken our cordon over");
                 self.aim(Goal::Out(mark.clone()));
             }
+            (Goal::Hold(mark), Standing::Forgotten) => self.aim(Goal::Out(mark.clone())),
             (Goal::Out(_), Standing::Theirs) => {
                 record("cordon", "skipped", "someone else has the node out of service")
             }

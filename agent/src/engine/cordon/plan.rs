@@ -51,6 +51,8 @@ pub(crate) struct View {
     pub(crate) is_out: bool,
     pub(crate) mark: Option<Mark>,
     pub(crate) is_exempt: bool,
+    /// It bears no trace of us, as when it has been deleted and has registered anew.
+    pub(crate) is_blank: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -72,6 +74,8 @@ pub(crate) enum Standing {
     Theirs,
     /// A person has lifted our cordon.
     Lifted,
+    /// Our cordon has gone, and no person has lifted it.
+    Forgotten,
     Exempt,
     /// The brake holds us back, and why.
     Blocked(String),
@@ -91,6 +95,7 @@ pub(crate) fn plan(goal: &Goal, view: &View) -> (Move, Standing) {
         // We may have stopped before the brake had been checked.
         (Goal::Out(mark), Some(_)) => (Move::Cordon(mark.clone()), Standing::Ours),
         (_, None) if view.is_out => (Move::Release, Standing::Theirs),
+        (Goal::Hold(_), None) if view.is_blank => (Move::Nothing, Standing::Forgotten),
         (Goal::Hold(_), None) => (Move::Nothing, Standing::Lifted),
         (Goal::Out(mark), None) if view.mark.as_ref() == Some(mark) => {
             (Move::Nothing, Standing::Lifted)

@@ -15,12 +15,15 @@ pub(crate) struct Raised {
     /// When it would clear as a warning.
     pub(crate) until: Duration,
     /// When a state was last seen to hold.
-    pub(super) holds_at: Option<Duration>,
+    holds_at: Option<Duration>,
+    /// When something last happened that was not known.
+    happened_at: Option<Duration>,
 }
 
 impl Raised {
     pub(crate) fn restored(part: Part, anomaly: Anomaly, until: Duration) -> Self {
-        Self { part, anomaly, until, holds_at: None }
+        let holds_at = is_for_life(anomaly.rule).then_some(Duration::ZERO);
+        Self { part, anomaly, until, holds_at, happened_at: None }
     }
 }
 
@@ -31,6 +34,8 @@ pub(crate) struct Anomalies {
     pub(crate) accepted: Vec<(Part, Rule)>,
     /// When a rule last found something critical that was not accepted.
     pub(crate) failed_at: Option<Duration>,
+    /// When that was last something that happens, such as an Xid.
+    pub(crate) happened_at: Option<Duration>,
     /// With whether it was raised.
     changes: Vec<(Part, Anomaly, bool)>,
 }
@@ -42,6 +47,12 @@ fn clears_at_once(kind: Kind) -> bool {
         kind,
         EccRate | GpuLost | GpuMissing | LeakedProcess | UnallocatedUse | CrossTeamSharing
     )
+}
+
+/// No reset clears these, so they are there until the board is seen without them.
+fn is_for_life(rule: Rule) -> bool {
+    use Kind::*;
+    matches!(rule.kind(), RowRemapFailed | SramThreshold | MemoryUnrepairable | RetiredPages)
 }
 
 impl Anomalies {
@@ -61,7 +72,10 @@ impl Anomalies {
             Verdict::Happened(severity, evidence, lasts) => (severity, evidence, now + lasts, None),
             Verdict::Absent => {
                 // A fault that returns after a repair has not been accepted. A storm comes and goes.
-                self.accepted.retain(|own| rule == Kind::EccRate.into() || !is_it(&own.0, own.1));
+                if rule != Kind::EccRate.into() && self.is_accepted(part, rule) {
+                    self.accepted.retain(|own| !is_it(&own.0, own.1));
+                    self.clear("it has been repaired", |own| is_it(&own.part, own.anomaly.rule));
+                }
                 if let Some(own) =
                     self.raised.iter_mut().find(|own| is_it(&own.part, own.anomaly.rule))
                 {
@@ -74,7 +88,9 @@ impl Anomalies {
         let Some(severity) = overridden(rule, Some(severity), rules) else { return };
         if severity == Severity::Critical && !self.is_accepted(part, rule) {
             self.failed_at = Some(now);
+            self.happened_at = if holds_at.is_none() { Some(now) } else { self.happened_at };
         }
+        let happened_at = holds_at.is_none().then_some(now);
         // A storm is judged anew by the errors that come after an acknowledgement.
         let holds_at = holds_at.filter(|_| rule != Kind::EccRate.into());
         let new = Raised {
@@ -82,9 +98,13 @@ impl Anomalies {
             anomaly: Anomaly { rule, severity, evidence },
             until,
             holds_at,
+            happened_at,
         };
         match self.raised.iter_mut().find(|own| is_it(&own.part, own.anomaly.rule)) {
             Some(own) if own.anomaly.severity >= severity => {
+                if own.anomaly.severity == severity {
+                    own.happened_at = happened_at;
+                }
                 (own.until, own.holds_at) =
                     (until, holds_at.filter(|_| own.anomaly.severity == severity));
                 return;
@@ -130,14 +150,19 @@ impl Anomalies {
         });
     }
 
-    /// What has happened until now no longer counts. What is still there does, unless it is accepted.
-    pub(crate) fn acknowledge(&mut self, now: Duration, accept: bool) {
+    /// What has happened until `then` no longer counts. What is still there does, unless it is accepted.
+    pub(crate) fn acknowledge(&mut self, now: Duration, then: Duration, accept: bool) {
         if accept {
             let causes: Vec<_> =
                 self.causes().map(|own| (own.part.clone(), own.anomaly.rule)).collect();
             self.accepted.extend(causes);
         }
-        let is_over = |own: &Raised| own.holds_at.is_none_or(|at| now > at + STILL_THERE);
+        let is_over = |own: &Raised| {
+            own.happened_at <= Some(then)
+                && own
+                    .holds_at
+                    .is_none_or(|at| now > at + STILL_THERE && !is_for_life(own.anomaly.rule))
+        };
         self.clear("it was acknowledged", |own| {
             own.anomaly.severity == Severity::Critical && is_over(own)
         });

@@ -114,7 +114,8 @@ fn a_fault_that_is_still_there_cordons_again_until_it_is_accepted_or_repaired() 
         ((false, None), vec!["row_remap_failed!".into()])
     );
 
-    node.rig.set(0, Signal::RemapFailed, 0.0).run(50.0);
+    node.rig.set(0, Signal::RemapFailed, 0.0);
+    assert_eq!(node.after(50.0), (false, None));
     node.rig.set(0, Signal::RemapFailed, 1.0);
     assert_eq!(node.after(10.0), (true, Some(4)));
 }
@@ -244,4 +245,40 @@ proptest! {
         let (is_out, incident) = node.settle();
         prop_assert_eq!(is_out, is_theirs || incident.is_some());
     }
+}
+
+#[test]
+fn a_reboot_that_cures_an_accepted_fault_cordons_nothing() {
+    let mut node = Node::new("");
+    node.rig.hung[0] = true;
+    node.rig.engine.apply(Input::GpuFailed { index: 0, uuid: Some("0"), cause: Unknown::Lost });
+    assert_eq!(
+        (node.fault(), node.uncordon(true), node.after(70.0), node.fault()),
+        ((true, Some(1)), (false, None), (false, None), (false, None))
+    );
+    node.rig.restart(60.0, "next").hung[0] = false;
+    assert_eq!(node.after(5.0), (false, None));
+}
+
+#[test]
+fn an_uncordon_covers_the_faults_before_it_and_not_one_that_comes_before_we_notice() {
+    let mut node = Node::new("");
+    node.fault();
+    let asked_at = node.rig.run(5.0).cordon.look_asked_at;
+    assert!(node.rig.xid(event(), 95, 1).run(0.5).cordon.look_asked_at > asked_at);
+    assert_eq!((node.settle(), node.lift()), ((true, Some(1)), (false, None)));
+
+    node.fault();
+    node.view.is_out = false;
+    node.rig.run(3.0);
+    assert_eq!(node.fault(), (true, Some(3)));
+}
+
+#[test]
+fn a_board_that_cannot_be_read_is_not_taken_for_repaired() {
+    let mut node = Node::new("");
+    node.rig.set(0, Signal::RemapFailed, 1.0);
+    node.after(10.0);
+    node.rig.restart(1.0, "boot").hung[0] = true;
+    assert_eq!((node.after(60.0), node.lift()), ((true, Some(1)), (true, Some(2))));
 }

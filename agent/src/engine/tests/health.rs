@@ -214,12 +214,13 @@ fn a_gpu_that_is_no_longer_listed_is_missing_until_it_is_replaced_or_accepted() 
 }
 
 #[test]
-fn a_pause_raises_nothing() {
+fn a_pause_itself_raises_nothing() {
     let mut rig = rig_with(&[(EccUncorrected, 0.0)]);
     rig.run(1.0);
     rig.engine.apply(Input::Driver(Role::Main, Driver::Paused));
     assert_eq!(logged(&mut rig, Origin::GpuLog, 79, None), NONE);
     assert_eq!(rig.set(0, EccUncorrected, 3.0).raised_after(9.0), NONE);
+    assert_eq!(logged(&mut rig, Origin::GpuLog, 48, None), ["xid:48!"], "no reset causes this");
 }
 
 #[test]
