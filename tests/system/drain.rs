@@ -66,7 +66,7 @@ fn someone_elses_drain_is_never_lifted_or_reworded() {
     fail(&node);
     agent.wait_for_log("someone else has the node out");
     assert_eq!(drains(&lab), [("n0".into(), "new fans".into())]);
-    lab.sh("scontrol update NodeName=n0 State=UNDRAIN");
+    lab.sh("scontrol update NodeName=n0 State=RESUME");
     agent.wait_for(CORDONED, 1.0);
 
     let reworded = "gpuwarden: GPU 0 xid:95 (incident 1), ticket 12";
@@ -82,7 +82,7 @@ fn of_twenty_nodes_that_fail_at_once_three_are_drained() {
     let lab = Lab::slurm_controller(20);
     let out = || drains(&lab).into_iter().map(|own| own.0).collect();
     brake_holds(&lab, "3", out, |name| {
-        drop(lab.sh(&format!("scontrol update NodeName={name} State=UNDRAIN")))
+        drop(lab.sh(&format!("scontrol update NodeName={name} State=RESUME")))
     });
 }
 

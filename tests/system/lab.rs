@@ -75,7 +75,9 @@ impl Lab {
             nodes - 1,
             6999 + nodes
         );
-        Self::up("slurm", &[("LAB_SLURM_CONF", &more)])
+        let lab = Self::up("slurm", &[("LAB_SLURM_CONF", &more)]);
+        lab.sh(&format!("scontrol update NodeName=n[0-{}] State=IDLE", nodes - 1));
+        lab
     }
 
     /// An agent that enforces, as the node of that name.

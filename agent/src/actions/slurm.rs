@@ -148,9 +148,14 @@ impl Scheduler for Slurm<'_> {
 
     async fn release(&mut self) -> Result<(), Setback> {
         if self.seen.view.mark.is_some() {
-            // Slurm refuses to resume a node that has not registered, and sets one down that reboots.
-            self.update(&[if self.seen.is_down { "State=RESUME" } else { "State=UNDRAIN" }])
-                .await?;
+            // A resume would cancel a reboot, but is needed where Slurm has set the node down.
+            let done = self
+                .update(&[if self.seen.is_down { "State=RESUME" } else { "State=UNDRAIN" }])
+                .await;
+            // For a node that has not registered, Slurm does it and reports an error.
+            if done.is_err() && self.look().await?.mark.is_some() {
+                done?;
+            }
         }
         Ok(())
     }
