@@ -76,7 +76,7 @@ impl Lab {
             6999 + nodes
         );
         let lab = Self::up("slurm", &[("LAB_SLURM_CONF", &more)]);
-        lab.sh(&format!("scontrol update NodeName=n[0-{}] State=IDLE", nodes - 1));
+        lab.sh(&format!("for state in 'DOWN Reason=new' RESUME; do scontrol update NodeName=n[0-{}] State=$state; done", nodes - 1));
         lab
     }
 
