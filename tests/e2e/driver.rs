@@ -103,7 +103,7 @@ fn a_hung_gpu_holds_up_neither_the_others_nor_shutdown() {
     node.gpus.iter().for_each(|gpu| gpu.instant_milliwatts.set(250_000));
     agent.scrape_until("fresh values", |scrape| scrape.values("gpu_power_watts") == [250.0; 7]);
     agent.watch(7 * 30, |scrape| assert_eq!(scrape.get("process_threads"), threads));
-    assert_eq!(agent.log().matches("on GPU 3 has not returned").count(), 1);
+    assert_eq!(agent.log().matches("a driver call is stuck").count(), 1);
 
     agent.signal(Signal::SIGTERM);
     assert_eq!(agent.wait().code(), Some(0));
