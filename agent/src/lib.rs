@@ -20,3 +20,8 @@ mod store;
 mod xid;
 
 pub use cli::run;
+
+/// Each thread that waits on sockets or other programs has one of its own.
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
+}

@@ -139,8 +139,10 @@ impl<F: Fn(Goal, Standing)> Errand<F> {
 
     async fn run(mut self, config: &Config) -> Option<()> {
         loop {
+            while self.goal == Goal::Rest {
+                self.wait(std::future::pending()).await?;
+            }
             match detect(config) {
-                _ if self.goal == Goal::Rest => self.wait(std::future::pending()).await?,
                 Ok(Source::Slurm) => self.serve(slurm::Slurm::new(config)).await?,
                 Ok(_) => self.serve(kubernetes::Kubernetes::new(config)).await?,
                 Err(problem) => {
@@ -185,7 +187,7 @@ pub(crate) fn spawn(
         backoff: Backoff::default(),
         tell,
     };
-    let (config, runtime) = (config.clone(), owners::runtime()?);
+    let (config, runtime) = (config.clone(), crate::runtime()?);
     std::thread::Builder::new()
         .name("actions".into())
         .spawn(move || runtime.block_on(errand.run(&config)))?;
@@ -194,7 +196,7 @@ pub(crate) fn spawn(
 
 /// Whether a cordon would work. It changes nothing.
 pub(crate) fn examine(config: &Config) -> std::io::Result<Finding> {
-    let outcome = owners::runtime()?.block_on(async {
+    let outcome = crate::runtime()?.block_on(async {
         match detect(config)? {
             Source::Slurm => slurm::Slurm::new(config).examine().await,
             _ => kubernetes::Kubernetes::new(config).examine().await,

@@ -35,7 +35,7 @@ pub(super) fn get(place: &Place, route: &str) -> anyhow::Result<Bytes> {
         _ => (true, true),
     };
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = crate::runtime()?;
     let mut failures = Vec::new();
     if by_socket {
         match runtime.block_on(patiently(from_socket(&socket, route))) {
@@ -63,7 +63,7 @@ pub(super) fn order(state_dir: &Path, order: Order) -> anyhow::Result<String> {
         tokio::time::timeout(PAUSE_PATIENCE + PATIENCE, ask(stream, Method::POST, &order.route()))
             .await?
     };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = crate::runtime()?;
     let reply = runtime.block_on(asking).map_err(|error| {
         anyhow!(
             "no agent answers at {} ({error}). Run this as the agent's user, with its --state-dir",

@@ -220,7 +220,7 @@ impl Engine {
     /// Judges the jobs, and describes the node as it is at `now`.
     pub(crate) fn step(&mut self, now: Duration) -> Snapshot {
         (self.now, self.cordon.time) = (now, self.epoch + now.as_secs_f64());
-        let listed = if let Driver::Up { gpus, .. } = self.sources.main() { *gpus } else { 0 };
+        let listed = self.sources.listed().unwrap_or(0);
         let working: Vec<_> =
             (0..listed).filter(|index| self.failed.get(index) != Some(&Unknown::Lost)).collect();
         let mut gpus = self.describe_gpus(now, listed);

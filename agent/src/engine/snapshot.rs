@@ -60,12 +60,7 @@ impl CordonSnapshot {
 
     /// Why the node is not as we want it.
     pub(crate) fn obstacle(&self) -> Option<&str> {
-        match self.standing.as_ref()? {
-            Standing::Blocked(why) | Standing::Failed(why) => Some(why),
-            Standing::Theirs => Some("someone else has the node out of service"),
-            Standing::Exempt => Some("the node is labelled gpuwarden/cordon=never"),
-            _ => None,
-        }
+        self.standing.as_ref()?.obstacle()
     }
 }
 
@@ -84,6 +79,11 @@ pub(crate) struct Sources {
 }
 
 impl Sources {
+    /// The number of GPUs, while the driver is up.
+    pub(super) fn listed(&self) -> Option<u32> {
+        if let Driver::Up { gpus, .. } = *self.main() { Some(gpus) } else { None }
+    }
+
     pub(crate) fn main(&self) -> &Driver {
         &self.drivers[Role::Main as usize]
     }

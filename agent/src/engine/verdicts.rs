@@ -37,8 +37,7 @@ impl Engine {
 
     /// The rules that need the whole node, and then each board's own.
     pub(super) fn judge_health(&mut self, now: Duration, boards: &mut [GpuSnapshot]) {
-        let listed =
-            if let Driver::Up { gpus, .. } = *self.sources.main() { Some(gpus) } else { None };
+        let listed = self.sources.listed();
         let all_found = listed.is_some_and(|listed| {
             self.gpus.boards().filter(|own| own.is_listed).count() >= listed as usize
         });

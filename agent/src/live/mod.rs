@@ -46,7 +46,7 @@ pub(crate) fn run(
     load: impl Fn() -> Result<Config, ConfigError>,
     listening: impl FnOnce(SocketAddr),
 ) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = crate::runtime()?;
     let tasks = LocalSet::new();
     let samplers = tasks.block_on(&runtime, serve(load, listening))?;
     // The ports close before we wait for the driver, which may never let go.

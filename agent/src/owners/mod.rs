@@ -20,7 +20,7 @@ pub(crate) use self::allocation::{Allocation, Allocations, Coverage, Details, Pr
 pub(crate) use self::backoff::{Backoff, jittered};
 pub(crate) use self::device::{Device, Inventory, Known, Lineup};
 pub(crate) use self::resolver::Resolver;
-pub(crate) use self::schedulers::{Finding, examine, follow, runtime, scheduler};
+pub(crate) use self::schedulers::{Finding, examine, follow, scheduler};
 pub(crate) use self::simulated::simulated_owner;
 pub(crate) use self::teams::{Teams, UNTAGGED};
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::allocation::{Allocations, Problem, Source};
 use super::{folder, kubernetes, simulated, slurm};
 use crate::config::{Config, SchedulerName, SourceName};
+use crate::runtime;
 
 /// A scheduler's daemon may start after the agent.
 const DETECT_EVERY: Duration = Duration::from_secs(5);
@@ -53,10 +54,6 @@ fn read_folder(config: &Config) -> Allocations {
         owners.job_mapping_dir.as_deref().unwrap_or(Path::new("")),
         owners.job_mapping_scheduler.into(),
     )
-}
-
-pub(crate) fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
 /// Calls `tell` with the allocations, and again whenever they change.

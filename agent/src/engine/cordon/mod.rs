@@ -275,11 +275,8 @@ impl Cordon {
                 self.aim(Goal::Out(mark.clone()));
             }
             (Goal::Hold(mark), Standing::Forgotten) => self.aim(Goal::Out(mark.clone())),
-            (Goal::Out(_), Standing::Theirs) => {
-                record("cordon", "skipped", "someone else has the node out of service")
-            }
-            (Goal::Out(_), Standing::Exempt) => {
-                record("cordon", "skipped", "the node is labelled gpuwarden/cordon=never")
+            (Goal::Out(_), Standing::Theirs | Standing::Exempt) => {
+                record("cordon", "skipped", standing.obstacle().unwrap_or_default())
             }
             (Goal::Out(_), Standing::Blocked(why)) => record("cordon", "blocked", why),
             (Goal::Out(_), Standing::Failed(why)) => record("cordon", "failed", why),

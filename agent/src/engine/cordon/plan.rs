@@ -85,6 +85,18 @@ pub(crate) enum Standing {
     Found(Mark),
 }
 
+impl Standing {
+    /// Why the node is not as we want it.
+    pub(crate) fn obstacle(&self) -> Option<&str> {
+        match self {
+            Self::Blocked(why) | Self::Failed(why) => Some(why),
+            Self::Theirs => Some("someone else has the node out of service"),
+            Self::Exempt => Some("the node is labelled gpuwarden/cordon=never"),
+            _ => None,
+        }
+    }
+}
+
 pub(crate) fn plan(goal: &Goal, view: &View) -> (Move, Standing) {
     let ours = view.mark.as_ref().filter(|_| view.is_out);
     match (goal, ours) {
