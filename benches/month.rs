@@ -1,10 +1,13 @@
 //! A simulated month of mixed jobs on four GPUs, with the default limit and grace.
 
+mod simulation;
+
 use std::process::ExitCode;
 use std::time::Duration;
 
-use gpuwarden::internals::simulate;
 use gpuwarden_harness::report_targets;
+
+use self::simulation::simulate;
 
 fn main() -> ExitCode {
     let outcome = simulate(1, Duration::from_hours(30 * 24), Duration::from_hours(1));

@@ -3,10 +3,68 @@
 use std::process::ExitCode;
 use std::time::Instant;
 
-use gpuwarden::internals::write_ledger;
 use gpuwarden_harness::{command, report_targets};
+use gpuwarden_model::finding::Finding;
+use gpuwarden_model::ledger::{Amounts, Entry};
+use gpuwarden_store::{Save, Writer};
 
 const JOBS: u32 = 100_000;
+
+/// Writes the database of a node whose 8 GPUs have run that many jobs, back to back, until now.
+fn write_ledger(dir: &std::path::Path, days: u32, jobs: u32) {
+    let now = gpuwarden_io::clock::unix_time().as_secs_f64();
+    let span = f64::from(days) * 86_400.0;
+    let (length, mut closed) = (span * 8.0 / f64::from(jobs), Vec::new());
+    for job in 0..jobs {
+        let (gpu, mut start) = (job % 8, now - span + f64::from(job / 8) * length);
+        let (end, load) = (start + length, f64::from(job % 97) / 97.0);
+        let finding = Finding {
+            kind: "underused".into(),
+            evidence: "e".repeat(70),
+            fix: "f".repeat(70),
+            gpu_hours: load,
+            profile: None,
+        };
+        while start < end {
+            let until = end.min((start / 3_600.0 + 1.0).floor() * 3_600.0);
+            let seconds = until - start;
+            let amounts = Amounts {
+                active_seconds: seconds * 0.9,
+                inactive_seconds: seconds * 0.1,
+                busy_seconds: Some(seconds * load * 0.9),
+                energy_joules: Some(seconds * 400.0),
+                peak_memory_bytes: Some(load * 8e10),
+                memory_byte_seconds: seconds * load * 7e10,
+                memory_seconds: seconds,
+                ..Amounts::default()
+            };
+            let startup = (start + length == end).then(|| ("startup".into(), seconds * 0.1));
+            closed.push(Entry {
+                inactive_seconds_by_phase: startup.into_iter().collect(),
+                id: format!("0123456789abcdef-{}", closed.len()),
+                node: "gpu-17".into(),
+                started_at: std::mem::replace(&mut start, until),
+                ended_at: until,
+                uuid: format!("GPU-00000000-0000-4000-8000-{gpu:012}"),
+                gpu,
+                model: Some("NVIDIA H100 80GB HBM3".into()),
+                currency: "USD".into(),
+                gpu_hour_price: Some(3.5),
+                scheduler: Some("slurm".into()),
+                job_id: Some((1_000_000 + job).to_string()),
+                job_name: Some(format!("sweep-{}", job / 50)),
+                user: Some(format!("user{}", job % 300)),
+                team: Some(format!("team{}", job % 30)),
+                findings: Vec::from_iter((load < 0.3).then(|| finding.clone())).into(),
+                amounts,
+                ..Entry::default()
+            });
+        }
+    }
+    let save: Save<()> = Save { closed_rows: closed, ..Save::default() };
+    let saved = Writer::open(dir).and_then(|mut writer| writer.save(&save, 0.0));
+    saved.expect("a folder that can be written");
+}
 
 fn main() -> ExitCode {
     let folder = tempfile::tempdir().unwrap();

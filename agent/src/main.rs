@@ -1,5 +1,8 @@
 //! The `gpuwarden` binary.
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() {
     // An agent that has lost a thread would go on serving frozen values, so any panic ends it.
     let report = std::panic::take_hook();

@@ -1,26 +1,15 @@
 //! What sysfs tells of the node's NVIDIA GPUs, whichever driver has them.
 
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use crate::xid::PciAddress;
+use gpuwarden_model::pci::{PciAddress, PciGpu, PciGpus};
 
 const NVIDIA: &str = "0x10de";
 const DISPLAY_CLASS: &str = "0x03";
 
 /// QEMU's and VMware's ports claim a width that says nothing of the real slot.
 const EMULATED_PORT_VENDORS: [&str; 2] = ["0x1b36", "0x15ad"];
-
-pub(crate) type PciGpus = BTreeMap<PciAddress, PciGpu>;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct PciGpu {
-    /// Whether it is bound to a VFIO driver, for a virtual machine.
-    pub(crate) is_passed_through: bool,
-    /// The lanes of the port that it is plugged into.
-    pub(crate) slot_width: Option<u32>,
-}
 
 /// `sys` is where sysfs is mounted. What cannot be read is left out.
 pub(crate) fn scan(sys: &Path) -> PciGpus {

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpuwarden_engine::{GpuSnapshot, Note, Snapshot, Tape};
+use gpuwarden_model::pci::PciAddress;
+use gpuwarden_model::xid::{Origin, Report};
 use gpuwarden_sampler::Readings;
 use serde::{Deserialize, Serialize, Serializer};
-
-use crate::engine::{GpuSnapshot, Note, Snapshot, Tape};
-use crate::xid::{Origin, PciAddress, Report};
 
 pub(crate) const VERSION: u32 = 1;
 

@@ -2,10 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use gpuwarden_config::{Config, SourceName};
+use gpuwarden_engine::Role;
 use gpuwarden_sampler::{Clock, DcgmOptions, Fields, Notice, Options, Sampler, Source, StuckCall};
-
-use crate::config::{Config, SourceName};
-use crate::engine::Role;
 
 /// Nothing that a supplement reads changes faster.
 const SUPPLEMENT_INTERVAL: Duration = Duration::from_secs(1);

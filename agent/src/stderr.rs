@@ -4,9 +4,8 @@ use std::io::{self, Write};
 use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
 
+use gpuwarden_io::worker_status::WorkerStatus;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder, WorkerGuard};
-
-use crate::worker_status::WorkerStatus;
 
 /// Further lines are dropped and counted.
 const MAX_WAITING_LINES: usize = 1_000;

@@ -1,12 +1,13 @@
 //! `gpuwarden actions` and `uncordon`.
 
 use clap::Args;
+use gpuwarden_model::format::{cell, hours, time};
+use gpuwarden_model::incident::Action;
+use gpuwarden_model::reaper::Evidence;
 
 use super::Home;
-use super::output::{cell, print, table};
-use crate::engine::{Action, Evidence};
+use super::output::{print, table};
 use crate::export::Order;
-use crate::figures::{hours, time};
 
 #[derive(Args)]
 pub(super) struct Options {

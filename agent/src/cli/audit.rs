@@ -1,14 +1,15 @@
 //! `gpuwarden audit`.
 
 use clap::Args;
+use gpuwarden_model::ledger::Selection;
+use gpuwarden_model::text::plain;
+use gpuwarden_reports::report::{Audit, GpuNow, Grouping, Tally};
 
 use super::ledgers::{Ledgers, Period, bounds};
-use super::output::{plain, print};
+use super::output::print;
 use super::{Place, client};
 use crate::export::STATUS_ROUTE;
 use crate::export::status::{Gpu, Status};
-use crate::report::{Audit, GpuNow, Grouping, Tally};
-use crate::store::Selection;
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -57,7 +58,7 @@ impl Options {
             tally.add(entry);
         })?;
         let (gpus, demand) = match self.ledgers.prometheus(&config)? {
-            Some(fleet) => crate::runtime()?.block_on(async {
+            Some(fleet) => gpuwarden_net::runtime()?.block_on(async {
                 anyhow::Ok((Ok(fleet.gpus_now().await?), fleet.demand(since, until).await?))
             })?,
             None => (self.gpus_here(), None),

@@ -6,17 +6,15 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
-
+use gpuwarden_net::http::{exchange, success};
+use gpuwarden_store::state_dir::CONTROL_SOCKET;
 use hyper::{Method, Request, Response, StatusCode, header};
-
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::Place;
+use crate::daemon::PAUSE_PATIENCE;
 use crate::export::Order;
-use crate::http::{exchange, success};
-use crate::live::PAUSE_PATIENCE;
-use crate::state_dir::CONTROL_SOCKET;
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -39,7 +37,7 @@ pub(super) fn get(place: &Place, route: &str) -> anyhow::Result<Bytes> {
         _ => (true, true),
     };
 
-    let runtime = crate::runtime()?;
+    let runtime = gpuwarden_net::runtime()?;
     let mut failures = Vec::new();
     if by_socket {
         match runtime.block_on(patiently(from_socket(&socket, route))) {
@@ -81,14 +79,14 @@ fn needs_credentials(reply: &Response<Bytes>) -> bool {
 /// Asks the job socket for rows of the ledger. It may have to wait for the user's other requests.
 pub(super) fn get_rows(socket: &Path, route: &str) -> anyhow::Result<Bytes> {
     let asking = async { tokio::time::timeout(LEDGER_TIMEOUT, from_socket(socket, route)).await? };
-    let reply = crate::runtime()?.block_on(asking).with_context(|| {
+    let reply = gpuwarden_net::runtime()?.block_on(asking).with_context(|| {
         format!("no agent answers at {}, and only its user can read the database", socket.display())
     })?;
     success(reply).context("the agent gives no report")
 }
 
 pub(super) fn get_from(socket: &Path, route: &str) -> anyhow::Result<Bytes> {
-    crate::runtime()?.block_on(patiently(from_socket(socket, route)))
+    gpuwarden_net::runtime()?.block_on(patiently(from_socket(socket, route)))
 }
 
 /// Gives an order, which only the control socket takes, and returns what the agent says.
@@ -99,7 +97,7 @@ pub(super) fn order(state_dir: &Path, order: Order) -> anyhow::Result<String> {
         tokio::time::timeout(PAUSE_PATIENCE + PATIENCE, ask(stream, Method::POST, &order.route()))
             .await?
     };
-    let runtime = crate::runtime()?;
+    let runtime = gpuwarden_net::runtime()?;
     let reply = runtime.block_on(asking).map_err(|error| {
         anyhow!(
             "no agent answers at {} ({error}). Run this as the agent's user, with its --state-dir",

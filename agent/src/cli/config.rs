@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
+use gpuwarden_config::{DEFAULT_FILE, SYSTEM_FILE, load, locate};
 
 use super::ConfigFile;
 use super::output::print;
-use crate::config::{DEFAULT_FILE, SYSTEM_FILE, load, locate};
 use crate::export::Access;
 
 #[derive(Subcommand)]

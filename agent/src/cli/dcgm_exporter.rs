@@ -48,7 +48,7 @@ impl Options {
         let exporter = flags.exporter(&self.file.load()?)?;
         let Self { file, source, .. } = self;
         let adjust = |config| flags.apply(source.apply(config), &exporter);
-        crate::live::run(
+        crate::daemon::run(
             Arc::new(move || file.load()),
             adjust,
             |_| Ok(Some(exporter.clone())),

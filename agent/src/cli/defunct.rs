@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::Args;
+use gpuwarden_model::history::Wanted;
+use gpuwarden_schedulers::owners::{slurm, user_name};
 use tracing::warn;
 
 use super::ledgers::{Ledgers, now};
 use super::output::{print, table};
 use crate::defunct::{self, Job};
-use crate::owners::{slurm, user_name};
-use crate::report::Wanted;
 
 /// So that a command line stays short.
 const IDS_AT_ONCE: usize = 200;
@@ -78,7 +78,7 @@ impl Verdict<'_> {
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
         let (config, runtime, uid) =
-            (self.ledgers.load()?, crate::runtime()?, nix::unistd::getuid());
+            (self.ledgers.load()?, gpuwarden_net::runtime()?, nix::unistd::getuid());
         let user = self
             .user
             .clone()

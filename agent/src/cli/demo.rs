@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::Args;
+use gpuwarden_config::{Config, SourceName, parse_address};
 
 use super::output::print;
-use crate::config::{Config, SourceName, parse_address};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -46,7 +46,7 @@ impl Options {
                  \nprice with `gpuwarden report --state-dir {records}`, or `audit`. Ctrl-C stops it."
             ));
         };
-        crate::live::run(
+        crate::daemon::run(
             Arc::new(move || Ok(config.clone())),
             |config| config,
             |_| Ok(None),

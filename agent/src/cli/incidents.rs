@@ -2,16 +2,17 @@
 
 use anyhow::Context;
 use clap::Args;
+use gpuwarden_io::input;
+use gpuwarden_model::format::{cell, time};
+use gpuwarden_model::incident::{Action, Incident};
+use gpuwarden_model::text::plain;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::Home;
-use super::output::{cell, plain, print, table};
-use crate::engine::{Action, Incident};
+use super::output::{print, table};
 use crate::export::status::Status;
-use crate::figures::time;
-use crate::input;
 use crate::recording::{Recording, What};
 
 /// Of the kernel's, in the text. The JSON has all.

@@ -4,21 +4,21 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::Args;
+use gpuwarden_config::{Address, Config, ConfigError, Fleet, is_selector};
+use gpuwarden_model::history::{HISTORY_DAYS, Run, Wanted};
+use gpuwarden_model::ledger::{Entry, Selection};
+use gpuwarden_reports::fleet::Prometheus;
+use gpuwarden_reports::report::{self, FutureRows, Grouping, Tally};
+use gpuwarden_store as store;
+use gpuwarden_store::state_dir::CONTROL_SOCKET;
 
 use super::{Home, Usage, client};
-use crate::config::Address;
-use crate::config::{Config, ConfigError, Fleet, is_selector};
-use crate::engine::Entry;
 use crate::export::{SAVE_ROUTE, Sheet};
-use crate::fleet::Prometheus;
-use crate::report::{self, FutureRows, Grouping, HISTORY_DAYS, Run, Tally, Wanted};
-use crate::state_dir::CONTROL_SOCKET;
-use crate::store::{self, Selection};
 
 const DAY: f64 = 86_400.0;
 
 pub(super) fn now() -> f64 {
-    crate::unix_time().as_secs_f64()
+    gpuwarden_io::clock::unix_time().as_secs_f64()
 }
 
 fn moment(text: &str) -> Result<f64, &'static str> {
@@ -144,7 +144,7 @@ impl Ledgers {
     ) -> anyhow::Result<Vec<String>> {
         if let Some(prometheus) = self.prometheus(config)? {
             let (since, until) = bounds(selection);
-            return crate::runtime()?.block_on(prometheus.ledger(since, until, visit));
+            return gpuwarden_net::runtime()?.block_on(prometheus.ledger(since, until, visit));
         }
         let mut future = FutureRows::default();
         let visit = |entry: Entry| {
@@ -193,7 +193,7 @@ impl Ledgers {
         self.prometheus(config)?;
         if let Some(address) = config.fleet.prometheus.as_ref().filter(|_| self.from.is_empty()) {
             let (prometheus, runtime) =
-                (Prometheus { address, settings: &config.fleet }, crate::runtime()?);
+                (Prometheus { address, settings: &config.fleet }, gpuwarden_net::runtime()?);
             return wanted.iter().map(|own| runtime.block_on(prometheus.runs(own))).collect();
         }
         let since = self.from.is_empty().then(|| now() - f64::from(HISTORY_DAYS) * DAY);

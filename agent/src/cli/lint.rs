@@ -5,13 +5,15 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::Args;
+use gpuwarden_io::input;
+use gpuwarden_lint as lint;
+use gpuwarden_lint::Site;
+use gpuwarden_model::text::plain;
+use gpuwarden_schedulers::owners::user_name;
 
 use super::Usage;
 use super::ledgers::Ledgers;
-use super::output::{plain, print};
-use crate::input;
-use crate::lint::{self, Site};
-use crate::owners::user_name;
+use super::output::print;
 
 /// They have been printed, and only the exit status is left.
 #[derive(Debug, thiserror::Error)]

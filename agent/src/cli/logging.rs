@@ -68,7 +68,8 @@ impl Options {
         if self.is_json() {
             return tracing::error!("{error:#}");
         }
-        let lines: Vec<_> = format!("{error:#}").lines().map(super::output::plain).collect();
+        let lines: Vec<_> =
+            format!("{error:#}").lines().map(gpuwarden_model::text::plain).collect();
         let line = format!("error: {}\n", lines.join("\n"));
         let _ = match &self.queue {
             Some(queue) => queue.writer().write_all(line.as_bytes()),

@@ -27,10 +27,11 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Parser, Subcommand};
+use gpuwarden_config::{Config, ConfigError, SourceName, parse_address};
+use gpuwarden_store as store;
+use gpuwarden_store::Reader;
 
-use crate::config::{Config, ConfigError, SourceName, parse_address};
 use crate::export::Order;
-use crate::store::{self, Reader};
 
 /// Watches this node's GPUs ten times a second, and tells Prometheus whose work is on them and
 /// which are idle or failing.
@@ -101,7 +102,7 @@ struct ConfigFile {
 
 impl ConfigFile {
     fn load(&self) -> Result<Config, ConfigError> {
-        crate::config::load(self.config.as_deref())
+        gpuwarden_config::load(self.config.as_deref())
     }
 }
 
@@ -191,7 +192,7 @@ pub fn run() -> i32 {
         _ => cli.logging.start(),
     }
     // Left to itself, rustls panics in a build in which some crate has asked for a second provider.
-    let _ = crate::crypto().install_default();
+    let _ = gpuwarden_net::crypto().install_default();
     let outcome = match cli.command {
         Command::Run(options) => options.run(),
         Command::Demo(options) => options.run(),

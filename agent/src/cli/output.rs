@@ -4,9 +4,8 @@ use std::io::{self, BufWriter, StdoutLock, Write};
 
 use anyhow::Context;
 use comfy_table::{CellAlignment, Table, presets};
-
-pub(super) use crate::figures::{cell, plain};
-use crate::report::Grid;
+use gpuwarden_model::text::plain;
+use gpuwarden_reports::report::Grid;
 
 pub(super) fn print(text: &str) -> anyhow::Result<()> {
     write(|out| writeln!(out, "{}", text.trim_end()))

@@ -8,15 +8,14 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use clap::Args;
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use gpuwarden_config::{Config, MAX_ACTIVITY_GAP};
+use gpuwarden_model::format::{cell, percent, span, watts};
 use gpuwarden_sampler::{Trace, TraceWarning};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use tracing::{info, warn};
 
 use super::ConfigFile;
-use super::output::{cell, print, table};
-use crate::config::Config;
-use crate::engine::MAX_ACTIVITY_GAP;
-use crate::figures::{percent, span, watts};
+use super::output::{print, table};
 use crate::replay::{Summary, replay, replay_incident};
 
 #[derive(Args)]

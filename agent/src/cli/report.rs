@@ -4,13 +4,14 @@ use std::sync::mpsc;
 
 use anyhow::ensure;
 use clap::{Args, ValueEnum};
+use gpuwarden_config::Config;
+use gpuwarden_model::ledger::Selection;
+use gpuwarden_model::text::plain;
+use gpuwarden_reports::report::{self, Grouping, Report, Tally};
 
 use super::Usage;
 use super::ledgers::{Ledgers, Period};
-use super::output::{grid, plain, print, write};
-use crate::config::Config;
-use crate::report::{self, Grouping, Report, Tally};
-use crate::store::Selection;
+use super::output::{grid, print, write};
 
 const BATCH_ROWS: usize = 256;
 

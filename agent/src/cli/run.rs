@@ -17,7 +17,7 @@ pub(super) struct Options {
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
         let Self { place, source } = self;
-        crate::live::run(
+        crate::daemon::run(
             Arc::new(move || place.load()),
             |config| source.apply(config),
             crate::dcgm_exporter::beside,

@@ -2,13 +2,13 @@
 
 use anyhow::Context;
 use clap::Args;
+use gpuwarden_model::format::{cell, gibibytes, percent, span, watts};
 use gpuwarden_sampler::Signal;
 
-use super::output::{cell, print, table};
+use super::output::{print, table};
 use super::{Place, client};
 use crate::export::STATUS_ROUTE;
 use crate::export::status::{Anomaly, Gpu, Job, MigInstance, NodeAnomaly, Status, Xid};
-use crate::figures::{gibibytes, percent, span, watts};
 
 #[derive(Args)]
 pub(super) struct Options {

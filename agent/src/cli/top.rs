@@ -4,11 +4,10 @@ use std::io::IsTerminal;
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use gpuwarden_config::{Address, Fleet};
 
 use super::ledgers::Credentials;
 use super::{Place, Usage, client};
-use crate::config::Address;
-use crate::config::Fleet;
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -36,10 +35,13 @@ impl Options {
         self.credentials.apply(&mut credentials);
         let get = move |route: &str| match &self.url {
             None => client::get(&self.place, route),
-            Some(url) => crate::runtime()?
+            Some(url) => gpuwarden_net::runtime()?
                 .block_on(async {
-                    tokio::time::timeout(client::PATIENCE, url.fetch(&credentials, route, None))
-                        .await?
+                    tokio::time::timeout(
+                        client::PATIENCE,
+                        gpuwarden_reports::remote::fetch(url, &credentials, route, None),
+                    )
+                    .await?
                 })
                 .context("cannot read the agent at that URL"),
         };

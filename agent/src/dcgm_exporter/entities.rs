@@ -4,11 +4,11 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
+use gpuwarden_engine::{GpuSnapshot, Snapshot};
 use gpuwarden_sampler::FieldValue::{self, Double, Integer, Text};
 use gpuwarden_sampler::{Fields, Readings, Signal};
 
 use super::table::{RESERVED_MEMORY, Source};
-use crate::engine::{GpuSnapshot, Snapshot};
 
 const MIB: f64 = 1_048_576.0;
 

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use gpuwarden_engine::{GpuSnapshot, Snapshot};
 use gpuwarden_sampler::Signal;
 
 use super::Style;
-use crate::engine::{GpuSnapshot, Snapshot};
 
 /// By bit of the driver's mask.
 const CLOCK_EVENTS: [&str; 9] = [

@@ -3,24 +3,16 @@
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
+use gpuwarden_config::ConfigError;
+use gpuwarden_config::dcgm_exporter::Dialect;
 use regex_lite::Regex;
-use serde::Deserialize;
 
 use super::table::{Field, default_list, oldest_list};
-use crate::config::ConfigError;
 
 const TYPES: [&str; 5] = ["gauge", "counter", "label", "histogram", "summary"];
 
 /// Its image has its lists there, and its charts name them.
 const SHIPPED_IN: &str = "/etc/dcgm-exporter/";
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Dialect {
-    Legacy,
-    /// Of release 4.9.
-    Current,
-}
 
 #[derive(Clone, Debug)]
 pub(super) enum Origin {
@@ -143,7 +135,7 @@ impl List {
                 parse("the built-in list".as_ref(), default_list(dialect).as_bytes())
             }
             Origin::Text(name, text) => parse(&name, text.as_bytes()),
-            Origin::File(path) => match crate::input::read(&path) {
+            Origin::File(path) => match gpuwarden_io::input::read(&path) {
                 Ok(bytes) => Ok(Self {
                     file: Some((path.clone(), Some(bytes.clone()))),
                     ..parse(&path, &bytes)?
@@ -158,7 +150,7 @@ impl List {
     pub(super) async fn renew(list: &RefCell<Self>) -> Option<Result<(), ConfigError>> {
         let (path, before) = list.borrow().file.clone()?;
         let read = move || {
-            let now = crate::input::read(&path).ok();
+            let now = gpuwarden_io::input::read(&path).ok();
             (now != before).then(|| (Self::load(Origin::File(path.clone())), (path, now)))
         };
         let (loaded, file) = tokio::task::spawn_blocking(read).await.ok()??;

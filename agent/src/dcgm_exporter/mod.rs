@@ -17,36 +17,20 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
+use gpuwarden_config::dcgm_exporter::{HostLabel, Settings};
+use gpuwarden_config::{Config, ConfigError, SourceName};
+use gpuwarden_model::allocation::Source;
 use gpuwarden_sampler::Fields;
+use gpuwarden_schedulers::owners;
+use gpuwarden_schedulers::owners::kubernetes::containers::{Holder, Wanted};
 use regex_lite::Regex;
-use serde::Deserialize;
 
 use self::entities::Devices;
 use self::events::Events;
 pub(crate) use self::flags::{Flags, Request};
-use self::list::{Dialect, List, Origin};
-use crate::config::{Config, ConfigError, SourceName};
+use self::list::{List, Origin};
 use crate::export::{Annex, Board, Page};
-use crate::owners::kubernetes::containers::{Holder, Wanted};
-use crate::owners::{self, Source};
 use crate::samplers::Samplers;
-
-/// The `[dcgm_exporter]` section.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a table of settings")]
-pub(crate) struct Settings {
-    names: Option<Dialect>,
-    pub(crate) counters: Option<PathBuf>,
-    hostname_label: Option<HostLabel>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-enum HostLabel {
-    #[serde(rename = "Hostname")]
-    Capital,
-    #[serde(rename = "hostname")]
-    Lower,
-}
 
 /// What its flags choose.
 #[derive(Clone, Debug)]

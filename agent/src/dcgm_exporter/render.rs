@@ -2,18 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpuwarden_config::dcgm_exporter::{Dialect, HostLabel};
+use gpuwarden_engine::{GpuSnapshot, Snapshot, instance_key};
+use gpuwarden_model::device::{Inventory, Known};
+use gpuwarden_model::job::Scheduler;
+use gpuwarden_model::xid;
 use gpuwarden_sampler::FieldValue::{self, Double, Integer, OfPeers, Text};
 use gpuwarden_sampler::Signal;
+use gpuwarden_schedulers::owners::kubernetes::containers::Holder;
 
 use super::entities::Entity;
-use super::list::{Dialect, Row};
+use super::list::Row;
 use super::table::{PEERS, Source};
-use super::{Exporter, HostLabel, Pods};
-use crate::engine::{GpuSnapshot, Snapshot, instance_key};
+use super::{Exporter, Pods};
 use crate::export::Page;
-use crate::owners::kubernetes::containers::Holder;
-use crate::owners::{Inventory, Known, Scheduler};
-use crate::xid;
 
 const LINK_STATES: [&str; 6] = [
     "OK",
@@ -323,7 +325,7 @@ impl Exporter {
 /// The attribute of each batch job on it, or one that is empty.
 fn hpc_jobs(snapshot: &Snapshot, entity: &Entity) -> Vec<Labels> {
     let jobs = snapshot.jobs.iter().filter(|job| {
-        let is_here = |gpu: &crate::engine::JobGpu| {
+        let is_here = |gpu: &gpuwarden_engine::JobGpu| {
             gpu.info.uuid == entity.board.info.uuid
                 && entity.instance().is_none_or(|id| gpu.mig_instance == Some(id))
         };

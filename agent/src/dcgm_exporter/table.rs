@@ -1,9 +1,8 @@
 //! Which field each name means, in which unit, and where we have its value.
 
+use gpuwarden_config::dcgm_exporter::Dialect;
 use gpuwarden_sampler::Signal::{self, *};
 use gpuwarden_sampler::{Fields, GpuInfo};
-
-use super::list::Dialect;
 
 const NAMES: &str = include_str!("names.txt");
 const PREFIX: &str = "DCGM_FI_";

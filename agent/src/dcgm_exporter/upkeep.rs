@@ -3,16 +3,16 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use gpuwarden_config::SourceName;
+use gpuwarden_engine::Driver;
 use gpuwarden_sampler::{Signal, Unknown};
+use gpuwarden_schedulers::owners::kubernetes::containers::{Containers, Holder};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 
 use super::Exporter;
 use super::list::List;
-use crate::config::SourceName;
-use crate::engine::Driver;
 use crate::export::{Board, Page};
-use crate::owners::kubernetes::containers::{Containers, Holder};
 use crate::samplers::Samplers;
 
 /// As the engine's own step.
@@ -84,7 +84,7 @@ impl Exporter {
         let Some(pods) = self.style.pods.clone() else { return };
         let node = board.load().about.node.clone();
         let (sender, mut lists) = mpsc::channel(1);
-        let thread = crate::runtime().and_then(|runtime| {
+        let thread = gpuwarden_net::runtime().and_then(|runtime| {
             std::thread::Builder::new().name("pods".into()).spawn(move || {
                 let containers = Containers::new(&pods.socket, node, pods.wanted);
                 runtime.block_on(list_pods(containers, sender));

@@ -5,11 +5,11 @@ mod queue;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use gpuwarden_model::format::span;
+use gpuwarden_model::history::Run;
 use regex_lite::Regex;
 
 pub(crate) use self::queue::{Job, cancel, past, queue};
-use crate::figures::span;
-use crate::report::Run;
 
 const RUNS: usize = 3;
 const FAILURES: [&str; 2] = ["FAILED", "OUT_OF_MEMORY"];

@@ -1,5 +1,6 @@
+use gpuwarden_model::ledger::Amounts;
+
 use super::*;
-use crate::engine::Amounts;
 
 fn pending(id: &str, reason: &str, dependency: &str) -> Job {
     let [id, state, reason, dependency] = [id, "PENDING", reason, dependency].map(String::from);

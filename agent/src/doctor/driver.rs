@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 
+use gpuwarden_config::{Config, SourceName};
+use gpuwarden_engine::Driver;
 use gpuwarden_sampler::{Signal, Unknown};
 
 use super::Check;
 use super::survey::{Device, Survey};
-use crate::config::{Config, SourceName};
-use crate::engine::Driver;
-use crate::figures;
 use crate::samplers;
 
 const HUNG: &str =
@@ -28,7 +27,9 @@ pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
     }
     for stuck in &survey.stuck_calls {
         let subject = stuck.gpu.map_or("driver".into(), |index| format!("GPU {index}"));
-        checks.push(Check::fine(subject, figures::stuck_call(stuck)).fix(HUNG));
+        checks.push(
+            Check::fine(subject, gpuwarden_engine::StuckCall::from(stuck).to_string()).fix(HUNG),
+        );
     }
     for index in
         survey.silent().filter(|&index| survey.stuck_calls.iter().all(|own| own.gpu != Some(index)))

@@ -1,15 +1,17 @@
 //! Looks for GPUs that are missing or ask for a reset, and for what the kernel has logged in this boot.
 
+use gpuwarden_config::{Config, SourceName};
+use gpuwarden_engine::{Driver, Severity, judge_xid, recovery_action};
+use gpuwarden_model::pci::{PciAddress, PciGpus};
+use gpuwarden_model::rule::{Kind, Rule};
+use gpuwarden_model::xid::{Origin, Report};
 use gpuwarden_sampler::Signal;
+use gpuwarden_store as store;
 
 use super::Check;
 use super::survey::{Device, Survey};
-use crate::config::{Config, SourceName};
-use crate::engine::{Driver, Kind, Rule, Severity, judge_xid, recovery_action};
 use crate::kernel_log::EarlierFaults;
-use crate::pci::{self, PciGpus};
-use crate::store;
-use crate::xid::{Origin, PciAddress, Report};
+use crate::pci;
 
 const MISSING: &str = "Restart the machine, and contact the vendor if the GPU stays away";
 
@@ -106,12 +108,13 @@ fn expected_gpus(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option
 /// Where as many are listed as were known, the others have been replaced.
 fn gpus_seen_before(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Vec<Check> {
     // A database that cannot be read has a check of its own.
-    let (Ok(saved), Driver::Up { gpus: listed, .. }) =
-        (store::read(&config.records_dir()), &survey.drivers[0])
-    else {
+    let (Ok(saved), Driver::Up { gpus: listed, .. }) = (
+        store::read::<crate::checkpoint::AgentCheckpoint>(&config.records_dir()),
+        &survey.drivers[0],
+    ) else {
         return Vec::new();
     };
-    let mut known = Vec::from_iter(saved.memory.facts.known_gpus());
+    let mut known = Vec::from_iter(saved.checkpoint.memory.facts.known_gpus());
     known.retain(|(_, address)| !address.is_some_and(|at| is_passed_through(pci_gpus, at)));
     let is_listed = |uuid: &str| survey.devices.iter().any(|device| device.key == uuid);
     let is_new_machine = *listed > 0 && !known.iter().any(|(uuid, _)| is_listed(uuid));

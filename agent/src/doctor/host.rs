@@ -1,9 +1,11 @@
 //! Checks what the agent needs of the host, beside the driver.
 
+use gpuwarden_config::{Config, SourceName};
+use gpuwarden_store as store;
+use gpuwarden_store::state_dir::CONTROL_SOCKET;
+
 use super::Check;
-use crate::config::{Config, SourceName};
-use crate::state_dir::CONTROL_SOCKET;
-use crate::{kernel_log, store};
+use crate::kernel_log;
 
 /// The kernel gives its first PID namespace this fixed number.
 const HOST_PID_NAMESPACE: &str = "pid:[4026531836]";
@@ -55,8 +57,8 @@ pub(super) fn state_dir(config: &Config) -> Check {
 
 pub(super) fn database(config: &Config) -> Check {
     let check = |found: String| Check::fine("database", found);
-    match store::read(&config.records_dir()) {
-        Ok(saved) => match saved.memory.facts.cordon.open {
+    match store::read::<crate::checkpoint::AgentCheckpoint>(&config.records_dir()) {
+        Ok(saved) => match saved.checkpoint.memory.facts.cordon.open {
             Some(open) => check(format!("incident {} is open", open.incident.id))
                 .note("See `gpuwarden incidents`"),
             None => check("no incident is open".into()),

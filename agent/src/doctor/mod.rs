@@ -7,13 +7,15 @@ mod prices;
 mod privacy;
 mod survey;
 
+use gpuwarden_config::{Config, Mode, SourceName};
+use gpuwarden_reports::fleet;
+use gpuwarden_schedulers::actions;
+use gpuwarden_schedulers::owners::{self, Finding};
+use gpuwarden_store::state_dir::PauseRecord;
+
 pub(crate) use self::host::pid_namespace;
 pub(crate) use self::survey::Device;
 use self::survey::Survey;
-use crate::config::{Config, Mode, SourceName};
-use crate::owners::{self, Finding};
-use crate::state_dir::PauseRecord;
-use crate::{actions, fleet};
 
 pub(crate) struct Check {
     pub(crate) subject: String,
@@ -80,7 +82,7 @@ pub(crate) fn examine(config: &Config) -> std::io::Result<(Vec<Device>, Vec<Chec
         findings.push(("reaper", actions::reaper::examine(config)?));
     }
     if let Some(address) = &config.fleet.prometheus {
-        let outcome = crate::runtime()?.block_on(fleet::examine(address, &config.fleet));
+        let outcome = gpuwarden_net::runtime()?.block_on(fleet::examine(address, &config.fleet));
         findings.push(("fleet", Finding::of(outcome)));
     }
     if !config.cost.gpu_hour.is_empty() && !models.is_empty() {

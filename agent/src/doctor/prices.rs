@@ -1,12 +1,13 @@
 //! Whether each of the node's GPUs has a price.
 
-use crate::config::{Config, Labels};
-use crate::owners::kubernetes::labels;
-use crate::owners::{Finding, Problem};
+use gpuwarden_config::{Config, Labels};
+use gpuwarden_model::allocation::Problem;
+use gpuwarden_schedulers::owners::Finding;
+use gpuwarden_schedulers::owners::kubernetes::labels;
 
 pub(super) fn examine(config: &Config, models: &[String]) -> std::io::Result<Finding> {
     let labels = match config.cost.needs_labels() {
-        true => crate::runtime()?.block_on(labels::read(config)),
+        true => gpuwarden_net::runtime()?.block_on(labels::read(config)),
         false => Ok(Labels::new()),
     };
     Ok(labels.map_or_else(Finding::Broken, |labels| {

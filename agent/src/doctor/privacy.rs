@@ -1,9 +1,11 @@
 //! Says what the port leaves out for callers without credentials, and how to get it back.
 
+use gpuwarden_config::{Config, SourceName};
+use gpuwarden_model::allocation::Source;
+use gpuwarden_schedulers::owners::{self, slurm};
+
 use super::Check;
-use crate::config::{Config, SourceName};
 use crate::export::Access;
-use crate::owners::{self, Source, slurm};
 
 const GET_NAMES_BACK: &str = "To get them back, set basic_auth_users or client certificates in server.web_config, and give Prometheus its credentials";
 
@@ -22,7 +24,7 @@ pub(super) fn check(config: &Config) -> std::io::Result<Check> {
     let has_slurm = config.sampling.source != SourceName::Sim
         && owners::scheduler(config) == Some(Source::Slurm);
     let hides_names =
-        if has_slurm { crate::runtime()?.block_on(slurm::hides_jobs()) } else { Ok(false) };
+        if has_slurm { gpuwarden_net::runtime()?.block_on(slurm::hides_jobs()) } else { Ok(false) };
     Ok(match hides_names {
         Ok(false) => check(
             "without credentials, the port leaves out jobs' comments, cgroup paths and past jobs",

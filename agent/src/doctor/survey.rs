@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use gpuwarden_config::Config;
+use gpuwarden_engine::{Driver, Role, instance_key};
+use gpuwarden_model::pci::PciAddress;
 use gpuwarden_sampler::{Clock, Feed, Notice, Signal, StuckCall, Unknown};
 
-use crate::config::Config;
-use crate::engine::{Driver, Role, instance_key};
 use crate::samplers::{self, Samplers};
-use crate::xid::PciAddress;
 
 /// Profiling counters have their first value after two readings, a second apart.
 const SETTLE: Duration = Duration::from_millis(3_500);

@@ -4,6 +4,12 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gpuwarden_config::Config;
+use gpuwarden_model::ledger::{Entry, Selection};
+use gpuwarden_reports::report::{Grouping, Tally};
+use gpuwarden_schedulers::owners::user_name;
+use gpuwarden_store as store;
+use gpuwarden_store::Reader;
 use hyper::StatusCode;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::{Deserialize, Serialize};
@@ -12,11 +18,6 @@ use tokio::sync::oneshot;
 use super::client::Client;
 use super::privacy::Scope;
 use super::workers::Workers;
-use crate::config::Config;
-use crate::engine::Entry;
-use crate::owners::user_name;
-use crate::report::{Grouping, Tally};
-use crate::store::{self, Reader, Selection};
 
 pub(super) const LEDGER_ROUTE: &str = "/api/v1/ledger";
 pub(crate) const SAVE_ROUTE: &str = "/control/save";

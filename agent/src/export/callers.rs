@@ -3,10 +3,12 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 
+use gpuwarden_config::Config;
+use gpuwarden_model::job::JobId;
+use gpuwarden_schedulers::owners::{Caller, Standpoint, user_name};
+
 use super::client::Client;
 use super::workers::{TimedOut, Workers};
-use crate::config::Config;
-use crate::owners::{Caller, JobId, Standpoint, user_name};
 
 const PROC_READERS: usize = 4;
 const NAME_READERS: usize = 2;

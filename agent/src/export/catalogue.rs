@@ -28,8 +28,9 @@ mod mig;
 #[cfg(test)]
 mod reference;
 
+use gpuwarden_engine::{Bill, GpuSnapshot, JobSnapshot, TeamSnapshot};
+
 use super::Page;
-use crate::engine::{Bill, GpuSnapshot, JobSnapshot, TeamSnapshot};
 
 /// Takes the values of a row's own labels, and the series' value. An unknown value is left out.
 pub(super) type Emit<'a> = &'a mut dyn FnMut(&[&str], Option<f64>);

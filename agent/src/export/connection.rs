@@ -11,6 +11,7 @@ use std::rc::Rc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use gpuwarden_schedulers::owners::Caller;
 use hyper::Request;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::server::conn::http1;
@@ -23,7 +24,6 @@ use super::access::Peer;
 use super::routes::{Content, PROBES};
 use super::slots::{Slot, Stage};
 use super::{Door, Site, marks};
-use crate::owners::Caller;
 
 /// Also the most that a request's head may hold.
 const BUFFER_BYTES: usize = 16 * 1024;

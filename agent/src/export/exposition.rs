@@ -15,7 +15,7 @@ use super::Page;
 use super::catalogue::{self, Metric};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Format {
+pub enum Format {
     Classic,
     OpenMetrics,
 }

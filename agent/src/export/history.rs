@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
+use gpuwarden_engine::{GpuSnapshot, Snapshot};
 use hyper::StatusCode;
 
 use super::pieces::{self, Pieces};
-use crate::engine::{GpuSnapshot, Snapshot};
 use crate::recording::{History, Sample};
 
 const DEFAULT_SPAN: Duration = Duration::from_mins(1);

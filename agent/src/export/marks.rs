@@ -6,14 +6,15 @@ use std::os::fd::AsRawFd;
 use std::sync::mpsc::SyncSender;
 use std::time::{Duration, Instant};
 
+use gpuwarden_engine::PhaseMark;
+use gpuwarden_model::job::{JobId, Scheduler};
+use gpuwarden_schedulers::owners::Caller;
 use nix::sys::socket::{MsgFlags, recv};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Interest};
 use tokio::net::UnixStream;
 
 use super::Callers;
 use super::access::Bucket;
-use crate::engine::PhaseMark;
-use crate::owners::{Caller, JobId, Scheduler};
 
 const MAX_LINE_BYTES: u64 = 256;
 const MAX_NAME_BYTES: usize = 32;

@@ -27,9 +27,9 @@ pub(crate) use self::annex::Annex;
 pub(crate) use self::archive::{Archive, SAVE_ROUTE, Sheet};
 pub(crate) use self::callers::Callers;
 pub(crate) use self::control::{Order, Outcome};
-#[cfg(feature = "internals")]
-pub(crate) use self::exposition::Format;
+pub use self::exposition::Format;
 pub(crate) use self::marks::{Marks, phase_name};
-pub(crate) use self::page::{About, Board, Page};
+pub(crate) use self::page::Board;
+pub use self::page::{About, Page};
 pub(crate) use self::routes::{Door, STATUS_ROUTE, Site};
 pub(crate) use self::server::{Listener, bind, serve};

@@ -8,20 +8,20 @@ use arc_swap::ArcSwap;
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use gpuwarden_config::SourceName;
+use gpuwarden_engine::Snapshot;
 
 use super::exposition::{self, Format};
 use super::privacy::{self, Audience};
 use super::process::ProcessStats;
 use super::status::{Status, Withheld};
-use crate::config::SourceName;
-use crate::engine::Snapshot;
 
 /// Where the engine's thread puts the newest page, and the server finds it.
 pub(crate) type Board = Arc<ArcSwap<Page>>;
 
 /// What does not change while the agent runs.
 #[derive(Debug, Default)]
-pub(crate) struct About {
+pub struct About {
     /// Random, and part of the id of each row of the ledger.
     pub(crate) run_id: String,
     pub(crate) node: String,
@@ -30,7 +30,7 @@ pub(crate) struct About {
 }
 
 #[derive(Debug)]
-pub(crate) struct Page {
+pub struct Page {
     pub(crate) about: Arc<About>,
     pub(crate) snapshot: Snapshot,
     pub(crate) ready: bool,
@@ -55,7 +55,7 @@ impl Page {
         self.published_at.elapsed()
     }
 
-    pub(crate) fn new(about: Arc<About>, snapshot: Snapshot, ready: bool) -> Self {
+    pub fn new(about: Arc<About>, snapshot: Snapshot, ready: bool) -> Self {
         Self {
             about,
             snapshot,
@@ -85,7 +85,7 @@ impl Page {
         self.process.get_or_init(|| ProcessStats::read().ok()).as_ref()
     }
 
-    pub(crate) fn metrics(self: &Arc<Self>, format: Format, gzip: bool) -> Bytes {
+    pub fn metrics(self: &Arc<Self>, format: Format, gzip: bool) -> Bytes {
         let [plain, gzipped] = &self.metrics[format as usize];
         let text = plain.get_or_init(|| exposition::encode(self.clone(), format).into());
         if gzip { gzipped.get_or_init(|| compress(text).into()) } else { text }.clone()

@@ -7,13 +7,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, LocalBoxStream};
+use gpuwarden_engine::Tape;
 use gpuwarden_sampler::Readings;
 use hyper::body::Frame;
 use serde::Serialize;
 
 use super::client::Client;
 use super::workers::{TimedOut, Workers};
-use crate::engine::Tape;
 
 const PIECE_BYTES: usize = 32 * 1024;
 

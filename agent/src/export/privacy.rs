@@ -6,10 +6,16 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
+use gpuwarden_engine::{Bill, GpuSnapshot, Snapshot};
+use gpuwarden_model::allocation::Details;
+use gpuwarden_model::incident::Incident;
+use gpuwarden_model::job::{JobId, OwnedProcess, Owner, Scheduler};
+use gpuwarden_model::ledger::Entry;
+use gpuwarden_model::rule::{Kind, Rule};
+use gpuwarden_schedulers::owners::Standpoint;
+
 use super::Page;
 use super::status::Withheld;
-use crate::engine::{Bill, Entry, GpuSnapshot, Incident, Kind, Rule, Snapshot};
-use crate::owners::{Details, JobId, OwnedProcess, Owner, Scheduler, Standpoint};
 
 const HOW_TO_SEE_IT: &str = "Run the command on the node as the agent's user, or set up passwords or client certificates in server.web_config.";
 

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use gpuwarden_schedulers::owners::Caller;
 use http_body_util::{Either, Full, StreamBody};
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
@@ -18,7 +19,6 @@ use super::pieces::{self, Frames};
 use super::privacy::{Audience, Scope};
 use super::workers::Workers;
 use super::{Annex, Board, Callers, Marks, Page, history, traces};
-use crate::owners::Caller;
 
 pub(crate) const STATUS_ROUTE: &str = "/api/v1/status";
 const JOBS_ROUTE: &str = "/api/v1/jobs/";
@@ -300,8 +300,8 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::engine::Engine;
     use crate::export::About;
+    use gpuwarden_engine::Engine;
 
     fn status(path: &str, ready: bool, age: Duration) -> u16 {
         let about = Arc::<About>::default();

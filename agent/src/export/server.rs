@@ -5,6 +5,8 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
+use gpuwarden_config::Server;
+use gpuwarden_schedulers::owners::Caller;
 use nix::errno::Errno;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UnixListener};
@@ -13,8 +15,6 @@ use tokio::task::spawn_local;
 use super::client::Client;
 use super::slots::{Slot, Slots};
 use super::{Site, connection};
-use crate::config::Server;
-use crate::owners::Caller;
 
 /// The kernel doubles it. By itself it would keep 4 MiB for each client that stops reading.
 const SEND_BUFFER_BYTES: usize = 128 * 1024;

@@ -12,11 +12,11 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
+use gpuwarden_config::Server;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::client::Client;
-use crate::config::Server;
 
 /// A client that has taken nothing of its answer for this long has stopped reading.
 const STALLED_AFTER: Duration = Duration::from_secs(2);

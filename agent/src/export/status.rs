@@ -4,13 +4,14 @@
 mod gpu;
 mod job;
 
+use gpuwarden_engine::{Driver, Idleness};
+use gpuwarden_model::format::span;
+use gpuwarden_model::incident::Incident;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::gpu::{Anomaly, Device, Gpu, MigInstance, NodeAnomaly, Xid};
 pub(crate) use self::job::{Job, Process};
 use super::Page;
-use crate::engine::{Driver, Idleness, Incident};
-use crate::figures::span;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Status {

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use gpuwarden_engine::{GpuSnapshot, Snapshot};
 use gpuwarden_sampler::Signal;
 use hyper::StatusCode;
 use serde::Deserialize;
 
 use super::pieces::{self, Pieces};
-use crate::engine::{GpuSnapshot, Snapshot};
 
 pub(crate) const ROUTE: &str = "/api/v1/traces";
 pub(crate) const MAX_SPAN: Duration = Duration::from_mins(2);

@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
+use gpuwarden_model::pci::PciAddress;
+use gpuwarden_model::xid::{Origin, Report};
+
 use super::Position;
 use super::parse::Parser;
 use super::position::sequence;
-use crate::xid::{Origin, PciAddress, Report};
 
 /// Far more pairs of device and code than a node has. Each `group` has this many.
 const MAX_KINDS: usize = 512;

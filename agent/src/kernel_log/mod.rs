@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use gpuwarden_model::pci::PciAddress;
+use gpuwarden_model::xid::Report;
 use gpuwarden_sampler::Clock;
 use nix::libc::O_NONBLOCK;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -21,7 +23,6 @@ pub(crate) use self::earlier::EarlierFaults;
 use self::earlier::EarlierReader;
 use self::parse::Parser;
 pub(crate) use self::position::Position;
-use crate::xid::{PciAddress, Report};
 
 /// `/dev/kmsg` refuses a buffer that is shorter than its record. A longer line is cut to this.
 const LINE_BYTES: usize = 16 * 1024;

@@ -3,9 +3,9 @@
 //! Users choose process and file names, and the kernel prints them unescaped. So a record counts
 //! only if its facility is the kernel's, and the driver's words begin its message.
 
+use gpuwarden_model::pci::PciAddress;
+use gpuwarden_model::xid::{self, FALLEN_OFF_THE_BUS, Impact, NVLINK_ERROR, Origin, Report};
 use regex_lite::Regex;
-
-use crate::xid::{self, FALLEN_OFF_THE_BUS, Impact, NVLINK_ERROR, Origin, PciAddress, Report};
 
 /// Of Xid 74's first register. NVIDIA's catalog says that bits 0, 23 and 30 can be safely ignored.
 const HARMLESS_NVLINK_BITS: u32 = 1 | 1 << 23 | 1 << 30;

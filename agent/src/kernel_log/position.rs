@@ -53,7 +53,7 @@ impl Position {
                 Ok(0) => break,
                 // `/dev/kmsg` has no such record, and another device may have no end.
                 Ok(LINE_BYTES) if !metadata.is_file() && !line.ends_with(b"\n") => {
-                    return Err(crate::input::too_large("a record", LINE_BYTES));
+                    return Err(gpuwarden_io::input::too_large("a record", LINE_BYTES));
                 }
                 Ok(_) => {
                     if is_line_start {

@@ -4,15 +4,15 @@ use std::io::{self, BufReader, Read};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use gpuwarden_config::Config;
+use gpuwarden_engine::{Input, Note};
+use gpuwarden_io::input::{Budget, too_large};
+use gpuwarden_model::format::timestamp;
 use gpuwarden_sampler::{GpuInfo, Signal, Unknown};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::{Run, Summary};
-use crate::config::Config;
-use crate::engine::{Input, Note};
-use crate::figures::timestamp;
-use crate::input::{Budget, too_large};
 use crate::recording::{self, Recording, Sample};
 
 /// An hour of 16 GPUs at the default interval has 576,000 samples, of two or three objects each.

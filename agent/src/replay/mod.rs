@@ -5,12 +5,12 @@ mod incident;
 use std::io::Read;
 use std::time::Duration;
 
+use gpuwarden_config::Config;
+use gpuwarden_engine::{Distribution, Engine, Input, Role, Severity, Stats, Subject, Tally, reach};
 use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Trace, TraceError, Unknown};
 use serde::Serialize;
 
 pub(crate) use self::incident::replay_incident;
-use crate::config::Config;
-use crate::engine::{Distribution, Engine, Input, Role, Severity, Stats, Subject, Tally, reach};
 
 /// The JSON of `replay --json`. What the trace lacks is `null`.
 #[derive(Serialize)]

@@ -1,5 +1,7 @@
 //! Two lines for each GPU, and then the jobs. Whatever a colour says is also said in words.
 
+use gpuwarden_model::format::{cell, gibibytes, percent, span, time, watts};
+use gpuwarden_model::text::plain;
 use gpuwarden_sampler::Signal;
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout};
@@ -9,7 +11,6 @@ use ratatui::widgets::Paragraph;
 
 use crate::export::status::{Gpu, IdleStatus, Job, Status};
 use crate::export::traces::{Trace, Traces};
-use crate::figures::{cell, gibibytes, percent, plain, span, time, watts};
 
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 

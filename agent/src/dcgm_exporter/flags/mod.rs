@@ -9,16 +9,18 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Context;
+use gpuwarden_config::dcgm_exporter::HostLabel;
+use gpuwarden_config::{Config, Mode, SchedulerName, is_host_engine, parse_address};
+use gpuwarden_model::allocation::Source;
+use gpuwarden_schedulers::owners;
+use gpuwarden_schedulers::owners::kubernetes::api::{connect, in_time};
+use gpuwarden_schedulers::owners::kubernetes::containers::Wanted;
 use k8s_openapi::api::core::v1::ConfigMap;
 use regex_lite::Regex;
 
 use self::given::Given;
 use super::list::{List, Origin};
-use super::{Exporter, HostLabel, Pods, Style};
-use crate::config::{Config, Mode, SchedulerName, is_host_engine, parse_address};
-use crate::owners::kubernetes::api::{connect, in_time};
-use crate::owners::kubernetes::containers::Wanted;
-use crate::owners::{self, Source};
+use super::{Exporter, Pods, Style};
 
 pub(crate) enum Request {
     Print(String),
@@ -155,7 +157,7 @@ impl Flags {
                 in_time(kube::Api::namespaced(connect().await?, namespace).get(name)).await?;
             map.data.unwrap_or_default().remove("metrics").context("it has no key `metrics`")
         };
-        let text = crate::runtime()?
+        let text = gpuwarden_net::runtime()?
             .block_on(read)
             .with_context(|| format!("cannot read the ConfigMap {namespace}:{name}"))?;
         Ok(Exporter::new(

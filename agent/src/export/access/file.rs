@@ -5,13 +5,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use gpuwarden_config::ConfigError;
 use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use serde::Deserialize;
 
 use super::passwords::Passwords;
 use super::rate::Bucket;
 use super::{Policy, tls};
-use crate::config::ConfigError;
 
 const HEADERS: [&str; 5] = [
     "content-security-policy",
@@ -30,16 +30,16 @@ pub(super) struct Sources(Vec<(PathBuf, Option<Bytes>)>);
 
 impl Sources {
     pub(super) fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
-        let bytes = crate::input::read(path);
+        let bytes = gpuwarden_io::input::read(path);
         self.0.push((path.into(), bytes.as_deref().ok().map(Bytes::copy_from_slice)));
         bytes
     }
 
     /// By content, since Kubernetes renews a Secret by turning a link.
     pub(super) fn have_changed(&self) -> bool {
-        self.0
-            .iter()
-            .any(|(path, before)| crate::input::read(path).ok().as_deref() != before.as_deref())
+        self.0.iter().any(|(path, before)| {
+            gpuwarden_io::input::read(path).ok().as_deref() != before.as_deref()
+        })
     }
 }
 

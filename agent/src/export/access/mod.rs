@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use gpuwarden_config::ConfigError;
+use gpuwarden_schedulers::owners::Caller;
 use hyper::StatusCode;
 use hyper::header::{AUTHORIZATION, HeaderMap};
 use rustls::pki_types::CertificateDer;
@@ -22,8 +24,6 @@ pub(super) use self::rate::Bucket;
 use self::tls::Tls;
 use super::client::Client;
 use super::privacy::Audience;
-use crate::config::ConfigError;
-use crate::owners::Caller;
 
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 

@@ -155,7 +155,7 @@ impl Settings {
 
     /// Suites and curves that rustls lacks are passed over, which only narrows the choice.
     fn provider(&self) -> Result<CryptoProvider, Invalid> {
-        let mut provider = crate::crypto();
+        let mut provider = gpuwarden_net::crypto();
         if !self.cipher_suites.is_empty() {
             provider.cipher_suites.retain(|own| {
                 let is_named = |name: &String| own.suite().as_str() == Some(name);

@@ -1,7 +1,8 @@
 //! The series that account for GPUs' time, and charge it to jobs and teams.
 
+use gpuwarden_engine::{Bill, GpuSnapshot, TeamSnapshot};
+
 use super::Metric;
-use crate::engine::{Bill, GpuSnapshot, TeamSnapshot};
 
 pub(super) const GPU: &[Metric<GpuSnapshot>] = &[
     Metric {

@@ -1,7 +1,9 @@
 //! The series about the agent itself.
 
+use gpuwarden_engine::{Cost, Driver};
+use gpuwarden_model::ledger::Backlog;
+
 use super::Metric;
-use crate::engine::{Backlog, Cost, Driver};
 use crate::export::Page;
 
 macro_rules! process {

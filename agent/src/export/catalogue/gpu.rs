@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use gpuwarden_engine::{Anomaly, GpuSnapshot, Span, Stats};
 use gpuwarden_sampler::Signal::{self, *};
 use gpuwarden_sampler::ThrottleReason;
 
 use super::{Emit, Metric};
-use crate::engine::{Anomaly, GpuSnapshot, Span, Stats};
 
 fn window(span: &Option<Span>, emit: Emit) {
     let Some(Stats { min, mean, p50, p95, max }) = span.as_ref().and_then(Span::stats) else {

@@ -1,11 +1,11 @@
 //! The series of faults, memory repairs and links.
 
+use gpuwarden_engine::{DeviceXids, GpuSnapshot};
+use gpuwarden_model::xid;
 use gpuwarden_sampler::Signal::*;
 
 use super::{Emit, Metric};
-use crate::engine::{DeviceXids, GpuSnapshot};
 use crate::export::Page;
-use crate::xid;
 
 pub(super) const METRICS: &[Metric<GpuSnapshot>] = &[
     Metric {

@@ -1,7 +1,8 @@
 //! The series of each job that is running.
 
+use gpuwarden_engine::{JobGpu, JobSnapshot};
+
 use super::{Emit, Metric};
-use crate::engine::{JobGpu, JobSnapshot};
 
 /// A series for each of the job's GPUs or instances, with `more` after their labels.
 fn each_gpu(job: &JobSnapshot, more: &[&str], value: fn(&JobGpu) -> Option<f64>, emit: Emit) {

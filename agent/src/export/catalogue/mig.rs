@@ -1,9 +1,9 @@
 //! The series of each MIG instance. Its board's are not repeated.
 
+use gpuwarden_engine::GpuSnapshot;
 use gpuwarden_sampler::Signal::*;
 
 use super::Metric;
-use crate::engine::GpuSnapshot;
 
 pub(super) const METRICS: &[Metric<GpuSnapshot>] = &[
     Metric {

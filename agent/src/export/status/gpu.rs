@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use gpuwarden_engine as engine;
+use gpuwarden_engine::{DeviceXids, GpuSnapshot, NodeAnomalies, Span, Stats, XidCount};
+use gpuwarden_model::xid;
 use gpuwarden_sampler::Signal;
 use serde::{Deserialize, Serialize};
 
 use super::{IdleStatus, Process};
-use crate::engine::{self, DeviceXids, GpuSnapshot, NodeAnomalies, Span, Stats, XidCount};
-use crate::xid;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Gpu {

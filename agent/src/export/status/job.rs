@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use gpuwarden_engine::JobSnapshot;
+use gpuwarden_model::finding::Finding;
+use gpuwarden_model::job::OwnedProcess;
 use serde::{Deserialize, Serialize};
 
 use super::IdleStatus;
-use crate::engine::{Finding, JobSnapshot};
-use crate::owners::OwnedProcess;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Process {

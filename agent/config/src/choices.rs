@@ -1,0 +1,85 @@
+//! The settings that take one of a few words.
+
+use gpuwarden_model::job::Scheduler;
+use serde::Deserialize;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum SourceName {
+    /// NVIDIA's driver
+    #[default]
+    Nvml,
+    /// DCGM, inside the agent or through dcgm.host_engine
+    Dcgm,
+    /// A simulated node
+    Sim,
+}
+
+impl SourceName {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Nvml => "nvml",
+            Self::Dcgm => "dcgm",
+            Self::Sim => "sim",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SchedulerName {
+    Auto,
+    Kubernetes,
+    Slurm,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum MappedScheduler {
+    Slurm,
+    Pbs,
+    Lsf,
+    Nomad,
+    Htcondor,
+    Other,
+}
+
+impl From<MappedScheduler> for Scheduler {
+    fn from(name: MappedScheduler) -> Self {
+        match name {
+            MappedScheduler::Slurm => Self::Slurm,
+            MappedScheduler::Pbs => Self::Pbs,
+            MappedScheduler::Lsf => Self::Lsf,
+            MappedScheduler::Nomad => Self::Nomad,
+            MappedScheduler::Htcondor => Self::Htcondor,
+            MappedScheduler::Other => Self::Other,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Off,
+    Warning,
+    Critical,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Off,
+    DryRun,
+    Enforce,
+}
+
+impl Mode {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Off => "off",
+            Self::DryRun => "dry_run",
+            Self::Enforce => "enforce",
+        }
+    }
+}

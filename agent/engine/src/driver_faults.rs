@@ -1,0 +1,219 @@
+//! The anomalies of a driver that does not answer for a GPU, or at all: `gpu_lost`,
+//! `recovery_action`, `gpu_unreadable`, `driver_stalled` and `driver_down`.
+
+use std::time::Duration;
+
+use gpuwarden_config::{SchedulerName, SourceName};
+use gpuwarden_model::allocation::Source;
+use gpuwarden_model::job::Scheduler;
+use gpuwarden_model::rule::Kind;
+use gpuwarden_sampler::{Signal, Unknown};
+
+use super::health::{Part, Severity, Verdict, recovery_action};
+use super::presence::DISCOVERY_GRACE;
+use super::{Driver, Engine, GpuSnapshot, Role, StuckCall};
+
+/// The kernel may tell of a fault this long before the GPU is seen to fail.
+const KERNEL_LEAD: Duration = Duration::from_mins(1);
+
+/// Whether the driver lets us read a GPU.
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    Answers,
+    /// The driver is away, does not list the GPU, or is still being asked.
+    NotListed,
+    Failed(Unknown),
+    /// It gives no reading, and no error.
+    Silent,
+}
+
+impl Engine {
+    pub(super) fn judge_driver(&mut self, now: Duration, boards: &[GpuSnapshot]) {
+        let accesses: Vec<Access> = boards.iter().map(|board| self.access(board)).collect();
+        let mut listed = accesses.iter().filter(|&&access| access != Access::NotListed);
+        let first = listed.next();
+        let all_alike = listed.all(|access| Some(access) == first);
+        for (board, access) in boards.iter().zip(accesses) {
+            self.judge_lost(now, board, access);
+            self.judge_recovery_action(now, board, access);
+            self.judge_unreadable(now, board, access, all_alike);
+            let stuck = self.stuck_call_of(board).copied();
+            self.judge_stalled(now, &board.part(), stuck);
+        }
+        let stuck = self.sources.stuck_calls.iter().find(|call| call.gpu.is_none()).copied();
+        self.judge_stalled(now, &Part::whole_node(), stuck);
+        self.judge_driver_down(now, boards);
+    }
+
+    fn access(&self, board: &GpuSnapshot) -> Access {
+        if board.up {
+            return Access::Answers;
+        }
+        if let Some(cause) = self.failure_of(&board.info) {
+            return Access::Failed(cause);
+        }
+        let is_listed = self.sources.listed().is_some_and(|listed| board.info.index < listed);
+        if is_listed && self.owns_index(&board.info) { Access::Silent } else { Access::NotListed }
+    }
+
+    fn stuck_call_of(&self, board: &GpuSnapshot) -> Option<&StuckCall> {
+        let index = board.info.index;
+        let stuck = self.sources.stuck_calls.iter().find(|call| call.gpu == Some(index));
+        stuck.filter(|_| self.gpus.has_index(&board.key, index))
+    }
+
+    fn judge_lost(&mut self, now: Duration, board: &GpuSnapshot, access: Access) {
+        let verdict = match access {
+            Access::Failed(Unknown::Lost) => {
+                Verdict::Holds(Severity::Critical, "NVML says that the GPU is lost".into())
+            }
+            Access::Answers => Verdict::Absent,
+            Access::Failed(_) | Access::NotListed | Access::Silent => return,
+        };
+        self.judge(now, &board.part(), Kind::GpuLost, verdict);
+    }
+
+    fn judge_recovery_action(&mut self, now: Duration, board: &GpuSnapshot, access: Access) {
+        let verdict = if access == Access::Failed(Unknown::ResetRequired) {
+            let evidence = "the driver refuses every call until the GPU is reset";
+            Verdict::Holds(Severity::Critical, evidence.into())
+        } else {
+            match board.readings.get(Signal::RecoveryAction) {
+                Some(Ok(code)) => match recovery_action(code as u32) {
+                    Some((severity, request)) => Verdict::Holds(severity, request),
+                    None => Verdict::Absent,
+                },
+                // An older driver asks only by refusing its calls, and it answers them.
+                Some(Err(Unknown::Unsupported)) => Verdict::Absent,
+                Some(Err(_)) | None => return,
+            }
+        };
+        self.judge(now, &board.part(), Kind::RecoveryAction, verdict);
+    }
+
+    fn judge_unreadable(
+        &mut self,
+        now: Duration,
+        board: &GpuSnapshot,
+        access: Access,
+        all_alike: bool,
+    ) {
+        let part = board.part();
+        let is_silent = self.has_long_been_silent(now, board, access);
+        let evidence = match access {
+            Access::NotListed => return,
+            // These two have a critical anomaly of their own.
+            Access::Answers | Access::Failed(Unknown::Lost | Unknown::ResetRequired) => {
+                self.timers.reset(&part, Kind::GpuUnreadable);
+                return self.judge(now, &part, Kind::GpuUnreadable, Verdict::Absent);
+            }
+            // The whole driver is about to be reported as down.
+            Access::Failed(Unknown::DriverGone) | Access::Silent => {
+                is_silent.then(|| "it gives no readings".to_owned())
+            }
+            Access::Failed(cause) => Some(format!("it cannot be read: {cause}")),
+        };
+        // Time in a stuck call counts too, since calls can hang and time out by turns.
+        let lasted = self.timers.advance(now, &part, Kind::GpuUnreadable);
+        let Some(mut evidence) = evidence else { return };
+
+        let kernel_has_spoken = self
+            .last_kernel_fault_at
+            .is_some_and(|at| now.saturating_sub(at) <= lasted.saturating_add(KERNEL_LEAD));
+        let may_be_our_fault = all_alike
+            && !kernel_has_spoken
+            && !self.anomalies.is_critical(&part, Kind::GpuUnreadable);
+        if may_be_our_fault {
+            evidence += ". Every GPU fails alike and the kernel reports no fault, so the agent may have lost its access to them";
+        }
+        let is_critical = lasted >= self.config.health.unreadable_after && !may_be_our_fault;
+        let verdict = Verdict::Holds(Severity::critical_if(is_critical), evidence);
+        self.judge(now, &part, Kind::GpuUnreadable, verdict);
+    }
+
+    /// A stuck call explains a silence, and has an anomaly of its own.
+    fn has_long_been_silent(&mut self, now: Duration, board: &GpuSnapshot, access: Access) -> bool {
+        let is_stuck = self.stuck_call_of(board).is_some()
+            || self.sources.stuck_calls.iter().any(|call| call.gpu.is_none());
+        let is_silent =
+            matches!(access, Access::Silent | Access::Failed(Unknown::DriverGone)) && !is_stuck;
+        // A GPU with no name has had its time during discovery.
+        let Some(gpu) = self.gpus.all.get_mut(&board.key) else {
+            return is_silent && access == Access::Silent;
+        };
+        if !is_silent {
+            gpu.silence.reset();
+            return false;
+        }
+        gpu.silence.advance(now) >= DISCOVERY_GRACE
+    }
+
+    fn judge_stalled(&mut self, now: Duration, part: &Part, stuck: Option<StuckCall>) {
+        let Some(call) = stuck else {
+            self.timers.reset(part, Kind::DriverStalled);
+            return self.judge(now, part, Kind::DriverStalled, Verdict::Absent);
+        };
+        // Beside NVML, DCGM adds only profiling counters, and its host engine can hang by itself.
+        let is_supplement =
+            self.config.sampling.source == SourceName::Nvml && call.call.starts_with("dcgm");
+        let is_paused = *self.sources.main() == Driver::Paused;
+        let lasted = self.timers.advance(now, part, Kind::DriverStalled);
+        let is_critical =
+            lasted >= self.config.health.unreadable_after && !is_supplement && !is_paused;
+        let verdict = Verdict::Holds(Severity::critical_if(is_critical), call.to_string());
+        self.judge(now, part, Kind::DriverStalled, verdict);
+    }
+
+    fn judge_driver_down(&mut self, now: Duration, boards: &[GpuSnapshot]) {
+        let node = Part::whole_node();
+        // If NVML works beside DCGM, only DCGM is down.
+        let nvml_works = self.config.sampling.source == SourceName::Dcgm
+            && matches!(self.sources.drivers[Role::Supplement as usize], Driver::Up { .. });
+        let reason = match self.sources.main() {
+            Driver::Down { reason } if !nvml_works && self.should_have_gpus() => reason.clone(),
+            Driver::Starting | Driver::Paused => return,
+            Driver::Down { .. } if !nvml_works => {
+                return self.timers.reset(&node, Kind::DriverDown);
+            }
+            Driver::Down { .. } => return self.end_driver_down(now),
+            Driver::Up { .. } => {
+                self.timers.reset(&node, Kind::DriverDown);
+                // The node returns only with its GPUs.
+                let is_usable =
+                    |board: &GpuSnapshot| board.up || self.anomalies.has_accepted(&board.part());
+                if self.presence.is_discovered && boards.iter().all(is_usable) {
+                    self.end_driver_down(now);
+                }
+                return;
+            }
+        };
+        let lasted = self.timers.advance(now, &node, Kind::DriverDown);
+        let was_critical = self.anomalies.is_critical(&node, Kind::DriverDown);
+        if lasted >= self.config.health.unreadable_after || was_critical {
+            // Kubernetes withdraws the GPUs by itself. Slurm goes on starting jobs on them.
+            let severity = Severity::critical_if(self.is_under_slurm() || was_critical);
+            let verdict = Verdict::Holds(severity, format!("there is no driver: {reason}"));
+            self.judge(now, &node, Kind::DriverDown, verdict);
+        }
+    }
+
+    fn end_driver_down(&mut self, now: Duration) {
+        let node = Part::whole_node();
+        self.timers.reset(&node, Kind::DriverDown);
+        self.judge(now, &node, Kind::DriverDown, Verdict::Absent);
+        self.anomalies
+            .clear("the driver is back", |raised| raised.anomaly.rule.kind() == Kind::DriverDown);
+    }
+
+    fn is_under_slurm(&self) -> bool {
+        let owners = &self.config.owners;
+        match self.jobs.source() {
+            Some((Source::Slurm, _)) => true,
+            Some((Source::Kubernetes, _)) => false,
+            Some((Source::Folder, _)) => {
+                Scheduler::from(owners.job_mapping_scheduler) == Scheduler::Slurm
+            }
+            None => owners.scheduler == SchedulerName::Slurm,
+        }
+    }
+}

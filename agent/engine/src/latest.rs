@@ -1,0 +1,121 @@
+//! One GPU's newest reading of each signal, and whether it is still fresh.
+
+use std::time::Duration;
+
+use gpuwarden_config::Sampling;
+use gpuwarden_sampler::{Pace, Readings, Sample, Signal, Unknown};
+
+use super::Role;
+
+/// When something was read, and when it is to be read next.
+#[derive(Clone, Copy)]
+struct Timing {
+    at: Duration,
+    period: Duration,
+}
+
+impl Timing {
+    fn is_fresh(self, now: Duration, sampling: &Sampling) -> bool {
+        now.saturating_sub(self.at) <= self.period + sampling.stale_after
+    }
+}
+
+type Timed = (Timing, Result<f64, Unknown>);
+
+pub(super) struct Latest {
+    /// By role.
+    readings: [[Option<Timed>; Signal::ALL.len()]; 2],
+    /// When the main source last gave a value.
+    last_answer: Option<Timing>,
+    /// Whether the GPU has failed since.
+    failed: bool,
+    pub(super) pace: Pace,
+}
+
+impl Latest {
+    pub(super) fn new() -> Self {
+        Self { readings: [[None; _]; _], last_answer: None, failed: false, pace: Pace::default() }
+    }
+
+    pub(super) fn observe(&mut self, sample: &Sample, role: Role) {
+        let mut shortest_period = None;
+        for (signal, reading) in sample.readings.iter() {
+            let timing = Timing { at: sample.at, period: sample.pace.period(signal) };
+            self.readings[role as usize][signal as usize] = Some((timing, reading));
+            if reading.is_ok() && shortest_period.is_none_or(|shortest| timing.period < shortest) {
+                shortest_period = Some(timing.period);
+            }
+        }
+        // The sampler gives a value only while the kernel answers for the GPU, and it asks the
+        // kernel whenever it reads memory use. So a slow signal cannot keep a GPU up for longer.
+        if let (Role::Main, Some(shortest_period)) = (role, shortest_period) {
+            let period = shortest_period.min(sample.pace.period(Signal::MemoryUsed));
+            self.last_answer = Some(Timing { at: sample.at, period });
+            self.failed = false;
+            self.pace = sample.pace;
+        }
+    }
+
+    pub(super) fn forget(&mut self, role: Role) {
+        self.readings[role as usize].fill(None);
+        self.failed |= role == Role::Main;
+    }
+
+    /// Why the main source gave no value when it was last asked.
+    pub(super) fn failure(&self, signal: Signal) -> Option<Unknown> {
+        self.readings[Role::Main as usize][signal as usize]?.1.err()
+    }
+
+    pub(super) fn lacks(&self, signal: Signal) -> bool {
+        self.failure(signal) == Some(Unknown::Unsupported)
+    }
+
+    pub(super) fn age(&self, now: Duration) -> Option<Duration> {
+        self.last_answer.map(|answer| now.saturating_sub(answer.at))
+    }
+
+    pub(super) fn is_up(&self, now: Duration, sampling: &Sampling) -> bool {
+        !self.failed && self.last_answer.is_some_and(|answer| answer.is_fresh(now, sampling))
+    }
+
+    /// A failure stands until the signal is read again, since an unsupported one seldom is.
+    fn get(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<Timed> {
+        let of = |role: Role| {
+            self.readings[role as usize][signal as usize]
+                .filter(|(timing, reading)| reading.is_err() || timing.is_fresh(now, sampling))
+        };
+        match of(Role::Main) {
+            lacking @ (None | Some((_, Err(Unknown::Unsupported)))) => {
+                of(Role::Supplement).or(lacking)
+            }
+            own => own,
+        }
+    }
+
+    pub(super) fn value(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<f64> {
+        self.with_period(signal, now, sampling).map(|(value, _)| value)
+    }
+
+    /// The value, and how often it is being read.
+    pub(super) fn with_period(
+        &self,
+        signal: Signal,
+        now: Duration,
+        sampling: &Sampling,
+    ) -> Option<(f64, Duration)> {
+        let (timing, reading) = self.get(signal, now, sampling)?;
+        Some((reading.ok()?, timing.period)).filter(|_| self.is_up(now, sampling))
+    }
+
+    pub(super) fn all(&self, now: Duration, sampling: &Sampling) -> Readings {
+        let mut readings = Readings::default();
+        if self.is_up(now, sampling) {
+            for &signal in Signal::ALL {
+                if let Some((_, reading)) = self.get(signal, now, sampling) {
+                    readings.set(signal, reading);
+                }
+            }
+        }
+        readings
+    }
+}

@@ -1,0 +1,293 @@
+//! The node at one moment. `None` always means unknown, and is never exported.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use gpuwarden_config::Mode;
+use gpuwarden_model::allocation::{Details, Problem, Source};
+use gpuwarden_model::cordon::{Goal, Standing};
+use gpuwarden_model::finding::Finding;
+use gpuwarden_model::incident::Incident;
+use gpuwarden_model::job::OwnedProcess;
+use gpuwarden_model::ledger::Backlog;
+use gpuwarden_model::pci::PciAddress;
+use gpuwarden_model::rule::Kind;
+use gpuwarden_sampler::{GpuInfo, MigInfo, Pace, Readings, ThrottleReason};
+
+use super::usage::Rhythm;
+use super::{Anomaly, Bill, GpuTime, Part, Span, Spend, Tape, XidCount};
+
+/// A supplement is a second library, for what the main one lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Main,
+    Supplement,
+}
+
+#[derive(Clone, Debug)]
+pub struct Snapshot {
+    pub at: Duration,
+    /// The Unix time at which `at` was zero.
+    pub epoch: f64,
+    pub sources: Sources,
+    pub cordon: CordonSnapshot,
+    pub reaper: ReaperSnapshot,
+    /// By index.
+    pub gpus: Vec<GpuSnapshot>,
+    pub unlisted_gpus: Vec<DeviceXids>,
+    pub switches: Vec<DeviceXids>,
+    pub node_anomalies: Vec<NodeAnomalies>,
+    pub jobs: Vec<JobSnapshot>,
+    /// Those within `owners.keep_ended`.
+    pub ended_jobs: Vec<Arc<Bill>>,
+    pub teams: Vec<TeamSnapshot>,
+    pub counters: Counters,
+}
+
+#[derive(Clone, Debug)]
+pub struct CordonSnapshot {
+    pub mode: Mode,
+    pub goal: Goal,
+    pub standing: Option<Standing>,
+    /// A change to this asks for the node to be read again.
+    pub look_asked_at: Duration,
+    /// The latest, the oldest first.
+    pub incidents: Arc<[Incident]>,
+    /// By action, mode and outcome.
+    pub actions: BTreeMap<[&'static str; 3], u64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ReaperSnapshot {
+    pub mode: Mode,
+    /// By action, mode and outcome.
+    pub actions: BTreeMap<[&'static str; 3], u64>,
+    /// In GPU-seconds, by jobs that were really ended.
+    pub recovered_seconds: f64,
+}
+
+impl CordonSnapshot {
+    pub fn open(&self) -> Option<&Incident> {
+        self.incidents.last().filter(|own| own.closed_at.is_none())
+    }
+
+    pub fn is_out(&self) -> bool {
+        matches!(self.goal, Goal::Hold(_))
+    }
+
+    pub fn is_blocked(&self) -> bool {
+        matches!(self.standing, Some(Standing::Blocked(_)))
+    }
+
+    /// Why the node is not as we want it.
+    pub fn obstacle(&self) -> Option<&str> {
+        self.standing.as_ref()?.obstacle()
+    }
+}
+
+/// The state of all that the agent reads from.
+#[derive(Clone, Debug, Default)]
+pub struct Sources {
+    /// By role.
+    pub drivers: [Driver; 2],
+    /// `None` if it is not read.
+    pub kernel_log: Option<Result<(), String>>,
+    /// Where allocations come from, and what is wrong there.
+    pub scheduler: Option<(Source, Option<Problem>)>,
+    /// Whether the scheduler keeps who runs what from other users.
+    pub hides_jobs: bool,
+    pub workers: Workers,
+    pub stuck_calls: Vec<StuckCall>,
+}
+
+/// The threads that wait on something outside, such as the disk.
+#[derive(Clone, Debug, Default)]
+pub struct Workers {
+    /// By the name that `gpuwarden_source_up` gives each.
+    pub states: BTreeMap<&'static str, Result<(), String>>,
+    /// `None` if nothing is stored.
+    pub backlog: Option<Backlog>,
+    pub dropped_log_lines: u64,
+}
+
+impl Sources {
+    /// The number of GPUs, while the driver is up.
+    pub(super) fn listed(&self) -> Option<u32> {
+        if let Driver::Up { gpus, .. } = *self.main() { Some(gpus) } else { None }
+    }
+
+    pub fn main(&self) -> &Driver {
+        &self.drivers[Role::Main as usize]
+    }
+}
+
+/// A call into a library that has not returned.
+#[derive(Clone, Copy, Debug)]
+pub struct StuckCall {
+    pub call: &'static str,
+    /// By index. `None` for a call that concerns the whole driver.
+    pub gpu: Option<u32>,
+    pub duration: Duration,
+}
+
+impl From<&gpuwarden_sampler::StuckCall> for StuckCall {
+    fn from(stuck: &gpuwarden_sampler::StuckCall) -> Self {
+        Self { call: stuck.call, gpu: stuck.gpu, duration: stuck.duration }
+    }
+}
+
+impl fmt::Display for StuckCall {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let place = self.gpu.map(|index| format!(" on GPU {index}")).unwrap_or_default();
+        write!(formatter, "{}{place} has not returned for {}s", self.call, self.duration.as_secs())
+    }
+}
+
+/// Faults that belong to no known GPU.
+#[derive(Clone, Debug)]
+pub struct NodeAnomalies {
+    /// Empty for the node as a whole.
+    pub device: String,
+    pub anomalies: Vec<Anomaly>,
+}
+
+/// A device that only the kernel log tells of.
+#[derive(Clone, Debug)]
+pub struct DeviceXids {
+    pub pci: PciAddress,
+    pub anomalies: Vec<Anomaly>,
+    pub xids: Vec<XidCount>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Driver {
+    #[default]
+    Starting,
+    Paused,
+    Up {
+        version: Option<String>,
+        gpus: u32,
+    },
+    Down {
+        reason: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counters {
+    pub samples: u64,
+    pub samples_dropped: u64,
+    pub discarded: u64,
+    /// By role.
+    pub drivers: [Cost; 2],
+    pub owners: Cost,
+}
+
+/// What reading from one source has taken.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    pub time: Duration,
+    pub errors: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Idleness {
+    pub idle: bool,
+    pub inactive_for: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct GpuSnapshot {
+    pub(super) key: String,
+    /// For a MIG instance, its board's. The UUID is empty if the GPU never told it.
+    pub info: Arc<GpuInfo>,
+    pub mig: Option<Arc<MigInfo>>,
+    pub instances: Vec<GpuSnapshot>,
+    pub up: bool,
+    /// Why it is not up, where that is known.
+    pub error: Option<String>,
+    pub pace: Option<Pace>,
+    pub xids: Vec<XidCount>,
+    pub sample_age: Option<Duration>,
+    /// Fresh values, and the reasons for those that failed. Empty unless `up`.
+    pub readings: Readings,
+    pub utilization_window: Option<Span>,
+    pub power_window: Option<Span>,
+    pub memory_window: Option<Span>,
+    pub busy_seconds: Option<f64>,
+    pub energy_joules: Option<f64>,
+    pub throttle_seconds: Vec<(ThrottleReason, f64)>,
+    pub idleness: Option<Idleness>,
+    pub allocated: Option<bool>,
+    /// Only a board has it.
+    pub time: Option<GpuTime>,
+    /// Of an hour, to a job with no factor of its own, and its currency.
+    pub price: Option<(f64, String)>,
+    pub anomalies: Vec<Anomaly>,
+    /// The evidence that the jobs give the rules.
+    pub(super) misuse: BTreeMap<Kind, String>,
+    pub(super) rhythm: Rhythm,
+    pub tape: Tape,
+    pub processes: Option<Arc<[OwnedProcess]>>,
+}
+
+impl GpuSnapshot {
+    pub(super) fn part(&self) -> Part {
+        if self.key.is_empty() { Part::Index(self.info.index) } else { Part::Gpu(self.key.clone()) }
+    }
+
+    /// What a job can hold of a board: its instances, or else itself.
+    pub(super) fn parts(&self) -> &[Self] {
+        if self.instances.is_empty() { std::slice::from_ref(self) } else { &self.instances }
+    }
+
+    /// 0 good, 1 warning, 2 critical. Unknown for an unreadable GPU with nothing raised.
+    pub fn health(&self) -> Option<u8> {
+        self.anomalies.iter().map(|anomaly| anomaly.severity as u8).max().or(self.up.then_some(0))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct JobSnapshot {
+    pub bill: Bill,
+    pub details: Arc<Details>,
+    /// By this run of the agent.
+    pub first_seen: Duration,
+    /// By index, and never empty.
+    pub gpus: Vec<JobGpu>,
+    pub idleness: Option<Idleness>,
+    pub findings: Arc<[Finding]>,
+    /// How many of the node's GPUs it holds, with MIG and shared ones at their share.
+    pub share: f64,
+    pub phase: Option<String>,
+    /// The idle limit that it has asked for, as far as that is allowed.
+    pub chosen_limit: Option<Duration>,
+    /// In Unix seconds, while it is under a warning.
+    pub reap_deadline: Option<f64>,
+}
+
+impl JobSnapshot {
+    pub fn memory_bytes(&self) -> Option<u64> {
+        self.gpus.iter().try_fold(0_u64, |sum, gpu| sum.checked_add(gpu.memory_bytes?))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct JobGpu {
+    pub info: Arc<GpuInfo>,
+    pub mig_instance: Option<u32>,
+    /// Whether the scheduler gave it to the job.
+    pub allocated: bool,
+    pub memory_bytes: Option<u64>,
+    pub utilization: Option<f64>,
+}
+
+#[derive(Clone, Debug)]
+pub struct TeamSnapshot {
+    pub name: Arc<str>,
+    pub spend: Spend,
+    pub currency: String,
+    pub memory_bytes: Option<u64>,
+}

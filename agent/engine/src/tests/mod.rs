@@ -1,0 +1,380 @@
+//! The engine's rules, on a scripted clock.
+
+mod accounting;
+mod activity;
+mod cordon;
+mod downtime;
+mod driver_faults;
+mod ecc;
+mod energy;
+mod findings;
+mod health;
+mod idle;
+mod jobs;
+mod ledger;
+mod links;
+mod memory;
+mod mig;
+mod misuse;
+mod phases;
+mod presence;
+mod random_faults;
+mod readings;
+mod reaper;
+mod sharing;
+mod xids;
+
+use std::collections::BTreeMap;
+
+use gpuwarden_model::allocation::{Allocation, Coverage, Details, Source};
+use gpuwarden_model::device::Device;
+use gpuwarden_model::job::{JobId, Owner, Scheduler};
+use gpuwarden_model::ledger::{Amounts, Entry};
+use gpuwarden_model::xid::Origin;
+use gpuwarden_sampler::{Pace, Signal};
+
+use super::*;
+
+const EPOCH: f64 = 1.8e9;
+const NONE: [&str; 0] = [];
+const TICK: Duration = Duration::from_millis(100);
+
+/// The places of the two GPUs, and of the instances 1 and 2 that `Rig::divide` gives the first.
+const KEYS: [&str; 4] = ["0", "1", "0/1", "0/2"];
+
+/// Two GPUs that give each signal at its real rate. A signal's reading holds until it is set again.
+struct Rig {
+    engine: Engine,
+    now: Duration,
+    readings: [BTreeMap<Signal, Result<f64, Unknown>>; 4],
+    jobs: [Vec<&'static str>; 4],
+    /// By job: the utilization of each of its processes.
+    loads: BTreeMap<&'static str, f64>,
+    hung: [bool; 4],
+    events: Vec<Event>,
+    /// Of every job, but for its account.
+    details: Details,
+    /// The ledger's rows from before the last restart.
+    entries: Vec<Entry>,
+}
+
+impl Rig {
+    /// Both GPUs rest at 100 W, and are idle after a minute.
+    fn new() -> Self {
+        let mut config = Config::default();
+        config.idle.after = Duration::from_mins(1);
+        let engine = Self::engine(config, "boot", EPOCH, Default::default());
+        let resting =
+            [(Signal::Utilization, 0.0), (Signal::Power, 100.0), (Signal::ComputeProcesses, 0.0)];
+        let resting = BTreeMap::from(resting.map(|(signal, value)| (signal, Ok(value))));
+        let (jobs, hung, events, details, entries) = Default::default();
+        Self {
+            engine,
+            now: Duration::ZERO,
+            readings: [resting.clone(), resting, BTreeMap::new(), BTreeMap::new()],
+            jobs,
+            loads: BTreeMap::new(),
+            hung,
+            events,
+            details,
+            entries,
+        }
+    }
+
+    fn engine(config: Config, boot: &str, epoch: f64, stored: (Memory, Carryover)) -> Engine {
+        let mut engine = Self::engine_before_discovery(config, boot, epoch, stored);
+        list_gpus(&mut engine, &["0", "1"]);
+        engine
+    }
+
+    fn engine_before_discovery(
+        config: Config,
+        boot: &str,
+        epoch: f64,
+        (memory, carryover): (Memory, Carryover),
+    ) -> Engine {
+        let mut engine = Engine::new(config);
+        engine.apply(Input::Epoch(epoch));
+        let incidents = memory.facts.cordon.open.iter().map(|open| open.incident.clone()).collect();
+        engine.begin(Self::run_at(boot, epoch));
+        engine.restore(memory, incidents, carryover);
+        engine
+    }
+
+    fn run_at(boot: &str, epoch: f64) -> Run {
+        Run {
+            id: epoch.to_string(),
+            node: "node".into(),
+            boot_id: boot.into(),
+            uptime_at_start: epoch,
+        }
+    }
+
+    /// The agent stops, and starts again after that long.
+    fn restart(&mut self, seconds: f64, boot: &str) -> &mut Self {
+        self.restart_before_discovery(seconds, boot).list(&["0", "1"])
+    }
+
+    /// The driver is loaded, and lists these UUIDs. An empty one stands for a GPU that will not open.
+    fn list(&mut self, uuids: &[&str]) -> &mut Self {
+        list_gpus(&mut self.engine, uuids);
+        for (hung, key) in self.hung.iter_mut().zip(&KEYS[..2]) {
+            *hung |= !uuids.contains(key);
+        }
+        self
+    }
+
+    fn apply(&mut self, input: Input) -> &mut Self {
+        self.engine.apply(input);
+        self
+    }
+
+    /// The GPU gives no more samples, and the sampler says why.
+    fn fail_gpu(&mut self, gpu: usize, cause: Unknown) -> &mut Self {
+        self.hung[gpu] = true;
+        let uuid = Some(KEYS[gpu]);
+        self.apply(Input::GpuFailed { role: Role::Main, index: gpu as u32, uuid, cause })
+    }
+
+    /// The summary of the incident that is open after `gpuwarden uncordon`.
+    fn uncordon(&mut self, accept: bool) -> Option<String> {
+        self.apply(Input::Uncordon { accept }).incident_after(0.5)
+    }
+
+    fn incident_after(&mut self, seconds: f64) -> Option<String> {
+        self.run(seconds).cordon.open().map(|incident| incident.summary.clone())
+    }
+
+    fn restart_before_discovery(&mut self, seconds: f64, boot: &str) -> &mut Self {
+        let Accounts { closed, open, carryover } = self.engine.take_accounts();
+        self.entries.extend(closed.into_iter().chain(open));
+        let stored = serde_json::to_string(&(self.engine.memory(self.now), carryover)).unwrap();
+        let epoch = self.engine.epoch + std::mem::take(&mut self.now).as_secs_f64() + seconds;
+        self.engine = Self::engine_before_discovery(
+            self.engine.config.clone(),
+            boot,
+            epoch,
+            serde_json::from_str(&stored).unwrap(),
+        );
+        self
+    }
+
+    fn configure(&mut self, settings: &str) -> &mut Self {
+        self.engine.apply(Input::Settings(Box::new(
+            toml::from_str(&format!("idle.after = '1m'\n{settings}")).unwrap(),
+        )));
+        self
+    }
+
+    /// The node's anomalies after that long. A critical one has a `!`.
+    fn raised_after(&mut self, seconds: f64) -> Vec<String> {
+        let Snapshot { gpus, switches, unlisted_gpus, node_anomalies, .. } = self.run(seconds);
+        let all = gpus
+            .iter()
+            .flat_map(|own| &own.anomalies)
+            .chain(switches.iter().chain(&unlisted_gpus).flat_map(|own| &own.anomalies))
+            .chain(node_anomalies.iter().flat_map(|part| &part.anomalies));
+        all.map(|own| {
+            format!("{}{}", own.rule, if own.severity == Severity::Critical { "!" } else { "" })
+        })
+        .collect()
+    }
+
+    fn set(&mut self, gpu: usize, signal: Signal, value: f64) -> &mut Self {
+        self.readings[gpu].insert(signal, Ok(value));
+        self
+    }
+
+    fn fail(&mut self, gpu: usize, signal: Signal, cause: Unknown) -> &mut Self {
+        self.readings[gpu].insert(signal, Err(cause));
+        self
+    }
+
+    /// So that energy is the integral of power.
+    fn lack_energy(&mut self) -> &mut Self {
+        self.fail(0, Signal::Energy, Unknown::Unsupported).fail(
+            1,
+            Signal::Energy,
+            Unknown::Unsupported,
+        )
+    }
+
+    /// Returns the node as it is after that long.
+    fn run(&mut self, seconds: f64) -> Snapshot {
+        for _ in 0..(seconds * 10.0).round() as u32 {
+            self.now += TICK;
+            for gpu in (0..4).rev().filter(|&gpu| !self.hung[gpu]) {
+                let due = |signal: Signal| {
+                    self.now
+                        .as_millis()
+                        .is_multiple_of(Pace::every(TICK).period(signal).as_millis())
+                };
+                let (key, mut sample) = (KEYS[gpu], Sample::default());
+                (sample.at, sample.pace) = (self.now, Pace::every(TICK));
+                for (&signal, &reading) in
+                    self.readings[gpu].iter().filter(|&(&signal, _)| due(signal))
+                {
+                    sample.readings.set(signal, reading);
+                }
+                if sample.readings.iter().next().is_some() {
+                    self.engine.apply(Input::Sample { key, role: Role::Main, sample: &sample });
+                }
+                if sample.readings.value(Signal::ComputeProcesses).is_some() {
+                    let processes = self.jobs[gpu]
+                        .iter()
+                        .map(|id| process(id, self.loads.get(id).copied()))
+                        .collect();
+                    self.engine.apply(Input::Processes { key, at: self.now, processes });
+                }
+            }
+            if self.now.subsec_millis().is_multiple_of(500) {
+                self.engine.step(self.now);
+            }
+        }
+        let snapshot = self.engine.step(self.now);
+        self.events.extend(self.engine.take_events());
+        snapshot
+    }
+
+    /// Puts the first GPU into MIG mode, with resting instances of these ids and UUIDs.
+    fn divide(&mut self, layout: &[(u32, &str)]) -> &mut Self {
+        self.fail(0, Signal::Utilization, Unknown::Unsupported).fail(
+            0,
+            Signal::ComputeProcesses,
+            Unknown::Unsupported,
+        );
+        self.set(0, Signal::MigMode, 1.0).set(0, Signal::MigInstances, layout.len() as f64);
+        let describe = |&(id, uuid): &(u32, &str)| {
+            self.set(1 + id as usize, Signal::GraphicsActive, 0.0).set(
+                1 + id as usize,
+                Signal::ComputeProcesses,
+                0.0,
+            );
+            let mut mig = MigInfo::default();
+            (mig.id, mig.uuids, mig.slices) = (id, vec![uuid.into()], Some(id));
+            mig
+        };
+        let instances = layout.iter().map(describe).collect();
+        self.engine.apply(Input::MigLayout { uuid: "0", instances });
+        self
+    }
+
+    /// Slurm has given each job the GPUs or instances at these places. Its team is its first letter.
+    fn allocate(&mut self, jobs: &[(&str, &[usize])]) -> &mut Self {
+        self.report(Source::Slurm, Coverage::Complete, jobs)
+    }
+
+    fn report(
+        &mut self,
+        source: Source,
+        coverage: Coverage,
+        jobs: &[(&str, &[usize])],
+    ) -> &mut Self {
+        let allocation = |&(id, places): &(&str, &[usize])| {
+            Allocation {
+                job: JobId::new(Scheduler::Slurm, id),
+                aliases: vec![format!("s{id}")],
+                devices: Some(
+                    places
+                        .iter()
+                        .map(|&place| {
+                            Device::Index(
+                                [(0, None), (1, None), (0, Some(1)), (0, Some(2)), (9, None)]
+                                    [place],
+                            )
+                        })
+                        .collect(),
+                ),
+                details: Details { account: Some(id[..1].into()), ..self.details.clone() }.into(),
+            }
+            .into()
+        };
+        let jobs = jobs.iter().map(allocation).collect();
+        self.engine.apply(Input::Allocations(Allocations {
+            source: Some(source),
+            coverage,
+            jobs,
+            ..Allocations::default()
+        }));
+        self
+    }
+
+    fn xid(&mut self, origin: Origin, code: u32, count: u64) -> &mut Self {
+        let report = Report { origin, code, count, fatal: None, pid: None, line: None };
+        self.engine.apply(Input::Xid { at: self.now, report });
+        self
+    }
+
+    /// The first GPU, after that long.
+    fn gpu_after(&mut self, seconds: f64) -> GpuSnapshot {
+        self.run(seconds).gpus.swap_remove(0)
+    }
+}
+
+fn list_gpus(engine: &mut Engine, uuids: &[&str]) {
+    engine.apply(Input::Driver(Role::Main, Driver::Up { version: None, gpus: uuids.len() as u32 }));
+    for (index, uuid) in (0..).zip(uuids) {
+        engine.apply(match *uuid {
+            "" => {
+                Input::GpuFailed { role: Role::Main, index, uuid: None, cause: Unknown::Error(999) }
+            }
+            uuid => Input::GpuFound(board(index, uuid)),
+        });
+    }
+}
+
+/// That of the GPU at that index.
+fn address(index: u32) -> PciAddress {
+    PciAddress::parse(&format!("0000:{index}a:00")).unwrap()
+}
+
+/// A report from the kernel log about the GPU at that index.
+fn log_line(index: u32, code: u32, message: &str) -> Report {
+    let origin = Origin::GpuLog(address(index));
+    Report { origin, code, count: 1, fatal: None, pid: None, line: Some(message.into()) }
+}
+
+/// Long enough for the signal to be read again.
+fn period(signal: Signal) -> f64 {
+    Pace::every(TICK).period(signal).as_secs_f64()
+}
+
+fn process(job: &str, utilization: Option<f64>) -> OwnedProcess {
+    let owner = Owner { job: JobId::new(Scheduler::Slurm, job), ..Owner::default() };
+    OwnedProcess { pid: 1, memory_bytes: Some(1_000), utilization, owner: owner.into() }
+}
+
+/// Whether idle, and the tenths of a second without activity.
+fn tenths(idleness: Option<Idleness>) -> Option<(bool, u128)> {
+    idleness.map(|idleness| (idleness.idle, idleness.inactive_for.as_millis() / 100))
+}
+
+fn event() -> Origin {
+    Origin::Event { uuid: "0".into() }
+}
+
+#[track_caller]
+fn job<'a>(snapshot: &'a Snapshot, id: &str) -> &'a JobSnapshot {
+    snapshot.jobs.iter().find(|job| &*job.bill.job.id == id).expect(id)
+}
+
+fn idle_jobs(snapshot: &Snapshot) -> Vec<Option<bool>> {
+    snapshot.jobs.iter().map(|job| Some(job.idleness?.idle)).collect()
+}
+
+/// To within the lag of the samples behind the clock.
+#[track_caller]
+fn assert_near<const N: usize>(seconds: [f64; N], expected: [f64; N]) {
+    assert!(
+        seconds.iter().zip(expected).all(|(own, expected)| (own - expected).abs() <= 2.0),
+        "{seconds:?}"
+    );
+}
+
+fn board(index: u32, uuid: &str) -> GpuInfo {
+    let mut info = GpuInfo::default();
+    (info.index, info.uuid, info.pci_bus_id) =
+        (index, uuid.into(), Some(format!("00000000:{index}A:00.0")));
+    info.model = Some("NVIDIA H100 80GB HBM3".into());
+    info
+}

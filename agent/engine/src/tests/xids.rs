@@ -1,0 +1,94 @@
+use super::*;
+
+fn log(bus: &str) -> Origin {
+    Origin::GpuLog(PciAddress::parse(&format!("0000:{bus}:00")).unwrap())
+}
+
+fn counts(xids: &[XidCount]) -> Vec<(u32, u64)> {
+    xids.iter().map(|xid| (xid.code, xid.count)).collect()
+}
+
+#[test]
+fn a_fault_counts_once_whichever_channels_report_it_and_however_late() {
+    let mut rig = Rig::new();
+    rig.xid(log("0a"), 31, 1).xid(event(), 31, 1).xid(event(), 31, 1).xid(log("0a"), 31, 1);
+    rig.xid(log("0a"), 119, 1).run(45.0);
+    rig.xid(event(), 119, 1).xid(log("0a"), 79, 2).xid(event(), 79, 1);
+    assert_eq!(counts(&rig.gpu_after(61.0).xids), [(31, 2), (79, 1), (119, 1)]);
+
+    // Each channel misses one.
+    rig.xid(event(), 31, 1).run(61.0);
+    let snapshot = rig.xid(log("0a"), 31, 1).run(1.0);
+    assert_eq!((counts(&snapshot.gpus[0].xids)[0], snapshot.gpus[1].xids.len()), ((31, 4), 0));
+}
+
+#[test]
+fn an_xid_of_a_gpu_that_has_not_answered_is_kept_for_it() {
+    let mut rig = Rig::new();
+    assert_eq!(counts(&rig.xid(log("2a"), 79, 1).run(1.0).unlisted_gpus[0].xids), [(79, 1)]);
+    let mut info = GpuInfo::default();
+    (info.index, info.uuid, info.pci_bus_id) = (2, "2".into(), Some("00000000:2A:00.0".into()));
+    rig.engine.apply(Input::GpuFound(info));
+    let snapshot = rig.run(1.0);
+    assert_eq!((counts(&snapshot.gpus[2].xids), snapshot.unlisted_gpus.len()), (vec![(79, 1)], 0));
+}
+
+#[test]
+fn only_a_fault_of_the_gpu_asks_for_the_slow_signals() {
+    let mut rig = Rig::new();
+    assert_eq!(rig.xid(event(), 45, 11_000).engine.take_rechecks(), [""; 0]);
+    assert_eq!(rig.xid(log("1a"), 63, 1).engine.take_rechecks(), ["1"]);
+}
+
+fn nvlink_line(is_fatal: bool) -> Input<'static> {
+    let report = Report { fatal: Some(is_fatal), ..log_line(0, 74, "NVLink: fatal error") };
+    Input::Xid { at: Duration::ZERO, report }
+}
+
+#[test]
+fn xid_74_is_ignored_only_if_the_log_shows_harmless_bits_for_each_event() {
+    assert_eq!(Rig::new().apply(nvlink_line(false)).xid(event(), 74, 1).raised_after(5.0), NONE);
+    for (events, line_is_fatal, expected) in
+        [(1, false, &[][..]), (1, true, &["xid:74!"]), (2, false, &["xid:74!"])]
+    {
+        let mut rig = Rig::new();
+        assert_eq!(rig.xid(event(), 74, events).raised_after(1.0), NONE);
+        assert_eq!(rig.apply(nvlink_line(line_is_fatal)).raised_after(5.0), expected);
+    }
+    assert_eq!(Rig::new().xid(event(), 74, 1).raised_after(3.0), ["xid:74!"]);
+}
+
+#[test]
+fn an_xid_from_before_the_first_start_is_critical_only_if_its_gpu_still_shows_a_fault() {
+    let started = |index| {
+        let mut rig = Rig::new();
+        let reports = [79, 63, 31].map(|code| log_line(index, code, "a fault"));
+        rig.apply(Input::EarlierXids(reports.into()));
+        rig
+    };
+    let mut healthy = started(0);
+    assert_eq!(healthy.raised_after(60.0), ["xid:79"]);
+    assert_eq!(counts(&healthy.gpu_after(0.0).xids), []);
+    assert_eq!(healthy.fail_gpu(0, Unknown::Lost).raised_after(1.0), ["xid:79", "gpu_lost!"]);
+
+    assert_eq!(started(2).raised_after(1.0), ["xid:79!", "gpu_missing!"], "missing");
+    let critical = "xid:79!".to_owned();
+    assert!(started(1).list(&["0", ""]).raised_after(1.0).contains(&critical), "will not open");
+    assert!(started(0).fail_gpu(0, Unknown::Error(999)).raised_after(1.0).contains(&critical));
+    assert!(started(0).set(0, Signal::RecoveryAction, 1.0).raised_after(20.0).contains(&critical));
+
+    let mut passed_through = started(2);
+    let gpu = gpuwarden_model::pci::PciGpu { is_passed_through: true, slot_width: None };
+    passed_through.apply(Input::PciGpus([(address(2), gpu)].into()));
+    assert_eq!(passed_through.raised_after(60.0), ["xid:79"]);
+}
+
+#[test]
+fn the_fault_of_a_gpu_that_has_not_answered_outlasts_a_restart_and_moves_to_its_uuid() {
+    let mut rig = Rig::new();
+    rig.xid(log("2a"), 79, 1).run(1.0);
+    assert_eq!(rig.restart(1.0, "boot").run(1.0).unlisted_gpus[0].anomalies.len(), 1);
+    let snapshot = rig.list(&["0", "1", "2"]).run(1.0);
+    assert_eq!(snapshot.gpus[2].health(), Some(2));
+    assert!(snapshot.unlisted_gpus.is_empty());
+}

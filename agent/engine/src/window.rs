@@ -1,0 +1,174 @@
+//! Sliding windows over one signal, and the statistics of any run of values.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
+
+/// Above what the longest window holds at the shortest interval. Only a trace can reach it.
+const MAX_POINTS: usize = 100_000;
+const CHUNK: usize = 32;
+
+/// Minimum, mean and maximum are exact.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stats {
+    pub min: f64,
+    pub mean: f64,
+    pub p50: f64,
+    pub p95: f64,
+    pub max: f64,
+}
+
+/// The whole numbers that a histogram counts a signal in, per base unit.
+#[derive(Clone, Copy, Debug)]
+pub struct Tally(f64);
+
+impl Tally {
+    pub const RATIO: Self = Self(1e4);
+    pub const WATTS: Self = Self(1e3);
+    pub const BYTES: Self = Self(1.0 / 1024.0);
+}
+
+pub struct Distribution {
+    histogram: Histogram<u64>,
+    tally: Tally,
+    min: f64,
+    max: f64,
+    sum: f64,
+}
+
+impl Distribution {
+    pub fn new(significant_digits: u8, tally: Tally) -> Self {
+        let histogram = Histogram::new(significant_digits).expect("at most five digits");
+        Self { histogram, tally, min: f64::INFINITY, max: 0.0, sum: 0.0 }
+    }
+
+    /// `value` must not be negative.
+    pub fn record(&mut self, value: f64, times: u64) {
+        let whole = (value * self.tally.0 + 0.5) as u64;
+        self.histogram.record_n(whole, times).expect("it resizes itself");
+        (self.min, self.max) = (self.min.min(value), self.max.max(value));
+        self.sum += value * times as f64;
+    }
+
+    pub fn stats(&self) -> Option<Stats> {
+        let Self { histogram, tally, min, max, sum } = self;
+        let percentile = |quantile| {
+            let top = histogram.value_at_quantile(quantile);
+            // A sensor's steps are round, so a round value in the bucket is most likely the true one.
+            let bottom = histogram.lowest_equivalent(top);
+            let mut roundings = (0..12).rev().map(|zeros| top - top % 10u64.pow(zeros));
+            let round = roundings.find(|&rounded| rounded >= bottom).unwrap_or(top);
+            (round as f64 / tally.0).clamp(*min, *max)
+        };
+        (!histogram.is_empty()).then(|| Stats {
+            min: *min,
+            mean: (sum / histogram.len() as f64).clamp(*min, *max),
+            p50: percentile(0.5),
+            p95: percentile(0.95),
+            max: *max,
+        })
+    }
+}
+
+/// Microseconds and value.
+type Point = (u64, f64);
+
+/// Keeps the values themselves, at 16 bytes each. A histogram per second would cost far more.
+/// A copy is cheap, and does not change.
+#[derive(Clone, Debug)]
+pub(super) struct Window {
+    /// The oldest first.
+    full: Arc<VecDeque<Arc<[Point]>>>,
+    open: Vec<Point>,
+    tally: Tally,
+}
+
+/// A window at one moment. Most snapshots are never scraped, so its statistics are made on demand.
+#[derive(Clone, Debug)]
+pub struct Span {
+    window: Window,
+    start: u64,
+    stats: OnceLock<Option<Stats>>,
+}
+
+fn microseconds(time: Duration) -> u64 {
+    time.as_micros() as u64
+}
+
+impl Window {
+    pub(super) fn new(tally: Tally) -> Self {
+        Self { full: Arc::default(), open: Vec::new(), tally }
+    }
+
+    pub(super) fn push(&mut self, at: Duration, value: f64, span: Duration) {
+        if self.open.len() == CHUNK {
+            let (full, start) =
+                (Arc::make_mut(&mut self.full), microseconds(at.saturating_sub(span)));
+            full.push_back(self.open.drain(..).collect());
+            while full.front().is_some_and(|own| own[CHUNK - 1].0 < start)
+                || full.len() * CHUNK > MAX_POINTS
+            {
+                full.pop_front();
+            }
+        }
+        self.open.push((microseconds(at), value));
+    }
+
+    pub(super) fn span(&self, now: Duration, span: Duration) -> Span {
+        Span {
+            window: self.clone(),
+            start: microseconds(now.saturating_sub(span)),
+            stats: OnceLock::new(),
+        }
+    }
+}
+
+impl Span {
+    pub fn stats(&self) -> Option<Stats> {
+        *self.stats.get_or_init(|| {
+            let Window { full, open, tally } = &self.window;
+            // A histogram grows tenfold with each digit, and two digits are enough for a window.
+            let mut distribution = Distribution::new(2, *tally);
+            for points in full.iter().map(Arc::as_ref).chain([&open[..]]) {
+                let inside = &points[points.partition_point(|&(at, _)| at < self.start)..];
+                // Sensors refresh no faster than they are read, so values come in runs.
+                for run in inside.chunk_by(|a, b| a.1 == b.1) {
+                    distribution.record(run[0].1, run.len() as u64);
+                }
+            }
+            distribution.stats()
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn extremes_are_exact_and_percentiles_within_one_percent(
+            milliwatts in prop::collection::vec(0..2_000_000u32, 1..900),
+        ) {
+            let (span, tick) = (Duration::from_secs(60), Duration::from_millis(100));
+            let values: Vec<_> = milliwatts.iter().map(|&value| f64::from(value) / 1e3).collect();
+            let mut window = Window::new(Tally::WATTS);
+            (0..).zip(&values).for_each(|(n, &value)| window.push(tick * n, value, span));
+            let now = tick * (values.len() as u32 - 1) + tick / 2;
+            let stats = window.span(now, span).stats().unwrap();
+
+            let mut inside = values[values.len().saturating_sub(600)..].to_vec();
+            inside.sort_by(f64::total_cmp);
+            let rank = |percent: usize| inside[(inside.len() * percent).div_ceil(100) - 1];
+            prop_assert_eq!((stats.min, stats.max), (inside[0], rank(100)));
+            prop_assert!((stats.mean - inside.iter().sum::<f64>() / inside.len() as f64).abs() < 1e-6);
+            prop_assert!((stats.p50 - rank(50)).abs() <= rank(50) / 100.0);
+            prop_assert!((stats.p95 - rank(95)).abs() <= rank(95) / 100.0);
+        }
+    }
+}

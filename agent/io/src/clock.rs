@@ -1,0 +1,15 @@
+//! The machine's clocks.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use nix::time::{ClockId, clock_gettime};
+
+pub fn unix_time() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// Seconds since the machine started, which no change of the wall clock moves.
+pub fn uptime() -> f64 {
+    let time = clock_gettime(ClockId::CLOCK_BOOTTIME);
+    time.map_or(0.0, |time| Duration::from(time).as_secs_f64())
+}

@@ -1,0 +1,7 @@
+//! Files, clocks and threads that can block. Nothing here is asynchronous.
+
+pub mod clock;
+pub mod decode;
+pub mod files;
+pub mod input;
+pub mod worker_status;

@@ -1,0 +1,58 @@
+//! How a thread that may block is doing. Such a thread cannot say that it is stuck, so it notes when
+//! it begins each piece of work, and others read that.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+const STUCK_AFTER: Duration = Duration::from_secs(3);
+
+pub struct WorkerStatus {
+    /// What the thread waits for, as in "the user database".
+    resource: &'static str,
+    state: Mutex<State>,
+}
+
+struct State {
+    busy_since: Option<Instant>,
+    outcome: Option<Result<(), String>>,
+}
+
+impl WorkerStatus {
+    /// Of a thread that is taken to work until it is seen not to.
+    pub const fn working(resource: &'static str) -> Self {
+        Self { resource, state: Mutex::new(State { busy_since: None, outcome: Some(Ok(())) }) }
+    }
+
+    /// Of a thread of which nothing is known before its first outcome.
+    pub const fn untried(resource: &'static str) -> Self {
+        Self { resource, state: Mutex::new(State { busy_since: None, outcome: None }) }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.lock().busy_since = Some(Instant::now());
+        let result = work();
+        self.lock().busy_since = None;
+        result
+    }
+
+    pub fn set(&self, outcome: Result<(), String>) {
+        self.lock().outcome = Some(outcome);
+    }
+
+    pub fn is_stuck(&self) -> bool {
+        self.lock().busy_since.is_some_and(|since| since.elapsed() > STUCK_AFTER)
+    }
+
+    /// The last outcome, or an error while the thread is stuck.
+    pub fn get(&self) -> Option<Result<(), String>> {
+        if self.is_stuck() {
+            let seconds = STUCK_AFTER.as_secs();
+            return Some(Err(format!("{} has been blocked for over {seconds} s", self.resource)));
+        }
+        self.lock().outcome.clone()
+    }
+}

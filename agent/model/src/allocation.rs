@@ -1,0 +1,133 @@
+//! What a scheduler says of the jobs on this node.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::device::Device;
+use crate::job::{JobId, MAX_LABEL_BYTES, Scheduler, printable};
+
+/// All that one source knows at one moment.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Allocations {
+    /// `None` where nobody is asked.
+    pub source: Option<Source>,
+    pub coverage: Coverage,
+    pub jobs: Vec<Arc<Allocation>>,
+    /// Whether a job that has processes may be missing for minutes.
+    pub lags: bool,
+    /// Whether the scheduler keeps who runs what from other users.
+    pub hides_jobs: bool,
+    /// What is wrong with the source.
+    pub problem: Option<Problem>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Slurm,
+    Kubernetes,
+    /// Its jobs cannot be matched with cgroups, so each is credited with the processes on its GPUs.
+    Folder,
+}
+
+impl Source {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Slurm => "slurm",
+            Self::Kubernetes => "kubernetes",
+            Self::Folder => "job_mapping",
+        }
+    }
+
+    /// Whether it lists every running job of that scheduler's.
+    pub fn lists(self, scheduler: Scheduler) -> bool {
+        matches!(
+            (self, scheduler),
+            (Self::Slurm, Scheduler::Slurm) | (Self::Kubernetes, Scheduler::Kubernetes)
+        )
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Coverage {
+    /// No allocations are reported, so a job holds the GPUs on which it has a process.
+    #[default]
+    Processes,
+    /// A GPU that no listed job holds may be held all the same.
+    Partial,
+    Complete,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{found}. {fix}")]
+pub struct Problem {
+    pub found: String,
+    pub fix: &'static str,
+}
+
+impl Problem {
+    pub fn new(found: impl AsRef<str>, fix: &'static str) -> Self {
+        Self { found: printable(found.as_ref().trim(), 4 * MAX_LABEL_BYTES), fix }
+    }
+}
+
+impl Allocations {
+    pub fn of(source: Source, jobs: Vec<Arc<Allocation>>, problem: Option<Problem>) -> Self {
+        let placed = problem.is_none() && jobs.iter().all(|job| job.devices.is_some());
+        let coverage = if placed { Coverage::Complete } else { Coverage::Partial };
+        Self { source: Some(source), coverage, jobs, lags: false, hides_jobs: false, problem }
+    }
+
+    /// Before the source has answered. It may turn out to keep jobs private.
+    pub fn awaited() -> Self {
+        Self { coverage: Coverage::Partial, hides_jobs: true, ..Self::default() }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Allocation {
+    pub job: JobId,
+    /// What else its cgroups may call it: a SLUID, a static pod's hash, or a container's id.
+    pub aliases: Vec<String>,
+    /// `None` while they are not known.
+    pub devices: Option<Vec<Device>>,
+    pub details: Arc<Details>,
+}
+
+impl Allocation {
+    pub fn is_called(&self, name: &JobId) -> bool {
+        self.job == *name
+            || (self.job.scheduler == name.scheduler
+                && self.aliases.iter().any(|own| **own == *name.id))
+    }
+}
+
+/// Users write much of this, so all of it has been through `label`.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Details {
+    pub name: Option<String>,
+    pub user: Option<String>,
+    pub uid: Option<u32>,
+    /// In Unix seconds.
+    pub started_at: Option<f64>,
+    pub account: Option<String>,
+    pub partition: Option<String>,
+    pub qos: Option<String>,
+    pub comment: Option<String>,
+    pub nodes: Option<u32>,
+    /// Slurm's name for this node, if the job has others.
+    pub slurm_node: Option<String>,
+    pub array_task: Option<u32>,
+    pub interactive: Option<bool>,
+    pub namespace: Option<String>,
+    pub pod_name: Option<String>,
+    pub team_label: Option<String>,
+    /// Those that are addressed to us.
+    pub annotations: BTreeMap<String, String>,
+    /// The pod's controller, or the Slurm array.
+    pub workload: Option<String>,
+    pub workload_kind: Option<String>,
+}
+
+pub fn label(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| printable(text, MAX_LABEL_BYTES))
+}

@@ -1,0 +1,57 @@
+//! What no agent can have written into a row, and so is damage.
+
+use crate::ledger::Entry;
+
+/// A row goes on while the clock is set back within its hour, and then holds more than its span.
+const CLOCK_STEP_SECONDS: f64 = 3_600.0;
+
+/// Sums of shares can round to just under zero.
+const LEAST: f64 = -1e-6;
+
+impl Entry {
+    pub fn most_seconds(&self) -> f64 {
+        (self.ended_at - self.started_at).max(0.0) + CLOCK_STEP_SECONDS
+    }
+
+    /// Sets each figure that is out of range to unknown, or else to zero. Returns their names.
+    pub fn clear_impossible_figures(&mut self) -> Vec<&'static str> {
+        let most_seconds = self.most_seconds();
+        let amounts = &mut self.amounts;
+        let mut cleared = Vec::new();
+        let figures = [
+            ("active_seconds", &mut amounts.active_seconds, most_seconds),
+            ("inactive_seconds", &mut amounts.inactive_seconds, most_seconds),
+            ("unknown_seconds", &mut amounts.unknown_seconds, most_seconds),
+            ("idle_seconds", &mut amounts.idle_seconds, most_seconds),
+            ("unallocated_seconds", &mut amounts.unallocated_seconds, most_seconds),
+            ("unhealthy_seconds", &mut amounts.unhealthy_seconds, most_seconds),
+            ("memory_seconds", &mut amounts.memory_seconds, most_seconds),
+            ("recovered_seconds", &mut amounts.recovered_seconds, 1e11),
+            ("memory_byte_seconds", &mut amounts.memory_byte_seconds, 1e15 * most_seconds),
+        ];
+        let phases = self.inactive_seconds_by_phase.values_mut();
+        let phases = phases.map(|seconds| ("inactive_seconds_by_phase", seconds, most_seconds));
+        for (name, value, most) in figures.into_iter().chain(phases) {
+            if !(LEAST..most).contains(value) {
+                *value = 0.0;
+                cleared.push(name);
+            }
+        }
+        for (name, value, most) in [
+            ("gpu_hour_price", &mut self.gpu_hour_price, 1e11),
+            ("idle_limit_seconds", &mut self.idle_limit_seconds, 1e11),
+            ("busy_seconds", &mut amounts.busy_seconds, most_seconds),
+            ("energy_joules", &mut amounts.energy_joules, 1e15),
+            ("peak_memory_bytes", &mut amounts.peak_memory_bytes, 1e15),
+        ] {
+            if value.take_if(|value| !(LEAST..most).contains(value)).is_some() {
+                cleared.push(name);
+            }
+        }
+        if self.findings.iter().any(|finding| !(LEAST..1e11).contains(&finding.gpu_hours)) {
+            self.findings = [].into();
+            cleared.push("gpu_hours");
+        }
+        cleared
+    }
+}

@@ -1,0 +1,17 @@
+//! The plain data that the other crates exchange, and the rules that belong to the data itself.
+
+pub mod allocation;
+pub mod cordon;
+pub mod device;
+pub mod finding;
+pub mod format;
+pub mod history;
+pub mod incident;
+pub mod job;
+pub mod ledger;
+mod ledger_ranges;
+pub mod pci;
+pub mod reaper;
+pub mod rule;
+pub mod text;
+pub mod xid;

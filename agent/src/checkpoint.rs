@@ -1,0 +1,49 @@
+//! All that the agent stores so that it can carry on after a restart.
+
+use gpuwarden_engine::{Carryover, Memory};
+use gpuwarden_store::{Checkpoint, Error, ValueReader, ValueWriter};
+use serde::{Deserialize, Serialize};
+
+use crate::kernel_log::Position;
+
+/// `unsaved.json` holds it as a list, so the order of the fields is part of that format.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(from = "StoredList", into = "StoredList")]
+pub(crate) struct AgentCheckpoint {
+    pub(crate) memory: Memory,
+    pub(crate) kernel_log: Option<Position>,
+    pub(crate) carryover: Carryover,
+}
+
+type StoredList = (Memory, Option<Position>, Carryover);
+
+impl From<StoredList> for AgentCheckpoint {
+    fn from((memory, kernel_log, carryover): StoredList) -> Self {
+        Self { memory, kernel_log, carryover }
+    }
+}
+
+impl From<AgentCheckpoint> for StoredList {
+    fn from(checkpoint: AgentCheckpoint) -> Self {
+        (checkpoint.memory, checkpoint.kernel_log, checkpoint.carryover)
+    }
+}
+
+impl Checkpoint for AgentCheckpoint {
+    fn read(values: &ValueReader) -> Result<Self, Error> {
+        Ok(Self {
+            memory: Memory { facts: values.get("facts")?, clocks: values.get("clocks")? },
+            kernel_log: values.get("kernel_log")?,
+            carryover: values.get("carryover")?,
+        })
+    }
+
+    fn write(&self, values: &mut ValueWriter) -> Result<(), Error> {
+        values.put("facts", &self.memory.facts)?;
+        values.put("clocks", &self.memory.clocks)?;
+        values.put("kernel_log", &self.kernel_log)?;
+        values.put("carryover", &self.carryover)
+    }
+}
+
+pub(crate) type Store = gpuwarden_store::Store<AgentCheckpoint>;

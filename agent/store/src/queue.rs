@@ -1,0 +1,184 @@
+//! What waits to be stored. However long the disk fails or hangs, that is one save, into which each
+//! later one is merged.
+
+use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use gpuwarden_model::incident::{Record, Renumbering};
+use gpuwarden_model::ledger::Entry;
+use tokio::sync::oneshot;
+
+/// Months of a node with long jobs. Beyond these, the oldest are dropped and counted.
+const MAX_WAITING_ROWS: usize = 20_000;
+const MAX_WAITING_RECORDS: usize = 1_000;
+pub(super) const MAX_WAITING_RECORDINGS: usize = 2;
+
+#[derive(Default)]
+pub struct Save<C> {
+    /// Whether the engine has taken in what was stored. Until then, writing would bury that.
+    pub is_restored: bool,
+    /// In Unix seconds.
+    pub time: f64,
+    pub checkpoint: C,
+    pub records: Vec<Record>,
+    pub closed_rows: Vec<Entry>,
+    pub open_rows: Vec<Entry>,
+    pub recordings: Vec<Recording>,
+    /// Dropped once all but the recordings have been written, or have failed to be.
+    pub written: Vec<oneshot::Sender<()>>,
+}
+
+pub struct Recording {
+    pub incident: u64,
+    /// Packing takes long, so it is left to the store's thread.
+    pub gzipped: LazyLock<Vec<u8>, Box<dyn FnOnce() -> Vec<u8> + Send>>,
+}
+
+/// Returns how many were dropped.
+pub(super) fn keep_last<T>(items: &mut Vec<T>, most: usize) -> usize {
+    items.drain(..items.len().saturating_sub(most)).count()
+}
+
+fn prepend<T>(items: &mut Vec<T>, mut earlier: Vec<T>) {
+    earlier.append(items);
+    *items = earlier;
+}
+
+impl<C> Save<C> {
+    /// The rows that no later save would bring again.
+    fn rows(&self) -> usize {
+        self.closed_rows.len() + self.records.len()
+    }
+
+    /// Takes in what an earlier save left unwritten. Returns the rows for which there was no room.
+    pub(super) fn absorb(&mut self, earlier: Self) -> usize {
+        prepend(&mut self.closed_rows, earlier.closed_rows);
+        prepend(&mut self.records, earlier.records);
+        prepend(&mut self.recordings, earlier.recordings);
+        prepend(&mut self.written, earlier.written);
+        self.written.retain(|waiter| !waiter.is_closed());
+        keep_last(&mut self.recordings, MAX_WAITING_RECORDINGS);
+        keep_last(&mut self.closed_rows, MAX_WAITING_ROWS)
+            + keep_last(&mut self.records, MAX_WAITING_RECORDS)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Queue<C> {
+    state: Mutex<State<C>>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State<C> {
+    waiting: Option<Save<C>>,
+    rows_being_written: usize,
+    dropped_rows: u64,
+    has_news: bool,
+    is_closed: bool,
+}
+
+impl<C> Queue<C> {
+    fn lock(&self) -> MutexGuard<'_, State<C>> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(super) fn push(&self, mut save: Save<C>) {
+        if !save.is_restored {
+            save.written.clear();
+        }
+        let mut state = self.lock();
+        if let Some(earlier) = state.waiting.take() {
+            state.dropped_rows += save.absorb(earlier) as u64;
+        }
+        state.waiting = Some(save);
+        state.has_news = true;
+        self.changed.notify_one();
+    }
+
+    pub(super) fn renumber(&self, renumbering: &Renumbering) {
+        if let Some(save) = &mut self.lock().waiting {
+            renumbering.apply_to(&mut save.records);
+            for recording in &mut save.recordings {
+                recording.incident = renumbering.of(recording.incident);
+            }
+        }
+    }
+
+    /// Follow it with `done` or `put_back`.
+    pub(super) fn take(&self) -> Option<Save<C>> {
+        let mut state = self.lock();
+        let save = state.waiting.take_if(|save| save.is_restored)?;
+        state.rows_being_written = save.rows();
+        Some(save)
+    }
+
+    pub(super) fn done(&self) {
+        self.lock().rows_being_written = 0;
+    }
+
+    pub(super) fn put_back(&self, save: Save<C>) {
+        let mut state = self.lock();
+        state.rows_being_written = 0;
+        match &mut state.waiting {
+            Some(later) => {
+                let dropped = later.absorb(save);
+                state.dropped_rows += dropped as u64;
+            }
+            None => state.waiting = Some(save),
+        }
+    }
+
+    pub(super) fn wake(&self) {
+        self.lock().has_news = true;
+        self.changed.notify_one();
+    }
+
+    pub(super) fn close(&self) {
+        self.lock().is_closed = true;
+        self.wake();
+    }
+
+    /// Waits for news, at most for `timeout`. Returns whether the queue is closed.
+    pub(super) fn wait(&self, timeout: Duration) -> bool {
+        let waited = self.changed.wait_timeout_while(self.lock(), timeout, |state| !state.has_news);
+        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        state.has_news = false;
+        state.is_closed
+    }
+
+    pub(super) fn waiting_rows(&self) -> u64 {
+        let state = self.lock();
+        (state.rows_being_written + state.waiting.as_ref().map_or(0, Save::rows)) as u64
+    }
+
+    pub(super) fn dropped_rows(&self) -> u64 {
+        self.lock().dropped_rows
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn save(ids: std::ops::Range<usize>) -> Save<()> {
+        let closed = ids.map(|id| Entry { id: id.to_string(), ..Entry::default() }).collect();
+        Save { is_restored: true, closed_rows: closed, ..Save::default() }
+    }
+
+    #[test]
+    fn rows_wait_in_order_and_those_past_the_limit_are_counted() {
+        let queue = Queue::default();
+        queue.push(save(0..10));
+        let failed = queue.take().unwrap();
+        queue.push(save(10..MAX_WAITING_ROWS + 3));
+        assert_eq!(queue.waiting_rows(), MAX_WAITING_ROWS as u64 + 3);
+        queue.put_back(failed);
+
+        assert_eq!(queue.dropped_rows(), 3);
+        let rows = queue.take().unwrap().closed_rows;
+        assert!(
+            rows.iter().map(|row| row.id.parse::<usize>().unwrap()).eq(3..MAX_WAITING_ROWS + 3)
+        );
+    }
+}

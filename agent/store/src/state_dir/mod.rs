@@ -1,0 +1,131 @@
+//! The state folder: one agent at a time, and a control socket that only its user can open.
+
+mod pause;
+
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+
+use tokio::sync::mpsc::UnboundedSender;
+
+pub use self::pause::Record as PauseRecord;
+
+pub const CONTROL_SOCKET: &str = "control.sock";
+const LOCK_FILE: &str = "lock";
+
+#[derive(Debug, thiserror::Error)]
+#[error("another gpuwarden is using {}: stop it, or choose another folder with --state-dir", .0.display())]
+pub struct InUse(PathBuf);
+
+pub enum ClaimError {
+    InUse(InUse),
+    Unusable(io::Error),
+}
+
+/// A control socket that has just been made, with the pause that the folder holds.
+pub struct Control {
+    pub socket: UnixListener,
+    pub pause: Option<PauseRecord>,
+}
+
+/// Holds the folder from `claim` until it is dropped. Any of its methods can block.
+pub struct StateDir {
+    dir: PathBuf,
+    lock: Option<File>,
+    socket: SocketState,
+    controls: UnboundedSender<Control>,
+}
+
+#[derive(PartialEq)]
+enum SocketState {
+    Untried,
+    Failed,
+    Listening,
+}
+
+impl StateDir {
+    pub fn new(dir: PathBuf, controls: UnboundedSender<Control>) -> Self {
+        Self { dir, lock: None, socket: SocketState::Untried, controls }
+    }
+
+    /// Makes whatever is missing of the folder, its lock and its socket, whether it could not be
+    /// made before or has been deleted since.
+    pub fn claim(&mut self) -> Result<(), ClaimError> {
+        if !self.holds_lock() {
+            self.lock = None;
+            let lock = self.take_lock();
+            if let Err(ClaimError::Unusable(error)) = &lock {
+                self.do_without_socket(error);
+            }
+            self.lock = Some(lock?);
+            self.socket = SocketState::Untried;
+        }
+        if !self.has_socket() || !self.dir.join(CONTROL_SOCKET).exists() {
+            self.open_socket();
+        }
+        Ok(())
+    }
+
+    pub fn has_socket(&self) -> bool {
+        self.socket == SocketState::Listening
+    }
+
+    /// A lock on a file that has been deleted keeps nobody out.
+    fn holds_lock(&self) -> bool {
+        let held = self.lock.as_ref().and_then(|lock| lock.metadata().ok());
+        let there = self.dir.join(LOCK_FILE).metadata().ok();
+        held.zip(there).is_some_and(|(held, there)| held.ino() == there.ino())
+    }
+
+    fn take_lock(&self) -> Result<File, ClaimError> {
+        let lock = lock_file(&self.dir).map_err(ClaimError::Unusable)?;
+        match lock.try_lock() {
+            Ok(()) => Ok(lock),
+            Err(TryLockError::WouldBlock) => Err(ClaimError::InUse(InUse(self.dir.clone()))),
+            Err(TryLockError::Error(error)) => Err(ClaimError::Unusable(error)),
+        }
+    }
+
+    fn open_socket(&mut self) {
+        let path = self.dir.join(CONTROL_SOCKET);
+        match listen(&path) {
+            Ok(socket) => {
+                self.socket = SocketState::Listening;
+                let _ = self.controls.send(Control { socket, pause: PauseRecord::load(&self.dir) });
+            }
+            Err(error) => self.do_without_socket(&error),
+        }
+    }
+
+    fn do_without_socket(&mut self, error: &io::Error) {
+        if self.socket != SocketState::Failed {
+            let dir = self.dir.display();
+            tracing::warn!("running without a control socket until {dir} can be used: {error}");
+        }
+        self.socket = SocketState::Failed;
+    }
+}
+
+fn lock_file(dir: &Path) -> io::Result<File> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
+    File::options().append(true).create(true).mode(0o600).open(dir.join(LOCK_FILE))
+}
+
+fn listen(socket: &Path) -> io::Result<UnixListener> {
+    // We hold the lock, so any socket here is a dead agent's. If it stays, binding says why.
+    let _ = fs::remove_file(socket);
+    let listener = UnixListener::bind(socket)?;
+    fs::set_permissions(socket, Permissions::from_mode(0o600))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+impl Drop for StateDir {
+    fn drop(&mut self) {
+        if self.holds_lock() {
+            let _ = fs::remove_file(self.dir.join(CONTROL_SOCKET));
+        }
+    }
+}

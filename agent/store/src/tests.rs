@@ -1,0 +1,180 @@
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use gpuwarden_model::incident::Record;
+use gpuwarden_model::ledger::{Entry, Selection};
+
+use super::retention::Retention;
+use super::write::Writer;
+use super::*;
+
+const DAY: f64 = 86_400.0;
+const RETENTION: Duration = Duration::from_hours(90 * 24);
+
+fn entry(number: u32, ended_at: f64) -> Entry {
+    Entry { id: number.to_string(), ended_at, ..Entry::default() }
+}
+
+fn save_rows(writer: &mut Writer, closed: Vec<Entry>, stored_at: f64) {
+    let save: Save<()> = Save { closed_rows: closed, ..Save::default() };
+    writer.save(&save, stored_at).unwrap();
+    ledger::finish_all(&writer.connection).unwrap();
+}
+
+fn save_incident(writer: &mut Writer, id: u64, closed_at: Option<f64>, stored_at: f64) {
+    let incident = Incident {
+        id,
+        opened_at: 0.0,
+        closed_at,
+        resolution: None,
+        causes: Vec::new(),
+        summary: String::new(),
+    };
+    let save: Save<()> = Save { records: vec![Record::Incident(incident)], ..Save::default() };
+    writer.save(&save, stored_at).unwrap();
+}
+
+/// As a new run does first.
+fn prune(writer: &Writer, unix_time: f64) {
+    let mut retention = Retention::resume(&writer.connection, RETENTION).unwrap();
+    retention.prune_when_due(&writer.connection, unix_time).unwrap();
+}
+
+fn row_numbers(dir: &Path) -> Vec<u32> {
+    let mut numbers = Vec::new();
+    let reader = Reader::open(dir).unwrap().unwrap();
+    let visit = |row: Entry| numbers.push(row.id.parse().unwrap());
+    reader.ledger(&Selection::default(), (0, usize::MAX), visit).unwrap();
+    numbers
+}
+
+#[test]
+fn a_row_keeps_its_place_when_written_again_and_pages_go_by_rows() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut writer = Writer::open(dir.path()).unwrap();
+    let rows: Vec<Entry> = (1..=7).map(|number| entry(number, 1.0)).collect();
+    save_rows(&mut writer, rows.clone(), 0.0);
+    save_rows(&mut writer, vec![entry(3, 1.0)], 0.0);
+
+    let reader = Reader::open(dir.path()).unwrap().unwrap();
+    let mut read = Vec::new();
+    let mut place = Some(0);
+    while let Some(after) = place {
+        place = reader.ledger(&Selection::default(), (after, 2), |row| read.push(row)).unwrap();
+    }
+    assert_eq!(read, rows);
+}
+
+#[test]
+fn a_row_goes_only_when_both_clocks_say_that_it_is_old() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut writer = Writer::open(dir.path()).unwrap();
+    let today = 20_000.0 * DAY;
+    save_rows(&mut writer, vec![entry(1, today - 100.0 * DAY)], 0.0);
+    save_rows(&mut writer, vec![entry(2, today - 80.0 * DAY)], 20.0 * DAY);
+    // The wall clock said 1970 when this one was written.
+    save_rows(&mut writer, vec![entry(3, 60.0)], 99.0 * DAY);
+    save_rows(&mut writer, vec![entry(4, today)], 100.0 * DAY);
+
+    prune(&writer, today - 365.0 * DAY);
+    assert_eq!(row_numbers(dir.path()), [1, 2, 3, 4]);
+    prune(&writer, today + 365.0 * DAY);
+    assert_eq!(row_numbers(dir.path()), [2, 3, 4]);
+}
+
+#[test]
+fn one_pass_deletes_a_bounded_number_of_rows_and_none_that_waits_for_the_log() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut writer = Writer::open(dir.path()).unwrap();
+    save_rows(&mut writer, (0..1_500).map(|number| entry(number, 0.0)).collect(), 0.0);
+    save_rows(&mut writer, vec![entry(1_500, 100.0 * DAY)], 100.0 * DAY);
+    writer.connection.execute("UPDATE ledger SET state = 1 WHERE id = '7'", []).unwrap();
+
+    prune(&writer, 100.0 * DAY);
+    assert_eq!(row_numbers(dir.path()).len(), 501);
+    prune(&writer, 100.0 * DAY);
+    assert_eq!(row_numbers(dir.path()), [7, 1_500]);
+}
+
+#[test]
+fn old_incidents_and_surplus_recordings_go_and_an_open_incident_never_does() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut writer = Writer::open(dir.path()).unwrap();
+    for id in 1..=30 {
+        let time = if id < 6 { 0.0 } else { 100.0 * DAY };
+        save_incident(&mut writer, id, (id != 2).then_some(time), time);
+        writer.save_recording(id, b"").unwrap();
+    }
+    prune(&writer, 100.0 * DAY);
+
+    let reader = Reader::open(dir.path()).unwrap().unwrap();
+    let ids: Vec<_> = reader.incidents(99).unwrap().iter().map(|incident| incident.id).collect();
+    assert_eq!(ids, (6..=30).rev().chain([2]).collect::<Vec<_>>());
+    assert_eq!([10, 11].map(|id| reader.recording(id).unwrap().is_some()), [false, true]);
+}
+
+const PAGE_BYTES: usize = 4_096;
+const ROWS: u32 = 1_000;
+
+/// Rows of about 400 bytes, each with a mark by which its page can be found.
+fn large_database() -> Vec<u8> {
+    let dir = tempfile::tempdir().unwrap();
+    let mut writer = Writer::open(dir.path()).unwrap();
+    let row = |number| Entry { node: format!("<row {number}>{:300}", ""), ..entry(number, 1.0) };
+    save_rows(&mut writer, (0..ROWS).map(row).collect(), 0.0);
+    save_incident(&mut writer, 1, None, 0.0);
+    drop(writer);
+    std::fs::read(dir.path().join(FILE)).unwrap()
+}
+
+fn rows_in(bytes: &[u8]) -> Vec<u32> {
+    let text = String::from_utf8_lossy(bytes);
+    text.split("<row ").filter_map(|rest| rest.split_once('>')?.0.parse().ok()).collect()
+}
+
+#[test]
+fn damaged_pages_cost_only_their_own_rows() {
+    let whole = large_database();
+    let pages: Vec<&[u8]> = whole.chunks(PAGE_BYTES).collect();
+    // The first byte of a page that holds a table's rows is 13.
+    let holds_rows = |&page: &usize| pages[page][0] == 13 && !rows_in(pages[page]).is_empty();
+    let leaves: Vec<usize> = (0..pages.len()).filter(holds_rows).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut cases = vec![leaves[..1].to_vec(), leaves[leaves.len() - 1..].to_vec()];
+    cases.push(leaves[20..70].to_vec());
+    cases.extend((0..5).map(|_| random.choose_multiple(leaves.iter().copied(), 10)));
+
+    for damaged in cases {
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(dir.path().join(FILE), &whole).unwrap();
+        let file = std::fs::File::options().write(true).open(dir.path().join(FILE)).unwrap();
+        let mut expected: Vec<u32> = (0..ROWS).collect();
+        for &page in &damaged {
+            file.write_all_at(&[0xa5; PAGE_BYTES], (page * PAGE_BYTES) as u64).unwrap();
+            let lost = rows_in(pages[page]);
+            expected.retain(|number| !lost.contains(number));
+        }
+        assert!(matches!(read::<()>(dir.path()), Err(Error::Corrupt(_))));
+
+        rebuild::salvage(dir.path(), "a test").unwrap();
+        let mut salvaged = row_numbers(dir.path());
+        salvaged.sort_unstable();
+        assert_eq!(salvaged, expected, "pages {damaged:?}");
+        assert_eq!(read::<()>(dir.path()).unwrap().incidents.len(), 1);
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_short_keeps_the_rows_before_the_cut() {
+    let whole = large_database();
+    let kept = &whole[..whole.len() / PAGE_BYTES / 2 * PAGE_BYTES];
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join(FILE), kept).unwrap();
+
+    rebuild::salvage(dir.path(), "a test").unwrap();
+    let mut expected = rows_in(kept);
+    expected.sort_unstable();
+    expected.dedup();
+    assert!(expected.len() > 300);
+    assert_eq!(row_numbers(dir.path()), expected);
+}

@@ -1,0 +1,166 @@
+//! The one connection that writes.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gpuwarden_model::incident::{Action, Incident, Record};
+use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
+use serde::Serialize;
+
+use super::ledger::{self, State};
+use super::{Error, FILE, Save, lenient, schema};
+use crate::checkpoint::{Checkpoint, ValueWriter};
+
+/// A save that finds the database locked for longer is tried again later.
+const LOCK_TIMEOUT: Duration = Duration::from_millis(300);
+
+pub struct Writer {
+    pub(super) connection: Connection,
+    path: PathBuf,
+    /// The inodes of the database and of its write-ahead log, as they were opened.
+    inode: Option<u64>,
+    log_inode: Option<u64>,
+    /// The rows of `memory` that are known to hold nothing from a newer release.
+    plain_values: BTreeSet<&'static str>,
+}
+
+/// What has become of the files since they were opened.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Place {
+    Unchanged,
+    Gone,
+    Replaced,
+    LogGone,
+}
+
+pub(super) fn json(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("every key is a string")
+}
+
+/// SQLite gives its other files this one's mode.
+pub(super) fn create_private(path: &Path) -> std::io::Result<()> {
+    File::options().append(true).create(true).mode(0o600).open(path).map(drop)
+}
+
+fn inode(path: &Path) -> Option<u64> {
+    Some(path.metadata().ok()?.ino())
+}
+
+impl Writer {
+    pub fn open(dir: &Path) -> Result<Self, Error> {
+        let path = dir.join(FILE);
+        // Closing the file would cancel the locks that this process's readers have on it.
+        if !path.exists() {
+            create_private(&path)?;
+        }
+        let mut connection = Connection::open(&path)?;
+        connection.busy_timeout(LOCK_TIMEOUT)?;
+        let version = schema::version(&connection)?;
+        if version > schema::VERSION {
+            return Err(Error::Newer { version });
+        }
+        connection.execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -256;
+             PRAGMA wal_autocheckpoint = 100; PRAGMA journal_size_limit = 1000000;",
+        )?;
+        schema::migrate(&mut connection)?;
+        Ok(Self {
+            connection,
+            inode: inode(&path),
+            log_inode: inode(&path.with_extension("db-wal")),
+            path,
+            plain_values: BTreeSet::new(),
+        })
+    }
+
+    pub(super) fn place(&self) -> Place {
+        match self.path.metadata() {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Place::Gone,
+            // Nothing is known, as when the folder's rights have changed.
+            Err(_) => Place::Unchanged,
+            Ok(file) if Some(file.ino()) != self.inode => Place::Replaced,
+            Ok(_) if inode(&self.path.with_extension("db-wal")) != self.log_inode => Place::LogGone,
+            Ok(_) => Place::Unchanged,
+        }
+    }
+
+    /// All of it or none, so that a fault, its incident and the place in the log always agree.
+    /// `stored_at` is on the database's own clock.
+    pub fn save(&mut self, save: &Save<impl Checkpoint>, stored_at: f64) -> Result<(), Error> {
+        let transaction =
+            self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let mut values =
+            ValueWriter { connection: &transaction, plain_values: self.plain_values.clone() };
+        save.checkpoint.write(&mut values)?;
+        let plain = values.plain_values;
+        for record in &save.records {
+            match record {
+                Record::Incident(incident) => put_incident(&transaction, incident, stored_at)?,
+                Record::Action(action) => add_action(&transaction, action, stored_at)?,
+            }
+        }
+        // A row that this save does not have as open was left by an earlier run.
+        ledger::close_all(&transaction)?;
+        for entry in &save.closed_rows {
+            ledger::put(&transaction, State::Closed, entry, stored_at)?;
+        }
+        for entry in &save.open_rows {
+            ledger::put(&transaction, State::Open, entry, stored_at)?;
+        }
+        transaction.commit()?;
+        self.plain_values = plain;
+        Ok(())
+    }
+
+    pub(super) fn save_recording(&self, incident: u64, gzipped: &[u8]) -> Result<(), Error> {
+        // An incident keeps the recording of its first fault.
+        self.connection.execute(
+            "INSERT OR IGNORE INTO recordings (incident, gzipped_json) VALUES (?, ?)",
+            params![incident as i64, gzipped],
+        )?;
+        Ok(())
+    }
+}
+
+/// The text that `query` finds. Damaged text counts as none.
+pub(crate) fn stored_text(
+    connection: &Connection,
+    query: &str,
+    key: impl rusqlite::ToSql,
+) -> rusqlite::Result<Option<String>> {
+    Ok(connection.query_row(query, [key], |row| Ok(row.get(0).ok())).optional()?.flatten())
+}
+
+fn put_incident(
+    connection: &Connection,
+    incident: &Incident,
+    stored_at: f64,
+) -> rusqlite::Result<()> {
+    let Incident { id, opened_at, closed_at, resolution, causes, summary } = incident;
+    let id = *id as i64;
+    let stored = stored_text(connection, "SELECT causes_json FROM incidents WHERE id = ?", id)?;
+    let merged = stored.and_then(|stored| lenient::with_unknown_parts(causes, &stored));
+    let causes = merged.unwrap_or_else(|| json(causes));
+    connection.execute(
+        "INSERT INTO incidents (id, opened_at, closed_at, resolution, summary, causes_json, stored_at)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
+         ON CONFLICT DO UPDATE SET (opened_at, closed_at, resolution, summary, causes_json, stored_at)
+         = (?2, ?3, ?4, ?5, ?6, ?7)",
+        params![id, opened_at, closed_at, resolution, summary, causes, stored_at],
+    )?;
+    Ok(())
+}
+
+fn add_action(connection: &Connection, action: &Action, stored_at: f64) -> rusqlite::Result<()> {
+    let Action { at, action, mode, outcome, incident, detail, job } = action;
+    let incident = incident.map(|id| id as i64);
+    connection.execute(
+        "INSERT INTO actions (at, action, mode, outcome, incident, detail, job_json, stored_at)
+         VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        params![at, action, mode, outcome, incident, detail, job.as_ref().map(json), stored_at],
+    )?;
+    Ok(())
+}

@@ -1,0 +1,32 @@
+//! What the agent does over and over: a tick, an engine step and an encode.
+
+mod busy_node;
+
+use std::time::Duration;
+
+use criterion::{Criterion, criterion_group, criterion_main};
+use gpuwarden_harness::{FakeNode, ProcessKind};
+use gpuwarden_sampler::Source;
+use gpuwarden_sampler::internals::ticker;
+
+use self::busy_node::BusyNode;
+
+const INTERVAL: Duration = Duration::from_millis(100);
+
+fn tick(criterion: &mut Criterion) {
+    let node = FakeNode::new(1);
+    (1..=2).for_each(|pid| node.gpus[0].add_process(ProcessKind::Compute, pid, 1 << 30));
+    let mut tick = ticker(&Source::NvmlAt(node.library()), INTERVAL);
+    criterion.bench_function("tick of one GPU", |bench| bench.iter(|| tick().unwrap()));
+}
+
+fn engine_and_encode(criterion: &mut Criterion) {
+    let samples = std::iter::from_fn(ticker(&Source::Sim, INTERVAL)).skip(1).take(100);
+    let mut node = BusyNode::new(samples.collect());
+    criterion.bench_function("engine step for 8 GPUs", |bench| bench.iter(|| node.step()));
+    criterion.bench_function("encode 8 GPUs", |bench| bench.iter(|| node.encode(false)));
+    criterion.bench_function("encode and gzip 8 GPUs", |bench| bench.iter(|| node.encode(true)));
+}
+
+criterion_group!(benches, tick, engine_and_encode);
+criterion_main!(benches);
