@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use gpuwarden_harness::{command, report_targets};
 use gpuwarden_model::finding::Finding;
-use gpuwarden_model::ledger::{Amounts, Entry};
-use gpuwarden_store::{Save, Writer};
+use gpuwarden_model::ledger::{Amounts, LedgerRow};
+use gpuwarden_store::{SaveBatch, Writer};
 
 const JOBS: u32 = 100_000;
 
@@ -39,7 +39,7 @@ fn write_ledger(dir: &std::path::Path, days: u32, jobs: u32) {
                 ..Amounts::default()
             };
             let startup = (start + length == end).then(|| ("startup".into(), seconds * 0.1));
-            closed.push(Entry {
+            closed.push(LedgerRow {
                 inactive_seconds_by_phase: startup.into_iter().collect(),
                 id: format!("0123456789abcdef-{}", closed.len()),
                 node: "gpu-17".into(),
@@ -57,11 +57,11 @@ fn write_ledger(dir: &std::path::Path, days: u32, jobs: u32) {
                 team: Some(format!("team{}", job % 30)),
                 findings: Vec::from_iter((load < 0.3).then(|| finding.clone())).into(),
                 amounts,
-                ..Entry::default()
+                ..LedgerRow::default()
             });
         }
     }
-    let save: Save<()> = Save { closed_rows: closed, ..Save::default() };
+    let save: SaveBatch<()> = SaveBatch { closed_rows: closed, ..SaveBatch::default() };
     let saved = Writer::open(dir).and_then(|mut writer| writer.save(&save, 0.0));
     saved.expect("a folder that can be written");
 }

@@ -1,21 +1,21 @@
 //! All that the agent stores so that it can carry on after a restart.
 
-use gpuwarden_engine::{Carryover, Memory};
-use gpuwarden_store::{Checkpoint, Error, ValueReader, ValueWriter};
+use gpuwarden_engine::{Carryover, EngineCheckpoint};
+use gpuwarden_store::{Checkpoint, StoreError, ValueReader, ValueWriter};
 use serde::{Deserialize, Serialize};
 
-use crate::kernel_log::Position;
+use crate::kernel_log::KernelLogPosition;
 
 /// `unsaved.json` holds it as a list, so the order of the fields is part of that format.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(from = "StoredList", into = "StoredList")]
 pub(crate) struct AgentCheckpoint {
-    pub(crate) memory: Memory,
-    pub(crate) kernel_log: Option<Position>,
+    pub(crate) memory: EngineCheckpoint,
+    pub(crate) kernel_log: Option<KernelLogPosition>,
     pub(crate) carryover: Carryover,
 }
 
-type StoredList = (Memory, Option<Position>, Carryover);
+type StoredList = (EngineCheckpoint, Option<KernelLogPosition>, Carryover);
 
 impl From<StoredList> for AgentCheckpoint {
     fn from((memory, kernel_log, carryover): StoredList) -> Self {
@@ -30,15 +30,15 @@ impl From<AgentCheckpoint> for StoredList {
 }
 
 impl Checkpoint for AgentCheckpoint {
-    fn read(values: &ValueReader) -> Result<Self, Error> {
+    fn read(values: &ValueReader) -> Result<Self, StoreError> {
         Ok(Self {
-            memory: Memory { facts: values.get("facts")?, clocks: values.get("clocks")? },
+            memory: EngineCheckpoint { facts: values.get("facts")?, clocks: values.get("clocks")? },
             kernel_log: values.get("kernel_log")?,
             carryover: values.get("carryover")?,
         })
     }
 
-    fn write(&self, values: &mut ValueWriter) -> Result<(), Error> {
+    fn write(&self, values: &mut ValueWriter) -> Result<(), StoreError> {
         values.put("facts", &self.memory.facts)?;
         values.put("clocks", &self.memory.clocks)?;
         values.put("kernel_log", &self.kernel_log)?;

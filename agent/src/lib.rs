@@ -17,4 +17,4 @@ mod stderr;
 mod top;
 
 pub use cli::run;
-pub use export::{About, Format, Page};
+pub use export::{BuildInfo, ExpositionFormat, PublishedSnapshot};

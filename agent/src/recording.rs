@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_engine::{GpuSnapshot, Note, Snapshot, Tape};
+use gpuwarden_engine::{FaultRecord, GpuSnapshot, SampleHistory, Snapshot};
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::xid::{Origin, Report};
+use gpuwarden_model::xid::{XidOrigin, XidReport};
 use gpuwarden_sampler::Readings;
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -24,12 +24,12 @@ pub(crate) struct Recording<S, T> {
     pub(crate) interval_seconds: f64,
     /// As `/api/v1/status`, with the jobs, the counters and the serial numbers.
     pub(crate) status: T,
-    pub(crate) faults: Vec<Fault>,
-    pub(crate) history: Vec<History<S>>,
+    pub(crate) faults: Vec<RecordedFault>,
+    pub(crate) history: Vec<RecordedHistory<S>>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct History<S> {
+pub(crate) struct RecordedHistory<S> {
     pub(crate) gpu: u32,
     pub(crate) uuid: String,
     pub(crate) mig_instance: Option<u32>,
@@ -41,7 +41,7 @@ pub(crate) struct History<S> {
 
 #[derive(Serialize, Deserialize)]
 #[serde(bound(deserialize = "Name: Deserialize<'de> + Ord"))]
-pub(crate) struct Sample<Name> {
+pub(crate) struct RecordedSample<Name> {
     pub(crate) seconds: f64,
     pub(crate) readings: BTreeMap<Name, f64>,
     #[serde(default = "BTreeMap::new", skip_serializing_if = "BTreeMap::is_empty")]
@@ -49,24 +49,24 @@ pub(crate) struct Sample<Name> {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Fault {
+pub(crate) struct RecordedFault {
     pub(crate) seconds: f64,
     #[serde(flatten)]
-    pub(crate) what: What,
+    pub(crate) what: RecordedFaultKind,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
-pub(crate) enum What {
-    Xid(Xid),
-    Sxid(Xid),
+pub(crate) enum RecordedFaultKind {
+    Xid(RecordedXid),
+    Sxid(RecordedXid),
     GpuLost { gpu: u32 },
     ResetRequired { gpu: u32 },
 }
 
 /// An event names its GPU by UUID, and a line of the log by address.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Xid {
+pub(crate) struct RecordedXid {
     code: u32,
     count: u64,
     uuid: Option<Arc<str>>,
@@ -76,47 +76,55 @@ pub(crate) struct Xid {
     pub(crate) line: Option<Arc<str>>,
 }
 
-impl What {
-    pub(crate) fn of(note: &Note) -> Self {
-        let Report { origin, code, count, fatal, pid, line } = match note {
-            Note::Lost(gpu) => return Self::GpuLost { gpu: *gpu },
-            Note::ResetRequired(gpu) => return Self::ResetRequired { gpu: *gpu },
-            Note::Xid(report) => report.clone(),
+impl RecordedFaultKind {
+    pub(crate) fn of(note: &FaultRecord) -> Self {
+        let XidReport { origin, code, count, fatal, pid, line } = match note {
+            FaultRecord::Lost(gpu) => return Self::GpuLost { gpu: *gpu },
+            FaultRecord::ResetRequired(gpu) => return Self::ResetRequired { gpu: *gpu },
+            FaultRecord::Xid(report) => report.clone(),
         };
-        let xid = Xid { code, count, uuid: None, pci_bus_id: None, fatal, pid, line };
+        let xid = RecordedXid { code, count, uuid: None, pci_bus_id: None, fatal, pid, line };
         match origin {
-            Origin::Event { uuid } => Self::Xid(Xid { uuid: Some(uuid), ..xid }),
-            Origin::GpuLog(pci) => Self::Xid(Xid { pci_bus_id: Some(pci.to_string()), ..xid }),
-            Origin::SwitchLog(pci) => Self::Sxid(Xid { pci_bus_id: Some(pci.to_string()), ..xid }),
+            XidOrigin::Event { uuid } => Self::Xid(RecordedXid { uuid: Some(uuid), ..xid }),
+            XidOrigin::GpuLog(pci) => {
+                Self::Xid(RecordedXid { pci_bus_id: Some(pci.to_string()), ..xid })
+            }
+            XidOrigin::SwitchLog(pci) => {
+                Self::Sxid(RecordedXid { pci_bus_id: Some(pci.to_string()), ..xid })
+            }
         }
     }
 
     /// `None` if it names no device.
-    pub(crate) fn note(self) -> Option<Note> {
-        let (Xid { code, count, uuid, pci_bus_id, fatal, pid, line }, in_log): (_, fn(_) -> _) =
-            match self {
-                Self::GpuLost { gpu } => return Some(Note::Lost(gpu)),
-                Self::ResetRequired { gpu } => return Some(Note::ResetRequired(gpu)),
-                Self::Xid(xid) => (xid, Origin::GpuLog),
-                Self::Sxid(xid) => (xid, Origin::SwitchLog),
-            };
+    pub(crate) fn note(self) -> Option<FaultRecord> {
+        let (RecordedXid { code, count, uuid, pci_bus_id, fatal, pid, line }, in_log): (
+            _,
+            fn(_) -> _,
+        ) = match self {
+            Self::GpuLost { gpu } => return Some(FaultRecord::Lost(gpu)),
+            Self::ResetRequired { gpu } => return Some(FaultRecord::ResetRequired(gpu)),
+            Self::Xid(xid) => (xid, XidOrigin::GpuLog),
+            Self::Sxid(xid) => (xid, XidOrigin::SwitchLog),
+        };
         let origin = uuid
-            .map(|uuid| Origin::Event { uuid })
+            .map(|uuid| XidOrigin::Event { uuid })
             .or_else(|| PciAddress::parse(&pci_bus_id?).map(in_log))?;
-        Some(Note::Xid(Report { origin, code, count, fatal, pid, line }))
+        Some(FaultRecord::Xid(XidReport { origin, code, count, fatal, pid, line }))
     }
 }
 
 /// Unpacked one sample at a time, as it is written.
-struct Since<'a>(&'a Tape, Duration);
+struct Since<'a>(&'a SampleHistory, Duration);
 
 impl Serialize for Since<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.since(self.1).map(|(at, readings)| Sample::of(at, &readings)))
+        serializer.collect_seq(
+            self.0.since(self.1).map(|(at, readings)| RecordedSample::of(at, &readings)),
+        )
     }
 }
 
-impl Sample<&'static str> {
+impl RecordedSample<&'static str> {
     pub(crate) fn of(at: Duration, readings: &Readings) -> Self {
         Self {
             seconds: at.as_millis() as f64 / 1e3,
@@ -136,11 +144,11 @@ pub(crate) fn history<'a>(
     snapshot: &Snapshot,
     gpu: &'a GpuSnapshot,
     span: Duration,
-) -> History<impl Serialize + use<'a>> {
-    History::of(snapshot, gpu, Since(&gpu.tape, snapshot.at.saturating_sub(span)))
+) -> RecordedHistory<impl Serialize + use<'a>> {
+    RecordedHistory::of(snapshot, gpu, Since(&gpu.history, snapshot.at.saturating_sub(span)))
 }
 
-impl<S> History<S> {
+impl<S> RecordedHistory<S> {
     pub(crate) fn of(snapshot: &Snapshot, gpu: &GpuSnapshot, samples: S) -> Self {
         let info = (*gpu.info).clone();
         Self {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_engine::Role;
+use gpuwarden_engine::DriverRole;
 use gpuwarden_sampler::{Clock, DcgmOptions, Fields, Notice, Options, Sampler, Source, StuckCall};
 
 /// Nothing that a supplement reads changes faster.
@@ -38,7 +38,7 @@ impl Samplers {
         clock: Clock,
         paused: bool,
         fields: &Fields,
-        notify: impl Fn(Role, Notice) + Clone + Send + 'static,
+        notify: impl Fn(DriverRole, Notice) + Clone + Send + 'static,
     ) -> std::io::Result<Self> {
         let start = |(role, name)| {
             let mut options = Options::new(source(name, config), config.sampling.interval);
@@ -46,7 +46,7 @@ impl Samplers {
             options.give_up_after = config.sampling.stale_after;
             options.driver_roots.clone_from(&config.host.driver_roots);
             options.fields = fields.clone();
-            if role == Role::Supplement {
+            if role == DriverRole::Supplement {
                 options.paused |= name == SourceName::Dcgm && config.dcgm.on_demand;
                 (options.supplement, options.interval) =
                     (true, options.interval.max(SUPPLEMENT_INTERVAL));
@@ -54,8 +54,8 @@ impl Samplers {
             let notify = notify.clone();
             Sampler::start(options, clock, move |notice| notify(role, notice))
         };
-        let supplement = supplement(config).map(|name| (Role::Supplement, name));
-        let all = [(Role::Main, config.sampling.source)].into_iter().chain(supplement);
+        let supplement = supplement(config).map(|name| (DriverRole::Supplement, name));
+        let all = [(DriverRole::Main, config.sampling.source)].into_iter().chain(supplement);
         all.map(start).collect::<Result<_, _>>().map(Self)
     }
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden::{About, Format, Page};
+use gpuwarden::{BuildInfo, ExpositionFormat, PublishedSnapshot};
 use gpuwarden_config::Config;
-use gpuwarden_engine::{Engine, Input, Role, Snapshot};
-use gpuwarden_model::job::{JobId, OwnedProcess, Owner, Scheduler};
+use gpuwarden_engine::{DriverRole, Engine, Input, Snapshot};
+use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_sampler::{GpuInfo, Sample};
 
 /// An engine with full windows on 8 GPUs and 16 processes.
@@ -27,7 +27,7 @@ impl BusyNode {
             (info.index, info.uuid) = (index, format!("GPU-00000000-0000-4000-8000-{index:012}"));
             let process = |pid: u32| {
                 let owner = Owner {
-                    job: JobId::new(Scheduler::Slurm, &pid.to_string()),
+                    job: JobId::new(SchedulerKind::Slurm, &pid.to_string()),
                     ..Owner::default()
                 };
                 OwnedProcess {
@@ -53,7 +53,11 @@ impl BusyNode {
             self.now += Duration::from_millis(100);
             sample.at = self.now;
             for (uuid, _) in &self.gpus {
-                self.engine.apply(Input::Sample { key: uuid, role: Role::Main, sample: &sample });
+                self.engine.apply(Input::Sample {
+                    key: uuid,
+                    role: DriverRole::Main,
+                    sample: &sample,
+                });
             }
         }
         for (uuid, processes) in self.gpus.iter().filter(|_| self.now.subsec_millis() == 0) {
@@ -64,13 +68,14 @@ impl BusyNode {
             });
         }
         self.snapshot = Some(self.engine.step(self.now));
-        self.engine.take_events();
+        self.engine.take_flag_changes();
     }
 
     /// The first scrape of a new snapshot. Returns its length.
     pub fn encode(&self, gzip: bool) -> usize {
-        let about = Arc::<About>::default();
-        let page = Page::new(about, self.snapshot.clone().expect("a step has run"), true);
-        Arc::new(page).metrics(Format::OpenMetrics, gzip).len()
+        let about = Arc::<BuildInfo>::default();
+        let page =
+            PublishedSnapshot::new(about, self.snapshot.clone().expect("a step has run"), true);
+        Arc::new(page).metrics(ExpositionFormat::OpenMetrics, gzip).len()
     }
 }

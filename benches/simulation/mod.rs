@@ -9,12 +9,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use gpuwarden_config::Config;
-use gpuwarden_engine::{Driver, Engine, Input, Role};
-use gpuwarden_model::allocation::{Allocation, Allocations, Coverage, Details, Source};
-use gpuwarden_model::device::Device;
-use gpuwarden_model::job::{JobId, Scheduler};
-use gpuwarden_model::reaper::{Answer, Intent, LIMIT_COMMENT, Review, Task};
-use gpuwarden_reports::report::{Grouping, Tally};
+use gpuwarden_engine::{DriverRole, DriverState, Engine, Input};
+use gpuwarden_model::allocation::{
+    Allocation, AllocationSource, Allocations, Coverage, JobDetails,
+};
+use gpuwarden_model::device::DeviceRef;
+use gpuwarden_model::job::{JobId, SchedulerKind};
+use gpuwarden_model::reaper::{JobReview, LIMIT_COMMENT, ReaperReply, ReaperRequest, ReaperTask};
+use gpuwarden_reports::report::{Grouping, ReportBuilder};
 use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Unknown};
 
 use self::workload::{Kind, Workload};
@@ -124,9 +126,14 @@ impl Simulation {
         let comment = (workload.limit() != self.limit)
             .then(|| format!("{LIMIT_COMMENT}{}s", workload.limit() / 10));
         let allocation = Allocation {
-            job: JobId::new(Scheduler::Slurm, &self.outcome.jobs.values().sum::<u32>().to_string()),
-            devices: Some(LANES[lane].iter().map(|&gpu| Device::Uuid(KEYS[gpu].into())).collect()),
-            details: Details { comment, ..Details::default() }.into(),
+            job: JobId::new(
+                SchedulerKind::Slurm,
+                &self.outcome.jobs.values().sum::<u32>().to_string(),
+            ),
+            devices: Some(
+                LANES[lane].iter().map(|&gpu| DeviceRef::Uuid(KEYS[gpu].into())).collect(),
+            ),
+            details: JobDetails { comment, ..JobDetails::default() }.into(),
             ..Allocation::default()
         };
         let (age, rests, looks, is_sampler_done) = Default::default();
@@ -135,7 +142,7 @@ impl Simulation {
 
     fn allocate(&mut self) {
         let jobs = self.lanes.iter().flatten().map(|job| job.allocation.clone()).collect();
-        let (source, coverage) = (Some(Source::Slurm), Coverage::Complete);
+        let (source, coverage) = (Some(AllocationSource::Slurm), Coverage::Complete);
         self.engine.apply(Input::Allocations(Allocations {
             source,
             coverage,
@@ -178,31 +185,32 @@ impl Simulation {
         is_readable.then_some(loads)
     }
 
-    fn obey(&mut self, Intent { job: id, details, task }: Intent) {
+    fn obey(&mut self, ReaperRequest { job: id, details, task }: ReaperRequest) {
         let place = self
             .lanes
             .iter_mut()
             .find(|own| own.as_ref().is_some_and(|job| job.allocation.job == id));
         let answer = match (task, place) {
-            (Task::Withdraw(_), _) => return self.outcome.woke_in_grace += 1,
-            (Task::Review, place) => {
+            (ReaperTask::Withdraw(_), _) => return self.outcome.woke_in_grace += 1,
+            (ReaperTask::Review, place) => {
                 let running_for =
                     place.and_then(|own| own.as_ref()).map(|job| TICK * job.age as u32);
-                Answer::Reviewed(
-                    Review { details: (*details).clone(), running_for, ..Review::default() }.into(),
+                ReaperReply::Reviewed(
+                    JobReview { details: (*details).clone(), running_for, ..JobReview::default() }
+                        .into(),
                 )
             }
-            (Task::Warn(_), _) => Answer::Done,
-            (Task::End { .. }, place) => {
+            (ReaperTask::Warn(_), _) => ReaperReply::Done,
+            (ReaperTask::End { .. }, place) => {
                 if let Some(job) = place.and_then(Option::take) {
                     self.outcome.ended += 1;
                     self.outcome.wrongly_ended +=
                         u32::from(job.rests[0].0 < job.workload.limit() + self.grace);
                 }
-                Answer::Done
+                ReaperReply::Done
             }
         };
-        self.engine.apply(Input::Answered(id, answer));
+        self.engine.apply(Input::ReaperReply(id, answer));
     }
 
     fn pass_tick(&mut self) {
@@ -216,7 +224,7 @@ impl Simulation {
                 sample.readings.set(Signal::Power, Ok(watts(load)));
                 self.engine.apply(Input::Sample {
                     key: KEYS[gpu],
-                    role: Role::Main,
+                    role: DriverRole::Main,
                     sample: &sample,
                 });
             }
@@ -231,10 +239,10 @@ impl Simulation {
                     self.lanes[lane] = Some(self.start_job(lane));
                 }
             }
-            self.engine.take_intents().into_iter().for_each(|intent| self.obey(intent));
+            self.engine.take_reaper_requests().into_iter().for_each(|intent| self.obey(intent));
             self.allocate();
             self.engine.step(sample.at);
-            drop((self.engine.take_events(), self.engine.take_records()));
+            drop((self.engine.take_flag_changes(), self.engine.take_records()));
         }
     }
 }
@@ -254,7 +262,10 @@ pub fn simulate(seed: u64, span: Duration, idle_after: Duration) -> Outcome {
     let (limit, grace) = (ticks(idle_after), ticks(idle_after / 4));
     let mut engine = Engine::new(config);
     engine.apply(Input::Epoch(1.8e9));
-    engine.apply(Input::Driver(Role::Main, Driver::Up { version: None, gpus: KEYS.len() as u32 }));
+    engine.apply(Input::Driver(
+        DriverRole::Main,
+        DriverState::Up { version: None, gpus: KEYS.len() as u32 },
+    ));
     for (index, key) in (0..).zip(KEYS) {
         let mut info = GpuInfo::default();
         (info.index, info.uuid, info.model) = (index, key.into(), Some("H100".into()));
@@ -263,14 +274,19 @@ pub fn simulate(seed: u64, span: Duration, idle_after: Duration) -> Outcome {
     let (lanes, outcome) = Default::default();
     let mut simulation =
         Simulation { engine, rng: Rng::with_seed(seed), tick: 0, limit, grace, lanes, outcome };
-    let mut tally = Tally::default();
+    let mut tally = ReportBuilder::default();
     for _ in 0..ticks(span) {
         simulation.pass_tick();
-        if simulation.engine.has_new_entries() {
-            simulation.engine.take_accounts().closed.into_iter().for_each(|entry| tally.add(entry));
+        if simulation.engine.has_new_rows() {
+            simulation
+                .engine
+                .take_ledger_update()
+                .closed
+                .into_iter()
+                .for_each(|entry| tally.add(entry));
         }
     }
-    simulation.engine.take_accounts().open.into_iter().for_each(|entry| tally.add(entry));
+    simulation.engine.take_ledger_update().open.into_iter().for_each(|entry| tally.add(entry));
 
     let report = tally.finish(Grouping::Job, 0.3);
     let (held, unheld) = (report.total.held.amounts, report.total.unheld.amounts);

@@ -1,6 +1,6 @@
 //! The settings that take one of a few words.
 
-use gpuwarden_model::job::Scheduler;
+use gpuwarden_model::job::SchedulerKind;
 use serde::Deserialize;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, clap::ValueEnum)]
@@ -45,7 +45,7 @@ pub enum MappedScheduler {
     Other,
 }
 
-impl From<MappedScheduler> for Scheduler {
+impl From<MappedScheduler> for SchedulerKind {
     fn from(name: MappedScheduler) -> Self {
         match name {
             MappedScheduler::Slurm => Self::Slurm,
@@ -60,7 +60,7 @@ impl From<MappedScheduler> for Scheduler {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Level {
+pub enum SeverityLevel {
     Off,
     Warning,
     Critical,

@@ -7,7 +7,7 @@ use serde::Deserialize;
 /// The `[dcgm_exporter]` section.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table of settings")]
-pub struct Settings {
+pub struct DcgmExporterSettings {
     pub names: Option<Dialect>,
     pub counters: Option<PathBuf>,
     pub hostname_label: Option<HostLabel>,

@@ -19,12 +19,12 @@ use gpuwarden_model::rule::Rule;
 use serde::Deserialize;
 
 use self::choices::MappedScheduler;
-pub use self::choices::{Level, Mode, SchedulerName, SourceName};
+pub use self::choices::{Mode, SchedulerName, SeverityLevel, SourceName};
 pub use self::file::{ConfigError, SYSTEM_FILE, load, locate};
-pub use self::prices::Labels;
+pub use self::prices::NodeLabels;
 use self::prices::{Amount, Condition};
 pub use self::teams::Teams;
-pub use self::url::Address;
+pub use self::url::HttpUrl;
 pub use self::values::{MaxNodes, is_host_engine, is_selector, parse_address};
 use self::values::{address, duration, duration_or_never};
 
@@ -64,22 +64,22 @@ macro_rules! sections {
 
 sections! {
     Config {
-        server: Server = Server::default(),
-        sampling: Sampling = Sampling::default(),
-        dcgm: Dcgm = Dcgm::default(),
-        host: Host = Host::default(),
-        state: State = State::default(),
-        owners: Owners = Owners::default(),
-        idle: Idle = Idle::default(),
-        health: Health = Health::default(),
-        cordon: Cordon = Cordon::default(),
-        findings: Findings = Findings::default(),
-        reaper: Reaper = Reaper::default(),
-        cost: Cost = Cost::default(),
-        fleet: Fleet = Fleet::default(),
-        dcgm_exporter: dcgm_exporter::Settings = Default::default(),
+        server: ServerSettings = ServerSettings::default(),
+        sampling: SamplingSettings = SamplingSettings::default(),
+        dcgm: DcgmSettings = DcgmSettings::default(),
+        host: HostSettings = HostSettings::default(),
+        state: StateSettings = StateSettings::default(),
+        owners: OwnersSettings = OwnersSettings::default(),
+        idle: IdleSettings = IdleSettings::default(),
+        health: HealthSettings = HealthSettings::default(),
+        cordon: CordonSettings = CordonSettings::default(),
+        findings: FindingsSettings = FindingsSettings::default(),
+        reaper: ReaperSettings = ReaperSettings::default(),
+        cost: CostSettings = CostSettings::default(),
+        fleet: FleetSettings = FleetSettings::default(),
+        dcgm_exporter: dcgm_exporter::DcgmExporterSettings = Default::default(),
     }
-    Server {
+    ServerSettings {
         #[serde(deserialize_with = "address")]
         listen: SocketAddr = (Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(),
         web_config: Option<PathBuf> = None,
@@ -90,7 +90,7 @@ sections! {
         #[serde(deserialize_with = "duration")]
         idle_timeout: Duration = Duration::from_mins(2),
     }
-    Sampling {
+    SamplingSettings {
         source: SourceName = SourceName::Nvml,
         #[serde(deserialize_with = "duration")]
         interval: Duration = Duration::from_millis(100),
@@ -102,14 +102,14 @@ sections! {
         stale_after: Duration = Duration::from_secs(5),
         driver_budget: f64 = 0.05,
     }
-    Dcgm {
+    DcgmSettings {
         host_engine: Option<String> = None,
         profiling: bool = false,
         /// DCGM is left alone until the samplers are resumed.
         #[serde(skip)]
         on_demand: bool = false,
     }
-    Host {
+    HostSettings {
         node_name: Option<String> = None,
         proc: PathBuf = "/proc".into(),
         sys: PathBuf = "/sys".into(),
@@ -118,7 +118,7 @@ sections! {
         driver_roots: Vec<PathBuf> = Vec::new(),
         kubelet_socket: PathBuf = "/var/lib/kubelet/pod-resources/kubelet.sock".into(),
     }
-    State {
+    StateSettings {
         dir: Option<PathBuf> = None,
         #[serde(deserialize_with = "duration")]
         retention: Duration = Duration::from_hours(90 * 24),
@@ -127,7 +127,7 @@ sections! {
         #[serde(skip)]
         is_off: bool = false,
     }
-    Owners {
+    OwnersSettings {
         scheduler: SchedulerName = SchedulerName::Auto,
         team_label: String = "team".into(),
         job_mapping_dir: Option<PathBuf> = None,
@@ -138,12 +138,12 @@ sections! {
         daemons: Vec<String> = DAEMONS.map(String::from).into(),
         teams: Teams = Teams::default(),
     }
-    Idle {
+    IdleSettings {
         #[serde(deserialize_with = "duration")]
         after: Duration = Duration::from_hours(1),
         threshold: f64 = 0.01,
     }
-    Health {
+    HealthSettings {
         #[serde(deserialize_with = "duration")]
         ecc_window: Duration = Duration::from_mins(1),
         ecc_corrected_warning: u64 = 10,
@@ -168,15 +168,15 @@ sections! {
         retired_pages: u32 = 63,
         throttled_share: f64 = 0.1,
         memory_pressure: f64 = 0.95,
-        severity: BTreeMap<Rule, Level> = BTreeMap::new(),
+        severity: BTreeMap<Rule, SeverityLevel> = BTreeMap::new(),
     }
-    Cordon {
+    CordonSettings {
         mode: Mode = Mode::DryRun,
         max_nodes: MaxNodes = MaxNodes::Percent(10.0),
         #[serde(deserialize_with = "duration_or_never")]
         recover_after: Option<Duration> = None,
     }
-    Findings {
+    FindingsSettings {
         #[serde(deserialize_with = "duration")]
         after: Duration = Duration::from_mins(10),
         low_utilization: f64 = 0.3,
@@ -187,30 +187,30 @@ sections! {
         #[serde(deserialize_with = "duration")]
         oom_within: Duration = Duration::from_secs(10),
     }
-    Reaper {
+    ReaperSettings {
         mode: Mode = Mode::DryRun,
         #[serde(deserialize_with = "duration")]
         grace: Duration = Duration::from_mins(15),
         #[serde(deserialize_with = "duration")]
         max_idle_after: Duration = Duration::from_hours(12),
         max_per_hour: usize = 3,
-        exempt: Exempt = Exempt::default(),
+        exempt: ExemptSettings = ExemptSettings::default(),
         owner_kinds: Vec<String> = Vec::new(),
     }
-    Exempt {
+    ExemptSettings {
         users: Vec<String> = Vec::new(),
         teams: Vec<String> = Vec::new(),
         partitions: Vec<String> = Vec::new(),
         qos: Vec<String> = Vec::new(),
         namespaces: Vec<String> = Vec::new(),
     }
-    Cost {
+    CostSettings {
         currency: String = "USD".into(),
         gpu_hour: BTreeMap<String, Amount> = BTreeMap::new(),
         factor: BTreeMap<Condition, Amount> = BTreeMap::new(),
     }
-    Fleet {
-        prometheus: Option<Address> = None,
+    FleetSettings {
+        prometheus: Option<HttpUrl> = None,
         selector: String = String::new(),
         bearer_token_file: Option<PathBuf> = None,
         ca_file: Option<PathBuf> = None,

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 
-use super::Cost;
+use super::CostSettings;
 
-pub type Labels = BTreeMap<String, String>;
+pub type NodeLabels = BTreeMap<String, String>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "f64")]
@@ -55,7 +55,7 @@ fn names(model: &str, part: &str) -> bool {
     })
 }
 
-impl Cost {
+impl CostSettings {
     pub fn needs_labels(&self) -> bool {
         self.factor.keys().any(|own| matches!(own, Condition::Label(..)))
     }
@@ -65,7 +65,7 @@ impl Cost {
         &self,
         model: Option<&str>,
         qos: Option<&str>,
-        labels: Option<&Labels>,
+        labels: Option<&NodeLabels>,
     ) -> Option<f64> {
         let model = model.filter(|_| labels.is_some() || !self.needs_labels())?;
         let matching = self.gpu_hour.iter().filter(|(part, _)| names(model, part));
@@ -84,12 +84,12 @@ mod tests {
 
     #[test]
     fn the_longest_name_and_the_lowest_factor_win_and_no_price_is_made_up() {
-        let cost: Cost = toml::from_str(
+        let cost: CostSettings = toml::from_str(
             "gpu_hour = { h100 = 4, 'H100 NVL' = 3, A10 = 1 }
              factor = { 'qos:low' = 0.25, 'label:spot=true' = 0.5 }",
         )
         .unwrap();
-        let (none, spot) = (Labels::new(), Labels::from([("spot".into(), "true".into())]));
+        let (none, spot) = (NodeLabels::new(), NodeLabels::from([("spot".into(), "true".into())]));
         for (model, qos, labels, expected) in [
             ("NVIDIA H100 PCIe", None, Some(&none), Some(4.0)),
             ("NVIDIA H100 NVL", Some("high"), Some(&none), Some(3.0)),

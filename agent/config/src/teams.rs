@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuwarden_model::allocation::{Details, label};
+use gpuwarden_model::allocation::{JobDetails, label};
 use gpuwarden_model::job::UNTAGGED;
 use serde::Deserialize;
 
@@ -36,8 +36,8 @@ impl TryFrom<BTreeMap<String, String>> for Teams {
 }
 
 impl Teams {
-    pub fn of<'a>(&'a self, user: Option<&str>, details: &'a Details) -> &'a str {
-        let Details { account, namespace, team_label, .. } = details;
+    pub fn of<'a>(&'a self, user: Option<&str>, details: &'a JobDetails) -> &'a str {
+        let JobDetails { account, namespace, team_label, .. } = details;
         let mut names = KINDS.into_iter().zip([user, account.as_deref(), namespace.as_deref()]);
         let listed = names.find_map(|(kind, name)| self.0.get(&format!("{kind}:{}", name?)));
         listed
@@ -64,7 +64,7 @@ mod tests {
         let team = |user, [account, namespace, team_label]: [&str; 3]| {
             let [account, namespace, team_label] = [account, namespace, team_label].map(label);
             table
-                .of(user, &Details { account, namespace, team_label, ..Details::default() })
+                .of(user, &JobDetails { account, namespace, team_label, ..JobDetails::default() })
                 .to_owned()
         };
         assert_eq!(team(Some("u"), ["a", "", ""]), "1");

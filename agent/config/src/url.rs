@@ -6,9 +6,9 @@ use serde::Deserialize;
 /// The URL under which a server's routes are found. It may hold a password, so it is never shown.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Address(pub Uri);
+pub struct HttpUrl(pub Uri);
 
-impl TryFrom<String> for Address {
+impl TryFrom<String> for HttpUrl {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
@@ -28,7 +28,7 @@ impl TryFrom<String> for Address {
     }
 }
 
-impl Address {
+impl HttpUrl {
     pub fn parse(text: &str) -> Result<Self, &'static str> {
         text.to_owned().try_into()
     }

@@ -4,14 +4,14 @@
 use std::time::Duration;
 
 use gpuwarden_config::{SchedulerName, SourceName};
-use gpuwarden_model::allocation::Source;
-use gpuwarden_model::job::Scheduler;
-use gpuwarden_model::rule::Kind;
+use gpuwarden_model::allocation::AllocationSource;
+use gpuwarden_model::job::SchedulerKind;
+use gpuwarden_model::rule::AnomalyKind;
 use gpuwarden_sampler::{Signal, Unknown};
 
-use super::health::{Part, Severity, Verdict, recovery_action};
+use super::health::{Component, Severity, Verdict, recovery_action};
 use super::presence::DISCOVERY_GRACE;
-use super::{Driver, Engine, GpuSnapshot, Role, StuckCall};
+use super::{DriverRole, DriverState, Engine, GpuSnapshot, StuckCall};
 
 /// The kernel may tell of a fault this long before the GPU is seen to fail.
 const KERNEL_LEAD: Duration = Duration::from_mins(1);
@@ -41,7 +41,7 @@ impl Engine {
             self.judge_stalled(now, &board.part(), stuck);
         }
         let stuck = self.sources.stuck_calls.iter().find(|call| call.gpu.is_none()).copied();
-        self.judge_stalled(now, &Part::whole_node(), stuck);
+        self.judge_stalled(now, &Component::whole_node(), stuck);
         self.judge_driver_down(now, boards);
     }
 
@@ -70,7 +70,7 @@ impl Engine {
             Access::Answers => Verdict::Absent,
             Access::Failed(_) | Access::NotListed | Access::Silent => return,
         };
-        self.judge(now, &board.part(), Kind::GpuLost, verdict);
+        self.judge(now, &board.part(), AnomalyKind::GpuLost, verdict);
     }
 
     fn judge_recovery_action(&mut self, now: Duration, board: &GpuSnapshot, access: Access) {
@@ -88,7 +88,7 @@ impl Engine {
                 Some(Err(_)) | None => return,
             }
         };
-        self.judge(now, &board.part(), Kind::RecoveryAction, verdict);
+        self.judge(now, &board.part(), AnomalyKind::RecoveryAction, verdict);
     }
 
     fn judge_unreadable(
@@ -104,8 +104,8 @@ impl Engine {
             Access::NotListed => return,
             // These two have a critical anomaly of their own.
             Access::Answers | Access::Failed(Unknown::Lost | Unknown::ResetRequired) => {
-                self.timers.reset(&part, Kind::GpuUnreadable);
-                return self.judge(now, &part, Kind::GpuUnreadable, Verdict::Absent);
+                self.timers.reset(&part, AnomalyKind::GpuUnreadable);
+                return self.judge(now, &part, AnomalyKind::GpuUnreadable, Verdict::Absent);
             }
             // The whole driver is about to be reported as down.
             Access::Failed(Unknown::DriverGone) | Access::Silent => {
@@ -114,7 +114,7 @@ impl Engine {
             Access::Failed(cause) => Some(format!("it cannot be read: {cause}")),
         };
         // Time in a stuck call counts too, since calls can hang and time out by turns.
-        let lasted = self.timers.advance(now, &part, Kind::GpuUnreadable);
+        let lasted = self.timers.advance(now, &part, AnomalyKind::GpuUnreadable);
         let Some(mut evidence) = evidence else { return };
 
         let kernel_has_spoken = self
@@ -122,13 +122,13 @@ impl Engine {
             .is_some_and(|at| now.saturating_sub(at) <= lasted.saturating_add(KERNEL_LEAD));
         let may_be_our_fault = all_alike
             && !kernel_has_spoken
-            && !self.anomalies.is_critical(&part, Kind::GpuUnreadable);
+            && !self.anomalies.is_critical(&part, AnomalyKind::GpuUnreadable);
         if may_be_our_fault {
             evidence += ". Every GPU fails alike and the kernel reports no fault, so the agent may have lost its access to them";
         }
         let is_critical = lasted >= self.config.health.unreadable_after && !may_be_our_fault;
         let verdict = Verdict::Holds(Severity::critical_if(is_critical), evidence);
-        self.judge(now, &part, Kind::GpuUnreadable, verdict);
+        self.judge(now, &part, AnomalyKind::GpuUnreadable, verdict);
     }
 
     /// A stuck call explains a silence, and has an anomaly of its own.
@@ -148,36 +148,41 @@ impl Engine {
         gpu.silence.advance(now) >= DISCOVERY_GRACE
     }
 
-    fn judge_stalled(&mut self, now: Duration, part: &Part, stuck: Option<StuckCall>) {
+    fn judge_stalled(&mut self, now: Duration, part: &Component, stuck: Option<StuckCall>) {
         let Some(call) = stuck else {
-            self.timers.reset(part, Kind::DriverStalled);
-            return self.judge(now, part, Kind::DriverStalled, Verdict::Absent);
+            self.timers.reset(part, AnomalyKind::DriverStalled);
+            return self.judge(now, part, AnomalyKind::DriverStalled, Verdict::Absent);
         };
         // Beside NVML, DCGM adds only profiling counters, and its host engine can hang by itself.
         let is_supplement =
             self.config.sampling.source == SourceName::Nvml && call.call.starts_with("dcgm");
-        let is_paused = *self.sources.main() == Driver::Paused;
-        let lasted = self.timers.advance(now, part, Kind::DriverStalled);
+        let is_paused = *self.sources.main() == DriverState::Paused;
+        let lasted = self.timers.advance(now, part, AnomalyKind::DriverStalled);
         let is_critical =
             lasted >= self.config.health.unreadable_after && !is_supplement && !is_paused;
         let verdict = Verdict::Holds(Severity::critical_if(is_critical), call.to_string());
-        self.judge(now, part, Kind::DriverStalled, verdict);
+        self.judge(now, part, AnomalyKind::DriverStalled, verdict);
     }
 
     fn judge_driver_down(&mut self, now: Duration, boards: &[GpuSnapshot]) {
-        let node = Part::whole_node();
+        let node = Component::whole_node();
         // If NVML works beside DCGM, only DCGM is down.
         let nvml_works = self.config.sampling.source == SourceName::Dcgm
-            && matches!(self.sources.drivers[Role::Supplement as usize], Driver::Up { .. });
+            && matches!(
+                self.sources.drivers[DriverRole::Supplement as usize],
+                DriverState::Up { .. }
+            );
         let reason = match self.sources.main() {
-            Driver::Down { reason } if !nvml_works && self.should_have_gpus() => reason.clone(),
-            Driver::Starting | Driver::Paused => return,
-            Driver::Down { .. } if !nvml_works => {
-                return self.timers.reset(&node, Kind::DriverDown);
+            DriverState::Down { reason } if !nvml_works && self.should_have_gpus() => {
+                reason.clone()
             }
-            Driver::Down { .. } => return self.end_driver_down(now),
-            Driver::Up { .. } => {
-                self.timers.reset(&node, Kind::DriverDown);
+            DriverState::Starting | DriverState::Paused => return,
+            DriverState::Down { .. } if !nvml_works => {
+                return self.timers.reset(&node, AnomalyKind::DriverDown);
+            }
+            DriverState::Down { .. } => return self.end_driver_down(now),
+            DriverState::Up { .. } => {
+                self.timers.reset(&node, AnomalyKind::DriverDown);
                 // The node returns only with its GPUs.
                 let is_usable =
                     |board: &GpuSnapshot| board.up || self.anomalies.has_accepted(&board.part());
@@ -187,31 +192,32 @@ impl Engine {
                 return;
             }
         };
-        let lasted = self.timers.advance(now, &node, Kind::DriverDown);
-        let was_critical = self.anomalies.is_critical(&node, Kind::DriverDown);
+        let lasted = self.timers.advance(now, &node, AnomalyKind::DriverDown);
+        let was_critical = self.anomalies.is_critical(&node, AnomalyKind::DriverDown);
         if lasted >= self.config.health.unreadable_after || was_critical {
             // Kubernetes withdraws the GPUs by itself. Slurm goes on starting jobs on them.
             let severity = Severity::critical_if(self.is_under_slurm() || was_critical);
             let verdict = Verdict::Holds(severity, format!("there is no driver: {reason}"));
-            self.judge(now, &node, Kind::DriverDown, verdict);
+            self.judge(now, &node, AnomalyKind::DriverDown, verdict);
         }
     }
 
     fn end_driver_down(&mut self, now: Duration) {
-        let node = Part::whole_node();
-        self.timers.reset(&node, Kind::DriverDown);
-        self.judge(now, &node, Kind::DriverDown, Verdict::Absent);
-        self.anomalies
-            .clear("the driver is back", |raised| raised.anomaly.rule.kind() == Kind::DriverDown);
+        let node = Component::whole_node();
+        self.timers.reset(&node, AnomalyKind::DriverDown);
+        self.judge(now, &node, AnomalyKind::DriverDown, Verdict::Absent);
+        self.anomalies.clear("the driver is back", |raised| {
+            raised.anomaly.rule.kind() == AnomalyKind::DriverDown
+        });
     }
 
     fn is_under_slurm(&self) -> bool {
         let owners = &self.config.owners;
         match self.jobs.source() {
-            Some((Source::Slurm, _)) => true,
-            Some((Source::Kubernetes, _)) => false,
-            Some((Source::Folder, _)) => {
-                Scheduler::from(owners.job_mapping_scheduler) == Scheduler::Slurm
+            Some((AllocationSource::Slurm, _)) => true,
+            Some((AllocationSource::Kubernetes, _)) => false,
+            Some((AllocationSource::Folder, _)) => {
+                SchedulerKind::from(owners.job_mapping_scheduler) == SchedulerKind::Slurm
             }
             None => owners.scheduler == SchedulerName::Slurm,
         }

@@ -6,35 +6,35 @@
 use std::time::Duration;
 
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::rule::Kind;
-use gpuwarden_model::xid::{Origin, Report};
+use gpuwarden_model::rule::AnomalyKind;
+use gpuwarden_model::xid::{XidOrigin, XidReport};
 
-use super::health::{self, Anomaly, Part, Severity, Timer};
-use super::history::Note;
+use super::health::{self, Anomaly, Component, Severity, Timer};
+use super::history::FaultRecord;
 use super::presence::DISCOVERY_GRACE;
-use super::{Driver, Engine};
+use super::{DriverState, Engine};
 
 /// By then even the slowest readings of a GPU that answers have been taken.
 const WATCH_FOR: Duration = Duration::from_secs(30);
 
 /// Each of these shows that the GPU has not recovered, at that severity or above.
-const SIGNS: [(Kind, Severity); 5] = [
-    (Kind::GpuLost, Severity::Warning),
-    (Kind::GpuMissing, Severity::Warning),
-    (Kind::GpuUnreadable, Severity::Warning),
-    (Kind::DriverStalled, Severity::Warning),
-    (Kind::RecoveryAction, Severity::Critical),
+const SIGNS: [(AnomalyKind, Severity); 5] = [
+    (AnomalyKind::GpuLost, Severity::Warning),
+    (AnomalyKind::GpuMissing, Severity::Warning),
+    (AnomalyKind::GpuUnreadable, Severity::Warning),
+    (AnomalyKind::DriverStalled, Severity::Warning),
+    (AnomalyKind::RecoveryAction, Severity::Critical),
 ];
 
 pub(super) struct EarlierXid {
-    report: Report,
+    report: XidReport,
     anomaly: Anomaly,
     waited: Timer,
     has_warned: bool,
 }
 
 impl Engine {
-    pub(super) fn add_earlier_xids(&mut self, reports: Vec<Report>) {
+    pub(super) fn add_earlier_xids(&mut self, reports: Vec<XidReport>) {
         for report in reports {
             let Some(mut anomaly) = health::judge_xid(&report, &self.config.health) else {
                 continue;
@@ -50,7 +50,7 @@ impl Engine {
 
     /// Call it after the rules that raise the `SIGNS`.
     pub(super) fn judge_earlier_xids(&mut self, now: Duration) {
-        if *self.sources.main() == Driver::Paused {
+        if *self.sources.main() == DriverState::Paused {
             return;
         }
         for mut xid in std::mem::take(&mut self.earlier_xids) {
@@ -60,13 +60,17 @@ impl Engine {
                 continue;
             }
             let (part, is_broken) = match xid.report.origin {
-                Origin::GpuLog(address) => self.state_of_gpu_at(address),
-                Origin::SwitchLog(address) => (Part::Switch(address.to_string()), false),
-                Origin::Event { .. } => continue,
+                XidOrigin::GpuLog(address) => self.state_of_gpu_at(address),
+                XidOrigin::SwitchLog(address) => (Component::Switch(address.to_string()), false),
+                XidOrigin::Event { .. } => continue,
             };
             if is_broken {
                 self.last_kernel_fault_at = Some(now);
-                self.notes.add(now, Note::Xid(xid.report), self.config.sampling.history);
+                self.fault_records.add(
+                    now,
+                    FaultRecord::Xid(xid.report),
+                    self.config.sampling.history,
+                );
                 self.raise_xid(now, &part, xid.anomaly);
                 continue;
             }
@@ -84,12 +88,12 @@ impl Engine {
     }
 
     /// With whether it shows a fault now.
-    fn state_of_gpu_at(&self, address: PciAddress) -> (Part, bool) {
+    fn state_of_gpu_at(&self, address: PciAddress) -> (Component, bool) {
         let Some(gpu) = self.gpus.listed_at(address) else {
             let is_missing = !self.presence.is_passed_through(Some(address));
-            return (Part::Unlisted(address.to_string()), is_missing);
+            return (Component::Unlisted(address.to_string()), is_missing);
         };
-        let part = Part::Gpu(gpu.info.uuid.clone());
+        let part = Component::Gpu(gpu.info.uuid.clone());
         let is_sign = |anomaly: &Anomaly| {
             SIGNS
                 .iter()

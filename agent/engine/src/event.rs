@@ -9,7 +9,7 @@ use gpuwarden_sampler::GpuInfo;
 use super::Severity;
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Subject {
+pub enum FlagSubject {
     /// With the id of a MIG instance.
     Gpu(Arc<GpuInfo>, Option<u32>),
     Job(JobId),
@@ -18,9 +18,9 @@ pub enum Subject {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Event {
+pub struct FlagChange {
     pub at: Duration,
-    pub subject: Subject,
+    pub subject: FlagSubject,
     /// `idle`, or an anomaly's kind.
     pub kind: &'static str,
     /// Idleness has none.

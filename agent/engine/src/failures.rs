@@ -2,10 +2,10 @@
 
 use gpuwarden_sampler::{GpuInfo, Unknown};
 
-use super::{Driver, Role};
+use super::{DriverRole, DriverState};
 
 struct Failure {
-    role: Role,
+    role: DriverRole,
     index: u32,
     /// A GPU that will not open does not tell it.
     uuid: Option<String>,
@@ -28,23 +28,32 @@ impl Failure {
 pub(super) struct Failures(Vec<Failure>);
 
 impl Failures {
-    pub(super) fn add(&mut self, role: Role, index: u32, uuid: Option<&str>, cause: Unknown) {
+    pub(super) fn add(&mut self, role: DriverRole, index: u32, uuid: Option<&str>, cause: Unknown) {
         self.0.retain(|known| {
             let has_same_uuid = uuid.is_some() && known.uuid.as_deref() == uuid;
             // NVML drops a lost GPU and gives its index to another, while DCGM may still list it.
-            let is_displaced = known.index == index && (role == Role::Main || known.uuid.is_none());
+            let is_displaced =
+                known.index == index && (role == DriverRole::Main || known.uuid.is_none());
             known.role != role || !(has_same_uuid || is_displaced)
         });
         self.0.push(Failure { role, index, uuid: uuid.map(String::from), cause });
     }
 
-    pub(super) fn driver_changed(&mut self, role: Role, before: &Driver, after: &Driver) {
+    pub(super) fn driver_changed(
+        &mut self,
+        role: DriverRole,
+        before: &DriverState,
+        after: &DriverState,
+    ) {
         let lists_as_many = match (before, after) {
-            (Driver::Up { gpus: before, .. }, Driver::Up { gpus: after, .. }) => before == after,
+            (DriverState::Up { gpus: before, .. }, DriverState::Up { gpus: after, .. }) => {
+                before == after
+            }
             _ => false,
         };
         // NVML may not even start while a GPU is dead, and DCGM's cache would revive that GPU.
-        let still_holds = lists_as_many || (role == Role::Supplement && *after != Driver::Paused);
+        let still_holds =
+            lists_as_many || (role == DriverRole::Supplement && *after != DriverState::Paused);
         if !still_holds {
             self.0.retain(|failure| failure.role != role);
         }
@@ -54,20 +63,21 @@ impl Failures {
     pub(super) fn found(&mut self, gpu: &GpuInfo) {
         self.0.retain(|failure| {
             let is_this_gpu = failure.uuid.as_deref() == Some(&gpu.uuid);
-            failure.role != Role::Main || is_this_gpu == (failure.index == gpu.index)
+            failure.role != DriverRole::Main || is_this_gpu == (failure.index == gpu.index)
         });
     }
 
     /// An index of the supplement's names a GPU only if both libraries list the same GPUs.
-    pub(super) fn drop_ambiguous(&mut self, drivers: &[Driver; 2]) {
-        if let [Driver::Up { gpus: main, .. }, Driver::Up { gpus: supplement, .. }] = drivers
+    pub(super) fn drop_ambiguous(&mut self, drivers: &[DriverState; 2]) {
+        if let [DriverState::Up { gpus: main, .. }, DriverState::Up { gpus: supplement, .. }] =
+            drivers
             && main != supplement
         {
-            self.0.retain(|failure| failure.role == Role::Main || failure.uuid.is_some());
+            self.0.retain(|failure| failure.role == DriverRole::Main || failure.uuid.is_some());
         }
     }
 
-    pub(super) fn answered(&mut self, role: Role, gpu: &GpuInfo) {
+    pub(super) fn answered(&mut self, role: DriverRole, gpu: &GpuInfo) {
         self.0.retain(|failure| failure.role != role || !failure.is_of(gpu, true));
     }
 
@@ -77,7 +87,8 @@ impl Failures {
 
     /// The main source's.
     pub(super) fn at_index(&self, index: u32) -> Option<Unknown> {
-        let is_there = |failure: &&Failure| failure.role == Role::Main && failure.index == index;
+        let is_there =
+            |failure: &&Failure| failure.role == DriverRole::Main && failure.index == index;
         self.0.iter().find(is_there).map(|failure| failure.cause)
     }
 
@@ -89,6 +100,8 @@ impl Failures {
 
     /// Whether whatever the main source still says of the GPU is old.
     pub(super) fn is_dead_to_supplement(&self, gpu: &GpuInfo) -> bool {
-        self.0.iter().any(|failure| failure.role == Role::Supplement && failure.is_of(gpu, true))
+        self.0
+            .iter()
+            .any(|failure| failure.role == DriverRole::Supplement && failure.is_of(gpu, true))
     }
 }

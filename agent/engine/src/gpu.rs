@@ -3,26 +3,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_config::{Config, Sampling};
+use gpuwarden_config::{Config, SamplingSettings};
 use gpuwarden_model::job::OwnedProcess;
 use gpuwarden_model::pci::PciAddress;
 use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, Signal, Unknown};
 
 use super::activity::{Activity, Doubt, Signs};
 use super::energy::EnergyCounter;
-use super::health::{Anomalies, Part, Rules, Timer};
+use super::health::{Anomalies, Component, Rules, Timer};
 use super::history::Recorder;
 use super::idle::{IdleClock, IdleFlag};
 use super::latest::Latest;
 use super::memory::Stretches;
 use super::usage::Usage;
-use super::window::{Tally, Window};
+use super::window::{Resolution, Window};
 use super::xids::Xids;
-use super::{Event, GpuSnapshot, Idleness, Role, Subject, instance_key};
+use super::{DriverRole, FlagChange, FlagSubject, GpuSnapshot, Idleness, instance_key};
 
 /// A GPU's whole run. `None` where it never gave the readings.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Totals {
+pub struct GpuTotals {
     pub busy_seconds: Option<f64>,
     /// Power integrated over time.
     pub energy_joules: Option<f64>,
@@ -69,9 +69,9 @@ impl Gpu {
             processes: None,
             latest: Latest::new(),
             windows: [
-                (Signal::Utilization, Window::new(Tally::RATIO)),
-                (Signal::Power, Window::new(Tally::WATTS)),
-                (Signal::MemoryUsed, Window::new(Tally::BYTES)),
+                (Signal::Utilization, Window::new(Resolution::RATIO)),
+                (Signal::Power, Window::new(Resolution::WATTS)),
+                (Signal::MemoryUsed, Window::new(Resolution::BYTES)),
             ],
             usage: Usage::default(),
             idle_flag: IdleFlag::default(),
@@ -88,14 +88,14 @@ impl Gpu {
     pub(super) fn observe(
         &mut self,
         sample: &Sample,
-        role: Role,
+        role: DriverRole,
         instances: Option<Activity>,
         config: &Config,
-        (events, anomalies, stretches): (&mut Vec<Event>, &mut Anomalies, &mut Stretches),
+        (events, anomalies, stretches): (&mut Vec<FlagChange>, &mut Anomalies, &mut Stretches),
     ) {
         self.latest.observe(sample, role);
         let in_use = sample.readings.iter().filter(|&(signal, reading)| {
-            role == Role::Main || (reading.is_ok() && self.latest.lacks(signal))
+            role == DriverRole::Main || (reading.is_ok() && self.latest.lacks(signal))
         });
         self.recorder.record(sample.at, in_use, config.sampling.history);
         self.usage.observe(sample, role, &self.latest);
@@ -117,7 +117,7 @@ impl Gpu {
             }
         }
 
-        let subject = || Subject::Gpu(self.info.clone(), self.mig.as_ref().map(|mig| mig.id));
+        let subject = || FlagSubject::Gpu(self.info.clone(), self.mig.as_ref().map(|mig| mig.id));
         events.extend(self.idle_flag.update(
             sample.at,
             self.idle_clock.stretch,
@@ -130,7 +130,7 @@ impl Gpu {
                 if let Some(verdict) = verdict {
                     anomalies.judge(
                         sample.at,
-                        &Part::Gpu(self.info.uuid.clone()),
+                        &Component::Gpu(self.info.uuid.clone()),
                         kind.into(),
                         verdict,
                         &config.health,
@@ -165,11 +165,16 @@ impl Gpu {
     }
 
     /// The GPU or that source has gone, so what it last said no longer holds.
-    pub(super) fn fail(&mut self, role: Role) {
+    pub(super) fn fail(&mut self, role: DriverRole) {
         self.latest.forget(role);
     }
 
-    pub(super) fn value(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<f64> {
+    pub(super) fn value(
+        &self,
+        signal: Signal,
+        now: Duration,
+        sampling: &SamplingSettings,
+    ) -> Option<f64> {
         self.latest.value(signal, now, sampling)
     }
 
@@ -177,11 +182,11 @@ impl Gpu {
         self.latest.failure(signal) == Some(Unknown::Denied)
     }
 
-    pub(super) fn is_up(&self, now: Duration, sampling: &Sampling) -> bool {
+    pub(super) fn is_up(&self, now: Duration, sampling: &SamplingSettings) -> bool {
         self.latest.is_up(now, sampling)
     }
 
-    pub(super) fn activity(&self, now: Duration, sampling: &Sampling) -> Activity {
+    pub(super) fn activity(&self, now: Duration, sampling: &SamplingSettings) -> Activity {
         if self.latest.is_up(now, sampling) {
             self.idle_clock.activity(now)
         } else {
@@ -192,15 +197,15 @@ impl Gpu {
     pub(super) fn fresh_processes(
         &self,
         now: Duration,
-        sampling: &Sampling,
+        sampling: &SamplingSettings,
     ) -> Option<&Arc<[OwnedProcess]>> {
         let (at, processes) = self.processes.as_ref()?;
         let (_, period) = self.latest.with_period(Signal::ComputeProcesses, now, sampling)?;
         (now.saturating_sub(*at) <= period + sampling.stale_after).then_some(processes)
     }
 
-    pub(super) fn totals(&self) -> Totals {
-        Totals {
+    pub(super) fn totals(&self) -> GpuTotals {
+        GpuTotals {
             busy_seconds: self.usage.busy.total,
             energy_joules: self.usage.energy.total,
             longest_inactive: self.idle_clock.longest,
@@ -245,7 +250,7 @@ impl Gpu {
             anomalies: Vec::new(),
             misuse: Default::default(),
             rhythm: self.usage.rhythm(),
-            tape: self.recorder.tape.clone(),
+            history: self.recorder.tape.clone(),
             processes: self.fresh_processes(now, sampling).cloned(),
             readings,
         }

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_config::Sampling;
-use gpuwarden_model::device::{Inventory, Known};
+use gpuwarden_config::SamplingSettings;
+use gpuwarden_model::device::{Inventory, KnownDevice};
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::xid::{Origin, Report};
+use gpuwarden_model::xid::{XidOrigin, XidReport};
 use gpuwarden_sampler::{GpuInfo, MigInfo, Signal};
 
 use super::activity::Activity;
 use super::gpu::Gpu;
-use super::health::{Anomalies, Part};
+use super::health::{Anomalies, Component};
 use super::xids::{Room, Xids};
 use super::{DeviceXids, instance_key};
 
@@ -129,9 +129,9 @@ impl Gpus {
         &self,
         listed: u32,
         now: Duration,
-        sampling: &Sampling,
+        sampling: &SamplingSettings,
     ) -> Inventory<'_> {
-        let known = self.all.iter().map(|(key, gpu)| Known {
+        let known = self.all.iter().map(|(key, gpu)| KnownDevice {
             key,
             info: &gpu.info,
             mig: gpu.mig.as_deref(),
@@ -148,7 +148,7 @@ impl Gpus {
         &self,
         board: &Gpu,
         now: Duration,
-        sampling: &Sampling,
+        sampling: &SamplingSettings,
     ) -> Option<bool> {
         let value = |signal| board.value(signal, now, sampling);
         // Whoever may not see the whole board's memory may not see all its instances.
@@ -163,7 +163,7 @@ impl Gpus {
         &self,
         board: &Gpu,
         now: Duration,
-        sampling: &Sampling,
+        sampling: &SamplingSettings,
     ) -> Option<Activity> {
         let all_known = self.knows_instances(board, now, sampling)?;
         let any =
@@ -181,7 +181,11 @@ impl Gpus {
     }
 
     /// Returns what the report is about, and whether it is news.
-    pub(super) fn count_xid(&mut self, at: Duration, report: &Report) -> Option<(Part, bool)> {
+    pub(super) fn count_xid(
+        &mut self,
+        at: Duration,
+        report: &XidReport,
+    ) -> Option<(Component, bool)> {
         let count = |others: &mut BTreeMap<PciAddress, Xids>, pci: &PciAddress| {
             let limit = if report.is_grave() { 2 * MAX_OTHER_DEVICES } else { MAX_OTHER_DEVICES };
             if others.len() >= limit && !others.contains_key(pci) {
@@ -190,14 +194,17 @@ impl Gpus {
             others.entry(*pci).or_default().observe(at, report, Room::Grave)
         };
         let uuid = match &report.origin {
-            Origin::Event { uuid } => uuid.to_string(),
-            Origin::SwitchLog(pci) => {
-                return Some((Part::Switch(pci.to_string()), count(&mut self.switches, pci)));
+            XidOrigin::Event { uuid } => uuid.to_string(),
+            XidOrigin::SwitchLog(pci) => {
+                return Some((Component::Switch(pci.to_string()), count(&mut self.switches, pci)));
             }
-            Origin::GpuLog(pci) => match self.uuid_at(*pci) {
+            XidOrigin::GpuLog(pci) => match self.uuid_at(*pci) {
                 Some(uuid) => uuid,
                 None => {
-                    return Some((Part::Unlisted(pci.to_string()), count(&mut self.unlisted, pci)));
+                    return Some((
+                        Component::Unlisted(pci.to_string()),
+                        count(&mut self.unlisted, pci),
+                    ));
                 }
             },
         };
@@ -205,28 +212,28 @@ impl Gpus {
         let is_new = board.xids.observe(at, report, Room::Catalogue);
         board.rules.xid(at, report.code);
         self.family(&uuid).for_each(|gpu| gpu.doubt.raise(at));
-        Some((Part::Gpu(uuid), is_new))
+        Some((Component::Gpu(uuid), is_new))
     }
 
     pub(super) fn unlisted_gpus(&self, now: Duration, anomalies: &Anomalies) -> Vec<DeviceXids> {
-        describe_devices(&self.unlisted, Part::Unlisted, now, anomalies)
+        describe_devices(&self.unlisted, Component::Unlisted, now, anomalies)
     }
 
     pub(super) fn switches(&self, now: Duration, anomalies: &Anomalies) -> Vec<DeviceXids> {
-        describe_devices(&self.switches, Part::Switch, now, anomalies)
+        describe_devices(&self.switches, Component::Switch, now, anomalies)
     }
 }
 
 /// Those with an Xid in this run, and those with an anomaly from before it.
 fn describe_devices(
     devices: &BTreeMap<PciAddress, Xids>,
-    part_at: fn(String) -> Part,
+    part_at: fn(String) -> Component,
     now: Duration,
     anomalies: &Anomalies,
 ) -> Vec<DeviceXids> {
     let mut addresses: BTreeSet<PciAddress> = devices.keys().copied().collect();
     for raised in &anomalies.raised {
-        if let Part::Unlisted(address) | Part::Switch(address) = &raised.part
+        if let Component::Unlisted(address) | Component::Switch(address) = &raised.part
             && raised.part == part_at(address.clone())
         {
             addresses.extend(PciAddress::parse(address));

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_model::xid::{self, Class, Report};
+use gpuwarden_model::xid::{self, Class, XidReport};
 use gpuwarden_sampler::{Readings, Signal, Unknown};
 use serde::{Deserialize, Serialize};
 
@@ -73,14 +73,14 @@ struct Reel {
 
 /// One GPU's or instance's samples. A copy is cheap, and does not change.
 #[derive(Clone, Debug, Default)]
-pub struct Tape {
+pub struct SampleHistory {
     full: Arc<VecDeque<Arc<Reel>>>,
     open: Reel,
 }
 
 #[derive(Default)]
 pub(super) struct Recorder {
-    pub(super) tape: Tape,
+    pub(super) tape: SampleHistory,
     /// Since the open reel began.
     last: Readings,
     frame: Frame,
@@ -93,7 +93,7 @@ impl Recorder {
         readings: impl Iterator<Item = (Signal, Result<f64, Unknown>)>,
         span: Duration,
     ) {
-        let Tape { full, open } = &mut self.tape;
+        let SampleHistory { full, open } = &mut self.tape;
         if open.bytes.is_empty() || at >= open.start + REEL {
             let full = Arc::make_mut(full);
             full.push_back(open.clone().into());
@@ -119,7 +119,7 @@ impl Recorder {
     }
 }
 
-impl Tape {
+impl SampleHistory {
     /// The oldest first, to the millisecond.
     pub fn since(&self, start: Duration) -> impl Iterator<Item = (Duration, Readings)> {
         let reels = self.full.iter().map(Arc::as_ref).chain([&self.open]);
@@ -148,24 +148,25 @@ impl Reel {
 }
 
 #[derive(Clone, Debug)]
-pub enum Note {
-    Xid(Report),
+pub enum FaultRecord {
+    Xid(XidReport),
     /// By index.
     Lost(u32),
     ResetRequired(u32),
 }
 
 #[derive(Default)]
-pub(super) struct Notes(pub(super) VecDeque<(Duration, Note)>);
+pub(super) struct Notes(pub(super) VecDeque<(Duration, FaultRecord)>);
 
 impl Notes {
-    pub(super) fn add(&mut self, at: Duration, note: Note, span: Duration) {
+    pub(super) fn add(&mut self, at: Duration, note: FaultRecord, span: Duration) {
         self.0.retain(|&(then, _)| then + span >= at);
         if self.0.len() >= MAX_NOTES {
             // A flood of a job's own Xids must not push out the fault that caused it.
-            let is_minor = |note: &Note| matches!(note, Note::Xid(own) if xid::describe(own.code).class == Class::Application);
+            let is_minor = |note: &FaultRecord| matches!(note, FaultRecord::Xid(own) if xid::describe(own.code).class == Class::Application);
             // Nor must the made-up codes of a garbled log.
-            let is_mild = |note: &Note| matches!(note, Note::Xid(report) if !report.is_grave());
+            let is_mild =
+                |note: &FaultRecord| matches!(note, FaultRecord::Xid(report) if !report.is_grave());
             let minor = self.0.iter().position(|(_, note)| is_minor(note));
             let mild = || self.0.iter().position(|(_, note)| is_mild(note));
             self.0.remove(minor.or_else(mild).unwrap_or(0));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::activity::Activity;
-use super::{Event, Subject};
+use super::{FlagChange, FlagSubject};
 
 /// Unknown time stops the clock. This much of it in one piece restarts the clock.
 pub(super) const MAX_UNKNOWN: Duration = Duration::from_mins(2);
@@ -95,10 +95,10 @@ impl IdleFlag {
         at: Duration,
         inactive_for: Duration,
         after: Duration,
-        subject: impl FnOnce() -> Subject,
-    ) -> Option<Event> {
+        subject: impl FnOnce() -> FlagSubject,
+    ) -> Option<FlagChange> {
         let raised = inactive_for >= after;
-        (std::mem::replace(&mut self.raised, raised) != raised).then(|| Event {
+        (std::mem::replace(&mut self.raised, raised) != raised).then(|| FlagChange {
             at,
             subject: subject(),
             kind: "idle",

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use gpuwarden_config::Sampling;
+use gpuwarden_config::SamplingSettings;
 use gpuwarden_sampler::{Pace, Readings, Sample, Signal, Unknown};
 
-use super::Role;
+use super::DriverRole;
 
 /// When something was read, and when it is to be read next.
 #[derive(Clone, Copy)]
@@ -15,7 +15,7 @@ struct Timing {
 }
 
 impl Timing {
-    fn is_fresh(self, now: Duration, sampling: &Sampling) -> bool {
+    fn is_fresh(self, now: Duration, sampling: &SamplingSettings) -> bool {
         now.saturating_sub(self.at) <= self.period + sampling.stale_after
     }
 }
@@ -37,7 +37,7 @@ impl Latest {
         Self { readings: [[None; _]; _], last_answer: None, failed: false, pace: Pace::default() }
     }
 
-    pub(super) fn observe(&mut self, sample: &Sample, role: Role) {
+    pub(super) fn observe(&mut self, sample: &Sample, role: DriverRole) {
         let mut shortest_period = None;
         for (signal, reading) in sample.readings.iter() {
             let timing = Timing { at: sample.at, period: sample.pace.period(signal) };
@@ -48,7 +48,7 @@ impl Latest {
         }
         // The sampler gives a value only while the kernel answers for the GPU, and it asks the
         // kernel whenever it reads memory use. So a slow signal cannot keep a GPU up for longer.
-        if let (Role::Main, Some(shortest_period)) = (role, shortest_period) {
+        if let (DriverRole::Main, Some(shortest_period)) = (role, shortest_period) {
             let period = shortest_period.min(sample.pace.period(Signal::MemoryUsed));
             self.last_answer = Some(Timing { at: sample.at, period });
             self.failed = false;
@@ -56,14 +56,14 @@ impl Latest {
         }
     }
 
-    pub(super) fn forget(&mut self, role: Role) {
+    pub(super) fn forget(&mut self, role: DriverRole) {
         self.readings[role as usize].fill(None);
-        self.failed |= role == Role::Main;
+        self.failed |= role == DriverRole::Main;
     }
 
     /// Why the main source gave no value when it was last asked.
     pub(super) fn failure(&self, signal: Signal) -> Option<Unknown> {
-        self.readings[Role::Main as usize][signal as usize]?.1.err()
+        self.readings[DriverRole::Main as usize][signal as usize]?.1.err()
     }
 
     pub(super) fn lacks(&self, signal: Signal) -> bool {
@@ -74,25 +74,30 @@ impl Latest {
         self.last_answer.map(|answer| now.saturating_sub(answer.at))
     }
 
-    pub(super) fn is_up(&self, now: Duration, sampling: &Sampling) -> bool {
+    pub(super) fn is_up(&self, now: Duration, sampling: &SamplingSettings) -> bool {
         !self.failed && self.last_answer.is_some_and(|answer| answer.is_fresh(now, sampling))
     }
 
     /// A failure stands until the signal is read again, since an unsupported one seldom is.
-    fn get(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<Timed> {
-        let of = |role: Role| {
+    fn get(&self, signal: Signal, now: Duration, sampling: &SamplingSettings) -> Option<Timed> {
+        let of = |role: DriverRole| {
             self.readings[role as usize][signal as usize]
                 .filter(|(timing, reading)| reading.is_err() || timing.is_fresh(now, sampling))
         };
-        match of(Role::Main) {
+        match of(DriverRole::Main) {
             lacking @ (None | Some((_, Err(Unknown::Unsupported)))) => {
-                of(Role::Supplement).or(lacking)
+                of(DriverRole::Supplement).or(lacking)
             }
             own => own,
         }
     }
 
-    pub(super) fn value(&self, signal: Signal, now: Duration, sampling: &Sampling) -> Option<f64> {
+    pub(super) fn value(
+        &self,
+        signal: Signal,
+        now: Duration,
+        sampling: &SamplingSettings,
+    ) -> Option<f64> {
         self.with_period(signal, now, sampling).map(|(value, _)| value)
     }
 
@@ -101,13 +106,13 @@ impl Latest {
         &self,
         signal: Signal,
         now: Duration,
-        sampling: &Sampling,
+        sampling: &SamplingSettings,
     ) -> Option<(f64, Duration)> {
         let (timing, reading) = self.get(signal, now, sampling)?;
         Some((reading.ok()?, timing.period)).filter(|_| self.is_up(now, sampling))
     }
 
-    pub(super) fn all(&self, now: Duration, sampling: &Sampling) -> Readings {
+    pub(super) fn all(&self, now: Duration, sampling: &SamplingSettings) -> Readings {
         let mut readings = Readings::default();
         if self.is_up(now, sampling) {
             for &signal in Signal::ALL {

@@ -32,36 +32,36 @@ mod xids;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_config::{Config, Labels};
+use gpuwarden_config::{Config, NodeLabels};
 use gpuwarden_model::allocation::Allocations;
-use gpuwarden_model::cordon::{Goal, Standing};
-use gpuwarden_model::incident::{Incident, Record};
+use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
+use gpuwarden_model::incident::{AuditRecord, Incident};
 use gpuwarden_model::job::{JobId, OwnedProcess};
 use gpuwarden_model::pci::{PciAddress, PciGpus};
-use gpuwarden_model::reaper::{Answer, Intent};
-use gpuwarden_model::xid::Report;
+use gpuwarden_model::reaper::{ReaperReply, ReaperRequest};
+use gpuwarden_model::xid::XidReport;
 use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, Unknown};
 
 use self::cordon::{Acknowledgement, Cordon};
 use self::earlier_xids::EarlierXid;
-pub use self::event::{Event, Subject};
+pub use self::event::{FlagChange, FlagSubject};
 use self::failures::Failures;
 use self::gpu::Gpu;
-pub use self::gpu::Totals;
+pub use self::gpu::GpuTotals;
 use self::gpus::Gpus;
 use self::health::{Anomalies, Timers};
-pub use self::health::{Anomaly, Part, Severity, judge_xid, recovery_action};
+pub use self::health::{Anomaly, Component, Severity, judge_xid, recovery_action};
 use self::history::Notes;
-pub use self::history::{Note, Tape};
-pub use self::jobs::{Bill, GpuTime, PhaseMark, Spend};
+pub use self::history::{FaultRecord, SampleHistory};
+pub use self::jobs::{GpuTime, GpuUsage, JobTotals, PhaseMark};
 use self::jobs::{Jobs, Moment};
 use self::memory::Stretches;
-pub use self::memory::{Accounts, Carryover, Memory, Run};
+pub use self::memory::{AgentRun, Carryover, EngineCheckpoint, LedgerUpdate};
 use self::presence::Presence;
 use self::reaper::Reaper;
 pub use self::snapshot::*;
 pub use self::usage::reach;
-pub use self::window::{Distribution, Span, Stats, Tally};
+pub use self::window::{Distribution, Resolution, Stats, WindowValues};
 use self::xid_verdicts::WaitingXids;
 pub use self::xids::XidCount;
 
@@ -70,11 +70,11 @@ pub use self::xids::XidCount;
 /// A `key` is a GPU's UUID, or an `instance_key`.
 pub enum Input<'a> {
     Settings(Box<Config>),
-    Driver(Role, Driver),
+    Driver(DriverRole, DriverState),
     GpuFound(GpuInfo),
     /// Of the supplement, only a GPU that is lost or needs a reset.
     GpuFailed {
-        role: Role,
+        role: DriverRole,
         index: u32,
         uuid: Option<&'a str>,
         cause: Unknown,
@@ -86,7 +86,7 @@ pub enum Input<'a> {
     },
     Sample {
         key: &'a str,
-        role: Role,
+        role: DriverRole,
         sample: &'a Sample,
     },
     SamplesDropped(u64),
@@ -94,10 +94,10 @@ pub enum Input<'a> {
     KernelLog(Result<(), String>),
     Xid {
         at: Duration,
-        report: Report,
+        report: XidReport,
     },
     /// Those that this boot had logged before the agent's first start.
-    EarlierXids(Vec<Report>),
+    EarlierXids(Vec<XidReport>),
     /// The kernel says that the driver could not start the GPU there.
     FailedStart(PciAddress),
     Processes {
@@ -105,17 +105,17 @@ pub enum Input<'a> {
         at: Duration,
         processes: Arc<[OwnedProcess]>,
     },
-    OwnersCost(Cost),
+    OwnersCost(SourceCost),
     Allocations(Allocations),
     /// The Unix time at which the monotonic clock was at zero.
     Epoch(f64),
-    Workers(Workers),
+    Workers(WorkerStates),
     /// What came of a goal in the scheduler.
-    Acted(Goal, Standing),
+    CordonOutcome(DesiredState, CordonOutcome),
     /// What came of an intent.
-    Answered(JobId, Answer),
+    ReaperReply(JobId, ReaperReply),
     /// The node's, in Kubernetes.
-    Labels(Labels),
+    Labels(NodeLabels),
     Phase(PhaseMark),
     Uncordon {
         accept: bool,
@@ -133,7 +133,7 @@ pub struct Engine {
     now: Duration,
     epoch: f64,
     boot_id: String,
-    sources: Sources,
+    sources: SourceStates,
     gpus: Gpus,
     failures: Failures,
     presence: Presence,
@@ -147,12 +147,12 @@ pub struct Engine {
     anomalies: Anomalies,
     cordon: Cordon,
     reaper: Reaper,
-    labels: Option<Labels>,
+    labels: Option<NodeLabels>,
     incidents: Arc<[Incident]>,
-    notes: Notes,
-    counters: Counters,
-    events: Vec<Event>,
-    records: Vec<Record>,
+    fault_records: Notes,
+    counters: SamplingCounters,
+    events: Vec<FlagChange>,
+    records: Vec<AuditRecord>,
     rechecks: Vec<String>,
 }
 
@@ -186,8 +186,8 @@ impl Engine {
             }
             Input::Epoch(epoch) => self.epoch = epoch,
             Input::Workers(workers) => self.sources.workers = workers,
-            Input::Acted(goal, standing) => self.acted(self.now, &goal, standing),
-            Input::Answered(job, answer) => self.reaper.answers.push((job, answer)),
+            Input::CordonOutcome(goal, standing) => self.acted(self.now, &goal, standing),
+            Input::ReaperReply(job, answer) => self.reaper.answers.push((job, answer)),
             Input::Phase(mark) => self.jobs.mark(self.now, mark),
             Input::Labels(labels) => self.labels = Some(labels),
             Input::Uncordon { accept } => {
@@ -205,22 +205,22 @@ impl Engine {
         }
     }
 
-    fn driver_changed(&mut self, role: Role, driver: Driver) {
+    fn driver_changed(&mut self, role: DriverRole, driver: DriverState) {
         for gpu in self.gpus.all.values_mut() {
-            if !matches!(driver, Driver::Up { .. }) {
+            if !matches!(driver, DriverState::Up { .. }) {
                 gpu.fail(role);
             }
-            if driver == Driver::Paused {
+            if driver == DriverState::Paused {
                 gpu.rules.pause();
             }
-            if role == Role::Main {
+            if role == DriverRole::Main {
                 gpu.is_listed = false;
             }
         }
-        if role == Role::Main {
+        if role == DriverRole::Main {
             self.presence.restart_discovery();
             // A pause is for a repair, after which each fault has its whole time again.
-            if driver == Driver::Paused {
+            if driver == DriverState::Paused {
                 self.timers = Timers::default();
             }
         }
@@ -230,31 +230,39 @@ impl Engine {
     }
 
     fn gpu_found(&mut self, info: GpuInfo) {
-        let part = Part::Gpu(info.uuid.clone());
-        let nameless = Part::Index(info.index);
+        let part = Component::Gpu(info.uuid.clone());
+        let nameless = Component::Index(info.index);
         self.anomalies.rename(&nameless, &part);
         self.timers.forget(&nameless);
         if let Some(address) = gpus::address(&info) {
-            self.anomalies.rename(&Part::Unlisted(address.to_string()), &part);
+            self.anomalies.rename(&Component::Unlisted(address.to_string()), &part);
         }
         self.failures.found(&info);
         self.gpus.found(info);
     }
 
-    fn gpu_failed(&mut self, role: Role, index: u32, uuid: Option<&str>, cause: Unknown) {
+    fn gpu_failed(&mut self, role: DriverRole, index: u32, uuid: Option<&str>, cause: Unknown) {
         self.counters.drivers[role as usize].errors += 1;
         self.failures.add(role, index, uuid, cause);
         self.failures.drop_ambiguous(&self.sources.drivers);
         if cause == Unknown::Lost {
-            self.notes.add(self.now, Note::Lost(index), self.config.sampling.history);
+            self.fault_records.add(
+                self.now,
+                FaultRecord::Lost(index),
+                self.config.sampling.history,
+            );
         }
         if cause == Unknown::ResetRequired {
-            self.notes.add(self.now, Note::ResetRequired(index), self.config.sampling.history);
+            self.fault_records.add(
+                self.now,
+                FaultRecord::ResetRequired(index),
+                self.config.sampling.history,
+            );
         }
         for gpu in self.gpus.all.values_mut() {
             let is_this_gpu = uuid.map_or(gpu.info.index == index, |uuid| gpu.info.uuid == uuid);
             if is_this_gpu {
-                gpu.fail(Role::Main);
+                gpu.fail(DriverRole::Main);
                 gpu.fail(role);
             }
         }
@@ -271,9 +279,9 @@ impl Engine {
         self.failures.of(info, self.owns_index(info))
     }
 
-    fn observe(&mut self, key: &str, role: Role, sample: &Sample) {
+    fn observe(&mut self, key: &str, role: DriverRole, sample: &Sample) {
         let Some(gpu) = self.gpus.all.get(key) else { return };
-        if role == Role::Main && self.failures.is_dead_to_supplement(&gpu.info) {
+        if role == DriverRole::Main && self.failures.is_dead_to_supplement(&gpu.info) {
             return;
         }
         let instances = self.gpus.activity_of_instances(gpu, sample.at, &self.config.sampling);
@@ -289,13 +297,13 @@ impl Engine {
             (&mut self.events, &mut self.anomalies, &mut self.stretches),
         );
         let has_answered = match role {
-            Role::Main => gpu.is_up(sample.at, &self.config.sampling),
-            Role::Supplement => sample.readings.iter().any(|(_, reading)| reading.is_ok()),
+            DriverRole::Main => gpu.is_up(sample.at, &self.config.sampling),
+            DriverRole::Supplement => sample.readings.iter().any(|(_, reading)| reading.is_ok()),
         };
         if has_answered {
             self.failures.answered(role, &gpu.info);
         }
-        if role == Role::Main {
+        if role == DriverRole::Main {
             self.counters.samples += u64::from(gpu.mig.is_none());
         }
         let cost = &mut self.counters.drivers[role as usize];
@@ -378,24 +386,24 @@ impl Engine {
     }
 
     /// The flags raised and cleared since this was last called.
-    pub fn take_events(&mut self) -> Vec<Event> {
+    pub fn take_flag_changes(&mut self) -> Vec<FlagChange> {
         self.tell_changes();
         std::mem::take(&mut self.events)
     }
 
     /// What is to be stored since this was last called.
-    pub fn take_records(&mut self) -> Vec<Record> {
+    pub fn take_records(&mut self) -> Vec<AuditRecord> {
         std::mem::take(&mut self.records)
     }
 
     /// What is to be done about jobs since this was last called. Each is answered with an input.
-    pub fn take_intents(&mut self) -> Vec<Intent> {
+    pub fn take_reaper_requests(&mut self) -> Vec<ReaperRequest> {
         std::mem::take(&mut self.reaper.desk.intents)
     }
 
     /// The faults within `sampling.history`.
-    pub fn notes(&self) -> Vec<(Duration, Note)> {
-        self.notes.0.iter().cloned().collect()
+    pub fn notes(&self) -> Vec<(Duration, FaultRecord)> {
+        self.fault_records.0.iter().cloned().collect()
     }
 
     /// The GPUs whose slow signals a fault may have changed since this was last called.
@@ -408,7 +416,7 @@ impl Engine {
         self.cordon.state.last_incident
     }
 
-    pub fn totals(&self, uuid: &str) -> Option<Totals> {
+    pub fn totals(&self, uuid: &str) -> Option<GpuTotals> {
         self.gpus.all.get(uuid).map(Gpu::totals)
     }
 }

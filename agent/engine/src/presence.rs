@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gpuwarden_model::pci::{PciAddress, PciGpus};
-use gpuwarden_model::rule::Kind;
+use gpuwarden_model::rule::AnomalyKind;
 
 use super::Engine;
 use super::gpu::Gpu;
-use super::health::{Part, Severity, Timer, Verdict};
+use super::health::{Component, Severity, Timer, Verdict};
 
 /// For the driver's GPUs to be opened, and then for a missing one to turn up or to go to a VM.
 pub(super) const DISCOVERY_GRACE: Duration = Duration::from_secs(10);
@@ -113,7 +113,7 @@ impl Engine {
         }
     }
 
-    fn departed_gpus(&self, unopened: &[u32]) -> Vec<(Part, &'static str)> {
+    fn departed_gpus(&self, unopened: &[u32]) -> Vec<(Component, &'static str)> {
         let listed = || self.gpus.boards().filter(|gpu| gpu.is_listed);
         let newcomers = || listed().filter(|gpu| gpu.is_new);
         let new_count = newcomers().count();
@@ -122,7 +122,7 @@ impl Engine {
 
         let mut departed = Vec::new();
         for gpu in self.absent_gpus(unopened) {
-            let part = Part::Gpu(gpu.info.uuid.clone());
+            let part = Component::Gpu(gpu.info.uuid.clone());
             let address = gpu.address();
             let has_successor =
                 address.is_some() && newcomers().any(|new| new.address() == address);
@@ -130,7 +130,7 @@ impl Engine {
                 .anomalies
                 .of(&part)
                 .iter()
-                .any(|anomaly| anomaly.rule.kind() != Kind::GpuMissing);
+                .any(|anomaly| anomaly.rule.kind() != AnomalyKind::GpuMissing);
             if is_new_machine || all_replaced || has_successor {
                 departed.push((part, "the GPU has been replaced"));
             } else if self.presence.is_passed_through(address) && !has_faults {
@@ -141,7 +141,7 @@ impl Engine {
     }
 
     /// What is missing, each with its evidence.
-    fn missing(&self, listed: u32) -> Vec<(Part, String)> {
+    fn missing(&self, listed: u32) -> Vec<(Component, String)> {
         let unopened = self.unopened_indexes();
         let is_ours = |address| !self.presence.is_passed_through(address);
         let mut missing = Vec::new();
@@ -151,7 +151,7 @@ impl Engine {
         if unlisted.count() > unopened.len() {
             for gpu in self.absent_gpus(&unopened).filter(|gpu| is_ours(gpu.address())) {
                 let evidence = "the driver no longer lists it".into();
-                missing.push((Part::Gpu(gpu.info.uuid.clone()), evidence));
+                missing.push((Component::Gpu(gpu.info.uuid.clone()), evidence));
             }
         }
 
@@ -160,7 +160,7 @@ impl Engine {
             for &address in failed_starts() {
                 if self.gpus.boards().all(|gpu| gpu.address() != Some(address)) {
                     let evidence = "the driver does not list it, and the kernel has logged its failure (RmInitAdapter failed, or a critical Xid)";
-                    missing.push((Part::Node(address.to_string()), evidence.into()));
+                    missing.push((Component::Node(address.to_string()), evidence.into()));
                 }
             }
         }
@@ -170,7 +170,7 @@ impl Engine {
         if accounted_for < expected as usize {
             let evidence =
                 format!("the driver lists {listed} GPUs, and health.expected_gpus is {expected}");
-            missing.push((Part::whole_node(), evidence));
+            missing.push((Component::whole_node(), evidence));
         }
         missing
     }
@@ -180,28 +180,28 @@ impl Engine {
             return;
         };
         let missing = self.missing(listed);
-        let mut present = self.anomalies.parts_with(Kind::GpuMissing);
+        let mut present = self.anomalies.parts_with(AnomalyKind::GpuMissing);
         present.retain(|part| missing.iter().all(|(missing_part, _)| missing_part != part));
         for part in present {
-            self.timers.reset(&part, Kind::GpuMissing);
+            self.timers.reset(&part, AnomalyKind::GpuMissing);
             if self.is_seen_again(&part, listed) {
-                self.judge(now, &part, Kind::GpuMissing, Verdict::Absent);
+                self.judge(now, &part, AnomalyKind::GpuMissing, Verdict::Absent);
             }
         }
 
         for (part, evidence) in missing {
-            let lasted = self.timers.advance(now, &part, Kind::GpuMissing);
+            let lasted = self.timers.advance(now, &part, AnomalyKind::GpuMissing);
             // A node that is out must not return during the grace.
             let is_critical = lasted >= DISCOVERY_GRACE || self.cordon.state.open.is_some();
             let verdict = Verdict::Holds(Severity::critical_if(is_critical), evidence);
-            self.judge(now, &part, Kind::GpuMissing, verdict);
+            self.judge(now, &part, AnomalyKind::GpuMissing, verdict);
         }
     }
 
     /// An accepted absence stays accepted until the GPU is back, also while nothing reports it.
-    fn is_seen_again(&self, part: &Part, listed: u32) -> bool {
-        let Part::Node(device) = part else { return true };
-        if !self.anomalies.is_accepted(part, Kind::GpuMissing.into()) {
+    fn is_seen_again(&self, part: &Component, listed: u32) -> bool {
+        let Component::Node(device) = part else { return true };
+        if !self.anomalies.is_accepted(part, AnomalyKind::GpuMissing.into()) {
             return true;
         }
         match PciAddress::parse(device) {
@@ -212,23 +212,28 @@ impl Engine {
 
     /// The node carries on without the GPUs that are missing, whichever way that would be noticed.
     pub(super) fn accept_missing_gpus(&mut self) {
-        for part in self.anomalies.parts_with(Kind::GpuMissing) {
+        for part in self.anomalies.parts_with(AnomalyKind::GpuMissing) {
             match &part {
-                Part::Gpu(uuid) => {
+                Component::Gpu(uuid) => {
                     let Some(gpu) = self.gpus.all.get(uuid).filter(|gpu| !gpu.is_listed) else {
                         continue;
                     };
                     if let Some(address) = gpu.address() {
-                        self.anomalies
-                            .accept(Part::Node(address.to_string()), Kind::GpuMissing.into());
+                        self.anomalies.accept(
+                            Component::Node(address.to_string()),
+                            AnomalyKind::GpuMissing.into(),
+                        );
                     }
                     self.forget(&part, "the GPU's absence was accepted");
                 }
-                Part::Node(_) | Part::Index(_) | Part::Unlisted(_) | Part::Switch(_) => {
-                    self.anomalies.accept(part, Kind::GpuMissing.into());
+                Component::Node(_)
+                | Component::Index(_)
+                | Component::Unlisted(_)
+                | Component::Switch(_) => {
+                    self.anomalies.accept(part, AnomalyKind::GpuMissing.into());
                 }
             }
-            self.anomalies.accept(Part::whole_node(), Kind::GpuMissing.into());
+            self.anomalies.accept(Component::whole_node(), AnomalyKind::GpuMissing.into());
         }
     }
 }

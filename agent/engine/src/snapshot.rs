@@ -6,22 +6,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwarden_config::Mode;
-use gpuwarden_model::allocation::{Details, Problem, Source};
-use gpuwarden_model::cordon::{Goal, Standing};
+use gpuwarden_model::allocation::{AllocationSource, JobDetails, Problem};
+use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::incident::Incident;
 use gpuwarden_model::job::OwnedProcess;
 use gpuwarden_model::ledger::Backlog;
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::rule::Kind;
+use gpuwarden_model::rule::AnomalyKind;
 use gpuwarden_sampler::{GpuInfo, MigInfo, Pace, Readings, ThrottleReason};
 
 use super::usage::Rhythm;
-use super::{Anomaly, Bill, GpuTime, Part, Span, Spend, Tape, XidCount};
+use super::{
+    Anomaly, Component, GpuTime, GpuUsage, JobTotals, SampleHistory, WindowValues, XidCount,
+};
 
 /// A supplement is a second library, for what the main one lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Role {
+pub enum DriverRole {
     Main,
     Supplement,
 }
@@ -31,7 +33,7 @@ pub struct Snapshot {
     pub at: Duration,
     /// The Unix time at which `at` was zero.
     pub epoch: f64,
-    pub sources: Sources,
+    pub sources: SourceStates,
     pub cordon: CordonSnapshot,
     pub reaper: ReaperSnapshot,
     /// By index.
@@ -41,18 +43,18 @@ pub struct Snapshot {
     pub node_anomalies: Vec<NodeAnomalies>,
     pub jobs: Vec<JobSnapshot>,
     /// Those within `owners.keep_ended`.
-    pub ended_jobs: Vec<Arc<Bill>>,
+    pub ended_jobs: Vec<Arc<JobTotals>>,
     pub teams: Vec<TeamSnapshot>,
-    pub counters: Counters,
+    pub counters: SamplingCounters,
 }
 
 #[derive(Clone, Debug)]
 pub struct CordonSnapshot {
     pub mode: Mode,
-    pub goal: Goal,
-    pub standing: Option<Standing>,
+    pub desired: DesiredState,
+    pub outcome: Option<CordonOutcome>,
     /// A change to this asks for the node to be read again.
-    pub look_asked_at: Duration,
+    pub reread_asked_at: Duration,
     /// The latest, the oldest first.
     pub incidents: Arc<[Incident]>,
     /// By action, mode and outcome.
@@ -69,42 +71,42 @@ pub struct ReaperSnapshot {
 }
 
 impl CordonSnapshot {
-    pub fn open(&self) -> Option<&Incident> {
+    pub fn open_incident(&self) -> Option<&Incident> {
         self.incidents.last().filter(|own| own.closed_at.is_none())
     }
 
-    pub fn is_out(&self) -> bool {
-        matches!(self.goal, Goal::Hold(_))
+    pub fn is_cordoned(&self) -> bool {
+        matches!(self.desired, DesiredState::KeepCordoned(_))
     }
 
     pub fn is_blocked(&self) -> bool {
-        matches!(self.standing, Some(Standing::Blocked(_)))
+        matches!(self.outcome, Some(CordonOutcome::Blocked(_)))
     }
 
     /// Why the node is not as we want it.
     pub fn obstacle(&self) -> Option<&str> {
-        self.standing.as_ref()?.obstacle()
+        self.outcome.as_ref()?.obstacle()
     }
 }
 
 /// The state of all that the agent reads from.
 #[derive(Clone, Debug, Default)]
-pub struct Sources {
+pub struct SourceStates {
     /// By role.
-    pub drivers: [Driver; 2],
+    pub drivers: [DriverState; 2],
     /// `None` if it is not read.
     pub kernel_log: Option<Result<(), String>>,
     /// Where allocations come from, and what is wrong there.
-    pub scheduler: Option<(Source, Option<Problem>)>,
+    pub scheduler: Option<(AllocationSource, Option<Problem>)>,
     /// Whether the scheduler keeps who runs what from other users.
     pub hides_jobs: bool,
-    pub workers: Workers,
+    pub workers: WorkerStates,
     pub stuck_calls: Vec<StuckCall>,
 }
 
 /// The threads that wait on something outside, such as the disk.
 #[derive(Clone, Debug, Default)]
-pub struct Workers {
+pub struct WorkerStates {
     /// By the name that `gpuwarden_source_up` gives each.
     pub states: BTreeMap<&'static str, Result<(), String>>,
     /// `None` if nothing is stored.
@@ -112,14 +114,14 @@ pub struct Workers {
     pub dropped_log_lines: u64,
 }
 
-impl Sources {
+impl SourceStates {
     /// The number of GPUs, while the driver is up.
     pub(super) fn listed(&self) -> Option<u32> {
-        if let Driver::Up { gpus, .. } = *self.main() { Some(gpus) } else { None }
+        if let DriverState::Up { gpus, .. } = *self.main() { Some(gpus) } else { None }
     }
 
-    pub fn main(&self) -> &Driver {
-        &self.drivers[Role::Main as usize]
+    pub fn main(&self) -> &DriverState {
+        &self.drivers[DriverRole::Main as usize]
     }
 }
 
@@ -162,7 +164,7 @@ pub struct DeviceXids {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub enum Driver {
+pub enum DriverState {
     #[default]
     Starting,
     Paused,
@@ -176,18 +178,18 @@ pub enum Driver {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Counters {
+pub struct SamplingCounters {
     pub samples: u64,
     pub samples_dropped: u64,
     pub discarded: u64,
     /// By role.
-    pub drivers: [Cost; 2],
-    pub owners: Cost,
+    pub drivers: [SourceCost; 2],
+    pub owners: SourceCost,
 }
 
 /// What reading from one source has taken.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Cost {
+pub struct SourceCost {
     pub time: Duration,
     pub errors: u64,
 }
@@ -213,9 +215,9 @@ pub struct GpuSnapshot {
     pub sample_age: Option<Duration>,
     /// Fresh values, and the reasons for those that failed. Empty unless `up`.
     pub readings: Readings,
-    pub utilization_window: Option<Span>,
-    pub power_window: Option<Span>,
-    pub memory_window: Option<Span>,
+    pub utilization_window: Option<WindowValues>,
+    pub power_window: Option<WindowValues>,
+    pub memory_window: Option<WindowValues>,
     pub busy_seconds: Option<f64>,
     pub energy_joules: Option<f64>,
     pub throttle_seconds: Vec<(ThrottleReason, f64)>,
@@ -227,15 +229,19 @@ pub struct GpuSnapshot {
     pub price: Option<(f64, String)>,
     pub anomalies: Vec<Anomaly>,
     /// The evidence that the jobs give the rules.
-    pub(super) misuse: BTreeMap<Kind, String>,
+    pub(super) misuse: BTreeMap<AnomalyKind, String>,
     pub(super) rhythm: Rhythm,
-    pub tape: Tape,
+    pub history: SampleHistory,
     pub processes: Option<Arc<[OwnedProcess]>>,
 }
 
 impl GpuSnapshot {
-    pub(super) fn part(&self) -> Part {
-        if self.key.is_empty() { Part::Index(self.info.index) } else { Part::Gpu(self.key.clone()) }
+    pub(super) fn part(&self) -> Component {
+        if self.key.is_empty() {
+            Component::Index(self.info.index)
+        } else {
+            Component::Gpu(self.key.clone())
+        }
     }
 
     /// What a job can hold of a board: its instances, or else itself.
@@ -251,8 +257,8 @@ impl GpuSnapshot {
 
 #[derive(Clone, Debug)]
 pub struct JobSnapshot {
-    pub bill: Bill,
-    pub details: Arc<Details>,
+    pub totals: JobTotals,
+    pub details: Arc<JobDetails>,
     /// By this run of the agent.
     pub first_seen: Duration,
     /// By index, and never empty.
@@ -287,7 +293,7 @@ pub struct JobGpu {
 #[derive(Clone, Debug)]
 pub struct TeamSnapshot {
     pub name: Arc<str>,
-    pub spend: Spend,
+    pub usage: GpuUsage,
     pub currency: String,
     pub memory_bytes: Option<u64>,
 }

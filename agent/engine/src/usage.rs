@@ -5,7 +5,7 @@ use std::time::Duration;
 use gpuwarden_config::MAX_ACTIVITY_GAP;
 use gpuwarden_sampler::{Readings, Sample, Signal, ThrottleReason, Unknown};
 
-use super::Role;
+use super::DriverRole;
 use super::latest::Latest;
 
 /// The longest step between two readings that is not a gap.
@@ -43,7 +43,7 @@ struct Traffic {
 }
 
 impl Traffic {
-    fn add(&mut self, at: Duration, count: f64, role: Role) {
+    fn add(&mut self, at: Duration, count: f64, role: DriverRole) {
         let last = std::mem::take(&mut self.last)[role as usize];
         self.last[role as usize] = Some((at, count));
         let last = last.filter(|&(then, before)| then < at && before <= count);
@@ -77,7 +77,7 @@ pub(super) struct Usage {
 }
 
 impl Usage {
-    pub(super) fn observe(&mut self, sample: &Sample, role: Role, latest: &Latest) {
+    pub(super) fn observe(&mut self, sample: &Sample, role: DriverRole, latest: &Latest) {
         let reach = |signal| reach(sample.pace.period(signal));
         let value = |signal| sample.readings.value(signal);
         self.busy.add(sample.at, value(Signal::Utilization), reach(Signal::Utilization));
@@ -102,7 +102,7 @@ impl Usage {
         }
         for (&signal, traffic) in Signal::TRAFFIC.iter().zip(&mut self.traffic) {
             if let Some(count) =
-                value(signal).filter(|_| role == Role::Main || latest.lacks(signal))
+                value(signal).filter(|_| role == DriverRole::Main || latest.lacks(signal))
             {
                 traffic.add(sample.at, count, role);
             }

@@ -3,17 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_model::cordon::{Goal, Standing};
-use gpuwarden_model::incident::{Cause, RECENT_INCIDENTS, Record};
-use gpuwarden_model::rule::Kind;
+use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
+use gpuwarden_model::incident::{AuditRecord, Cause, RECENT_INCIDENTS};
+use gpuwarden_model::rule::AnomalyKind;
 use gpuwarden_sampler::{GpuInfo, Signal};
 
 use super::cordon::{Acknowledgement, Facts};
-use super::health::{self, Anomaly, Part, Severity, Surroundings, Verdict};
-use super::{CordonSnapshot, Driver, Engine, Event, GpuSnapshot, NodeAnomalies, Subject};
+use super::health::{self, Anomaly, Component, Severity, Surroundings, Verdict};
+use super::{
+    CordonSnapshot, DriverState, Engine, FlagChange, FlagSubject, GpuSnapshot, NodeAnomalies,
+};
 
 impl Engine {
-    pub(super) fn judge(&mut self, now: Duration, part: &Part, kind: Kind, verdict: Verdict) {
+    pub(super) fn judge(
+        &mut self,
+        now: Duration,
+        part: &Component,
+        kind: AnomalyKind,
+        verdict: Verdict,
+    ) {
         self.anomalies.judge(now, part, kind.into(), verdict, &self.config.health);
     }
 
@@ -22,7 +30,11 @@ impl Engine {
         self.judge_presence(now);
         self.judge_driver(now, boards);
         for board in boards {
-            for kind in [Kind::LeakedProcess, Kind::UnallocatedUse, Kind::CrossTeamSharing] {
+            for kind in [
+                AnomalyKind::LeakedProcess,
+                AnomalyKind::UnallocatedUse,
+                AnomalyKind::CrossTeamSharing,
+            ] {
                 let verdict = match board.misuse.get(&kind) {
                     Some(evidence) => Verdict::Holds(Severity::Warning, evidence.clone()),
                     None => Verdict::Absent,
@@ -38,7 +50,7 @@ impl Engine {
     fn judge_readings(&mut self, now: Duration, board: &GpuSnapshot, boards: &[GpuSnapshot]) {
         let Some(gpu) = self.gpus.all.get_mut(&board.key) else { return };
         let part = board.part();
-        let retired_pages = Kind::RetiredPages.into();
+        let retired_pages = AnomalyKind::RetiredPages.into();
         let is_accepted = self.anomalies.is_accepted(&part, retired_pages);
         let has_grown = gpu.rules.outgrows_accepted_pages(&board.readings, is_accepted);
         if has_grown {
@@ -49,7 +61,7 @@ impl Engine {
             slot_width: self.presence.slot_width(gpu.address()),
             usual_links_up: health::usual_links_up(board, boards),
         };
-        let mut say = |kind: Kind, verdict: Option<Verdict>| {
+        let mut say = |kind: AnomalyKind, verdict: Option<Verdict>| {
             if let Some(verdict) = verdict {
                 self.anomalies.judge(now, &part, kind.into(), verdict, &self.config.health);
             }
@@ -62,11 +74,14 @@ impl Engine {
         let mut parts: Vec<NodeAnomalies> = Vec::new();
         for raised in &self.anomalies.raised {
             let device = match &raised.part {
-                Part::Node(device) => device.clone(),
-                Part::Index(_) if boards.iter().all(|board| board.part() != raised.part) => {
+                Component::Node(device) => device.clone(),
+                Component::Index(_) if boards.iter().all(|board| board.part() != raised.part) => {
                     String::new()
                 }
-                Part::Index(_) | Part::Gpu(_) | Part::Unlisted(_) | Part::Switch(_) => continue,
+                Component::Index(_)
+                | Component::Gpu(_)
+                | Component::Unlisted(_)
+                | Component::Switch(_) => continue,
             };
             match parts.iter_mut().find(|part| part.device == device) {
                 Some(part) => part.anomalies.push(raised.anomaly.clone()),
@@ -110,7 +125,7 @@ impl Engine {
         }
         self.cordon.look_after(self.anomalies.happened_at, now);
         for record in std::mem::take(&mut self.cordon.records) {
-            if let Record::Incident(incident) = &record {
+            if let AuditRecord::Incident(incident) = &record {
                 let others = self.incidents.iter().filter(|own| own.id != incident.id).cloned();
                 let all: Vec<_> = others.chain([incident.clone()]).collect();
                 self.incidents = all[all.len().saturating_sub(RECENT_INCIDENTS)..].into();
@@ -119,9 +134,9 @@ impl Engine {
         }
         CordonSnapshot {
             mode: self.config.cordon.mode,
-            goal: self.cordon.state.goal.clone(),
-            standing: self.cordon.standing.clone(),
-            look_asked_at: self.cordon.look_asked_at,
+            desired: self.cordon.state.goal.clone(),
+            outcome: self.cordon.standing.clone(),
+            reread_asked_at: self.cordon.look_asked_at,
             incidents: self.incidents.clone(),
             actions: self.cordon.counts.clone(),
         }
@@ -131,8 +146,8 @@ impl Engine {
         let Some(open) = &self.cordon.state.open else { return false };
         let causes = &open.incident.causes;
         !causes.is_empty()
-            && causes.iter().all(|cause| cause.kind == Kind::DriverDown.as_str())
-            && self.sources.drivers.iter().any(|driver| matches!(driver, Driver::Up { .. }))
+            && causes.iter().all(|cause| cause.kind == AnomalyKind::DriverDown.as_str())
+            && self.sources.drivers.iter().any(|driver| matches!(driver, DriverState::Up { .. }))
     }
 
     pub(super) fn acknowledge(&mut self, now: Duration, how: Acknowledgement) {
@@ -147,8 +162,8 @@ impl Engine {
         self.cordon.acknowledge(how, self.config.cordon.mode);
     }
 
-    pub(super) fn acted(&mut self, now: Duration, goal: &Goal, standing: Standing) {
-        if standing == Standing::Ours {
+    pub(super) fn acted(&mut self, now: Duration, goal: &DesiredState, standing: CordonOutcome) {
+        if standing == CordonOutcome::CordonedByUs {
             self.cordon.seen_at = now;
         }
         if self.cordon.acted(
@@ -163,12 +178,12 @@ impl Engine {
     }
 
     /// A board has been taken out or replaced. Its incident stays open.
-    pub(super) fn forget(&mut self, part: &Part, why: &str) {
+    pub(super) fn forget(&mut self, part: &Component, why: &str) {
         self.anomalies.clear(why, |own| own.part == *part);
         self.anomalies.accepted.retain(|own| own.0 != *part);
         self.tell_changes();
         self.timers.forget(part);
-        if let Part::Gpu(uuid) = part {
+        if let Component::Gpu(uuid) = part {
             self.failures.forget(uuid);
             for (key, _) in self.gpus.all.extract_if(.., |_, gpu| gpu.info.uuid == *uuid) {
                 self.jobs.forget(&key);
@@ -176,31 +191,36 @@ impl Engine {
         }
     }
 
-    fn identify(&self, part: &Part) -> (String, Option<Arc<GpuInfo>>) {
+    fn identify(&self, part: &Component) -> (String, Option<Arc<GpuInfo>>) {
         let info = match part {
-            Part::Gpu(uuid) => self.gpus.all.get(uuid).map(|gpu| gpu.info.clone()),
-            Part::Index(index) => Some(super::gpus::nameless(*index)),
-            Part::Unlisted(_) | Part::Switch(_) | Part::Node(_) => None,
+            Component::Gpu(uuid) => self.gpus.all.get(uuid).map(|gpu| gpu.info.clone()),
+            Component::Index(index) => Some(super::gpus::nameless(*index)),
+            Component::Unlisted(_) | Component::Switch(_) | Component::Node(_) => None,
         };
         let name = match (&info, part) {
             (Some(info), _) => format!("GPU {}", info.index),
-            (None, Part::Switch(address)) => format!("the NVSwitch at {address}"),
-            (None, Part::Node(address)) if address.is_empty() => "the node".into(),
-            (None, Part::Unlisted(address) | Part::Gpu(address) | Part::Node(address)) => {
+            (None, Component::Switch(address)) => format!("the NVSwitch at {address}"),
+            (None, Component::Node(address)) if address.is_empty() => "the node".into(),
+            (
+                None,
+                Component::Unlisted(address) | Component::Gpu(address) | Component::Node(address),
+            ) => {
                 format!("the GPU at {address}")
             }
-            (None, Part::Index(index)) => format!("GPU {index}"),
+            (None, Component::Index(index)) => format!("GPU {index}"),
         };
         (name, info)
     }
 
-    fn cause(&self, part: &Part, &Anomaly { rule, ref evidence, .. }: &Anomaly) -> Cause {
+    fn cause(&self, part: &Component, &Anomaly { rule, ref evidence, .. }: &Anomaly) -> Cause {
         let (device, info) = self.identify(part);
         let address = match part {
-            Part::Unlisted(address) | Part::Switch(address) | Part::Node(address) => {
+            Component::Unlisted(address)
+            | Component::Switch(address)
+            | Component::Node(address) => {
                 Some(address.clone()).filter(|address| !address.is_empty())
             }
-            Part::Gpu(_) | Part::Index(_) => None,
+            Component::Gpu(_) | Component::Index(_) => None,
         };
         let (gpu, info) =
             (info.as_ref().map(|own| own.index), Arc::unwrap_or_clone(info.unwrap_or_default()));
@@ -222,8 +242,9 @@ impl Engine {
     pub(super) fn tell_changes(&mut self) {
         for (part, Anomaly { rule, severity, evidence }, raised) in self.anomalies.take_changes() {
             let (name, info) = self.identify(&part);
-            let subject = info.map_or(Subject::Device(name), |info| Subject::Gpu(info, None));
-            self.events.push(Event {
+            let subject =
+                info.map_or(FlagSubject::Device(name), |info| FlagSubject::Gpu(info, None));
+            self.events.push(FlagChange {
                 at: self.now,
                 subject,
                 kind: rule.kind().as_str(),

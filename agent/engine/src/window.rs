@@ -23,9 +23,9 @@ pub struct Stats {
 
 /// The whole numbers that a histogram counts a signal in, per base unit.
 #[derive(Clone, Copy, Debug)]
-pub struct Tally(f64);
+pub struct Resolution(f64);
 
-impl Tally {
+impl Resolution {
     pub const RATIO: Self = Self(1e4);
     pub const WATTS: Self = Self(1e3);
     pub const BYTES: Self = Self(1.0 / 1024.0);
@@ -33,14 +33,14 @@ impl Tally {
 
 pub struct Distribution {
     histogram: Histogram<u64>,
-    tally: Tally,
+    tally: Resolution,
     min: f64,
     max: f64,
     sum: f64,
 }
 
 impl Distribution {
-    pub fn new(significant_digits: u8, tally: Tally) -> Self {
+    pub fn new(significant_digits: u8, tally: Resolution) -> Self {
         let histogram = Histogram::new(significant_digits).expect("at most five digits");
         Self { histogram, tally, min: f64::INFINITY, max: 0.0, sum: 0.0 }
     }
@@ -83,12 +83,12 @@ pub(super) struct Window {
     /// The oldest first.
     full: Arc<VecDeque<Arc<[Point]>>>,
     open: Vec<Point>,
-    tally: Tally,
+    tally: Resolution,
 }
 
 /// A window at one moment. Most snapshots are never scraped, so its statistics are made on demand.
 #[derive(Clone, Debug)]
-pub struct Span {
+pub struct WindowValues {
     window: Window,
     start: u64,
     stats: OnceLock<Option<Stats>>,
@@ -99,7 +99,7 @@ fn microseconds(time: Duration) -> u64 {
 }
 
 impl Window {
-    pub(super) fn new(tally: Tally) -> Self {
+    pub(super) fn new(tally: Resolution) -> Self {
         Self { full: Arc::default(), open: Vec::new(), tally }
     }
 
@@ -117,8 +117,8 @@ impl Window {
         self.open.push((microseconds(at), value));
     }
 
-    pub(super) fn span(&self, now: Duration, span: Duration) -> Span {
-        Span {
+    pub(super) fn span(&self, now: Duration, span: Duration) -> WindowValues {
+        WindowValues {
             window: self.clone(),
             start: microseconds(now.saturating_sub(span)),
             stats: OnceLock::new(),
@@ -126,7 +126,7 @@ impl Window {
     }
 }
 
-impl Span {
+impl WindowValues {
     pub fn stats(&self) -> Option<Stats> {
         *self.stats.get_or_init(|| {
             let Window { full, open, tally } = &self.window;
@@ -157,7 +157,7 @@ mod tests {
         ) {
             let (span, tick) = (Duration::from_secs(60), Duration::from_millis(100));
             let values: Vec<_> = milliwatts.iter().map(|&value| f64::from(value) / 1e3).collect();
-            let mut window = Window::new(Tally::WATTS);
+            let mut window = Window::new(Resolution::WATTS);
             (0..).zip(&values).for_each(|(n, &value)| window.push(tick * n, value, span));
             let now = tick * (values.len() as u32 - 1) + tick / 2;
             let stats = window.span(now, span).stats().unwrap();

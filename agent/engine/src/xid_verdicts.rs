@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::rule::Kind;
-use gpuwarden_model::xid::{self, Class, NVLINK_ERROR, Origin, RECOVERY_ACTION_CHANGED, Report};
+use gpuwarden_model::rule::AnomalyKind;
+use gpuwarden_model::xid::{
+    self, Class, NVLINK_ERROR, RECOVERY_ACTION_CHANGED, XidOrigin, XidReport,
+};
 use gpuwarden_sampler::Signal;
 
-use super::health::{self, Anomaly, Part, Severity, Timer, Verdict};
-use super::history::Note;
+use super::health::{self, Anomaly, Component, Severity, Timer, Verdict};
+use super::history::FaultRecord;
 use super::presence::DISCOVERY_GRACE;
-use super::{Driver, Engine};
+use super::{DriverState, Engine};
 
 /// For the kernel's line about an Xid of which only the event has come.
 const LINE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -27,9 +29,9 @@ const MAX_UNCONFIRMED_ANOMALIES: usize = 16;
 pub(super) struct WaitingXids {
     /// After a reboot the remembered addresses may be other GPUs', so the log's reports wait here
     /// until discovery is over. `None` at any other time.
-    for_addresses: Option<(Timer, Vec<Report>)>,
+    for_addresses: Option<(Timer, Vec<XidReport>)>,
     /// Events that do not say enough, each with the UUID of its GPU.
-    for_details: Vec<(Timer, String, Report)>,
+    for_details: Vec<(Timer, String, XidReport)>,
 }
 
 impl WaitingXids {
@@ -39,8 +41,8 @@ impl WaitingXids {
 }
 
 impl Engine {
-    pub(super) fn xid(&mut self, at: Duration, report: Report) {
-        if let Origin::GpuLog(_) = report.origin
+    pub(super) fn xid(&mut self, at: Duration, report: XidReport) {
+        if let XidOrigin::GpuLog(_) = report.origin
             && let Some((_, reports)) = &mut self.waiting_xids.for_addresses
             && reports.len() < MAX_WAITING
         {
@@ -48,24 +50,24 @@ impl Engine {
         }
         let Some((part, is_new)) = self.gpus.count_xid(at, &report) else { return };
         // The work that a pause is for causes Xids of its own, but no fault of the memory.
-        let is_paused =
-            *self.sources.main() == Driver::Paused && !matches!(report.code, 48 | 64 | 95 | 140);
+        let is_paused = *self.sources.main() == DriverState::Paused
+            && !matches!(report.code, 48 | 64 | 95 | 140);
         if !is_paused {
             self.judge_or_wait(at, &part, &report, is_new);
         }
         if xid::describe(report.code).class != Class::Application {
             self.last_kernel_fault_at = Some(at);
-            if let Part::Gpu(uuid) = part {
+            if let Component::Gpu(uuid) = part {
                 self.rechecks.push(uuid);
             }
         }
         self.now = self.now.max(at);
-        self.notes.add(at, Note::Xid(report), self.config.sampling.history);
+        self.fault_records.add(at, FaultRecord::Xid(report), self.config.sampling.history);
     }
 
-    fn judge_or_wait(&mut self, at: Duration, part: &Part, report: &Report, is_new: bool) {
+    fn judge_or_wait(&mut self, at: Duration, part: &Component, report: &XidReport, is_new: bool) {
         let lacks_details = match report.code {
-            NVLINK_ERROR => matches!(report.origin, Origin::Event { .. }),
+            NVLINK_ERROR => matches!(report.origin, XidOrigin::Event { .. }),
             RECOVERY_ACTION_CHANGED => report.recovery_action().is_none(),
             _ => false,
         };
@@ -77,7 +79,7 @@ impl Engine {
             self.raise_xid(at, part, anomaly);
         }
 
-        let Part::Gpu(uuid) = part else { return };
+        let Component::Gpu(uuid) = part else { return };
         let waiting = &mut self.waiting_xids.for_details;
         let place =
             waiting.iter().position(|(_, gpu, event)| gpu == uuid && event.code == report.code);
@@ -90,12 +92,12 @@ impl Engine {
         }
     }
 
-    pub(super) fn raise_xid(&mut self, at: Duration, part: &Part, anomaly: Anomaly) {
+    pub(super) fn raise_xid(&mut self, at: Duration, part: &Component, anomaly: Anomaly) {
         if !self.has_room_for(part, &anomaly) {
             return self.raise_overflow(at, part, &anomaly);
         }
         // An Xid is acknowledged once, but its GPU may still be missing afterwards.
-        if let Part::Unlisted(address) = part
+        if let Component::Unlisted(address) = part
             && let Some(address) = PciAddress::parse(address)
             && anomaly.severity == Severity::Critical
         {
@@ -107,17 +109,17 @@ impl Engine {
     }
 
     /// Whether the part's address comes from the log alone, where it may be garbled.
-    fn is_unconfirmed(&self, part: &Part) -> bool {
+    fn is_unconfirmed(&self, part: &Component) -> bool {
         match part {
-            Part::Switch(_) => true,
-            Part::Unlisted(address) => PciAddress::parse(address)
+            Component::Switch(_) => true,
+            Component::Unlisted(address) => PciAddress::parse(address)
                 .is_none_or(|address| !self.presence.pci_gpus.contains_key(&address)),
-            Part::Gpu(_) | Part::Index(_) | Part::Node(_) => false,
+            Component::Gpu(_) | Component::Index(_) | Component::Node(_) => false,
         }
     }
 
     /// A real GPU needs no limit, since only the codes of our table and of the settings raise anything.
-    fn has_room_for(&self, part: &Part, anomaly: &Anomaly) -> bool {
+    fn has_room_for(&self, part: &Component, anomaly: &Anomaly) -> bool {
         if !self.is_unconfirmed(part) {
             return true;
         }
@@ -135,23 +137,29 @@ impl Engine {
     }
 
     /// One anomaly of the whole node stands for all those of a severity that have no room.
-    fn raise_overflow(&mut self, at: Duration, part: &Part, anomaly: &Anomaly) {
-        let (Part::Switch(address) | Part::Unlisted(address)) = part else { return };
+    fn raise_overflow(&mut self, at: Duration, part: &Component, anomaly: &Anomaly) {
+        let (Component::Switch(address) | Component::Unlisted(address)) = part else { return };
         let evidence = format!(
             "the kernel log has more faults than can be listed, such as at {address}: {}",
             anomaly.evidence
         );
         let health = &self.config.health;
         let verdict = Verdict::Happened(anomaly.severity, evidence, health.xid_warning_for);
-        self.anomalies.record(at, &Part::whole_node(), Kind::Xid.into(), verdict, health);
+        self.anomalies.record(
+            at,
+            &Component::whole_node(),
+            AnomalyKind::Xid.into(),
+            verdict,
+            health,
+        );
     }
 
     pub(super) fn judge_waiting_xids(&mut self, now: Duration) {
         if let Some((timer, _)) = &mut self.waiting_xids.for_addresses {
             let is_discovering = match self.sources.main() {
-                Driver::Starting => true,
-                Driver::Up { .. } => !self.presence.is_discovered,
-                Driver::Paused | Driver::Down { .. } => false,
+                DriverState::Starting => true,
+                DriverState::Up { .. } => !self.presence.is_discovered,
+                DriverState::Paused | DriverState::Down { .. } => false,
             };
             let has_had_time = timer.advance(now) >= DISCOVERY_GRACE;
             if !is_discovering || has_had_time {
@@ -175,12 +183,12 @@ impl Engine {
         }
     }
 
-    fn judge_nvlink_event(&mut self, now: Duration, uuid: String, report: &Report) {
+    fn judge_nvlink_event(&mut self, now: Duration, uuid: String, report: &XidReport) {
         let Some(gpu) = self.gpus.all.get(&uuid) else { return };
         if !gpu.xids.were_all_harmless(report.code)
             && let Some(anomaly) = health::judge_xid(report, &self.config.health)
         {
-            self.raise_xid(now, &Part::Gpu(uuid), anomaly);
+            self.raise_xid(now, &Component::Gpu(uuid), anomaly);
         }
     }
 
@@ -188,12 +196,12 @@ impl Engine {
     fn judge_unknown_recovery_action(&mut self, now: Duration, uuid: String) {
         let Some(gpu) = self.gpus.all.get(&uuid) else { return };
         let is_read = gpu.value(Signal::RecoveryAction, now, &self.config.sampling).is_some();
-        if is_read || *self.sources.main() == Driver::Paused {
+        if is_read || *self.sources.main() == DriverState::Paused {
             return;
         }
         let evidence = "Xid 154: the driver asks for a recovery action, and does not say which";
         let lasts = self.config.health.xid_warning_for;
         let verdict = Verdict::Happened(Severity::Critical, evidence.into(), lasts);
-        self.judge(now, &Part::Gpu(uuid), Kind::RecoveryAction, verdict);
+        self.judge(now, &Component::Gpu(uuid), AnomalyKind::RecoveryAction, verdict);
     }
 }

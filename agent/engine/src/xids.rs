@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuwarden_model::xid::{Class, FALLEN_OFF_THE_BUS, Origin, Report, describe};
+use gpuwarden_model::xid::{Class, FALLEN_OFF_THE_BUS, XidOrigin, XidReport, describe};
 
 /// Reports of one code belong together until there has been none for this long. It is long
 /// because a failing driver can hold an event back for most of a minute.
@@ -57,7 +57,7 @@ impl Episode {
 }
 
 impl Xids {
-    fn has_room(&self, report: &Report, room: Room) -> bool {
+    fn has_room(&self, report: &XidReport, room: Room) -> bool {
         if self.0.contains_key(&report.code) {
             return true;
         }
@@ -73,7 +73,7 @@ impl Xids {
 
     /// Returns whether it may tell of anything that the other channel has not. A report for which
     /// there is no room is not counted, but is news, so that it is judged all the same.
-    pub(super) fn observe(&mut self, at: Duration, report: &Report, room: Room) -> bool {
+    pub(super) fn observe(&mut self, at: Duration, report: &XidReport, room: Room) -> bool {
         if !self.has_room(report, room) {
             return report.count > 0;
         }
@@ -83,8 +83,8 @@ impl Xids {
         }
         let before = (episode.total(report.code), episode.fatal == Some(true));
         match report.origin {
-            Origin::Event { .. } => episode.events += report.count,
-            Origin::GpuLog(_) | Origin::SwitchLog(_) => episode.lines += report.count,
+            XidOrigin::Event { .. } => episode.events += report.count,
+            XidOrigin::GpuLog(_) | XidOrigin::SwitchLog(_) => episode.lines += report.count,
         }
         (episode.last_at, episode.fatal) = (at, episode.fatal.max(report.fatal));
         episode.pid = report.pid.or(episode.pid);

@@ -8,10 +8,10 @@ mod tests;
 
 use std::path::Path;
 
-use gpuwarden_config::Owners;
+use gpuwarden_config::OwnersSettings;
 use gpuwarden_model::finding::LIKELY_OOM;
 use gpuwarden_model::format::gibibytes;
-use gpuwarden_model::history::{Run, Wanted};
+use gpuwarden_model::history::{PastRun, RunQuery};
 
 /// Older ones may be of other code.
 const RECENT_RUNS: usize = 5;
@@ -19,8 +19,8 @@ const RECENT_RUNS: usize = 5;
 /// Commands that wait for a person.
 const SESSIONS: &str = r"\b(jupyter[ -](lab|notebook|server)|jupyterhub-singleuser|start-notebook|code-server|code tunnel|rserver|sshd|sleep inf(inity)?|tail -f /dev/null)\b";
 
-pub struct Site<'a> {
-    pub owners: &'a Owners,
+pub struct LintContext<'a> {
+    pub owners: &'a OwnersSettings,
     pub gpus_per_node: Option<u32>,
     pub user: String,
     pub variable: fn(&str) -> Option<String>,
@@ -36,11 +36,11 @@ pub struct Remark {
 }
 
 #[derive(Default)]
-pub struct Job {
+pub struct JobRequest {
     place: String,
     /// The types of GPU or the resources that it asks for.
     asks_for: Vec<String>,
-    pub history: Option<Wanted>,
+    pub history: Option<RunQuery>,
     pub remarks: Vec<Remark>,
 }
 
@@ -49,7 +49,7 @@ fn takes_gpus(value: &str) -> bool {
     !["", "void", "none"].contains(&value.trim()) && !value.contains('$')
 }
 
-pub fn check(path: &Path, bytes: &[u8], site: &Site) -> Result<Vec<Job>, String> {
+pub fn check(path: &Path, bytes: &[u8], site: &LintContext) -> Result<Vec<JobRequest>, String> {
     if bytes.contains(&0) {
         return Err("it is not plain text: save it as UTF-8".into());
     }
@@ -64,7 +64,7 @@ pub fn check(path: &Path, bytes: &[u8], site: &Site) -> Result<Vec<Job>, String>
     }
 }
 
-impl Job {
+impl JobRequest {
     fn find(
         &mut self,
         place: impl ToString,
@@ -85,9 +85,9 @@ impl Job {
     }
 
     /// Adds what its earlier runs tell. The oldest comes first.
-    pub fn recall(&mut self, runs: &[Run]) {
+    pub fn recall(&mut self, runs: &[PastRun]) {
         let (runs, place) = (&runs[runs.len().saturating_sub(RECENT_RUNS)..], self.place.clone());
-        let found = |run: &Run, kind| {
+        let found = |run: &PastRun, kind| {
             run.findings.iter().find(|own| own.0 == kind).map(|own| own.1.clone())
         };
         let peak = runs.iter().filter_map(|run| run.amounts.peak_memory_bytes).reduce(f64::max);
@@ -133,7 +133,7 @@ impl Job {
         };
         let fix = match (profiles.iter().flatten().max_by_key(size), peak, &self.history) {
             (Some(profile), ..) if self.asks_for.iter().any(|own| own.ends_with(profile)) => return,
-            (Some(profile), _, Some(Wanted::Pods { .. })) => {
+            (Some(profile), _, Some(RunQuery::Pods { .. })) => {
                 format!("it fits a MIG instance: ask for nvidia.com/mig-{profile}")
             }
             (Some(profile), ..) => {

@@ -1,12 +1,12 @@
 //! A Kubernetes manifest. Whatever has `containers` is a pod's spec, so any controller's kind will do.
 
-use gpuwarden_model::allocation::Details;
-use gpuwarden_model::history::Wanted;
+use gpuwarden_model::allocation::JobDetails;
+use gpuwarden_model::history::RunQuery;
 use gpuwarden_model::job::UNTAGGED;
 use regex_lite::Regex;
 use serde_json::Value;
 
-use super::{Job, SESSIONS, Site, takes_gpus};
+use super::{JobRequest, LintContext, SESSIONS, takes_gpus};
 
 /// Their pods may not have a deadline.
 const SERVICES: [&str; 4] = ["Deployment", "ReplicaSet", "StatefulSet", "DaemonSet"];
@@ -47,7 +47,7 @@ fn find<'a>(object: &'a Value, value: &'a Value, mut has_deadline: bool, pods: &
     fields.chain(items(value)).for_each(|own| find(object, own, has_deadline, pods));
 }
 
-pub(super) fn check(text: &str, site: &Site) -> Result<Vec<Job>, String> {
+pub(super) fn check(text: &str, site: &LintContext) -> Result<Vec<JobRequest>, String> {
     // As in kubectl, and Helm's helpers do repeat labels.
     let options =
         serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
@@ -86,7 +86,7 @@ fn has_gpus(container: &Value) -> bool {
 }
 
 impl Pod<'_> {
-    fn check(&self, site: &Site, sessions: &Regex) -> Job {
+    fn check(&self, site: &LintContext, sessions: &Regex) -> JobRequest {
         let (metadata, kind) =
             (&self.object["metadata"], self.object["kind"].as_str().unwrap_or("Pod"));
         let name = metadata["name"]
@@ -97,10 +97,10 @@ impl Pod<'_> {
         let containers =
             || items(&self.spec["containers"]).iter().chain(items(&self.spec["initContainers"]));
         let place = format!("{kind}/{name}");
-        let mut job = Job {
+        let mut job = JobRequest {
             place: place.clone(),
             asks_for: containers().flat_map(gpu_resources).collect(),
-            ..Job::default()
+            ..JobRequest::default()
         };
         for container in containers().filter(|own| !has_gpus(own)) {
             let takes = |own: &Value| {
@@ -151,8 +151,11 @@ impl Pod<'_> {
         let (label, namespace) = (&site.owners.team_label, metadata["namespace"].as_str());
         let team_label =
             Some(&self.labels[label]).filter(|own| !own.is_null()).map(Value::to_string);
-        let details =
-            Details { namespace: namespace.map(Into::into), team_label, ..Details::default() };
+        let details = JobDetails {
+            namespace: namespace.map(Into::into),
+            team_label,
+            ..JobDetails::default()
+        };
         if [UNTAGGED, "default"].contains(&site.owners.teams.of(None, &details)) {
             job.find(
                 &place,
@@ -161,7 +164,7 @@ impl Pod<'_> {
                 format!("give the pods the label {label}"),
             );
         }
-        job.history = Some(Wanted::Pods {
+        job.history = Some(RunQuery::Pods {
             namespace: namespace.unwrap_or("default").into(),
             name: name.into(),
         });

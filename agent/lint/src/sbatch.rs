@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use gpuwarden_model::allocation::Details;
-use gpuwarden_model::history::Wanted;
+use gpuwarden_model::allocation::JobDetails;
+use gpuwarden_model::history::RunQuery;
 use gpuwarden_model::job::UNTAGGED;
 use regex_lite::Regex;
 
 use super::options::Options;
-use super::{Job, SESSIONS, Site, takes_gpus};
+use super::{JobRequest, LintContext, SESSIONS, takes_gpus};
 
 /// These variables override a script's options.
 const VARIABLES: [(&str, &str); 3] =
@@ -36,9 +36,13 @@ fn commands(text: &str) -> Vec<(usize, String)> {
     commands
 }
 
-pub(super) fn check(path: &Path, text: &str, site: &Site) -> Result<Vec<Job>, String> {
+pub(super) fn check(
+    path: &Path,
+    text: &str,
+    site: &LintContext,
+) -> Result<Vec<JobRequest>, String> {
     let (commands, mut script, mut requests) =
-        (commands(text), Job::default(), Vec::<Request>::new());
+        (commands(text), JobRequest::default(), Vec::<Request>::new());
     let first_command = commands.first().map_or(usize::MAX, |own| own.0);
     for (line, whole) in (1..).zip(text.lines()) {
         let Some(rest) = whole
@@ -132,7 +136,7 @@ pub(super) fn check(path: &Path, text: &str, site: &Site) -> Result<Vec<Job>, St
             .map_or("sbatch".into(), |own| own.to_string_lossy());
         let name = requests[place].options.text("job-name").or(is_batch.then_some(&file));
         jobs[place].history =
-            name.map(|name| Wanted::Named { user: site.user.clone(), name: name.into() });
+            name.map(|name| RunQuery::Named { user: site.user.clone(), name: name.into() });
     }
     let visible =
         Regex::new(r#"\bNVIDIA_VISIBLE_DEVICES=["']?([^\s"';]*)"#).expect("a valid pattern");
@@ -153,10 +157,13 @@ pub(super) fn check(path: &Path, text: &str, site: &Site) -> Result<Vec<Job>, St
 }
 
 impl Request {
-    fn check(&self, site: &Site) -> Job {
+    fn check(&self, site: &LintContext) -> JobRequest {
         let Self { line, options, session } = self;
-        let mut job =
-            Job { place: line.to_string(), asks_for: options.gpu_types(), ..Job::default() };
+        let mut job = JobRequest {
+            place: line.to_string(),
+            asks_for: options.gpu_types(),
+            ..JobRequest::default()
+        };
         let Some(gpus) = options.gpus_per_node(site.gpus_per_node) else { return job };
         // With a value, it only keeps other users or groups off the node.
         if let Some((_, line)) =
@@ -183,9 +190,9 @@ impl Request {
                 "add one, as in --time=4:00:00",
             );
         }
-        let details = Details {
+        let details = JobDetails {
             account: options.text("account").filter(|own| !own.is_empty()).map(Into::into),
-            ..Details::default()
+            ..JobDetails::default()
         };
         if site.owners.teams.of(Some(&site.user), &details) == UNTAGGED {
             job.find(

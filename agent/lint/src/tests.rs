@@ -4,9 +4,9 @@ use proptest::prelude::*;
 
 use super::*;
 
-fn jobs(text: &str) -> Result<Vec<Job>, String> {
-    let site = Site {
-        owners: &Owners::default(),
+fn jobs(text: &str) -> Result<Vec<JobRequest>, String> {
+    let site = LintContext {
+        owners: &OwnersSettings::default(),
         gpus_per_node: Some(8),
         user: "ada".into(),
         variable: |_| None,
@@ -161,7 +161,7 @@ fn what_cannot_be_read_is_refused_with_its_cause() {
 #[test]
 fn a_smaller_fit_is_named_only_if_every_recent_run_had_one() {
     let recalled = |request: &str, runs: &[(&str, &str)]| {
-        let run = |&(kind, profile): &(&str, &str)| Run {
+        let run = |&(kind, profile): &(&str, &str)| PastRun {
             id: "7".into(),
             amounts: Amounts { peak_memory_bytes: Some(4e9), ..Amounts::default() },
             findings: vec![(kind.into(), Some(profile.into()))],

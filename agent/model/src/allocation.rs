@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::device::Device;
-use crate::job::{JobId, MAX_LABEL_BYTES, Scheduler, printable};
+use crate::device::DeviceRef;
+use crate::job::{JobId, MAX_LABEL_BYTES, SchedulerKind, printable};
 
 /// All that one source knows at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Allocations {
     /// `None` where nobody is asked.
-    pub source: Option<Source>,
+    pub source: Option<AllocationSource>,
     pub coverage: Coverage,
     pub jobs: Vec<Arc<Allocation>>,
     /// Whether a job that has processes may be missing for minutes.
@@ -22,14 +22,14 @@ pub struct Allocations {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
+pub enum AllocationSource {
     Slurm,
     Kubernetes,
     /// Its jobs cannot be matched with cgroups, so each is credited with the processes on its GPUs.
     Folder,
 }
 
-impl Source {
+impl AllocationSource {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Slurm => "slurm",
@@ -39,10 +39,10 @@ impl Source {
     }
 
     /// Whether it lists every running job of that scheduler's.
-    pub fn lists(self, scheduler: Scheduler) -> bool {
+    pub fn lists(self, scheduler: SchedulerKind) -> bool {
         matches!(
             (self, scheduler),
-            (Self::Slurm, Scheduler::Slurm) | (Self::Kubernetes, Scheduler::Kubernetes)
+            (Self::Slurm, SchedulerKind::Slurm) | (Self::Kubernetes, SchedulerKind::Kubernetes)
         )
     }
 }
@@ -71,7 +71,11 @@ impl Problem {
 }
 
 impl Allocations {
-    pub fn of(source: Source, jobs: Vec<Arc<Allocation>>, problem: Option<Problem>) -> Self {
+    pub fn of(
+        source: AllocationSource,
+        jobs: Vec<Arc<Allocation>>,
+        problem: Option<Problem>,
+    ) -> Self {
         let placed = problem.is_none() && jobs.iter().all(|job| job.devices.is_some());
         let coverage = if placed { Coverage::Complete } else { Coverage::Partial };
         Self { source: Some(source), coverage, jobs, lags: false, hides_jobs: false, problem }
@@ -89,8 +93,8 @@ pub struct Allocation {
     /// What else its cgroups may call it: a SLUID, a static pod's hash, or a container's id.
     pub aliases: Vec<String>,
     /// `None` while they are not known.
-    pub devices: Option<Vec<Device>>,
-    pub details: Arc<Details>,
+    pub devices: Option<Vec<DeviceRef>>,
+    pub details: Arc<JobDetails>,
 }
 
 impl Allocation {
@@ -103,7 +107,7 @@ impl Allocation {
 
 /// Users write much of this, so all of it has been through `label`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Details {
+pub struct JobDetails {
     pub name: Option<String>,
     pub user: Option<String>,
     pub uid: Option<u32>,

@@ -9,12 +9,12 @@ const PREFIX: &str = "gpuwarden: ";
 
 /// What marks a cordon as ours: the annotation's value, or the drain's reason.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mark {
+pub struct CordonMark {
     pub incident: u64,
     pub cause: String,
 }
 
-impl Mark {
+impl CordonMark {
     /// Slurm adds ` : …` to a reason when it reboots a node or loses it.
     pub fn parse(text: &str) -> Option<Self> {
         let ours = text.strip_prefix(PREFIX)?.split(" : ").next()?;
@@ -23,33 +23,38 @@ impl Mark {
     }
 }
 
-impl std::fmt::Display for Mark {
+impl std::fmt::Display for CordonMark {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(formatter, "{PREFIX}{} (incident {})", self.cause, self.incident)
     }
 }
 
+/// What the engine wants of the node in its scheduler. It is stored under the serde names.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Goal {
+pub enum DesiredState {
     /// Leave the scheduler alone.
     #[default]
-    Rest,
+    #[serde(rename = "rest")]
+    Untouched,
     /// Look once for a cordon of ours that the store does not know of.
-    Find,
+    #[serde(rename = "find")]
+    FindCordon,
     /// Take the node out.
-    Out(Mark),
+    #[serde(rename = "out")]
+    Cordon(CordonMark),
     /// It was seen to be out on our account. If it no longer is, a person has acted.
-    Hold(Mark),
+    #[serde(rename = "hold")]
+    KeepCordoned(CordonMark),
     /// Undo all that is ours.
-    In,
+    #[serde(rename = "in")]
+    Uncordon,
 }
 
 /// The node, as the scheduler shows it.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct View {
+pub struct NodeState {
     pub is_out: bool,
-    pub mark: Option<Mark>,
+    pub mark: Option<CordonMark>,
     /// Slurm has put a reason of its own in place of any other, as it does when a GPU is missing.
     pub is_overwritten: bool,
     pub is_exempt: bool,
@@ -58,11 +63,11 @@ pub struct View {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Move {
+pub enum CordonStep {
     /// Take a place under the brake, and cordon.
-    Cordon(Mark),
+    Cordon(CordonMark),
     /// Keep the cordon that we have, under this mark.
-    Keep(Mark),
+    Keep(CordonMark),
     /// Lift the cordon if it is ours, and give up our mark and our place.
     Release,
     Nothing,
@@ -70,10 +75,10 @@ pub enum Move {
 
 /// Where things stand once a move has been made.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Standing {
-    Ours,
+pub enum CordonOutcome {
+    CordonedByUs,
     /// Someone else has the node out.
-    Theirs,
+    CordonedByOthers,
     /// A person has lifted our cordon.
     Lifted,
     /// Our cordon has gone, and no person has lifted it.
@@ -84,39 +89,55 @@ pub enum Standing {
     Failed(String),
     /// Nothing of ours is left.
     Clear,
-    Found(Mark),
+    Found(CordonMark),
 }
 
-impl Standing {
+impl CordonOutcome {
     /// Why the node is not as we want it.
     pub fn obstacle(&self) -> Option<&str> {
         match self {
             Self::Blocked(why) | Self::Failed(why) => Some(why),
-            Self::Theirs => Some("someone else has the node out of service"),
+            Self::CordonedByOthers => Some("someone else has the node out of service"),
             Self::Exempt => Some("the node is labelled gpuwarden/cordon=never"),
             _ => None,
         }
     }
 }
 
-pub fn plan(goal: &Goal, view: &View) -> (Move, Standing) {
+pub fn plan(goal: &DesiredState, view: &NodeState) -> (CordonStep, CordonOutcome) {
     let ours = view.mark.as_ref().filter(|_| view.is_out);
     match (goal, ours) {
-        (Goal::Rest, _) => (Move::Nothing, Standing::Clear),
-        (Goal::Find, Some(mark)) => (Move::Nothing, Standing::Found(mark.clone())),
-        (Goal::Find | Goal::In, _) => (Move::Release, Standing::Clear),
-        (Goal::Hold(mark), Some(_)) => (Move::Keep(mark.clone()), Standing::Ours),
-        // We may have stopped before the brake had been checked.
-        (Goal::Out(mark), Some(_)) => (Move::Cordon(mark.clone()), Standing::Ours),
-        (Goal::Hold(_), None) if view.is_overwritten => (Move::Nothing, Standing::Ours),
-        (_, None) if view.is_out => (Move::Release, Standing::Theirs),
-        (Goal::Hold(_), None) if view.is_blank => (Move::Nothing, Standing::Forgotten),
-        (Goal::Hold(_), None) => (Move::Nothing, Standing::Lifted),
-        (Goal::Out(mark), None) if view.mark.as_ref() == Some(mark) => {
-            (Move::Nothing, Standing::Lifted)
+        (DesiredState::Untouched, _) => (CordonStep::Nothing, CordonOutcome::Clear),
+        (DesiredState::FindCordon, Some(mark)) => {
+            (CordonStep::Nothing, CordonOutcome::Found(mark.clone()))
         }
-        (Goal::Out(_), None) if view.is_exempt => (Move::Release, Standing::Exempt),
-        (Goal::Out(mark), None) => (Move::Cordon(mark.clone()), Standing::Ours),
+        (DesiredState::FindCordon | DesiredState::Uncordon, _) => {
+            (CordonStep::Release, CordonOutcome::Clear)
+        }
+        (DesiredState::KeepCordoned(mark), Some(_)) => {
+            (CordonStep::Keep(mark.clone()), CordonOutcome::CordonedByUs)
+        }
+        // We may have stopped before the brake had been checked.
+        (DesiredState::Cordon(mark), Some(_)) => {
+            (CordonStep::Cordon(mark.clone()), CordonOutcome::CordonedByUs)
+        }
+        (DesiredState::KeepCordoned(_), None) if view.is_overwritten => {
+            (CordonStep::Nothing, CordonOutcome::CordonedByUs)
+        }
+        (_, None) if view.is_out => (CordonStep::Release, CordonOutcome::CordonedByOthers),
+        (DesiredState::KeepCordoned(_), None) if view.is_blank => {
+            (CordonStep::Nothing, CordonOutcome::Forgotten)
+        }
+        (DesiredState::KeepCordoned(_), None) => (CordonStep::Nothing, CordonOutcome::Lifted),
+        (DesiredState::Cordon(mark), None) if view.mark.as_ref() == Some(mark) => {
+            (CordonStep::Nothing, CordonOutcome::Lifted)
+        }
+        (DesiredState::Cordon(_), None) if view.is_exempt => {
+            (CordonStep::Release, CordonOutcome::Exempt)
+        }
+        (DesiredState::Cordon(mark), None) => {
+            (CordonStep::Cordon(mark.clone()), CordonOutcome::CordonedByUs)
+        }
     }
 }
 
@@ -126,12 +147,12 @@ mod tests {
 
     #[test]
     fn a_mark_survives_slurms_additions_and_no_persons() {
-        let mark = Mark { incident: 7, cause: "GPU 3 xid:79".into() };
-        assert_eq!(Mark::parse(&format!("{mark} : reboot issued")), Some(mark.clone()));
+        let mark = CordonMark { incident: 7, cause: "GPU 3 xid:79".into() };
+        assert_eq!(CordonMark::parse(&format!("{mark} : reboot issued")), Some(mark.clone()));
         for reworded in
             [format!("{mark}, ticket 12"), format!("was {mark}"), "gpuwarden: mine now".into()]
         {
-            assert_eq!(Mark::parse(&reworded), None);
+            assert_eq!(CordonMark::parse(&reworded), None);
         }
     }
 }

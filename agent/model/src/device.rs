@@ -5,27 +5,27 @@ use std::sync::Arc;
 use gpuwarden_sampler::{GpuInfo, MigInfo};
 
 /// A board's number, and the id of a GPU instance on it.
-pub type Place = (u32, Option<u32>);
+pub type DeviceNumber = (u32, Option<u32>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Device {
+pub enum DeviceRef {
     /// A GPU's, or a compute instance's.
     Uuid(String),
     /// A GPU instance, by its board's UUID.
     Instance(String, u32),
     /// By the `N` of `/dev/nvidiaN`.
-    Minor(Place),
+    Minor(DeviceNumber),
     /// By NVML's index.
-    Index(Place),
+    Index(DeviceNumber),
     /// By its position among the devices that Slurm detects.
-    Detected(usize, Arc<Lineup>),
+    Detected(usize, Arc<SlurmDeviceOrder>),
 }
 
 /// Slurm sorts what it detects by device file, and then by NVML's index if NVML found it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Lineup {
+pub struct SlurmDeviceOrder {
     /// By minor. With none, it takes every device.
-    pub only: Vec<Place>,
+    pub only: Vec<DeviceNumber>,
     /// `None` where it may have used NVML or not.
     pub by_index: Option<bool>,
     /// Of the node's `Gres`. Slurm drops the GPUs of other types, and keeps its count if one is lost.
@@ -35,7 +35,7 @@ pub struct Lineup {
 
 /// One of the node's boards or instances.
 #[derive(Clone, Copy)]
-pub struct Known<'a> {
+pub struct KnownDevice<'a> {
     pub key: &'a str,
     pub info: &'a GpuInfo,
     pub mig: Option<&'a MigInfo>,
@@ -44,18 +44,18 @@ pub struct Known<'a> {
 }
 
 pub struct Inventory<'a> {
-    pub known: Vec<Known<'a>>,
+    pub known: Vec<KnownDevice<'a>>,
     /// Whether no GPU or instance is missing. One that is would shift the others' positions.
     pub whole: bool,
 }
 
-impl Known<'_> {
-    fn place(&self, number: Option<u32>) -> Option<Place> {
+impl KnownDevice<'_> {
+    fn place(&self, number: Option<u32>) -> Option<DeviceNumber> {
         Some((number.filter(|_| self.numbered)?, self.mig.map(|mig| mig.id)))
     }
 }
 
-impl Device {
+impl DeviceRef {
     /// Reads the device ids of NVIDIA's and GKE's plugins. Replicas of one GPU are that GPU.
     pub fn parse(id: &str) -> Self {
         let id = id.split("::").next().and_then(|id| id.split("/vgpu").next()).unwrap_or(id);
@@ -74,7 +74,7 @@ impl Device {
     }
 
     pub fn find<'a>(&self, inventory: &Inventory<'a>) -> Option<&'a str> {
-        let matches = |own: &&Known| match (self, own.mig) {
+        let matches = |own: &&KnownDevice| match (self, own.mig) {
             (Self::Uuid(uuid), None) => own.info.uuid == *uuid,
             (Self::Uuid(uuid), Some(mig)) => mig.uuids.contains(uuid),
             (Self::Instance(uuid, id), Some(mig)) => own.info.uuid == *uuid && mig.id == *id,
@@ -89,7 +89,7 @@ impl Device {
     }
 }
 
-impl Lineup {
+impl SlurmDeviceOrder {
     fn sorted<'a>(&self, inventory: &Inventory<'a>) -> Option<Vec<&'a str>> {
         let sorted = |guess| self.sorted_by(self.by_index.unwrap_or(guess), inventory);
         sorted(true).filter(|one| self.by_index.is_some() || Some(one) == sorted(false).as_ref())
@@ -126,7 +126,7 @@ mod tests {
 
     /// Three boards whose minors run opposite to their indexes. The second has two instances, and
     /// the first of those has two compute instances.
-    fn find(device: &Device, whole: bool) -> Option<&'static str> {
+    fn find(device: &DeviceRef, whole: bool) -> Option<&'static str> {
         let boards = [0, 1, 2].map(|index| {
             let mut info = GpuInfo::default();
             (info.index, info.minor, info.uuid) = (index, Some(2 - index), format!("GPU-{index}"));
@@ -141,7 +141,7 @@ mod tests {
         let keys = ["0", "1", "1/3", "1/5", "2"];
         let parts =
             [(0, None), (1, None), (1, instances.first()), (1, instances.last()), (2, None)];
-        let known = keys.into_iter().zip(parts).map(|(key, (board, mig))| Known {
+        let known = keys.into_iter().zip(parts).map(|(key, (board, mig))| KnownDevice {
             key,
             info: &boards[board],
             mig,
@@ -169,20 +169,20 @@ mod tests {
             ("GPU-9", None),
             ("", None),
         ] {
-            assert_eq!(find(&Device::parse(id), true), expected, "{id}");
+            assert_eq!(find(&DeviceRef::parse(id), true), expected, "{id}");
         }
     }
 
     #[test]
     fn slurms_positions_follow_the_way_that_it_detected_the_gpus() {
-        let lineup = |only: &[Place], by_index, count, whole| -> Vec<_> {
-            let lineup = Arc::new(Lineup {
+        let lineup = |only: &[DeviceNumber], by_index, count, whole| -> Vec<_> {
+            let lineup = Arc::new(SlurmDeviceOrder {
                 only: only.into(),
                 by_index,
                 types: vec!["a100_pcie".into()],
                 count,
             });
-            (0..).map_while(|n| find(&Device::Detected(n, lineup.clone()), whole)).collect()
+            (0..).map_while(|n| find(&DeviceRef::Detected(n, lineup.clone()), whole)).collect()
         };
         assert_eq!(lineup(&[], Some(true), 5, true), ["0", "1/3", "1/3", "1/5", "2"]);
         assert_eq!(lineup(&[], Some(false), 5, true), ["2", "1/3", "1/3", "1/5", "0"]);

@@ -8,13 +8,13 @@ pub const HISTORY_DAYS: u32 = 30;
 pub const POD_SUFFIX: &str = "(-[0-9]+|-[bcdfghjklmnpqrstvwxz2456789]{5,10}){0,2}";
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Wanted {
+pub enum RunQuery {
     Named { user: String, name: String },
     Pods { namespace: String, name: String },
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Run {
+pub struct PastRun {
     pub id: String,
     pub amounts: Amounts,
     /// Each as its kind and its MIG profile.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::reaper::Evidence;
+use crate::reaper::JobEvidence;
 
 pub const MAX_CAUSES: usize = 64;
 
@@ -57,7 +57,7 @@ pub struct Cause {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Action {
+pub struct ActionRecord {
     pub at: f64,
     /// `cordon`, `uncordon`, `acknowledge` or `recover`; or of a job, `warn`, `withdraw` or `end`.
     pub action: String,
@@ -67,7 +67,7 @@ pub struct Action {
     pub incident: Option<u64>,
     pub detail: String,
     #[serde(flatten)]
-    pub job: Option<Box<Evidence>>,
+    pub job: Option<Box<JobEvidence>>,
 }
 
 /// So many are kept at hand for `/api/v1/incidents`.
@@ -75,10 +75,10 @@ pub const RECENT_INCIDENTS: usize = 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Record {
+pub enum AuditRecord {
     /// It has opened, gained a cause or closed.
     Incident(Incident),
-    Action(Action),
+    Action(ActionRecord),
 }
 
 /// Gives the incidents that opened before the stored ones were known their place after those.
@@ -97,11 +97,13 @@ impl Renumbering {
         }
     }
 
-    pub fn apply_to(&self, records: &mut [Record]) {
+    pub fn apply_to(&self, records: &mut [AuditRecord]) {
         for record in records {
             match record {
-                Record::Incident(incident) => incident.id = self.of(incident.id),
-                Record::Action(action) => action.incident = action.incident.map(|id| self.of(id)),
+                AuditRecord::Incident(incident) => incident.id = self.of(incident.id),
+                AuditRecord::Action(action) => {
+                    action.incident = action.incident.map(|id| self.of(id))
+                }
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Scheduler {
+pub enum SchedulerKind {
     Slurm,
     Pbs,
     Lsf,
@@ -18,7 +18,7 @@ pub enum Scheduler {
     None,
 }
 
-impl Scheduler {
+impl SchedulerKind {
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Slurm => "slurm",
@@ -37,12 +37,12 @@ impl Scheduler {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct JobId {
-    pub scheduler: Scheduler,
+    pub scheduler: SchedulerKind,
     pub id: Arc<str>,
 }
 
 impl JobId {
-    pub fn new(scheduler: Scheduler, id: &str) -> Self {
+    pub fn new(scheduler: SchedulerKind, id: &str) -> Self {
         Self { scheduler, id: printable(id, MAX_LABEL_BYTES).into() }
     }
 
@@ -50,7 +50,7 @@ impl JobId {
     pub fn tells_nothing(&self) -> bool {
         matches!(
             (self.scheduler, &*self.id),
-            (Scheduler::None, "unknown") | (Scheduler::Systemd, "slurmd.service")
+            (SchedulerKind::None, "unknown") | (SchedulerKind::Systemd, "slurmd.service")
         )
     }
 }

@@ -10,7 +10,7 @@ use crate::finding::Finding;
 /// One job on one GPU or MIG instance within one hour, or the time that nobody held a GPU. Rows
 /// only ever add to each other. Times are in Unix seconds, and seconds are GPU-seconds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Entry {
+pub struct LedgerRow {
     /// Unique across nodes and runs.
     pub id: String,
     pub node: String,
@@ -48,7 +48,7 @@ pub struct Entry {
     pub inactive_seconds_by_phase: BTreeMap<String, f64>,
 }
 
-impl Entry {
+impl LedgerRow {
     /// Another row of the same job, GPU and time.
     pub fn with(&self, amounts: Amounts) -> Self {
         Self { amounts, inactive_seconds_by_phase: BTreeMap::new(), ..self.clone() }
@@ -128,12 +128,12 @@ pub const LOG_VERSION: u32 = 1;
 pub struct LogLine {
     pub gpuwarden_ledger: u32,
     #[serde(flatten)]
-    pub entry: Entry,
+    pub entry: LedgerRow,
 }
 
 /// Which rows are wanted. Times are in Unix seconds.
 #[derive(Clone, Debug, Default)]
-pub struct Selection {
+pub struct LedgerFilter {
     pub since: Option<f64>,
     pub until: Option<f64>,
     pub job: Option<String>,

@@ -1,6 +1,6 @@
 //! What no agent can have written into a row, and so is damage.
 
-use crate::ledger::Entry;
+use crate::ledger::LedgerRow;
 
 /// A row goes on while the clock is set back within its hour, and then holds more than its span.
 const CLOCK_STEP_SECONDS: f64 = 3_600.0;
@@ -8,7 +8,7 @@ const CLOCK_STEP_SECONDS: f64 = 3_600.0;
 /// Sums of shares can round to just under zero.
 const LEAST: f64 = -1e-6;
 
-impl Entry {
+impl LedgerRow {
     pub fn most_seconds(&self) -> f64 {
         (self.ended_at - self.started_at).max(0.0) + CLOCK_STEP_SECONDS
     }

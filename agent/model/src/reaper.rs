@@ -5,22 +5,22 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::allocation::Details;
+use crate::allocation::JobDetails;
 use crate::job::JobId;
 
 pub const LIMIT_COMMENT: &str = "gpuwarden:idle-after=";
 pub const LIMIT_ANNOTATION: &str = "gpuwarden/idle-after";
 
 #[derive(Clone, Debug)]
-pub struct Intent {
+pub struct ReaperRequest {
     pub job: JobId,
     /// As last read. A job that no longer has these is not ended.
-    pub details: Arc<Details>,
-    pub task: Task,
+    pub details: Arc<JobDetails>,
+    pub task: ReaperTask,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Task {
+pub enum ReaperTask {
     Review,
     Warn(String),
     /// Nothing comes back of this one.
@@ -33,8 +33,8 @@ pub enum Task {
 }
 
 #[derive(Clone, Debug)]
-pub enum Answer {
-    Reviewed(Box<Review>),
+pub enum ReaperReply {
+    Reviewed(Box<JobReview>),
     Done,
     /// Nothing was done, for this reason.
     Blocked(String),
@@ -44,26 +44,26 @@ pub enum Answer {
 
 /// The job as the scheduler has it now.
 #[derive(Clone, Debug, Default)]
-pub struct Review {
-    pub details: Details,
+pub struct JobReview {
+    pub details: JobDetails,
     /// Since it started or was resumed. `None` unless it is running.
     pub running_for: Option<Duration>,
     pub time_left: Option<Duration>,
-    pub elsewhere: Option<Elsewhere>,
-    pub obstacle: Option<Obstacle>,
+    pub other_nodes: Option<OtherNodes>,
+    pub obstacle: Option<ReaperObstacle>,
     /// With which its owner sets its limit, up to the duration itself.
     pub extend_command: String,
 }
 
 /// Of a job's other nodes: the shortest stretch without activity, and the oldest sample that tells so.
 #[derive(Clone, Copy, Debug)]
-pub struct Elsewhere {
+pub struct OtherNodes {
     pub idle_for: Duration,
     pub age: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Obstacle {
+pub enum ReaperObstacle {
     /// Another of its nodes sees to it.
     NotFirst,
     /// It is only flagged, for this reason.
@@ -74,7 +74,7 @@ pub enum Obstacle {
 
 /// Of an action on a job. It is stored and printed as it is here.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Evidence {
+pub struct JobEvidence {
     pub scheduler: String,
     pub job_id: String,
     pub job_name: Option<String>,

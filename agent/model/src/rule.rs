@@ -13,9 +13,9 @@ const RETURN: &str = "Run NVIDIA's field diagnostic, and return the board";
 macro_rules! kinds {
     ($($variant:ident $name:literal $advice:expr,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-        pub enum Kind { $($variant,)* }
+        pub enum AnomalyKind { $($variant,)* }
 
-        impl Kind {
+        impl AnomalyKind {
             pub const ALL: &[Self] = &[$(Self::$variant,)*];
 
             pub fn as_str(self) -> &'static str {
@@ -61,14 +61,14 @@ kinds! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub enum Rule {
-    Kind(Kind),
+    Kind(AnomalyKind),
     Xid(u32),
     Sxid(u32),
 }
 
 impl Rule {
-    pub fn kind(self) -> Kind {
-        if let Self::Kind(kind) = self { kind } else { Kind::Xid }
+    pub fn kind(self) -> AnomalyKind {
+        if let Self::Kind(kind) = self { kind } else { AnomalyKind::Xid }
     }
 
     pub fn xid(self) -> Option<u32> {
@@ -89,13 +89,18 @@ impl Rule {
     pub fn is_graded(self) -> bool {
         matches!(
             self,
-            Self::Kind(Kind::EccRate | Kind::EccUncorrected | Kind::RecoveryAction | Kind::Xid)
+            Self::Kind(
+                AnomalyKind::EccRate
+                    | AnomalyKind::EccUncorrected
+                    | AnomalyKind::RecoveryAction
+                    | AnomalyKind::Xid
+            )
         )
     }
 }
 
-impl From<Kind> for Rule {
-    fn from(kind: Kind) -> Self {
+impl From<AnomalyKind> for Rule {
+    fn from(kind: AnomalyKind) -> Self {
         Self::Kind(kind)
     }
 }
@@ -115,9 +120,11 @@ impl FromStr for Rule {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let code = |prefix| text.strip_prefix(prefix)?.parse().ok();
-        let kind = Kind::ALL.iter().find(|kind| kind.as_str() == text).map(|&kind| kind.into());
+        let kind =
+            AnomalyKind::ALL.iter().find(|kind| kind.as_str() == text).map(|&kind| kind.into());
         kind.or(code("xid:").map(Self::Xid)).or(code("sxid:").map(Self::Sxid)).ok_or_else(|| {
-            let kinds = Vec::from_iter(Kind::ALL.iter().map(|kind| kind.as_str())).join(", ");
+            let kinds =
+                Vec::from_iter(AnomalyKind::ALL.iter().map(|kind| kind.as_str())).join(", ");
             format!(
                 "{text:?} is no rule. Name a code, as in \"xid:119\", or a kind of anomaly: {kinds}"
             )

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use gpuwarden_config::{Address, Fleet};
+use gpuwarden_config::{FleetSettings, HttpUrl};
 use gpuwarden_net::http::{collect, send, streamed_success};
 use hyper::body::Incoming;
 use hyper::{Method, Request, header};
@@ -20,7 +20,7 @@ fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>
     Ok(CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>()?)
 }
 
-fn connector(fleet: &Fleet) -> anyhow::Result<tokio_rustls::TlsConnector> {
+fn connector(fleet: &FleetSettings) -> anyhow::Result<tokio_rustls::TlsConnector> {
     let mut roots = rustls::RootCertStore::empty();
     roots.add_parsable_certificates(match &fleet.ca_file {
         Some(path) => {
@@ -38,8 +38,8 @@ fn connector(fleet: &Fleet) -> anyhow::Result<tokio_rustls::TlsConnector> {
 
 /// With the credentials under `[fleet]`. A `form` is posted.
 pub async fn fetch(
-    address: &Address,
-    fleet: &Fleet,
+    address: &HttpUrl,
+    fleet: &FleetSettings,
     route: &str,
     form: Option<String>,
 ) -> anyhow::Result<Bytes> {
@@ -48,12 +48,12 @@ pub async fn fetch(
 
 /// As `fetch`, for an answer that is read as it arrives.
 pub async fn open(
-    address: &Address,
-    fleet: &Fleet,
+    address: &HttpUrl,
+    fleet: &FleetSettings,
     route: &str,
     form: Option<String>,
 ) -> anyhow::Result<Incoming> {
-    let Address(uri) = address;
+    let HttpUrl(uri) = address;
     let authority = uri.authority().map_or("", |own| own.as_str());
     let (login, host) = authority.rsplit_once('@').map_or((None, authority), |(a, b)| (Some(a), b));
     let mut request =

@@ -2,12 +2,12 @@
 
 use clap::Args;
 use gpuwarden_model::format::{cell, hours, time};
-use gpuwarden_model::incident::Action;
-use gpuwarden_model::reaper::Evidence;
+use gpuwarden_model::incident::ActionRecord;
+use gpuwarden_model::reaper::JobEvidence;
 
 use super::Home;
 use super::output::{print, table};
-use crate::export::Order;
+use crate::export::ControlRequest;
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -25,7 +25,7 @@ impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
         let mut actions = self.home.read(|store| store.actions())?;
         if let Some(id) = &self.job {
-            let is_named = |job: &Evidence| {
+            let is_named = |job: &JobEvidence| {
                 job.job_id == *id
                     || (job.scheduler == "kubernetes" && job.job_name.as_ref() == Some(id))
             };
@@ -39,9 +39,9 @@ impl Options {
     }
 }
 
-pub(super) fn rows(actions: &[Action]) -> String {
-    let row = |own: &Action| {
-        let Action { at, action, mode, outcome, incident, detail, job } = own.clone();
+pub(super) fn rows(actions: &[ActionRecord]) -> String {
+    let row = |own: &ActionRecord| {
+        let ActionRecord { at, action, mode, outcome, incident, detail, job } = own.clone();
         let job = job.map(|job| {
             format!(
                 "job {}",
@@ -60,7 +60,7 @@ pub(super) fn rows(actions: &[Action]) -> String {
     table(["TIME", "ACTION", "MODE", "OUTCOME", "OF", "DETAIL"], actions.iter().map(row))
 }
 
-fn recovered(actions: &[Action]) -> String {
+fn recovered(actions: &[ActionRecord]) -> String {
     let line = |(outcome, words)| {
         let endings = actions.iter().filter(|own| own.action == "end" && own.outcome == outcome);
         let all: Vec<_> = endings.filter_map(|own| own.job.as_ref()?.recovered_gpu_hours).collect();
@@ -84,6 +84,6 @@ pub(super) struct Uncordon {
 
 impl Uncordon {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        super::pause::give(&self.home, Order::Uncordon { accept: self.accept })
+        super::pause::give(&self.home, ControlRequest::Uncordon { accept: self.accept })
     }
 }

@@ -1,15 +1,15 @@
 //! `gpuwarden audit`.
 
 use clap::Args;
-use gpuwarden_model::ledger::Selection;
+use gpuwarden_model::ledger::LedgerFilter;
 use gpuwarden_model::text::plain;
-use gpuwarden_reports::report::{Audit, GpuNow, Grouping, Tally};
+use gpuwarden_reports::report::{Audit, GpuNow, Grouping, ReportBuilder};
 
 use super::ledgers::{Ledgers, Period, bounds};
 use super::output::print;
 use super::{Place, client};
 use crate::export::STATUS_ROUTE;
-use crate::export::status::{Gpu, Status};
+use crate::export::status::{GpuStatus, Status};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -29,7 +29,7 @@ impl Options {
                 .ok();
         let status: Status =
             body.and_then(|own| serde_json::from_slice(&own).ok()).ok_or("no agent answers")?;
-        let describe = |Gpu { gpu, usage, .. }: &Gpu| GpuNow {
+        let describe = |GpuStatus { gpu, usage, .. }: &GpuStatus| GpuNow {
             node: status.node.clone(),
             index: *gpu,
             idle: usage.idleness.idle,
@@ -46,10 +46,11 @@ impl Options {
         whole.since = Some(since);
         let middle = Some(f64::midpoint(since, until));
         let halves = [
-            Selection { until: middle, ..whole.clone() },
-            Selection { since: middle, ..whole.clone() },
+            LedgerFilter { until: middle, ..whole.clone() },
+            LedgerFilter { since: middle, ..whole.clone() },
         ];
-        let (mut tally, mut halves) = (Tally::new(whole.clone()), halves.map(Tally::new));
+        let (mut tally, mut halves) =
+            (ReportBuilder::new(whole.clone()), halves.map(ReportBuilder::new));
         let remarks = self.ledgers.read(&config, &whole, |entry| {
             // A row that lies mostly in both would show a steady trend whatever happened.
             if entry.ended_at - entry.started_at < (until - since) / 2.0 {
@@ -63,7 +64,8 @@ impl Options {
             })?,
             None => (self.gpus_here(), None),
         };
-        let finish = |tally: Tally| tally.finish(Grouping::Team, config.findings.low_utilization);
+        let finish =
+            |tally: ReportBuilder| tally.finish(Grouping::Team, config.findings.low_utilization);
         let mut audit = Audit { whole: finish(tally), halves: halves.map(finish), gpus, demand };
         audit.whole.remarks = remarks;
 

@@ -14,7 +14,7 @@ use tokio::net::{TcpStream, UnixStream};
 
 use super::Place;
 use crate::daemon::PAUSE_PATIENCE;
-use crate::export::Order;
+use crate::export::ControlRequest;
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -90,7 +90,7 @@ pub(super) fn get_from(socket: &Path, route: &str) -> anyhow::Result<Bytes> {
 }
 
 /// Gives an order, which only the control socket takes, and returns what the agent says.
-pub(super) fn order(state_dir: &Path, order: Order) -> anyhow::Result<String> {
+pub(super) fn order(state_dir: &Path, order: ControlRequest) -> anyhow::Result<String> {
     let socket = state_dir.join(CONTROL_SOCKET);
     let asking = async {
         let stream = UnixStream::connect(&socket).await?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::Args;
-use gpuwarden_model::history::Wanted;
+use gpuwarden_model::history::RunQuery;
 use gpuwarden_schedulers::owners::{slurm, user_name};
 use tracing::warn;
 
@@ -119,7 +119,7 @@ impl Options {
             .unwrap_or_default()
             .concat();
         let chains = defunct::chains(&queue, &past);
-        let name = |own: &Job| Wanted::Named { user: own.user.clone(), name: own.name.clone() };
+        let name = |own: &Job| RunQuery::Named { user: own.user.clone(), name: own.name.clone() };
         let wanted: Vec<_> = chains.iter().map(|own| name(own.pending[0])).collect();
         let seen =
             if wanted.is_empty() { Ok(Vec::new()) } else { self.ledgers.runs(&config, &wanted) };

@@ -4,7 +4,7 @@ use anyhow::Context;
 use clap::Args;
 use gpuwarden_io::input;
 use gpuwarden_model::format::{cell, time};
-use gpuwarden_model::incident::{Action, Incident};
+use gpuwarden_model::incident::{ActionRecord, Incident};
 use gpuwarden_model::text::plain;
 use serde::Serialize;
 use serde::de::IgnoredAny;
@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use super::Home;
 use super::output::{print, table};
 use crate::export::status::Status;
-use crate::recording::{Recording, What};
+use crate::recording::{RecordedFaultKind, Recording};
 
 /// Of the kernel's, in the text. The JSON has all.
 const MAX_LINES: usize = 10;
@@ -36,7 +36,7 @@ pub(super) struct Options {
 struct Bundle {
     #[serde(flatten)]
     incident: Incident,
-    actions: Vec<Action>,
+    actions: Vec<ActionRecord>,
     recording: Option<Box<RawValue>>,
 }
 
@@ -116,15 +116,17 @@ fn story(Bundle { incident, actions, recording }: &Bundle) -> anyhow::Result<Str
         let Recording::<IgnoredAny, Status> { status, faults, .. } =
             serde_json::from_str(json.get())?;
         let lines = faults.iter().filter_map(|fault| match &fault.what {
-            What::Xid(own) | What::Sxid(own) => Some(format!("  {}\n", plain(own.line.as_ref()?))),
-            What::GpuLost { .. } | What::ResetRequired { .. } => None,
+            RecordedFaultKind::Xid(own) | RecordedFaultKind::Sxid(own) => {
+                Some(format!("  {}\n", plain(own.line.as_ref()?)))
+            }
+            RecordedFaultKind::GpuLost { .. } | RecordedFaultKind::ResetRequired { .. } => None,
         });
         let mut lines: Vec<_> = lines.rev().take(MAX_LINES).collect();
         lines.reverse();
         parts.extend(
             (!lines.is_empty()).then(|| format!("The kernel said:\n{}", lines.concat().trim_end())),
         );
-        let job = |own: &crate::export::status::Job| {
+        let job = |own: &crate::export::status::JobStatus| {
             [
                 own.job_id.clone(),
                 cell(own.user.clone(), |user| user),

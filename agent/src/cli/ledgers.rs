@@ -4,16 +4,16 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::Args;
-use gpuwarden_config::{Address, Config, ConfigError, Fleet, is_selector};
-use gpuwarden_model::history::{HISTORY_DAYS, Run, Wanted};
-use gpuwarden_model::ledger::{Entry, Selection};
+use gpuwarden_config::{Config, ConfigError, FleetSettings, HttpUrl, is_selector};
+use gpuwarden_model::history::{HISTORY_DAYS, PastRun, RunQuery};
+use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 use gpuwarden_reports::fleet::Prometheus;
-use gpuwarden_reports::report::{self, FutureRows, Grouping, Tally};
+use gpuwarden_reports::report::{self, FutureRows, Grouping, ReportBuilder};
 use gpuwarden_store as store;
 use gpuwarden_store::state_dir::CONTROL_SOCKET;
 
 use super::{Home, Usage, client};
-use crate::export::{SAVE_ROUTE, Sheet};
+use crate::export::{LedgerPage, SAVE_ROUTE};
 
 const DAY: f64 = 86_400.0;
 
@@ -44,19 +44,19 @@ impl Period {
         &self,
         ledgers: &Ledgers,
         job: Option<String>,
-    ) -> anyhow::Result<Selection> {
+    ) -> anyhow::Result<LedgerFilter> {
         let is_plain = job.is_none() && ledgers.from.is_empty() && self.until.is_none();
         let since = self.since.or(is_plain.then(|| now() - 7.0 * DAY));
         ensure!(
             since.zip(self.until).is_none_or(|(since, until)| since < until),
             Usage("--since must be before --until".into())
         );
-        Ok(Selection { since, until: self.until, job, ..Selection::default() })
+        Ok(LedgerFilter { since, until: self.until, job, ..LedgerFilter::default() })
     }
 }
 
 /// Prometheus needs both ends of a period.
-pub(super) fn bounds(selection: &Selection) -> (f64, f64) {
+pub(super) fn bounds(selection: &LedgerFilter) -> (f64, f64) {
     let until = selection.until.unwrap_or(f64::MAX).min(now());
     (selection.since.unwrap_or(until - 7.0 * DAY).min(until - 1.0), until)
 }
@@ -72,7 +72,7 @@ pub(super) struct Credentials {
 }
 
 impl Credentials {
-    pub(super) fn apply(&self, fleet: &mut Fleet) {
+    pub(super) fn apply(&self, fleet: &mut FleetSettings) {
         fleet.bearer_token_file = self.bearer_token_file.clone().or(fleet.bearer_token_file.take());
         fleet.ca_file = self.ca_file.clone().or(fleet.ca_file.take());
     }
@@ -90,8 +90,8 @@ pub(super) struct Ledgers {
     #[arg(long, value_name = "FILE", num_args = 1..)]
     pub(super) from: Vec<PathBuf>,
     /// Ask this Prometheus, Thanos or Mimir about the whole fleet. With no URL, it is fleet.prometheus
-    #[arg(long, value_name = "URL", value_parser = Address::parse, conflicts_with = "from")]
-    prometheus: Option<Option<Address>>,
+    #[arg(long, value_name = "URL", value_parser = HttpUrl::parse, conflicts_with = "from")]
+    prometheus: Option<Option<HttpUrl>>,
     /// Matchers for its every query, in place of fleet.selector
     #[arg(long, value_name = "MATCHERS", value_parser = selector)]
     selector: Option<String>,
@@ -110,7 +110,7 @@ impl Ledgers {
             .filter(|own| fleet.prometheus.as_ref().is_some_and(|known| known != own))
         {
             // The settings' token is for the settings' server.
-            *fleet = Fleet { prometheus: Some(address), ..Fleet::default() };
+            *fleet = FleetSettings { prometheus: Some(address), ..FleetSettings::default() };
         }
         fleet.prometheus = fleet.prometheus.take().or(self.prometheus.clone().flatten());
         fleet.selector = self.selector.clone().unwrap_or(fleet.selector.clone());
@@ -139,15 +139,15 @@ impl Ledgers {
     pub(super) fn read(
         &self,
         config: &Config,
-        selection: &Selection,
-        mut visit: impl FnMut(Entry),
+        selection: &LedgerFilter,
+        mut visit: impl FnMut(LedgerRow),
     ) -> anyhow::Result<Vec<String>> {
         if let Some(prometheus) = self.prometheus(config)? {
             let (since, until) = bounds(selection);
             return gpuwarden_net::runtime()?.block_on(prometheus.ledger(since, until, visit));
         }
         let mut future = FutureRows::default();
-        let visit = |entry: Entry| {
+        let visit = |entry: LedgerRow| {
             future.note(&entry);
             visit(entry);
         };
@@ -165,23 +165,23 @@ impl Ledgers {
     fn read_here(
         &self,
         config: &Config,
-        selection: &Selection,
-        mut visit: impl FnMut(Entry),
+        selection: &LedgerFilter,
+        mut visit: impl FnMut(LedgerRow),
     ) -> anyhow::Result<Option<String>> {
         let is_readable = std::fs::File::open(config.records_dir().join(store::FILE)).is_ok();
         let Some(socket) = config.server.job_socket.as_ref().filter(|_| !is_readable) else {
             // A running agent has up to ten seconds that it has yet to save.
             let saved = client::get_from(&config.state_dir().join(CONTROL_SOCKET), SAVE_ROUTE);
             // Later rows are read too, to find any that are dated in the future.
-            let selection = Selection { until: None, ..selection.clone() };
+            let selection = LedgerFilter { until: None, ..selection.clone() };
             self.home.read(|store| store.ledger(&selection, (0, usize::MAX), visit))?;
             let problem = saved.ok().filter(|answer| answer != "ok\n");
             return Ok(problem.map(|answer| String::from_utf8_lossy(&answer).into_owned()));
         };
         let mut place = Some(0);
         while let Some(after) = place {
-            let json = client::get_rows(socket, &Sheet::route(selection, after))?;
-            let Sheet { rows, next } = serde_json::from_slice(&json)?;
+            let json = client::get_rows(socket, &LedgerPage::route(selection, after))?;
+            let LedgerPage { rows, next } = serde_json::from_slice(&json)?;
             rows.into_iter().for_each(&mut visit);
             place = next;
         }
@@ -189,7 +189,11 @@ impl Ledgers {
     }
 
     /// The runs of each. A login node has no ledger, so `fleet.prometheus` serves unasked.
-    pub(super) fn runs(&self, config: &Config, wanted: &[Wanted]) -> anyhow::Result<Vec<Vec<Run>>> {
+    pub(super) fn runs(
+        &self,
+        config: &Config,
+        wanted: &[RunQuery],
+    ) -> anyhow::Result<Vec<Vec<PastRun>>> {
         self.prometheus(config)?;
         if let Some(address) = config.fleet.prometheus.as_ref().filter(|_| self.from.is_empty()) {
             let (prometheus, runtime) =
@@ -197,8 +201,8 @@ impl Ledgers {
             return wanted.iter().map(|own| runtime.block_on(prometheus.runs(own))).collect();
         }
         let since = self.from.is_empty().then(|| now() - f64::from(HISTORY_DAYS) * DAY);
-        let selection = Selection { since, ..Selection::default() };
-        let mut tally = Tally::new(selection.clone());
+        let selection = LedgerFilter { since, ..LedgerFilter::default() };
+        let mut tally = ReportBuilder::new(selection.clone());
         let read = self.read(config, &selection, |entry| tally.add(entry));
         match read {
             Err(_) if self.from.is_empty() => {

@@ -7,7 +7,7 @@ use anyhow::ensure;
 use clap::Args;
 use gpuwarden_io::input;
 use gpuwarden_lint as lint;
-use gpuwarden_lint::Site;
+use gpuwarden_lint::LintContext;
 use gpuwarden_model::text::plain;
 use gpuwarden_schedulers::owners::user_name;
 
@@ -44,7 +44,7 @@ impl Options {
 
     pub(super) fn run(self) -> anyhow::Result<()> {
         let (config, path) = (self.ledgers.load()?, self.file.display());
-        let site = Site {
+        let site = LintContext {
             owners: &config.owners,
             gpus_per_node: self.gpus_per_node.map(Into::into),
             user: self.user.clone().unwrap_or_else(|| user_name(nix::unistd::getuid().as_raw())),

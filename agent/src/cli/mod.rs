@@ -31,7 +31,7 @@ use gpuwarden_config::{Config, ConfigError, SourceName, parse_address};
 use gpuwarden_store as store;
 use gpuwarden_store::Reader;
 
-use crate::export::Order;
+use crate::export::ControlRequest;
 
 /// Watches this node's GPUs ten times a second, and tells Prometheus whose work is on them and
 /// which are idle or failing.
@@ -124,7 +124,10 @@ impl Home {
     }
 
     /// Reads the agent's database, whether or not it runs.
-    fn read<T>(&self, read: impl FnOnce(&Reader) -> Result<T, store::Error>) -> anyhow::Result<T> {
+    fn read<T>(
+        &self,
+        read: impl FnOnce(&Reader) -> Result<T, store::StoreError>,
+    ) -> anyhow::Result<T> {
         let dir = self.load()?.records_dir();
         let file = dir.join(store::FILE);
         let found = Reader::open(&dir).and_then(|reader| reader.as_ref().map(read).transpose());
@@ -199,7 +202,7 @@ pub fn run() -> i32 {
         Command::Status(options) => options.run(),
         Command::Doctor(options) => options.run(),
         Command::Pause(options) => options.run(),
-        Command::Resume(home) => pause::give(&home, Order::Resume),
+        Command::Resume(home) => pause::give(&home, ControlRequest::Resume),
         Command::Incidents(options) => options.run(),
         Command::Uncordon(options) => options.run(),
         Command::Report(options) => options.run(),

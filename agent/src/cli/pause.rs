@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::output::print;
 use super::{Home, client};
-use crate::export::Order;
+use crate::export::ControlRequest;
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -25,10 +25,10 @@ fn span(text: &str) -> Result<Duration, &'static str> {
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        give(&self.home, Order::Pause(self.span))
+        give(&self.home, ControlRequest::Pause(self.span))
     }
 }
 
-pub(super) fn give(home: &Home, order: Order) -> anyhow::Result<()> {
+pub(super) fn give(home: &Home, order: ControlRequest) -> anyhow::Result<()> {
     print(&client::order(&home.load()?.state_dir(), order)?)
 }

@@ -5,9 +5,9 @@ use std::sync::mpsc;
 use anyhow::ensure;
 use clap::{Args, ValueEnum};
 use gpuwarden_config::Config;
-use gpuwarden_model::ledger::Selection;
+use gpuwarden_model::ledger::LedgerFilter;
 use gpuwarden_model::text::plain;
-use gpuwarden_reports::report::{self, Grouping, Report, Tally};
+use gpuwarden_reports::report::{self, Grouping, Report, ReportBuilder};
 
 use super::Usage;
 use super::ledgers::{Ledgers, Period};
@@ -65,10 +65,10 @@ impl Options {
     fn tally(
         &self,
         config: &Config,
-        selection: &Selection,
-    ) -> anyhow::Result<(Tally, Vec<String>)> {
+        selection: &LedgerFilter,
+    ) -> anyhow::Result<(ReportBuilder, Vec<String>)> {
         let (sender, batches) = mpsc::sync_channel::<Vec<_>>(4);
-        let (mut tally, mut batch) = (Tally::new(selection.clone()), Vec::new());
+        let (mut tally, mut batch) = (ReportBuilder::new(selection.clone()), Vec::new());
         let remarks = std::thread::scope(|scope| {
             scope.spawn(|| batches.into_iter().flatten().for_each(|entry| tally.add(entry)));
             let remarks = self.ledgers.read(config, selection, |entry| {

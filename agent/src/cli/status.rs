@@ -8,7 +8,9 @@ use gpuwarden_sampler::Signal;
 use super::output::{print, table};
 use super::{Place, client};
 use crate::export::STATUS_ROUTE;
-use crate::export::status::{Anomaly, Gpu, Job, MigInstance, NodeAnomaly, Status, Xid};
+use crate::export::status::{
+    AnomalyStatus, GpuStatus, JobStatus, MigStatus, NodeAnomaly, Status, XidStatus,
+};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -58,7 +60,7 @@ fn tables(status: &Status) -> String {
 }
 
 fn troubles(status: &Status) -> Vec<String> {
-    let xid = |device: &str, own: &Xid| {
+    let xid = |device: &str, own: &XidStatus| {
         let what = own.meaning.as_ref().map_or(format!("SXid {}", own.code), |meaning| {
             format!("Xid {} ({meaning})", own.code)
         });
@@ -97,14 +99,14 @@ fn troubles(status: &Status) -> Vec<String> {
 }
 
 /// When a GPU goes missing, the driver gives its index to the next one.
-fn has_lost_its_index(gpu: &Gpu, status: &Status) -> bool {
+fn has_lost_its_index(gpu: &GpuStatus, status: &Status) -> bool {
     !gpu.up && status.gpus.iter().any(|other| other.up && other.gpu == gpu.gpu)
 }
 
 /// Whether it is read although an anomaly still says that it cannot be.
-fn answers_again(gpu: &Gpu) -> bool {
+fn answers_again(gpu: &GpuStatus) -> bool {
     let asks_for_nothing = gpu.usage.reading(Signal::RecoveryAction) == Some(0.0);
-    let is_over = |anomaly: &Anomaly| match anomaly.kind.as_str() {
+    let is_over = |anomaly: &AnomalyStatus| match anomaly.kind.as_str() {
         "gpu_lost" | "gpu_missing" | "gpu_unreadable" | "driver_stalled" => true,
         "recovery_action" => asks_for_nothing,
         _ => false,
@@ -126,7 +128,7 @@ fn next_step(status: &Status) -> Option<&'static str> {
     }
 }
 
-fn instance_row(gpu: u32, instance: &MigInstance) -> [String; 6] {
+fn instance_row(gpu: u32, instance: &MigStatus) -> [String; 6] {
     [
         gpu.to_string(),
         instance.mig_instance.to_string(),
@@ -137,7 +139,7 @@ fn instance_row(gpu: u32, instance: &MigInstance) -> [String; 6] {
     ]
 }
 
-fn gpu_row(gpu: &Gpu, status: &Status) -> [String; 10] {
+fn gpu_row(gpu: &GpuStatus, status: &Status) -> [String; 10] {
     let reading = |signal: Signal| gpu.usage.reading(signal);
     [
         if has_lost_its_index(gpu, status) {
@@ -161,7 +163,7 @@ fn gpu_row(gpu: &Gpu, status: &Status) -> [String; 10] {
     ]
 }
 
-fn job_row(job: &Job) -> [String; 8] {
+fn job_row(job: &JobStatus) -> [String; 8] {
     [
         job.job_id.clone(),
         job.scheduler.clone(),

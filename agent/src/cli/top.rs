@@ -4,7 +4,7 @@ use std::io::IsTerminal;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use gpuwarden_config::{Address, Fleet};
+use gpuwarden_config::{FleetSettings, HttpUrl};
 
 use super::ledgers::Credentials;
 use super::{Place, Usage, client};
@@ -12,8 +12,8 @@ use super::{Place, Usage, client};
 #[derive(Args)]
 pub(super) struct Options {
     /// Another node's agent, as in http://gpu-17:9488. It may have a user and a password
-    #[arg(value_parser = Address::parse)]
-    url: Option<Address>,
+    #[arg(value_parser = HttpUrl::parse)]
+    url: Option<HttpUrl>,
     /// Use no colours. NO_COLOR does the same
     #[arg(long)]
     no_color: bool,
@@ -31,7 +31,7 @@ impl Options {
         );
         let has_colour =
             !self.no_color && std::env::var_os("NO_COLOR").is_none_or(|own| own.is_empty());
-        let mut credentials = Fleet::default();
+        let mut credentials = FleetSettings::default();
         self.credentials.apply(&mut credentials);
         let get = move |route: &str| match &self.url {
             None => client::get(&self.place, route),

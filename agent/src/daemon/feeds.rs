@@ -3,24 +3,24 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gpuwarden_engine::{Engine, Input, JobSnapshot, Role, instance_key};
+use gpuwarden_engine::{DriverRole, Engine, Input, JobSnapshot, instance_key};
 use gpuwarden_sampler::{Feed, MigInfo, Process};
 
 use super::lookup::Listed;
 
 #[derive(Default)]
-pub(super) struct Feeds(BTreeMap<(Arc<str>, Role), Feed>);
+pub(super) struct Feeds(BTreeMap<(Arc<str>, DriverRole), Feed>);
 
 impl Feeds {
-    pub(super) fn clear(&mut self, role: Role) {
+    pub(super) fn clear(&mut self, role: DriverRole) {
         self.0.retain(|&(_, own), _| own != role);
     }
 
-    pub(super) fn found(&mut self, role: Role, uuid: &str, feed: Feed) {
+    pub(super) fn found(&mut self, role: DriverRole, uuid: &str, feed: Feed) {
         self.0.insert((uuid.into(), role), feed);
     }
 
-    pub(super) fn divide(&mut self, role: Role, uuid: &str, instances: &[(MigInfo, Feed)]) {
+    pub(super) fn divide(&mut self, role: DriverRole, uuid: &str, instances: &[(MigInfo, Feed)]) {
         let is_instance =
             |key: &str| key.strip_prefix(uuid).is_some_and(|rest| rest.starts_with('/'));
         self.0.retain(|(key, own), _| *own != role || !is_instance(key));

@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use gpuwarden_engine::Note;
+use gpuwarden_engine::FaultRecord;
 
-use crate::export::Page;
+use crate::export::PublishedSnapshot;
 use crate::export::status::Status;
-use crate::recording::{Fault, Recording, VERSION, What, history};
+use crate::recording::{RecordedFault, RecordedFaultKind, Recording, VERSION, history};
 
 /// The node at the moment that an incident opened.
 pub(super) struct Frozen {
-    pub(super) page: Arc<Page>,
-    pub(super) notes: Vec<(Duration, Note)>,
+    pub(super) page: Arc<PublishedSnapshot>,
+    pub(super) notes: Vec<(Duration, FaultRecord)>,
     pub(super) interval: Duration,
     pub(super) span: Duration,
 }
@@ -32,7 +32,10 @@ pub(super) fn gzipped(Frozen { page, notes, interval, span }: &Frozen) -> Vec<u8
         status: Status::of(page),
         faults: notes
             .iter()
-            .map(|(at, note)| Fault { seconds: at.as_secs_f64(), what: What::of(note) })
+            .map(|(at, note)| RecordedFault {
+                seconds: at.as_secs_f64(),
+                what: RecordedFaultKind::of(note),
+            })
             .collect(),
         history: devices.map(|gpu| history(snapshot, gpu, *span)).collect(),
     };

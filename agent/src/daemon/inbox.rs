@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::xid::{Origin, Report};
+use gpuwarden_model::xid::{XidOrigin, XidReport};
 
 /// Only a garbled log could name this many pairs of device and code between two steps. Its reader
 /// then waits for the engine, so nothing is dropped.
@@ -14,7 +14,7 @@ const MAX_KINDS: usize = 1_024;
 #[derive(Default)]
 struct Pending {
     /// A kind stays for one round after it was taken, with a count of zero.
-    kinds: BTreeMap<(Origin, u32), Report>,
+    kinds: BTreeMap<(XidOrigin, u32), XidReport>,
     failed_starts: BTreeSet<PciAddress>,
 }
 
@@ -49,7 +49,7 @@ impl Inbox {
     }
 
     /// Whether the engine is to be woken. More of the same can wait for its next step.
-    pub(super) fn put(&self, report: Report) -> bool {
+    pub(super) fn put(&self, report: XidReport) -> bool {
         match self.pending().kinds.entry((report.origin.clone(), report.code)) {
             Entry::Vacant(place) if report.count > 0 => {
                 place.insert(report);
@@ -70,9 +70,9 @@ impl Inbox {
         }
     }
 
-    pub(super) fn take(&self) -> Vec<Report> {
+    pub(super) fn take(&self) -> Vec<XidReport> {
         let kinds = &mut self.pending().kinds;
-        let take = |known: &mut Report| Report {
+        let take = |known: &mut XidReport| XidReport {
             count: std::mem::take(&mut known.count),
             ..known.clone()
         };
@@ -96,8 +96,8 @@ mod tests {
 
     #[test]
     fn a_flood_wakes_the_engine_once_and_another_code_wakes_it_at_once() {
-        let origin = Origin::Event { uuid: "0".into() };
-        let xid = |code| Report {
+        let origin = XidOrigin::Event { uuid: "0".into() };
+        let xid = |code| XidReport {
             origin: origin.clone(),
             code,
             count: 1,

@@ -4,14 +4,16 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_engine::{Event, GpuSnapshot, Role, Severity, Snapshot, Subject, XidCount};
-use gpuwarden_model::allocation::{Problem, Source};
-use gpuwarden_model::incident::{Action, Incident, Record};
+use gpuwarden_engine::{
+    DriverRole, FlagChange, FlagSubject, GpuSnapshot, Severity, Snapshot, XidCount,
+};
+use gpuwarden_model::allocation::{AllocationSource, Problem};
+use gpuwarden_model::incident::{ActionRecord, AuditRecord, Incident};
 use gpuwarden_model::xid;
 use gpuwarden_sampler::{Notice, Signal, Unknown};
 use tracing::{debug, error, info, warn};
 
-use crate::export::About;
+use crate::export::BuildInfo;
 use crate::samplers;
 
 /// One device's Xid of one code, and its slowness, are told no more often than this.
@@ -20,13 +22,13 @@ const QUIET: Duration = Duration::from_mins(1);
 const SWITCH: &str = "the NVSwitch";
 
 pub(super) struct Journal {
-    about: Arc<About>,
+    about: Arc<BuildInfo>,
     /// By UUID.
     gpus: HashMap<String, Said>,
     stuck_calls: HashSet<(&'static str, Option<u32>)>,
     /// By device and code: the count that was told, and when.
     xids: HashMap<(String, u32), (u64, Duration)>,
-    scheduler: Option<(Source, Option<Problem>)>,
+    scheduler: Option<(AllocationSource, Option<Problem>)>,
     /// By role. The sampler repeats these notices each time that it starts its library anew.
     libraries: [LibraryNotices; 2],
 }
@@ -79,19 +81,19 @@ struct Said {
 }
 
 impl Journal {
-    pub(super) fn new(about: Arc<About>) -> Self {
+    pub(super) fn new(about: Arc<BuildInfo>) -> Self {
         let (gpus, stuck_calls, xids) = Default::default();
         Self { about, gpus, stuck_calls, xids, scheduler: None, libraries: Default::default() }
     }
 
-    pub(super) fn notice(&mut self, role: Role, notice: &Notice) {
+    pub(super) fn notice(&mut self, role: DriverRole, notice: &Notice) {
         let is_news = self.libraries[role as usize].observe(notice);
         if !is_news {
             return;
         }
         match role {
-            Role::Main => self.main_notice(notice),
-            Role::Supplement => self.supplement_notice(notice),
+            DriverRole::Main => self.main_notice(notice),
+            DriverRole::Supplement => self.supplement_notice(notice),
         }
     }
 
@@ -151,7 +153,7 @@ impl Journal {
         }
     }
 
-    fn scheduler(&mut self, (source, problem): &(Source, Option<Problem>)) {
+    fn scheduler(&mut self, (source, problem): &(AllocationSource, Option<Problem>)) {
         if self.scheduler.replace((*source, problem.clone())) != self.scheduler {
             match problem {
                 None => info!(source = source.as_str(), "following the allocations"),
@@ -162,17 +164,25 @@ impl Journal {
         }
     }
 
-    pub(super) fn record(record: &Record) {
+    pub(super) fn record(record: &AuditRecord) {
         match record {
-            Record::Incident(Incident { id, resolution: Some(how), .. }) => {
+            AuditRecord::Incident(Incident { id, resolution: Some(how), .. }) => {
                 info!(incident = id, "incident {id} is {how}")
             }
-            Record::Incident(Incident { id, summary, causes, .. }) => error!(
+            AuditRecord::Incident(Incident { id, summary, causes, .. }) => error!(
                 incident = id,
                 causes = causes.len(),
                 "incident {id} is open: {summary}. See `gpuwarden incidents {id}`"
             ),
-            Record::Action(Action { action, mode, outcome, incident, detail, job, .. }) => {
+            AuditRecord::Action(ActionRecord {
+                action,
+                mode,
+                outcome,
+                incident,
+                detail,
+                job,
+                ..
+            }) => {
                 let job_id = job.as_ref().map(|own| &own.job_id);
                 warn!(action, mode, outcome, incident, job_id, "{action} {outcome}: {detail}")
             }
@@ -235,14 +245,14 @@ impl Journal {
         }
     }
 
-    pub(super) fn event(event: &Event) {
-        let Event { kind, evidence, .. } = event;
+    pub(super) fn event(event: &FlagChange) {
+        let FlagChange { kind, evidence, .. } = event;
         let (gpu, mig_instance, job) = match &event.subject {
-            Subject::Gpu(gpu, instance) => (Some(gpu), *instance, None),
-            Subject::Job(job) => (None, None, Some(job)),
-            Subject::Device(_) => (None, None, None),
+            FlagSubject::Gpu(gpu, instance) => (Some(gpu), *instance, None),
+            FlagSubject::Job(job) => (None, None, Some(job)),
+            FlagSubject::Device(_) => (None, None, None),
         };
-        let device = if let Subject::Device(name) = &event.subject { Some(name) } else { None };
+        let device = if let FlagSubject::Device(name) = &event.subject { Some(name) } else { None };
         let (uuid, gpu) = (gpu.map(|gpu| &gpu.uuid), gpu.map(|gpu| gpu.index));
         let (scheduler, job_id) = (job.map(|job| job.scheduler.as_str()), job.map(|job| &*job.id));
         let severity = event.severity.map(Severity::as_str);

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
-use gpuwarden_config::{Config, Owners, SourceName};
-use gpuwarden_engine::{Cost, Engine, Input};
+use gpuwarden_config::{Config, OwnersSettings, SourceName};
+use gpuwarden_engine::{Engine, Input, SourceCost};
 use gpuwarden_io::worker_status::WorkerStatus;
 use gpuwarden_model::job::OwnedProcess;
 use gpuwarden_sampler::Process;
@@ -26,15 +26,16 @@ pub(super) struct Listed<P> {
 }
 
 pub(super) struct Lookup {
-    questions: SyncSender<(Vec<Listed<Process>>, Owners)>,
-    answers: Receiver<(Vec<Listed<OwnedProcess>>, Cost)>,
+    questions: SyncSender<(Vec<Listed<Process>>, OwnersSettings)>,
+    answers: Receiver<(Vec<Listed<OwnedProcess>>, SourceCost)>,
     unanswered: usize,
     may_wait: bool,
 }
 
 impl Lookup {
     pub(super) fn spawn(config: &Config) -> std::io::Result<Self> {
-        let (questions, asked) = mpsc::sync_channel::<(Vec<Listed<Process>>, Owners)>(BACKLOG);
+        let (questions, asked) =
+            mpsc::sync_channel::<(Vec<Listed<Process>>, OwnersSettings)>(BACKLOG);
         let (answer, answers) = mpsc::channel();
         let simulated = config.sampling.source == SourceName::Sim;
         if !simulated && !config.host.proc.is_dir() {
@@ -60,18 +61,16 @@ impl Lookup {
                     Listed { key, at, processes: processes.iter().filter_map(own).collect() }
                 };
                 let owned = STATUS.during(|| lists.into_iter().map(resolve).collect());
-                drop(
-                    answer.send((
-                        owned,
-                        Cost { time: began.elapsed(), errors: resolver.take_errors() },
-                    )),
-                );
+                drop(answer.send((
+                    owned,
+                    SourceCost { time: began.elapsed(), errors: resolver.take_errors() },
+                )));
             }
         })?;
         Ok(Self { questions, answers, unanswered: 0, may_wait: false })
     }
 
-    pub(super) fn ask(&mut self, lists: Vec<Listed<Process>>, settings: &Owners) {
+    pub(super) fn ask(&mut self, lists: Vec<Listed<Process>>, settings: &OwnersSettings) {
         if !lists.is_empty() && self.questions.try_send((lists, settings.clone())).is_ok() {
             self.unanswered += 1;
             self.may_wait = self.unanswered == 1;

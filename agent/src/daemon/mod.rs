@@ -28,7 +28,7 @@ use futures_util::FutureExt;
 use gpuwarden_config::{Config, ConfigError};
 use gpuwarden_sampler::Clock;
 use gpuwarden_schedulers::owners;
-use gpuwarden_store::state_dir::Control;
+use gpuwarden_store::state_dir::ControlSocket;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinSet, LocalSet, spawn_local};
 use tracing::{error, info, warn};
@@ -38,7 +38,7 @@ use self::pause::{Pause, Wish};
 use self::post::{Message, Post};
 use self::servers::Servers;
 use self::uncordon::uncordon;
-use crate::export::{self, About, Access, Annex, Order};
+use crate::export::{self, Access, BuildInfo, ControlRequest, ExtraExporter};
 use crate::samplers::{self, Samplers};
 use crate::{doctor, kernel_log};
 
@@ -55,7 +55,7 @@ pub(crate) type LoadConfig = Arc<dyn Fn() -> Result<Config, ConfigError> + Send 
 pub(crate) fn run(
     load: LoadConfig,
     adjust: impl Fn(Config) -> Config,
-    annex: impl FnOnce(&Config) -> anyhow::Result<Option<Rc<dyn Annex>>>,
+    annex: impl FnOnce(&Config) -> anyhow::Result<Option<Rc<dyn ExtraExporter>>>,
     listening: impl FnOnce(SocketAddr),
 ) -> anyhow::Result<()> {
     let runtime = gpuwarden_net::runtime()?;
@@ -74,7 +74,7 @@ pub(crate) fn run(
 async fn serve(
     load: LoadConfig,
     adjust: impl Fn(Config) -> Config,
-    annex: impl FnOnce(&Config) -> anyhow::Result<Option<Rc<dyn Annex>>>,
+    annex: impl FnOnce(&Config) -> anyhow::Result<Option<Rc<dyn ExtraExporter>>>,
     listening: impl FnOnce(SocketAddr),
 ) -> anyhow::Result<Option<Arc<Samplers>>> {
     let mut config = adjust(load()?).without_actions_on_made_up_data();
@@ -97,14 +97,14 @@ async fn serve(
         _ = interrupt.recv() => return Ok(None),
     };
     // Nothing could end a pause without a control socket, so the two come together.
-    let control: Option<Control> = controls.try_recv().ok();
+    let control: Option<ControlSocket> = controls.try_recv().ok();
     let paused = control.as_ref().and_then(|control| control.pause.clone());
     let (clock, (post, mailbox)) = (Clock::start(), Post::new());
     let run_id = recall::run_name()?;
     let (engine, keeper) =
         recall::start_engine(&config, &run_id, clock, &post, store, paused.is_some())?;
     let address = port.local_addr()?;
-    let about = About {
+    let about = BuildInfo {
         run_id,
         node: config.node_name(),
         source: config.sampling.source,
@@ -177,9 +177,9 @@ async fn serve(
             () = pause.ends() => drop(pause.obey(Wish::Resume)),
             Some((order, reply)) = ordered.recv() => {
                 let outcome = match order {
-                    Order::Pause(span) => pause.obey(Wish::Pause(span)).boxed_local(),
-                    Order::Resume => pause.obey(Wish::Resume).boxed_local(),
-                    Order::Uncordon { accept } => uncordon(post.clone(), board.clone(), accept).boxed_local(),
+                    ControlRequest::Pause(span) => pause.obey(Wish::Pause(span)).boxed_local(),
+                    ControlRequest::Resume => pause.obey(Wish::Resume).boxed_local(),
+                    ControlRequest::Uncordon { accept } => uncordon(post.clone(), board.clone(), accept).boxed_local(),
                 };
                 spawn_local(async { reply.send(outcome.await) });
             }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gpuwarden_store::state_dir::PauseRecord as Record;
 use tracing::warn;
 
-use crate::export::Outcome;
+use crate::export::ControlReply;
 use crate::samplers::Samplers;
 
 /// How long an order to pause waits for the libraries to shut down.
@@ -96,7 +96,7 @@ impl Pause {
     }
 
     /// Acts at once. What is returned waits for the effect.
-    pub(super) fn obey(&mut self, wish: Wish) -> impl Future<Output = Outcome> + use<> {
+    pub(super) fn obey(&mut self, wish: Wish) -> impl Future<Output = ControlReply> + use<> {
         self.has_had_order = true;
         let done = match wish {
             Wish::Pause(span) => {

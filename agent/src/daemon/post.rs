@@ -4,33 +4,33 @@ use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use gpuwarden_config::{Config, Labels};
-use gpuwarden_engine::{PhaseMark, Role};
+use gpuwarden_config::{Config, NodeLabels};
+use gpuwarden_engine::{DriverRole, PhaseMark};
 use gpuwarden_model::allocation::Allocations;
-use gpuwarden_model::cordon::{Goal, Standing};
+use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use gpuwarden_model::job::JobId;
-use gpuwarden_model::reaper::Answer;
-use gpuwarden_model::xid::{Origin, Report};
+use gpuwarden_model::reaper::ReaperReply;
+use gpuwarden_model::xid::{XidOrigin, XidReport};
 use gpuwarden_sampler::Notice;
 use tokio::sync::oneshot;
 
 use super::inbox::Inbox;
-use crate::kernel_log::{EarlierFaults, News, Position};
+use crate::kernel_log::{EarlierFaults, KernelLogEvent, KernelLogPosition};
 
 /// Marks of phases between two steps.
 const MAX_MARKS: usize = 256;
 
 /// These wake the engine at once.
 pub(super) enum Message {
-    Notice(Role, Notice),
+    Notice(DriverRole, Notice),
     KernelLog(Result<(), String>),
     EarlierFaults(EarlierFaults),
     Settings(Box<Config>),
     Allocations(Allocations),
     Xids,
-    Acted(Goal, Standing),
-    Answered(JobId, Answer),
-    Labels(Labels),
+    Acted(DesiredState, CordonOutcome),
+    Answered(JobId, ReaperReply),
+    Labels(NodeLabels),
     /// The sender is dropped once the ledger is saved.
     Save(oneshot::Sender<()>),
     /// The sender is dropped once a page shows what has come of it.
@@ -53,11 +53,11 @@ pub(super) struct Post {
 pub(super) struct Xids {
     pub(super) inbox: Inbox,
     /// It is held while an Xid goes in or out, so that it is never ahead of them or behind.
-    position: Mutex<Option<Position>>,
+    position: Mutex<Option<KernelLogPosition>>,
 }
 
 impl Xids {
-    pub(super) fn take(&self) -> (Vec<Report>, Option<Position>) {
+    pub(super) fn take(&self) -> (Vec<XidReport>, Option<KernelLogPosition>) {
         let mut position = self.position.lock().unwrap_or_else(PoisonError::into_inner);
         (self.inbox.take(), position.take())
     }
@@ -76,11 +76,11 @@ impl Post {
         (Self { messages, xids: xids.clone(), marks }, Mailbox(received, xids, marked))
     }
 
-    pub(super) fn notice(&self, role: Role, notice: Notice) {
+    pub(super) fn notice(&self, role: DriverRole, notice: Notice) {
         match notice {
             Notice::Xid { uuid, code, .. } => {
-                self.xid(Report {
-                    origin: Origin::Event { uuid },
+                self.xid(XidReport {
+                    origin: XidOrigin::Event { uuid },
                     code,
                     count: 1,
                     fatal: None,
@@ -92,16 +92,16 @@ impl Post {
         }
     }
 
-    pub(super) fn kernel_log(&self, news: News) {
+    pub(super) fn kernel_log(&self, news: KernelLogEvent) {
         match news {
-            News::State(state) => self.send(Message::KernelLog(state)),
-            News::FailedStart(address) => {
+            KernelLogEvent::State(state) => self.send(Message::KernelLog(state)),
+            KernelLogEvent::FailedStart(address) => {
                 if self.xids.inbox.put_failed_start(address) {
                     self.send(Message::Xids);
                 }
             }
-            News::Earlier(faults) => self.send(Message::EarlierFaults(faults)),
-            News::Read(report, position) => {
+            KernelLogEvent::Earlier(faults) => self.send(Message::EarlierFaults(faults)),
+            KernelLogEvent::Read(report, position) => {
                 self.xids.inbox.wait_for_room();
                 let mut known = self.xids.position.lock().unwrap_or_else(PoisonError::into_inner);
                 *known = Some(position);
@@ -118,7 +118,7 @@ impl Post {
         self.send(Message::Settings(Box::new(config.clone())));
     }
 
-    fn xid(&self, report: Report) {
+    fn xid(&self, report: XidReport) {
         if self.xids.inbox.put(report) {
             self.send(Message::Xids);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_engine::{Driver, Engine, Input, PhaseMark, Role};
+use gpuwarden_engine::{DriverRole, DriverState, Engine, Input, PhaseMark};
 use gpuwarden_sampler::{Clock, Notice, Unknown};
 use tokio::sync::oneshot;
 
@@ -18,7 +18,7 @@ use super::pci_scanner::PciScanner;
 use super::post::{Mailbox, Message, Xids};
 use super::readiness::Readiness;
 use super::workers::WorkerWatch;
-use crate::export::{About, Board, Page};
+use crate::export::{BuildInfo, PublishedSnapshot, SharedSnapshot};
 use crate::samplers::Samplers;
 
 /// No sample wakes the engine, since waking is most of what the agent costs.
@@ -40,13 +40,13 @@ pub(super) fn epoch(clock: Clock) -> f64 {
 
 pub(super) fn spawn(
     config: Config,
-    about: Arc<About>,
+    about: Arc<BuildInfo>,
     clock: Clock,
     samplers: Arc<Samplers>,
     (mut engine, keeper): (Engine, Keeper),
     Mailbox(messages, xids, marks): Mailbox,
-) -> std::io::Result<Board> {
-    let first = Page::new(about.clone(), engine.step(clock.now()), false);
+) -> std::io::Result<SharedSnapshot> {
+    let first = PublishedSnapshot::new(about.clone(), engine.step(clock.now()), false);
     let board = Arc::new(ArcSwap::from_pointee(first));
     let pump = Pump {
         lookup: Lookup::spawn(&config)?,
@@ -74,9 +74,9 @@ pub(super) fn spawn(
 struct Pump {
     engine: Engine,
     config: Config,
-    about: Arc<About>,
+    about: Arc<BuildInfo>,
     clock: Clock,
-    board: Board,
+    board: SharedSnapshot,
     samplers: Arc<Samplers>,
     feeds: Feeds,
     xids: Arc<Xids>,
@@ -156,8 +156,10 @@ impl Pump {
                 self.engine.apply(Input::Settings(config));
             }
             Message::Allocations(allocations) => self.engine.apply(Input::Allocations(allocations)),
-            Message::Acted(goal, standing) => self.engine.apply(Input::Acted(goal, standing)),
-            Message::Answered(job, answer) => self.engine.apply(Input::Answered(job, answer)),
+            Message::Acted(goal, standing) => {
+                self.engine.apply(Input::CordonOutcome(goal, standing))
+            }
+            Message::Answered(job, answer) => self.engine.apply(Input::ReaperReply(job, answer)),
             Message::Labels(labels) => self.engine.apply(Input::Labels(labels)),
             Message::Save(saved) => self.keeper.readers.push(saved),
             Message::Uncordon { accept, taken } => {
@@ -169,19 +171,19 @@ impl Pump {
     }
 
     /// Only the main source says which GPUs and instances there are.
-    fn notice(&mut self, role: Role, notice: Notice) {
-        let is_main = role == Role::Main;
+    fn notice(&mut self, role: DriverRole, notice: Notice) {
+        let is_main = role == DriverRole::Main;
         self.journal.notice(role, &notice);
         if is_main {
             self.readiness.notice(&notice, self.clock.now() + self.config.sampling.stale_after);
         }
         match notice {
             Notice::DriverUp { version, gpus, .. } => {
-                self.driver(role, Driver::Up { version, gpus })
+                self.driver(role, DriverState::Up { version, gpus })
             }
-            Notice::DriverDown { reason, .. } => self.driver(role, Driver::Down { reason }),
-            Notice::Paused => self.driver(role, Driver::Paused),
-            Notice::Resumed => self.driver(role, Driver::Starting),
+            Notice::DriverDown { reason, .. } => self.driver(role, DriverState::Down { reason }),
+            Notice::Paused => self.driver(role, DriverState::Paused),
+            Notice::Resumed => self.driver(role, DriverState::Starting),
             Notice::GpuFound { info, feed, .. } => {
                 self.feeds.found(role, &info.uuid, feed);
                 if is_main {
@@ -209,10 +211,10 @@ impl Pump {
         }
     }
 
-    fn driver(&mut self, role: Role, driver: Driver) {
+    fn driver(&mut self, role: DriverRole, driver: DriverState) {
         self.feeds.clear(role);
         self.engine.apply(Input::Driver(role, driver));
-        if role == Role::Main {
+        if role == DriverRole::Main {
             self.scan_pci();
         }
     }
@@ -245,10 +247,10 @@ impl Pump {
         let snapshot = self.engine.step(self.clock.now());
         self.feeds.mark_shared(&snapshot.jobs);
         let ready = self.readiness.update(&snapshot);
-        let page = Arc::new(Page::new(self.about.clone(), snapshot, ready));
+        let page = Arc::new(PublishedSnapshot::new(self.about.clone(), snapshot, ready));
         self.board.store(page.clone());
         self.journal.snapshot(&page.snapshot);
-        self.engine.take_events().iter().for_each(Journal::event);
+        self.engine.take_flag_changes().iter().for_each(Journal::event);
         self.keeper.keep(&mut self.engine, &self.board, &self.config, is_last);
         self.answers.clear();
     }

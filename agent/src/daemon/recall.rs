@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_engine::{Driver, Engine, Input, Role, Run};
+use gpuwarden_engine::{AgentRun, DriverRole, DriverState, Engine, Input};
 use gpuwarden_model::allocation::Allocations;
 use gpuwarden_sampler::Clock;
 use gpuwarden_schedulers::actions;
 use gpuwarden_store as store;
-use gpuwarden_store::state_dir::{Control, StateDir};
+use gpuwarden_store::state_dir::{ControlSocket, StateDir};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::keeper::Keeper;
@@ -31,15 +31,15 @@ pub(super) fn run_name() -> anyhow::Result<String> {
 /// trouble the agent starts, and the store goes on trying.
 pub(super) async fn start_store(
     config: &Config,
-    controls: UnboundedSender<Control>,
+    controls: UnboundedSender<ControlSocket>,
 ) -> anyhow::Result<Option<Store>> {
     if config.state.is_off {
         return Ok(None);
     }
     let (store, first_try) = Store::spawn(config, StateDir::new(config.state_dir(), controls))?;
     match tokio::time::timeout(LOAD_TIMEOUT, first_try).await {
-        Ok(Ok(Err(store::Error::InUse(in_use)))) => Err(in_use.into()),
-        Ok(Ok(Err(error @ store::Error::Newer { .. }))) => {
+        Ok(Ok(Err(store::StoreError::InUse(in_use)))) => Err(in_use.into()),
+        Ok(Ok(Err(error @ store::StoreError::Newer { .. }))) => {
             store.close();
             bail!("cannot use {}: {error}", config.records_dir().join(store::FILE).display())
         }
@@ -68,7 +68,7 @@ pub(super) fn start_engine(
 
     let mut engine = Engine::new(config.clone());
     engine.apply(Input::Epoch(pump::epoch(clock)));
-    engine.begin(Run {
+    engine.begin(AgentRun {
         id: run_id.into(),
         node: config.node_name(),
         boot_id: config.boot_id(),
@@ -77,7 +77,7 @@ pub(super) fn start_engine(
     keeper.restore_when_loaded(&mut engine);
     engine.apply(Input::Allocations(Allocations::awaited()));
     if is_paused {
-        engine.apply(Input::Driver(Role::Main, Driver::Paused));
+        engine.apply(Input::Driver(DriverRole::Main, DriverState::Paused));
     }
     Ok((engine, keeper))
 }

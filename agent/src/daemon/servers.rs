@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use gpuwarden_config::{Config, Server};
+use gpuwarden_config::{Config, ServerSettings};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
@@ -11,15 +11,16 @@ use tokio::task::spawn_local;
 use super::job_socket;
 use super::post::{Message, Post};
 use crate::export::{
-    self, Access, Annex, Archive, Board, Callers, Door, Listener, Marks, Order, Outcome, Site,
+    self, Access, Callers, ControlReply, ControlRequest, ExtraExporter, LedgerApi, Listener,
+    ListenerKind, PhaseMarks, Router, SharedSnapshot,
 };
 
 const MAX_CONTROL_CONNECTIONS: usize = 128;
 const MAX_JOB_CONNECTIONS: usize = 256;
 
 pub(super) struct Servers {
-    site: Site,
-    archive: Rc<Archive>,
+    site: Router,
+    archive: Rc<LedgerApi>,
     callers: Rc<Callers>,
 }
 
@@ -29,19 +30,20 @@ impl Servers {
         config: &Config,
         port: TcpListener,
         access: Access,
-        annex: Option<Rc<dyn Annex>>,
-        board: Board,
+        annex: Option<Rc<dyn ExtraExporter>>,
+        board: SharedSnapshot,
         post: &Post,
     ) -> Self {
         let saver = post.clone();
-        let archive = Rc::new(Archive::new(config, move |saved| saver.send(Message::Save(saved))));
+        let archive =
+            Rc::new(LedgerApi::new(config, move |saved| saver.send(Message::Save(saved))));
         let callers = Rc::new(Callers::new(config));
         spawn_local(access.clone().follow());
-        let site = Site::of_port(board, access, archive.clone(), annex);
+        let site = Router::of_port(board, access, archive.clone(), annex);
         spawn_local(export::serve(Listener::Tcp(port), site.clone(), config.server.clone()));
         if let Some(path) = config.server.job_socket.clone() {
-            let marks = Rc::new(Marks::new(post.marks.clone()));
-            let site = site.of_socket(Door::Jobs { marks, callers: callers.clone() });
+            let marks = Rc::new(PhaseMarks::new(post.marks.clone()));
+            let site = site.of_socket(ListenerKind::Jobs { marks, callers: callers.clone() });
             spawn_local(async move {
                 if let Some(socket) = job_socket::listen(path).await {
                     serve_socket(socket, site, MAX_JOB_CONNECTIONS).await;
@@ -55,9 +57,9 @@ impl Servers {
     pub(super) fn serve_control(
         &self,
         socket: UnixListener,
-        orders: UnboundedSender<(Order, oneshot::Sender<Outcome>)>,
+        orders: UnboundedSender<(ControlRequest, oneshot::Sender<ControlReply>)>,
     ) {
-        let site = self.site.of_socket(Door::Control(orders));
+        let site = self.site.of_socket(ListenerKind::Control(orders));
         spawn_local(serve_socket(socket, site, MAX_CONTROL_CONNECTIONS));
     }
 
@@ -67,7 +69,7 @@ impl Servers {
     }
 }
 
-async fn serve_socket(socket: UnixListener, site: Site, max_connections: usize) {
-    let limits = Server { max_connections, ..Server::default() };
+async fn serve_socket(socket: UnixListener, site: Router, max_connections: usize) {
+    let limits = ServerSettings { max_connections, ..ServerSettings::default() };
     export::serve(Listener::Unix(socket), site, limits).await;
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use sd_notify::NotifyState;
 use tokio::task::spawn_blocking;
 
-use crate::export::Board;
+use crate::export::SharedSnapshot;
 
 /// How long an exit waits to be announced.
 const STOPPING_TIMEOUT: Duration = Duration::from_millis(100);
@@ -17,7 +17,7 @@ const STOPPING_TIMEOUT: Duration = Duration::from_millis(100);
 ///
 /// The watchdog is then fed for as long as the engine publishes. A restart cures no hung GPU, and
 /// would only lose the report of it.
-pub(super) async fn attend(board: Board) {
+pub(super) async fn attend(board: SharedSnapshot) {
     let _ = spawn_blocking(|| tell(NotifyState::Ready)).await;
     let Some(limit) = sd_notify::watchdog_enabled() else { return };
     loop {

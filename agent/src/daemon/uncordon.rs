@@ -2,27 +2,27 @@
 
 use std::time::{Duration, Instant};
 
-use gpuwarden_model::cordon::{Goal, Standing};
+use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use tokio::sync::oneshot;
 
 use super::post::{Message, Post};
-use crate::export::{Board, Outcome};
+use crate::export::{ControlReply, SharedSnapshot};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub(super) async fn uncordon(post: Post, board: Board, accept: bool) -> Outcome {
+pub(super) async fn uncordon(post: Post, board: SharedSnapshot, accept: bool) -> ControlReply {
     let before = board.load().snapshot.cordon.clone();
     let (taken, shown) = oneshot::channel();
     post.send(Message::Uncordon { accept, taken });
     let _ = shown.await;
-    let Some(incident) = before.open() else { return Ok("no incident is open".into()) };
+    let Some(incident) = before.open_incident() else { return Ok("no incident is open".into()) };
     let closed =
         format!("incident {} is {}", incident.id, if accept { "accepted" } else { "acknowledged" });
 
     let began = Instant::now();
     loop {
         let now = board.load().snapshot.cordon.clone();
-        if let Some(cause) = now.open().and_then(|own| own.causes.first()) {
+        if let Some(cause) = now.open_incident().and_then(|own| own.causes.first()) {
             let offer = if cause.advice.contains("--accept") {
                 ""
             } else {
@@ -33,12 +33,12 @@ pub(super) async fn uncordon(post: Post, board: Board, accept: bool) -> Outcome 
                 cause.device, cause.evidence, cause.advice
             ));
         }
-        if now.goal == Goal::Rest {
-            return Ok(match before.standing {
-                Some(Standing::Theirs) => {
+        if now.desired == DesiredState::Untouched {
+            return Ok(match before.outcome {
+                Some(CordonOutcome::CordonedByOthers) => {
                     closed + ". The node stays out of service, since that is someone else's doing"
                 }
-                _ if before.is_out() => closed + ", and our cordon is lifted",
+                _ if before.is_cordoned() => closed + ", and our cordon is lifted",
                 _ => closed + ". We had not cordoned the node",
             });
         }

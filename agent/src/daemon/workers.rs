@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuwarden_engine::Workers;
+use gpuwarden_engine::WorkerStates;
 use gpuwarden_schedulers::owners;
 use tracing::{info, warn};
 
@@ -12,14 +12,14 @@ use crate::stderr;
 
 #[derive(Default)]
 pub(super) struct WorkerWatch {
-    last: Workers,
+    last: WorkerStates,
     /// The dropped lines that the log has told of.
     reported_lines: u64,
 }
 
 impl WorkerWatch {
     /// Logs what has changed since the last call.
-    pub(super) fn look(&mut self, store: Option<&Store>) -> Workers {
+    pub(super) fn look(&mut self, store: Option<&Store>) -> WorkerStates {
         let statuses = [
             ("log", Some(&stderr::STATUS)),
             ("procfs", Some(&lookup::STATUS)),
@@ -48,7 +48,7 @@ impl WorkerWatch {
             warn!("{lines} lines of this log were dropped while stderr was blocked");
             self.reported_lines = dropped_log_lines;
         }
-        self.last = Workers { states, backlog, dropped_log_lines };
+        self.last = WorkerStates { states, backlog, dropped_log_lines };
         self.last.clone()
     }
 }

@@ -69,7 +69,7 @@ impl Devices {
             // Enough for two readings of the links.
             let span = board.pace.unwrap_or_default().period(Signal::PcieTx).mul_f64(2.75);
             let recent: std::rc::Rc<[_]> =
-                board.tape.since(snapshot.at.saturating_sub(span)).collect();
+                board.history.since(snapshot.at.saturating_sub(span)).collect();
             entities.extend(whole.into_iter().chain(instances).map(|part| Entity {
                 board,
                 part,

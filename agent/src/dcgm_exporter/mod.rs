@@ -17,9 +17,9 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
-use gpuwarden_config::dcgm_exporter::{HostLabel, Settings};
+use gpuwarden_config::dcgm_exporter::{DcgmExporterSettings, HostLabel};
 use gpuwarden_config::{Config, ConfigError, SourceName};
-use gpuwarden_model::allocation::Source;
+use gpuwarden_model::allocation::AllocationSource;
 use gpuwarden_sampler::Fields;
 use gpuwarden_schedulers::owners;
 use gpuwarden_schedulers::owners::kubernetes::containers::{Holder, Wanted};
@@ -29,7 +29,7 @@ use self::entities::Devices;
 use self::events::Events;
 pub(crate) use self::flags::{Flags, Request};
 use self::list::{List, Origin};
-use crate::export::{Annex, Board, Page};
+use crate::export::{ExtraExporter, PublishedSnapshot, SharedSnapshot};
 use crate::samplers::Samplers;
 
 /// What its flags choose.
@@ -98,7 +98,9 @@ impl Exporter {
     }
 }
 
-fn list_of(Settings { names, counters, .. }: &Settings) -> Result<Option<List>, ConfigError> {
+fn list_of(
+    DcgmExporterSettings { names, counters, .. }: &DcgmExporterSettings,
+) -> Result<Option<List>, ConfigError> {
     counters.clone().map(Origin::File).or(names.map(Origin::BuiltIn)).map(List::load).transpose()
 }
 
@@ -108,26 +110,27 @@ pub(crate) fn check(config: &Config) -> Result<(), ConfigError> {
 }
 
 /// Its series beside ours, if the settings ask for them.
-pub(crate) fn beside(config: &Config) -> anyhow::Result<Option<Rc<dyn Annex>>> {
+pub(crate) fn beside(config: &Config) -> anyhow::Result<Option<Rc<dyn ExtraExporter>>> {
     let has_pods = config.sampling.source != SourceName::Sim
-        && owners::scheduler(config) == Some(Source::Kubernetes);
+        && owners::scheduler(config) == Some(AllocationSource::Kubernetes);
     let pods = has_pods.then(|| Pods {
         socket: config.host.kubelet_socket.clone(),
         wanted: Wanted { claims: true, ..Wanted::default() },
         ..Pods::default()
     });
     let style = Style { host_label: config.dcgm_exporter.hostname_label, pods, ..Style::default() };
-    Ok(list_of(&config.dcgm_exporter)?.map(|list| Exporter::new(style, list) as Rc<dyn Annex>))
+    Ok(list_of(&config.dcgm_exporter)?
+        .map(|list| Exporter::new(style, list) as Rc<dyn ExtraExporter>))
 }
 
-impl Annex for Exporter {
+impl ExtraExporter for Exporter {
     fn fields(&self) -> Fields {
         self.fields.clone()
     }
 
     fn attend(
         self: Rc<Self>,
-        board: Board,
+        board: SharedSnapshot,
         samplers: Arc<Samplers>,
     ) -> LocalBoxFuture<'static, ()> {
         let following = async move {
@@ -137,7 +140,7 @@ impl Annex for Exporter {
         following.boxed_local()
     }
 
-    fn metrics(&self, page: &Page) -> String {
+    fn metrics(&self, page: &PublishedSnapshot) -> String {
         self.render(page)
     }
 

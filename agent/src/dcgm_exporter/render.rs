@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwarden_config::dcgm_exporter::{Dialect, HostLabel};
 use gpuwarden_engine::{GpuSnapshot, Snapshot, instance_key};
-use gpuwarden_model::device::{Inventory, Known};
-use gpuwarden_model::job::Scheduler;
+use gpuwarden_model::device::{Inventory, KnownDevice};
+use gpuwarden_model::job::SchedulerKind;
 use gpuwarden_model::xid;
 use gpuwarden_sampler::FieldValue::{self, Double, Integer, OfPeers, Text};
 use gpuwarden_sampler::Signal;
@@ -15,7 +15,7 @@ use super::entities::Entity;
 use super::list::Row;
 use super::table::{PEERS, Source};
 use super::{Exporter, Pods};
-use crate::export::Page;
+use crate::export::PublishedSnapshot;
 
 const LINK_STATES: [&str; 6] = [
     "OK",
@@ -63,7 +63,7 @@ fn key(gpu: &GpuSnapshot) -> String {
 fn place<'a>(holders: &'a [Holder], snapshot: &Snapshot) -> BTreeMap<String, Vec<&'a Holder>> {
     let all = snapshot.gpus.iter().flat_map(|board| board.instances.iter().chain([board]));
     let all: Vec<_> = all.map(|own| (key(own), own)).collect();
-    let known = all.iter().map(|(key, own)| Known {
+    let known = all.iter().map(|(key, own)| KnownDevice {
         key,
         info: &own.info,
         mig: own.mig.as_deref(),
@@ -244,7 +244,10 @@ impl Exporter {
         }
     }
 
-    pub(super) fn render(&self, Page { snapshot, about, .. }: &Page) -> String {
+    pub(super) fn render(
+        &self,
+        PublishedSnapshot { snapshot, about, .. }: &PublishedSnapshot,
+    ) -> String {
         let (list, holders) = (self.list.borrow(), self.holders.borrow());
         let (placed, dialect) = (place(&holders, snapshot), list.dialect());
         let (label_rows, rows): (Vec<_>, Vec<_>) =
@@ -329,9 +332,9 @@ fn hpc_jobs(snapshot: &Snapshot, entity: &Entity) -> Vec<Labels> {
             gpu.info.uuid == entity.board.info.uuid
                 && entity.instance().is_none_or(|id| gpu.mig_instance == Some(id))
         };
-        job.bill.job.scheduler < Scheduler::Kubernetes && job.gpus.iter().any(is_here)
+        job.totals.job.scheduler < SchedulerKind::Kubernetes && job.gpus.iter().any(is_here)
     });
-    let jobs: Vec<_> = jobs.map(|job| pairs([("hpc_job", &job.bill.job.id)])).collect();
+    let jobs: Vec<_> = jobs.map(|job| pairs([("hpc_job", &job.totals.job.id)])).collect();
     if jobs.is_empty() { vec![Labels::new()] } else { jobs }
 }
 

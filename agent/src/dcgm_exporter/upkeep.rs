@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gpuwarden_config::SourceName;
-use gpuwarden_engine::Driver;
+use gpuwarden_engine::DriverState;
 use gpuwarden_sampler::{Signal, Unknown};
 use gpuwarden_schedulers::owners::kubernetes::containers::{Containers, Holder};
 use tokio::sync::mpsc;
@@ -12,7 +12,7 @@ use tracing::{info, warn};
 
 use super::Exporter;
 use super::list::List;
-use crate::export::{Board, Page};
+use crate::export::{PublishedSnapshot, SharedSnapshot};
 use crate::samplers::Samplers;
 
 /// As the engine's own step.
@@ -20,14 +20,14 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 const READ_LIST_EVERY: Duration = Duration::from_secs(2);
 const LIST_PODS_EVERY: Duration = Duration::from_secs(2);
 
-fn lacks_dcgm(Page { about, snapshot, .. }: &Page) -> bool {
+fn lacks_dcgm(PublishedSnapshot { about, snapshot, .. }: &PublishedSnapshot) -> bool {
     let role = [Some(about.source), about.supplement]
         .iter()
         .position(|&own| own == Some(SourceName::Dcgm));
-    role.is_none_or(|role| matches!(snapshot.sources.drivers[role], Driver::Down { .. }))
+    role.is_none_or(|role| matches!(snapshot.sources.drivers[role], DriverState::Down { .. }))
 }
 
-fn lacks_profiling(Page { snapshot, .. }: &Page) -> bool {
+fn lacks_profiling(PublishedSnapshot { snapshot, .. }: &PublishedSnapshot) -> bool {
     let mut parts =
         snapshot.gpus.iter().flat_map(|board| match board.readings.value(Signal::MigMode) {
             Some(1.0) => &board.instances[..],
@@ -37,7 +37,7 @@ fn lacks_profiling(Page { snapshot, .. }: &Page) -> bool {
 }
 
 impl Exporter {
-    pub(super) async fn follow_node(&self, board: &Board, samplers: &Samplers) {
+    pub(super) async fn follow_node(&self, board: &SharedSnapshot, samplers: &Samplers) {
         let mut told = BTreeSet::new();
         loop {
             self.look(&board.load(), samplers, &mut told);
@@ -59,7 +59,7 @@ impl Exporter {
         }
     }
 
-    fn look(&self, page: &Page, samplers: &Samplers, told: &mut BTreeSet<String>) {
+    fn look(&self, page: &PublishedSnapshot, samplers: &Samplers, told: &mut BTreeSet<String>) {
         let list = self.list.borrow();
         self.events.borrow_mut().observe(&page.snapshot, &self.style);
         for row in list.skipped.iter().filter(|&own| told.insert(own.clone())) {
@@ -80,7 +80,7 @@ impl Exporter {
 
     /// The pods are listed on a thread of their own, since that reads credentials from files and
     /// parses large answers.
-    pub(super) async fn follow_pods(&self, board: &Board) {
+    pub(super) async fn follow_pods(&self, board: &SharedSnapshot) {
         let Some(pods) = self.style.pods.clone() else { return };
         let node = board.load().about.node.clone();
         let (sender, mut lists) = mpsc::channel(1);

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use gpuwarden_model::format::span;
-use gpuwarden_model::history::Run;
+use gpuwarden_model::history::PastRun;
 use regex_lite::Regex;
 
 pub(crate) use self::queue::{Job, cancel, past, queue};
@@ -149,7 +149,7 @@ pub(crate) fn chains<'a>(queue: &'a [Job], past: &'a [Job]) -> Vec<Chain<'a>> {
 
 impl Chain<'_> {
     /// Why it is defunct, if it is. `seen` is what the agents know of its runs.
-    pub(crate) fn fault(&self, quickly: Duration, now: u64, seen: &[Run]) -> Option<String> {
+    pub(crate) fn fault(&self, quickly: Duration, now: u64, seen: &[PastRun]) -> Option<String> {
         let is_brief = |start: Option<u64>, end: Option<u64>| {
             start
                 .zip(end)

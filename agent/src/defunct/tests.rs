@@ -41,7 +41,7 @@ fn a_chain_is_defunct_only_on_three_bad_runs_in_a_row() {
         ended_at: Some(id * 1_000 + seconds),
         ..pending(&id.to_string(), "", "")
     };
-    let seen = |id: &str, active_seconds, unknown_seconds| Run {
+    let seen = |id: &str, active_seconds, unknown_seconds| PastRun {
         id: id.into(),
         amounts: Amounts {
             active_seconds,
@@ -49,9 +49,9 @@ fn a_chain_is_defunct_only_on_three_bad_runs_in_a_row() {
             unknown_seconds,
             ..Amounts::default()
         },
-        ..Run::default()
+        ..PastRun::default()
     };
-    let is_defunct = |past: &[Job], submitted_at, seen: &[Run]| {
+    let is_defunct = |past: &[Job], submitted_at, seen: &[PastRun]| {
         let queue = [Job { submitted_at, ..pending("9", "Dependency", "singleton") }];
         chains(&queue, past)
             .iter()

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_engine::Driver;
+use gpuwarden_engine::DriverState;
 use gpuwarden_sampler::{Signal, Unknown};
 
 use super::Check;
@@ -43,23 +43,23 @@ pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
     checks
 }
 
-fn library(subject: &str, source: SourceName, driver: &Driver) -> Check {
+fn library(subject: &str, source: SourceName, driver: &DriverState) -> Check {
     let source = source.as_str();
     match driver {
-        Driver::Up { gpus: 0, .. } => Check::fine(subject, format!("{source} lists no GPU")).fix(
+        DriverState::Up { gpus: 0, .. } => Check::fine(subject, format!("{source} lists no GPU")).fix(
             "See whether `nvidia-smi -L` lists any. In a container, set NVIDIA_VISIBLE_DEVICES=all",
         ),
-        Driver::Up { version, gpus } => {
+        DriverState::Up { version, gpus } => {
             let version = version.as_deref().unwrap_or("of unknown version");
             Check::fine(subject, format!("{version}, through {source}, lists {gpus}"))
         }
         // The sampler's reason ends with its advice.
-        Driver::Down { reason } => {
+        DriverState::Down { reason } => {
             let (found, fix) =
                 reason.rsplit_once(". ").unwrap_or((reason, "See whether nvidia-smi works"));
             Check::fine(subject, found).fix(fix)
         }
-        Driver::Starting | Driver::Paused => {
+        DriverState::Starting | DriverState::Paused => {
             Check::fine(subject, format!("{source} has not answered")).fix(HUNG)
         }
     }

@@ -1,10 +1,10 @@
 //! Looks for GPUs that are missing or ask for a reset, and for what the kernel has logged in this boot.
 
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_engine::{Driver, Severity, judge_xid, recovery_action};
+use gpuwarden_engine::{DriverState, Severity, judge_xid, recovery_action};
 use gpuwarden_model::pci::{PciAddress, PciGpus};
-use gpuwarden_model::rule::{Kind, Rule};
-use gpuwarden_model::xid::{Origin, Report};
+use gpuwarden_model::rule::{AnomalyKind, Rule};
+use gpuwarden_model::xid::{XidOrigin, XidReport};
 use gpuwarden_sampler::Signal;
 use gpuwarden_store as store;
 
@@ -27,7 +27,7 @@ pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
 
     for device in &survey.devices {
         if let Some(request) = reset_request(device) {
-            let advice = Rule::from(Kind::RecoveryAction).advice();
+            let advice = Rule::from(AnomalyKind::RecoveryAction).advice();
             checks.push(Check::fine(&device.name, request).fix(advice));
         }
     }
@@ -64,15 +64,15 @@ fn reset_request(device: &Device) -> Option<String> {
 }
 
 /// A critical Xid is a problem if its GPU is missing, cannot be read or asks for a reset.
-fn xid(report: &Report, survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option<Check> {
+fn xid(report: &XidReport, survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option<Check> {
     let anomaly = judge_xid(report, &config.health)?;
     if anomaly.severity != Severity::Critical {
         return None;
     }
     let (subject, is_broken) = match report.origin {
-        Origin::Event { .. } => return None,
-        Origin::SwitchLog(address) => (format!("the NVSwitch at {address}"), false),
-        Origin::GpuLog(address) => match device_at(survey, address) {
+        XidOrigin::Event { .. } => return None,
+        XidOrigin::SwitchLog(address) => (format!("the NVSwitch at {address}"), false),
+        XidOrigin::GpuLog(address) => match device_at(survey, address) {
             Some(device) => (device.name.clone(), shows_a_fault(survey, device)),
             None => (format!("the GPU at {address}"), !is_passed_through(pci_gpus, address)),
         },
@@ -95,7 +95,7 @@ fn shows_a_fault(survey: &Survey, device: &Device) -> bool {
 
 fn expected_gpus(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option<Check> {
     let expected = config.health.expected_gpus?;
-    let Driver::Up { gpus: listed, .. } = survey.drivers[0] else { return None };
+    let DriverState::Up { gpus: listed, .. } = survey.drivers[0] else { return None };
     let passed_through = pci_gpus.values().filter(|gpu| gpu.is_passed_through).count();
     let found = format!("the driver lists {listed}, and health.expected_gpus is {expected}");
     let check = Check::fine("GPUs", found);
@@ -108,7 +108,7 @@ fn expected_gpus(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option
 /// Where as many are listed as were known, the others have been replaced.
 fn gpus_seen_before(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Vec<Check> {
     // A database that cannot be read has a check of its own.
-    let (Ok(saved), Driver::Up { gpus: listed, .. }) = (
+    let (Ok(saved), DriverState::Up { gpus: listed, .. }) = (
         store::read::<crate::checkpoint::AgentCheckpoint>(&config.records_dir()),
         &survey.drivers[0],
     ) else {
@@ -124,7 +124,7 @@ fn gpus_seen_before(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Vec
     let missing = |(uuid, address): (&str, Option<PciAddress>)| {
         let subject = address.map_or("a GPU".into(), |address| format!("the GPU at {address}"));
         let found = format!("the agent has seen {uuid} here, and the driver does not list it");
-        Check::fine(subject, found).fix(Rule::from(Kind::GpuMissing).advice())
+        Check::fine(subject, found).fix(Rule::from(AnomalyKind::GpuMissing).advice())
     };
     known.into_iter().filter(|(uuid, _)| !is_listed(uuid)).map(missing).collect()
 }

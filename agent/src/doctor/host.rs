@@ -63,7 +63,7 @@ pub(super) fn database(config: &Config) -> Check {
                 .note("See `gpuwarden incidents`"),
             None => check("no incident is open".into()),
         },
-        Err(error @ store::Error::Corrupt(_)) => check(error.to_string())
+        Err(error @ store::StoreError::Corrupt(_)) => check(error.to_string())
             .fix("Restart the agent, which saves what can be read to a new file"),
         Err(error) => check(format!("cannot be read: {error}"))
             .fix("Run this as the agent's user, and of its release"),

@@ -10,7 +10,7 @@ mod survey;
 use gpuwarden_config::{Config, Mode, SourceName};
 use gpuwarden_reports::fleet;
 use gpuwarden_schedulers::actions;
-use gpuwarden_schedulers::owners::{self, Finding};
+use gpuwarden_schedulers::owners::{self, Diagnosis};
 use gpuwarden_store::state_dir::PauseRecord;
 
 pub(crate) use self::host::pid_namespace;
@@ -83,15 +83,15 @@ pub(crate) fn examine(config: &Config) -> std::io::Result<(Vec<Device>, Vec<Chec
     }
     if let Some(address) = &config.fleet.prometheus {
         let outcome = gpuwarden_net::runtime()?.block_on(fleet::examine(address, &config.fleet));
-        findings.push(("fleet", Finding::of(outcome)));
+        findings.push(("fleet", Diagnosis::of(outcome)));
     }
     if !config.cost.gpu_hour.is_empty() && !models.is_empty() {
         findings.push(("cost", prices::examine(config, &models)?));
     }
     checks.extend(findings.into_iter().map(|(subject, finding)| match finding {
-        Finding::Fine(found) => Check::fine(subject, found),
-        Finding::Advice(own) => Check::fine(subject, own.found).note(own.fix),
-        Finding::Broken(own) => Check::fine(subject, own.found).fix(own.fix),
+        Diagnosis::Fine(found) => Check::fine(subject, found),
+        Diagnosis::Advice(own) => Check::fine(subject, own.found).note(own.fix),
+        Diagnosis::Broken(own) => Check::fine(subject, own.found).fix(own.fix),
     }));
     Ok((devices, checks))
 }

@@ -1,7 +1,7 @@
 //! Says what the port leaves out for callers without credentials, and how to get it back.
 
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_model::allocation::Source;
+use gpuwarden_model::allocation::AllocationSource;
 use gpuwarden_schedulers::owners::{self, slurm};
 
 use super::Check;
@@ -22,7 +22,7 @@ pub(super) fn check(config: &Config) -> std::io::Result<Check> {
         return Ok(check("the port needs credentials, and leaves nothing out"));
     }
     let has_slurm = config.sampling.source != SourceName::Sim
-        && owners::scheduler(config) == Some(Source::Slurm);
+        && owners::scheduler(config) == Some(AllocationSource::Slurm);
     let hides_names =
         if has_slurm { gpuwarden_net::runtime()?.block_on(slurm::hides_jobs()) } else { Ok(false) };
     Ok(match hides_names {

@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use gpuwarden_config::Config;
-use gpuwarden_engine::{Driver, Role, instance_key};
+use gpuwarden_engine::{DriverRole, DriverState, instance_key};
 use gpuwarden_model::pci::PciAddress;
 use gpuwarden_sampler::{Clock, Feed, Notice, Signal, StuckCall, Unknown};
 
@@ -35,10 +35,10 @@ pub(super) struct Survey {
     pub(super) devices: Vec<Device>,
     pub(super) models: Vec<String>,
     /// By role.
-    pub(super) drivers: [Driver; 2],
+    pub(super) drivers: [DriverState; 2],
     pub(super) failed: BTreeMap<u32, Unknown>,
     pub(super) stuck_calls: Vec<StuckCall>,
-    feeds: BTreeMap<(Role, String), Feed>,
+    feeds: BTreeMap<(DriverRole, String), Feed>,
 }
 
 impl Survey {
@@ -68,27 +68,27 @@ impl Survey {
     }
 
     fn has_answers(&self, roles: usize) -> bool {
-        !self.drivers[..roles].contains(&Driver::Starting) && self.silent().next().is_none()
+        !self.drivers[..roles].contains(&DriverState::Starting) && self.silent().next().is_none()
     }
 
     /// The indexes that have neither given a sample nor failed.
     pub(super) fn silent(&self) -> impl Iterator<Item = u32> {
-        let listed = if let Driver::Up { gpus, .. } = self.drivers[0] { gpus } else { 0 };
+        let listed = if let DriverState::Up { gpus, .. } = self.drivers[0] { gpus } else { 0 };
         let answered =
             |index| self.devices.iter().any(|own| own.place.0 == index && !own.readings.is_empty());
         (0..listed).filter(move |&index| !self.failed.contains_key(&index) && !answered(index))
     }
 
-    fn notice(&mut self, role: Role, notice: Notice) {
+    fn notice(&mut self, role: DriverRole, notice: Notice) {
         match notice {
             Notice::DriverUp { version, gpus, .. } => {
-                self.drivers[role as usize] = Driver::Up { version, gpus }
+                self.drivers[role as usize] = DriverState::Up { version, gpus }
             }
             Notice::DriverDown { reason, .. } => {
-                self.drivers[role as usize] = Driver::Down { reason }
+                self.drivers[role as usize] = DriverState::Down { reason }
             }
             Notice::GpuFailed { index, cause, .. }
-                if role == Role::Main
+                if role == DriverRole::Main
                     || matches!(cause, Unknown::Lost | Unknown::ResetRequired) =>
             {
                 self.failed.insert(index, cause);
@@ -121,14 +121,14 @@ impl Survey {
 
     fn add(
         &mut self,
-        role: Role,
+        role: DriverRole,
         key: String,
         place: (u32, Option<u32>),
         about: String,
         feed: Feed,
     ) {
         self.feeds.insert((role, key.clone()), feed);
-        if role == Role::Main && self.devices.iter().all(|own| own.key != key) {
+        if role == DriverRole::Main && self.devices.iter().all(|own| own.key != key) {
             let instance = place.1.map(|id| format!(", MIG instance {id}")).unwrap_or_default();
             let name = format!("GPU {}{instance}", place.0);
             self.devices.push(Device {
@@ -149,7 +149,7 @@ impl Survey {
                 continue;
             };
             while let Some(sample) = feed.take_sample() {
-                if *role == Role::Main {
+                if *role == DriverRole::Main {
                     let pace = Some(sample.pace).filter(|pace| pace.is_stretched());
                     device.slowed_to = pace.map(|pace| pace.period(Signal::Utilization));
                 }

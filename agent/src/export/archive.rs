@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gpuwarden_config::Config;
-use gpuwarden_model::ledger::{Entry, Selection};
-use gpuwarden_reports::report::{Grouping, Tally};
+use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
+use gpuwarden_reports::report::{Grouping, ReportBuilder};
 use gpuwarden_schedulers::owners::user_name;
 use gpuwarden_store as store;
 use gpuwarden_store::Reader;
@@ -31,14 +31,17 @@ type Answer = Result<Vec<u8>, (StatusCode, String)>;
 
 /// Some of a user's rows.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Sheet {
-    pub(crate) rows: Vec<Entry>,
+pub(crate) struct LedgerPage {
+    pub(crate) rows: Vec<LedgerRow>,
     /// The `after` of the next request.
     pub(crate) next: Option<i64>,
 }
 
-impl Sheet {
-    pub(crate) fn route(Selection { since, until, job, .. }: &Selection, after: i64) -> String {
+impl LedgerPage {
+    pub(crate) fn route(
+        LedgerFilter { since, until, job, .. }: &LedgerFilter,
+        after: i64,
+    ) -> String {
         let job =
             job.as_ref().map(|id| format!("&job={}", utf8_percent_encode(id, NON_ALPHANUMERIC)));
         let parts =
@@ -51,8 +54,8 @@ pub(super) fn decode(text: &str) -> String {
     percent_decode_str(text).decode_utf8_lossy().into_owned()
 }
 
-fn parse(query: &str) -> Option<(Selection, i64)> {
-    let (mut selection, mut after) = (Selection::default(), 0);
+fn parse(query: &str) -> Option<(LedgerFilter, i64)> {
+    let (mut selection, mut after) = (LedgerFilter::default(), 0);
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         match pair.split_once('=')? {
             ("after", text) => after = text.parse().ok()?,
@@ -65,14 +68,14 @@ fn parse(query: &str) -> Option<(Selection, i64)> {
     Some((selection, after))
 }
 
-pub(crate) struct Archive {
+pub(crate) struct LedgerApi {
     dir: PathBuf,
     low_utilization: Cell<f64>,
     save: Box<dyn Fn(oneshot::Sender<()>)>,
     readers: Workers,
 }
 
-impl Archive {
+impl LedgerApi {
     /// `save` has the ledger saved, and then drops the sender.
     pub(crate) fn new(config: &Config, save: impl Fn(oneshot::Sender<()>) + 'static) -> Self {
         let (dir, low_utilization) = (config.records_dir(), config.findings.low_utilization.into());
@@ -92,13 +95,13 @@ impl Archive {
     async fn read<T: Send + 'static>(
         &self,
         client: Client,
-        read: impl FnOnce(&Reader) -> Result<T, store::Error> + Send + 'static,
+        read: impl FnOnce(&Reader) -> Result<T, store::StoreError> + Send + 'static,
     ) -> Result<T, (StatusCode, String)> {
         let dir = self.dir.clone();
         let work = move || {
             read(
                 &Reader::open(&dir)?
-                    .ok_or(store::Error::Unusable("nothing has been stored".into()))?,
+                    .ok_or(store::StoreError::Unusable("nothing has been stored".into()))?,
             )
         };
         let cause = match self.readers.run(client, work).await {
@@ -114,8 +117,8 @@ impl Archive {
         let (job, uid, low_utilization) = (Some(id), scope.uid(), self.low_utilization.get());
         let read = move |reader: &Reader| {
             let selection =
-                Selection { job, user: uid.map(user_name), uid, ..Selection::default() };
-            let mut tally = Tally::new(selection.clone());
+                LedgerFilter { job, user: uid.map(user_name), uid, ..LedgerFilter::default() };
+            let mut tally = ReportBuilder::new(selection.clone());
             reader.ledger(&selection, (0, usize::MAX), |entry| {
                 if scope.shows(&entry) {
                     tally.add(entry);
@@ -139,10 +142,10 @@ impl Archive {
         let uid = scope.uid();
         let read = move |reader: &Reader| {
             let (selection, mut rows) =
-                (Selection { user: uid.map(user_name), uid, ..selection }, Vec::new());
+                (LedgerFilter { user: uid.map(user_name), uid, ..selection }, Vec::new());
             let next = reader.ledger(&selection, (after, PAGE_ROWS), |entry| rows.push(entry))?;
             rows.retain(|entry| scope.shows(entry));
-            Ok(serde_json::to_vec(&Sheet { rows, next }).expect("every key is a string"))
+            Ok(serde_json::to_vec(&LedgerPage { rows, next }).expect("every key is a string"))
         };
         self.read(client, read).await
     }

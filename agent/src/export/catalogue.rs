@@ -28,9 +28,9 @@ mod mig;
 #[cfg(test)]
 mod reference;
 
-use gpuwarden_engine::{Bill, GpuSnapshot, JobSnapshot, TeamSnapshot};
+use gpuwarden_engine::{GpuSnapshot, JobSnapshot, JobTotals, TeamSnapshot};
 
-use super::Page;
+use super::PublishedSnapshot;
 
 /// Takes the values of a row's own labels, and the series' value. An unknown value is left out.
 pub(super) type Emit<'a> = &'a mut dyn FnMut(&[&str], Option<f64>);
@@ -51,18 +51,18 @@ pub(super) static HARDWARE: &[Metric<GpuSnapshot>] = hardware::METRICS;
 pub(super) const MIG_LABELS: [&str; 3] = ["gpu", "uuid", "mig_instance"];
 pub(super) static MIG: &[Metric<GpuSnapshot>] = mig::METRICS;
 
-pub(super) static DEVICES: &[Metric<Page>] = hardware::DEVICES;
+pub(super) static DEVICES: &[Metric<PublishedSnapshot>] = hardware::DEVICES;
 
 pub(super) const JOB_LABELS: [&str; 2] = ["scheduler", "job_id"];
 pub(super) static JOB: &[Metric<JobSnapshot>] = job::METRICS;
 
 pub(super) const BILL_LABELS: [&str; 4] = ["scheduler", "job_id", "user", "team"];
-pub(super) static BILL: &[Metric<Bill>] = accounting::JOB;
+pub(super) static BILL: &[Metric<JobTotals>] = accounting::JOB;
 
 pub(super) static TEAM: &[Metric<TeamSnapshot>] = accounting::TEAM;
 
-pub(super) static CORDON: &[Metric<Page>] = cordon::METRICS;
-pub(super) static AGENT: &[Metric<Page>] = agent::METRICS;
+pub(super) static CORDON: &[Metric<PublishedSnapshot>] = cordon::METRICS;
+pub(super) static AGENT: &[Metric<PublishedSnapshot>] = agent::METRICS;
 
 impl<Subject> Metric<Subject> {
     pub(super) fn is_counter(&self) -> bool {

@@ -23,7 +23,7 @@ use tokio::net::{TcpStream, UnixStream};
 use super::access::Peer;
 use super::routes::{Content, PROBES};
 use super::slots::{Slot, Stage};
-use super::{Door, Site, marks};
+use super::{ListenerKind, Router, marks};
 
 /// Also the most that a request's head may hold.
 const BUFFER_BYTES: usize = 16 * 1024;
@@ -36,7 +36,7 @@ thread_local! {
 }
 
 /// Plain HTTP is taken beside TLS, so that a probe need not know which is on.
-pub(super) async fn serve_port(stream: TcpStream, site: Site, slot: Rc<Slot>) {
+pub(super) async fn serve_port(stream: TcpStream, site: Router, slot: Rc<Slot>) {
     let Some(acceptor) = site.access.policy().acceptor() else {
         return serve(stream, Peer::Plain, site, slot).await;
     };
@@ -63,10 +63,10 @@ pub(super) async fn serve_port(stream: TcpStream, site: Site, slot: Rc<Slot>) {
 pub(super) async fn serve_socket(
     mut stream: UnixStream,
     caller: Caller,
-    site: Site,
+    site: Router,
     slot: Rc<Slot>,
 ) {
-    if let Door::Jobs { marks, callers } = &site.door
+    if let ListenerKind::Jobs { marks, callers } = &site.door
         && marks::is_mark(&stream).await
     {
         let line = marks::read_line(&mut stream).await;
@@ -82,7 +82,7 @@ pub(super) async fn serve_socket(
 async fn serve(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     peer: Peer,
-    site: Site,
+    site: Router,
     slot: Rc<Slot>,
 ) {
     let answer = async |request: Request<Incoming>| {

@@ -6,18 +6,19 @@ use hyper::{Method, Request};
 use tokio::sync::{mpsc, oneshot};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Order {
+pub(crate) enum ControlRequest {
     Pause(Option<Duration>),
     Resume,
     Uncordon { accept: bool },
 }
 
 /// Either way, a sentence for the operator.
-pub(crate) type Outcome = Result<String, String>;
+pub(crate) type ControlReply = Result<String, String>;
 
-pub(crate) type Orders = mpsc::UnboundedSender<(Order, oneshot::Sender<Outcome>)>;
+pub(crate) type ControlSender =
+    mpsc::UnboundedSender<(ControlRequest, oneshot::Sender<ControlReply>)>;
 
-impl Order {
+impl ControlRequest {
     /// What to POST.
     pub(crate) fn route(self) -> String {
         match self {
@@ -43,7 +44,7 @@ impl Order {
         }
     }
 
-    pub(super) async fn give(self, orders: &Orders) -> Outcome {
+    pub(super) async fn give(self, orders: &ControlSender) -> ControlReply {
         let (reply, outcome) = oneshot::channel();
         // If nobody takes it, the reply is dropped with it.
         let _ = orders.send((self, reply));

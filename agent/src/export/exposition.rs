@@ -11,16 +11,16 @@ use prometheus_client::encoding::{
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::{Registry, Unit};
 
-use super::Page;
+use super::PublishedSnapshot;
 use super::catalogue::{self, Metric};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Format {
+pub enum ExpositionFormat {
     Classic,
     OpenMetrics,
 }
 
-impl Format {
+impl ExpositionFormat {
     pub(super) fn content_type(self) -> &'static str {
         match self {
             Self::Classic => prometheus_text::CONTENT_TYPE,
@@ -29,20 +29,20 @@ impl Format {
     }
 }
 
-pub(super) fn encode(page: Arc<Page>, format: Format) -> String {
+pub(super) fn encode(page: Arc<PublishedSnapshot>, format: ExpositionFormat) -> String {
     let mut out = String::with_capacity(12 * 1024 * (1 + page.snapshot.gpus.len()));
     let mut registry = Registry::default();
     registry.register_collector(Box::new(Rows(page)));
     let written = match format {
-        Format::Classic => prometheus_text::encode(&mut out, &registry),
-        Format::OpenMetrics => text::encode(&mut out, &registry),
+        ExpositionFormat::Classic => prometheus_text::encode(&mut out, &registry),
+        ExpositionFormat::OpenMetrics => text::encode(&mut out, &registry),
     };
     written.expect("writing to memory");
     out
 }
 
 #[derive(Debug)]
-struct Rows(Arc<Page>);
+struct Rows(Arc<PublishedSnapshot>);
 
 impl Collector for Rows {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
@@ -64,12 +64,12 @@ impl Collector for Rows {
         let jobs: Vec<_> = snapshot
             .jobs
             .iter()
-            .map(|job| (job, [job.bill.job.scheduler.as_str(), &job.bill.job.id]))
+            .map(|job| (job, [job.totals.job.scheduler.as_str(), &job.totals.job.id]))
             .collect();
         let bills = snapshot
             .jobs
             .iter()
-            .map(|job| &job.bill)
+            .map(|job| &job.totals)
             .chain(snapshot.ended_jobs.iter().map(Arc::as_ref));
         let bills: Vec<_> = bills
             .map(|own| {

@@ -6,7 +6,7 @@ use gpuwarden_engine::{GpuSnapshot, Snapshot};
 use hyper::StatusCode;
 
 use super::pieces::{self, Pieces};
-use crate::recording::{History, Sample};
+use crate::recording::{RecordedHistory, RecordedSample};
 
 const DEFAULT_SPAN: Duration = Duration::from_mins(1);
 
@@ -41,14 +41,16 @@ pub(super) fn answer(snapshot: &Snapshot, query: &str) -> Result<Pieces, (Status
     let start = snapshot.at.saturating_sub(span);
     Ok(pieces::concat(vec![
         pieces::text(head(snapshot, gpu)),
-        pieces::samples(gpu.tape.clone(), start, |at, readings| Some(Sample::of(at, readings))),
+        pieces::samples(gpu.history.clone(), start, |at, readings| {
+            Some(RecordedSample::of(at, readings))
+        }),
         pieces::text("]}"),
     ]))
 }
 
 /// The JSON up to the first sample.
 fn head(snapshot: &Snapshot, gpu: &GpuSnapshot) -> String {
-    let empty = History::of(snapshot, gpu, [(); 0]);
+    let empty = RecordedHistory::of(snapshot, gpu, [(); 0]);
     let json = serde_json::to_string(&empty).expect("every key is a string");
     json.strip_suffix("]}").expect("the samples are the last field").into()
 }

@@ -7,7 +7,7 @@ use std::sync::mpsc::SyncSender;
 use std::time::{Duration, Instant};
 
 use gpuwarden_engine::PhaseMark;
-use gpuwarden_model::job::{JobId, Scheduler};
+use gpuwarden_model::job::{JobId, SchedulerKind};
 use gpuwarden_schedulers::owners::Caller;
 use nix::sys::socket::{MsgFlags, recv};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Interest};
@@ -36,7 +36,7 @@ fn parse(line: &[u8]) -> Result<String, &'static str> {
     phase_name(text.strip_prefix("phase ").ok_or("expected `phase NAME`")?.trim())
 }
 
-pub(crate) struct Marks {
+pub(crate) struct PhaseMarks {
     /// The engine takes them at its next step, so that no user can wake it.
     engine: SyncSender<PhaseMark>,
     buckets: RefCell<BTreeMap<JobId, Bucket>>,
@@ -55,7 +55,7 @@ pub(super) async fn read_line(stream: &mut UnixStream) -> Vec<u8> {
     line
 }
 
-impl Marks {
+impl PhaseMarks {
     pub(crate) fn new(engine: SyncSender<PhaseMark>) -> Self {
         Self { engine, buckets: RefCell::default() }
     }
@@ -79,13 +79,15 @@ impl Marks {
             .await
             .ok_or("the agent cannot tell your job. Wait for its answer before you exit")?;
         // Only outside any scheduler can two users' jobs have the same id.
-        let user = if job.scheduler >= Scheduler::Systemd && caller.uid != 0 {
+        let user = if job.scheduler >= SchedulerKind::Systemd && caller.uid != 0 {
             Some(callers.user_name(caller).await.ok_or("the user database does not answer")?)
         } else {
             None
         };
         let sender = match job.scheduler {
-            Scheduler::Systemd => JobId::new(Scheduler::None, &format!("uid-{}", caller.uid)),
+            SchedulerKind::Systemd => {
+                JobId::new(SchedulerKind::None, &format!("uid-{}", caller.uid))
+            }
             _ => job.clone(),
         };
         let mut buckets = self.buckets.borrow_mut();

@@ -11,17 +11,17 @@ use flate2::write::GzEncoder;
 use gpuwarden_config::SourceName;
 use gpuwarden_engine::Snapshot;
 
-use super::exposition::{self, Format};
+use super::exposition::{self, ExpositionFormat};
 use super::privacy::{self, Audience};
 use super::process::ProcessStats;
 use super::status::{Status, Withheld};
 
 /// Where the engine's thread puts the newest page, and the server finds it.
-pub(crate) type Board = Arc<ArcSwap<Page>>;
+pub(crate) type SharedSnapshot = Arc<ArcSwap<PublishedSnapshot>>;
 
 /// What does not change while the agent runs.
 #[derive(Debug, Default)]
-pub struct About {
+pub struct BuildInfo {
     /// Random, and part of the id of each row of the ledger.
     pub(crate) run_id: String,
     pub(crate) node: String,
@@ -30,21 +30,21 @@ pub struct About {
 }
 
 #[derive(Debug)]
-pub struct Page {
-    pub(crate) about: Arc<About>,
+pub struct PublishedSnapshot {
+    pub(crate) about: Arc<BuildInfo>,
     pub(crate) snapshot: Snapshot,
     pub(crate) ready: bool,
     pub(super) published_at: Instant,
     /// What was taken out of the snapshot, if this is the copy for anonymous callers.
     pub(super) withheld: Option<Withheld>,
-    anonymous: OnceLock<Arc<Page>>,
+    anonymous: OnceLock<Arc<PublishedSnapshot>>,
     process: OnceLock<Option<ProcessStats>>,
     /// By format, then plain and gzipped.
     metrics: [[OnceLock<Bytes>; 2]; 2],
     status: OnceLock<Bytes>,
 }
 
-impl Page {
+impl PublishedSnapshot {
     /// The engine publishes twice a second whatever the driver does. A page this old means that
     /// the agent itself is stuck, and frozen values must not pass for fresh ones.
     pub(crate) fn is_stale(&self) -> bool {
@@ -55,7 +55,7 @@ impl Page {
         self.published_at.elapsed()
     }
 
-    pub fn new(about: Arc<About>, snapshot: Snapshot, ready: bool) -> Self {
+    pub fn new(about: Arc<BuildInfo>, snapshot: Snapshot, ready: bool) -> Self {
         Self {
             about,
             snapshot,
@@ -85,7 +85,7 @@ impl Page {
         self.process.get_or_init(|| ProcessStats::read().ok()).as_ref()
     }
 
-    pub fn metrics(self: &Arc<Self>, format: Format, gzip: bool) -> Bytes {
+    pub fn metrics(self: &Arc<Self>, format: ExpositionFormat, gzip: bool) -> Bytes {
         let [plain, gzipped] = &self.metrics[format as usize];
         let text = plain.get_or_init(|| exposition::encode(self.clone(), format).into());
         if gzip { gzipped.get_or_init(|| compress(text).into()) } else { text }.clone()

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, LocalBoxStream};
-use gpuwarden_engine::Tape;
+use gpuwarden_engine::SampleHistory;
 use gpuwarden_sampler::Readings;
 use hyper::body::Frame;
 use serde::Serialize;
@@ -33,7 +33,7 @@ pub(super) fn concat(parts: Vec<Pieces>) -> Pieces {
 /// The items of a JSON array, without its brackets: one for each sample from `start` on, unless
 /// `item` leaves it out.
 pub(super) fn samples<Item: Serialize>(
-    tape: Tape,
+    tape: SampleHistory,
     start: Duration,
     item: impl Fn(Duration, &Readings) -> Option<Item> + Send + 'static,
 ) -> Pieces {

@@ -6,15 +6,15 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
-use gpuwarden_engine::{Bill, GpuSnapshot, Snapshot};
-use gpuwarden_model::allocation::Details;
+use gpuwarden_engine::{GpuSnapshot, JobTotals, Snapshot};
+use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::incident::Incident;
-use gpuwarden_model::job::{JobId, OwnedProcess, Owner, Scheduler};
-use gpuwarden_model::ledger::Entry;
-use gpuwarden_model::rule::{Kind, Rule};
+use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
+use gpuwarden_model::ledger::LedgerRow;
+use gpuwarden_model::rule::{AnomalyKind, Rule};
 use gpuwarden_schedulers::owners::Standpoint;
 
-use super::Page;
+use super::PublishedSnapshot;
 use super::status::Withheld;
 
 const HOW_TO_SEE_IT: &str = "Run the command on the node as the agent's user, or set up passwords or client certificates in server.web_config.";
@@ -61,7 +61,11 @@ impl Scope {
 
     /// For `/api/v1/jobs/ID` on the port or the control socket. The error is the reason to give, and
     /// is the same whether or not such a job has ever run.
-    pub(super) fn of_audience(audience: Audience, page: &Page, id: &str) -> Result<Self, String> {
+    pub(super) fn of_audience(
+        audience: Audience,
+        page: &PublishedSnapshot,
+        id: &str,
+    ) -> Result<Self, String> {
         if audience == Audience::Trusted {
             return Ok(Self::Everything);
         }
@@ -73,12 +77,12 @@ impl Scope {
         if page.snapshot.sources.hides_jobs {
             return Err(refusal("Slurm may keep jobs private, so a job's report"));
         }
-        match page.snapshot.jobs.iter().find(|job| *job.bill.job.id == *id) {
+        match page.snapshot.jobs.iter().find(|job| *job.totals.job.id == *id) {
             Some(job) => {
                 let first_seen = page.snapshot.epoch + job.first_seen.as_secs_f64();
                 let since =
                     job.details.started_at.map_or(first_seen, |start| start.min(first_seen));
-                Ok(Self::RunningJob { job: job.bill.job.clone(), since })
+                Ok(Self::RunningJob { job: job.totals.job.clone(), since })
             }
             None => Err(refusal("a job that is not running")),
         }
@@ -101,7 +105,7 @@ impl Scope {
     }
 
     /// Whether a row that the query has found may be shown.
-    pub(super) fn shows(&self, entry: &Entry) -> bool {
+    pub(super) fn shows(&self, entry: &LedgerRow) -> bool {
         let is_of = |job: &JobId| {
             entry.scheduler.as_deref() == Some(job.scheduler.as_str())
                 && entry.job_id.as_deref() == Some(&*job.id)
@@ -124,7 +128,7 @@ pub(super) fn for_anonymous(snapshot: &Snapshot) -> (Snapshot, Withheld) {
         redactor.gpu(gpu);
     }
     for job in &mut public.jobs {
-        redactor.bill(&mut job.bill);
+        redactor.bill(&mut job.totals);
         job.details = Arc::new(redactor.details(&job.details));
     }
     if redactor.hides_names {
@@ -161,8 +165,10 @@ impl Redactor {
 
     /// Work outside any scheduler goes by its uid, or by a name that its user has chosen.
     fn job_id(&self, job: &JobId) -> JobId {
-        let is_a_name =
-            matches!(job.scheduler, Scheduler::Container | Scheduler::Systemd | Scheduler::None);
+        let is_a_name = matches!(
+            job.scheduler,
+            SchedulerKind::Container | SchedulerKind::Systemd | SchedulerKind::None
+        );
         if self.hides_names && is_a_name && !job.tells_nothing() {
             JobId::new(job.scheduler, &format!("hidden-{:016x}", ALIAS_KEY.hash_one(&job.id)))
         } else {
@@ -170,15 +176,15 @@ impl Redactor {
         }
     }
 
-    fn bill(&self, bill: &mut Bill) {
+    fn bill(&self, bill: &mut JobTotals) {
         bill.job = self.job_id(&bill.job);
         bill.user = self.name(&bill.user);
         bill.uid = None;
     }
 
     /// Every field is named here, so that a new one does not compile until it has been judged.
-    fn details(&self, details: &Details) -> Details {
-        Details {
+    fn details(&self, details: &JobDetails) -> JobDetails {
+        JobDetails {
             comment: None,
             uid: None,
             started_at: details.started_at,
@@ -245,9 +251,9 @@ fn incident(incident: &Incident) -> Incident {
 
 /// The evidence of these two names a job, and is kept after that job has ended.
 fn redact_evidence(rule: Rule, evidence: &mut String) {
-    if rule.kind() == Kind::LeakedProcess {
+    if rule.kind() == AnomalyKind::LeakedProcess {
         *evidence = "a process still holds memory, although its job has ended".into();
-    } else if rule.kind() == Kind::UnallocatedUse {
+    } else if rule.kind() == AnomalyKind::UnallocatedUse {
         *evidence = "a process uses a GPU that its job was not given".into();
     }
 }

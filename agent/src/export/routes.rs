@@ -10,15 +10,17 @@ use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};
 
 use super::access::{Access, Peer, Refusal};
-use super::archive::{self, Archive, LEDGER_ROUTE, SAVE_ROUTE};
+use super::archive::{self, LEDGER_ROUTE, LedgerApi, SAVE_ROUTE};
 use super::client::Client;
-use super::control::{Order, Orders};
-use super::exposition::Format;
+use super::control::{ControlRequest, ControlSender};
+use super::exposition::ExpositionFormat;
 use super::page::compress;
 use super::pieces::{self, Frames};
 use super::privacy::{Audience, Scope};
 use super::workers::Workers;
-use super::{Annex, Board, Callers, Marks, Page, history, traces};
+use super::{
+    Callers, ExtraExporter, PhaseMarks, PublishedSnapshot, SharedSnapshot, history, traces,
+};
 
 pub(crate) const STATUS_ROUTE: &str = "/api/v1/status";
 const JOBS_ROUTE: &str = "/api/v1/jobs/";
@@ -33,40 +35,40 @@ type Reply = Response<Content>;
 
 /// What one listener serves.
 #[derive(Clone)]
-pub(crate) struct Site {
-    board: Board,
+pub(crate) struct Router {
+    board: SharedSnapshot,
     pub(super) access: Access,
-    archive: Rc<Archive>,
+    archive: Rc<LedgerApi>,
     /// They make the answers of `history` and `traces`.
     sample_readers: Rc<Workers>,
-    pub(super) door: Door,
-    annex: Option<Rc<dyn Annex>>,
+    pub(super) door: ListenerKind,
+    annex: Option<Rc<dyn ExtraExporter>>,
 }
 
 #[derive(Clone)]
-pub(crate) enum Door {
+pub(crate) enum ListenerKind {
     Port,
-    Control(Orders),
+    Control(ControlSender),
     /// It shows each user their own jobs, and nothing else.
     Jobs {
-        marks: Rc<Marks>,
+        marks: Rc<PhaseMarks>,
         callers: Rc<Callers>,
     },
 }
 
-impl Site {
+impl Router {
     pub(crate) fn of_port(
-        board: Board,
+        board: SharedSnapshot,
         access: Access,
-        archive: Rc<Archive>,
-        annex: Option<Rc<dyn Annex>>,
+        archive: Rc<LedgerApi>,
+        annex: Option<Rc<dyn ExtraExporter>>,
     ) -> Self {
         let sample_readers = Rc::new(Workers::new(1));
-        Self { board, access, archive, sample_readers, door: Door::Port, annex }
+        Self { board, access, archive, sample_readers, door: ListenerKind::Port, annex }
     }
 
     /// The web config does not apply to a socket, whose callers the kernel names.
-    pub(crate) fn of_socket(&self, door: Door) -> Self {
+    pub(crate) fn of_socket(&self, door: ListenerKind) -> Self {
         Self { access: Access::default(), door, ..self.clone() }
     }
 
@@ -80,15 +82,15 @@ impl Site {
         let path = request.uri().path();
         let is_fixed = self.annex.as_ref().is_some_and(|annex| annex.fixed(path).is_some());
         let mut reply = match (&self.door, peer) {
-            (Door::Control(orders), _) => self.control(&request, orders, client).await,
-            (Door::Jobs { callers, .. }, Peer::Local(caller)) => {
+            (ListenerKind::Control(orders), _) => self.control(&request, orders, client).await,
+            (ListenerKind::Jobs { callers, .. }, Peer::Local(caller)) => {
                 self.own_jobs(&request, *caller, callers).await
             }
-            (Door::Jobs { .. }, Peer::Plain | Peer::Tls(_)) => no_route_on_job_socket(),
-            (Door::Port, _) if is_fixed || PROBES.contains(&path) => {
+            (ListenerKind::Jobs { .. }, Peer::Plain | Peer::Tls(_)) => no_route_on_job_socket(),
+            (ListenerKind::Port, _) if is_fixed || PROBES.contains(&path) => {
                 self.read(&request, Audience::Anonymous, client).await
             }
-            (Door::Port, _) => match policy.admit(peer, client, request.headers()).await {
+            (ListenerKind::Port, _) => match policy.admit(peer, client, request.headers()).await {
                 Ok(audience) => self.read(&request, audience, client).await,
                 Err(refusal) => refuse(refusal),
             },
@@ -100,10 +102,10 @@ impl Site {
     async fn control<Body>(
         &self,
         request: &Request<Body>,
-        orders: &Orders,
+        orders: &ControlSender,
         client: Client,
     ) -> Reply {
-        if let Some(order) = Order::of(request) {
+        if let Some(order) = ControlRequest::of(request) {
             return match order.give(orders).await {
                 Ok(done) => plain(StatusCode::OK, done),
                 Err(reason) => plain(StatusCode::CONFLICT, reason),
@@ -169,7 +171,7 @@ impl Site {
 
     /// Of a request for `/api/v1/jobs/ID`.
     fn job_id<Body>(&self, request: &Request<Body>) -> Option<String> {
-        if !is_get(request) || self.annex.as_deref().is_some_and(Annex::stands_alone) {
+        if !is_get(request) || self.annex.as_deref().is_some_and(ExtraExporter::stands_alone) {
             return None;
         }
         request.uri().path().strip_prefix(JOBS_ROUTE).map(archive::decode)
@@ -201,8 +203,8 @@ fn refuse((status, reason): Refusal) -> Reply {
 
 fn respond<Body>(
     request: &Request<Body>,
-    page: Arc<Page>,
-    annex: Option<&dyn Annex>,
+    page: Arc<PublishedSnapshot>,
+    annex: Option<&dyn ExtraExporter>,
     sample_readers: &Rc<Workers>,
     client: Client,
 ) -> Reply {
@@ -218,7 +220,9 @@ fn respond<Body>(
     }
     match request.uri().path() {
         "/metrics" => metrics(request.headers(), &page, annex),
-        _ if annex.is_some_and(Annex::stands_alone) => plain(StatusCode::NOT_FOUND, "not found\n"),
+        _ if annex.is_some_and(ExtraExporter::stands_alone) => {
+            plain(StatusCode::NOT_FOUND, "not found\n")
+        }
         "/" => content("text/html; charset=utf-8", include_str!("node.html").into()),
         "/healthz" => plain(StatusCode::OK, "ok\n"),
         "/readyz" if page.ready => plain(StatusCode::OK, "ok\n"),
@@ -246,21 +250,30 @@ fn respond<Body>(
     }
 }
 
-fn metrics(headers: &HeaderMap, page: &Arc<Page>, annex: Option<&dyn Annex>) -> Reply {
+fn metrics(
+    headers: &HeaderMap,
+    page: &Arc<PublishedSnapshot>,
+    annex: Option<&dyn ExtraExporter>,
+) -> Reply {
     let accepts = |kind| quality(headers, header::ACCEPT, kind);
     let open_metrics = accepts("application/openmetrics-text");
     let prefers_open_metrics = open_metrics > 0.0 && open_metrics >= accepts("text/plain");
-    let format = if prefers_open_metrics { Format::OpenMetrics } else { Format::Classic };
+    let format = if prefers_open_metrics {
+        ExpositionFormat::OpenMetrics
+    } else {
+        ExpositionFormat::Classic
+    };
     let gzip = quality(headers, header::ACCEPT_ENCODING, "gzip") > 0.0;
 
     let reply = match annex {
         None => content(format.content_type(), page.metrics(format, gzip)),
         // OpenMetrics has no counter whose name does not end in `_total`.
         Some(annex) => {
-            let ours = (!annex.stands_alone()).then(|| page.metrics(Format::Classic, false));
+            let ours =
+                (!annex.stands_alone()).then(|| page.metrics(ExpositionFormat::Classic, false));
             let text = [&ours.unwrap_or_default(), annex.metrics(page).as_bytes()].concat();
             content(
-                Format::Classic.content_type(),
+                ExpositionFormat::Classic.content_type(),
                 if gzip { compress(&text) } else { text }.into(),
             )
         }
@@ -300,13 +313,16 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::export::About;
+    use crate::export::BuildInfo;
     use gpuwarden_engine::Engine;
 
     fn status(path: &str, ready: bool, age: Duration) -> u16 {
-        let about = Arc::<About>::default();
-        let mut page =
-            Page::new(about, Engine::new(Default::default()).step(Duration::ZERO), ready);
+        let about = Arc::<BuildInfo>::default();
+        let mut page = PublishedSnapshot::new(
+            about,
+            Engine::new(Default::default()).step(Duration::ZERO),
+            ready,
+        );
         page.published_at -= age;
         let request = Request::get(path).body(()).unwrap();
         let page = Arc::new(page).seen_by(Audience::Anonymous);

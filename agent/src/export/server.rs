@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
-use gpuwarden_config::Server;
+use gpuwarden_config::ServerSettings;
 use gpuwarden_schedulers::owners::Caller;
 use nix::errno::Errno;
 use socket2::{Domain, Socket, Type};
@@ -14,7 +14,7 @@ use tokio::task::spawn_local;
 
 use super::client::Client;
 use super::slots::{Slot, Slots};
-use super::{Site, connection};
+use super::{Router, connection};
 
 /// The kernel doubles it. By itself it would keep 4 MiB for each client that stops reading.
 const SEND_BUFFER_BYTES: usize = 128 * 1024;
@@ -53,7 +53,7 @@ fn bind_exactly(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Never returns. Must run inside a `LocalSet`.
-pub(crate) async fn serve(listener: Listener, site: Site, limits: Server) {
+pub(crate) async fn serve(listener: Listener, site: Router, limits: ServerSettings) {
     let slots = Slots::new(limits);
     loop {
         if let Err(error) = accept(&listener, &slots, site.clone()).await {
@@ -67,7 +67,7 @@ pub(crate) async fn serve(listener: Listener, site: Site, limits: Server) {
     }
 }
 
-async fn accept(listener: &Listener, slots: &Rc<Slots>, site: Site) -> io::Result<()> {
+async fn accept(listener: &Listener, slots: &Rc<Slots>, site: Router) -> io::Result<()> {
     match listener {
         Listener::Tcp(listener) => {
             let (stream, address) = listener.accept().await?;

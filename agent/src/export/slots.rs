@@ -12,7 +12,7 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
-use gpuwarden_config::Server;
+use gpuwarden_config::ServerSettings;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -49,12 +49,12 @@ pub(super) struct Slot {
 }
 
 pub(super) struct Slots {
-    limits: Server,
+    limits: ServerSettings,
     open: RefCell<Vec<Rc<Slot>>>,
 }
 
 impl Slots {
-    pub(super) fn new(limits: Server) -> Rc<Self> {
+    pub(super) fn new(limits: ServerSettings) -> Rc<Self> {
         Rc::new(Self { limits, open: RefCell::default() })
     }
 
@@ -199,7 +199,7 @@ mod tests {
     use super::*;
 
     fn slots(max_connections: usize) -> Rc<Slots> {
-        Slots::new(Server { max_connections, ..Server::default() })
+        Slots::new(ServerSettings { max_connections, ..ServerSettings::default() })
     }
 
     fn admit(slots: &Rc<Slots>, uid: u32) -> Rc<Slot> {

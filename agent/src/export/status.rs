@@ -4,14 +4,16 @@
 mod gpu;
 mod job;
 
-use gpuwarden_engine::{Driver, Idleness};
+use gpuwarden_engine::{DriverState, Idleness};
 use gpuwarden_model::format::span;
 use gpuwarden_model::incident::Incident;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::gpu::{Anomaly, Device, Gpu, MigInstance, NodeAnomaly, Xid};
-pub(crate) use self::job::{Job, Process};
-use super::Page;
+pub(crate) use self::gpu::{
+    AnomalyStatus, DeviceStatus, GpuStatus, MigStatus, NodeAnomaly, XidStatus,
+};
+pub(crate) use self::job::{JobStatus, ProcessStatus};
+use super::PublishedSnapshot;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Status {
@@ -24,14 +26,14 @@ pub(crate) struct Status {
     pub(crate) driver: DriverStatus,
     /// The other library, the kernel log, the scheduler and the store, where they are in use.
     pub(crate) other_sources: Vec<SourceStatus>,
-    pub(crate) stuck_calls: Vec<StuckCall>,
-    pub(crate) gpus: Vec<Gpu>,
-    pub(crate) unlisted_gpus: Vec<Device>,
-    pub(crate) nvswitches: Vec<Device>,
+    pub(crate) stuck_calls: Vec<StuckCallStatus>,
+    pub(crate) gpus: Vec<GpuStatus>,
+    pub(crate) unlisted_gpus: Vec<DeviceStatus>,
+    pub(crate) nvswitches: Vec<DeviceStatus>,
     /// The recordings of earlier releases have none.
     #[serde(default)]
     pub(crate) node_anomalies: Vec<NodeAnomaly>,
-    pub(crate) jobs: Vec<Job>,
+    pub(crate) jobs: Vec<JobStatus>,
     /// `null` if the caller is shown everything.
     #[serde(default)]
     pub(crate) withheld: Option<Withheld>,
@@ -70,7 +72,7 @@ pub(crate) struct SourceStatus {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct StuckCall {
+pub(crate) struct StuckCallStatus {
     pub(crate) call: String,
     pub(crate) gpu: Option<u32>,
     pub(crate) seconds: f64,
@@ -83,7 +85,7 @@ pub(crate) struct IdleStatus {
 }
 
 impl Status {
-    pub(crate) fn of(page: &Page) -> Self {
+    pub(crate) fn of(page: &PublishedSnapshot) -> Self {
         let (snapshot, sources) = (&page.snapshot, &page.snapshot.sources);
         let [driver, other] = sources.drivers.each_ref().map(DriverStatus::of);
         let supplement = page.about.supplement.map(|name| (name.as_str(), other.error));
@@ -100,7 +102,7 @@ impl Status {
             up: error.is_none(),
             error,
         });
-        let stuck_calls = sources.stuck_calls.iter().map(|own| StuckCall {
+        let stuck_calls = sources.stuck_calls.iter().map(|own| StuckCallStatus {
             call: own.call.into(),
             gpu: own.gpu,
             seconds: own.duration.as_secs_f64(),
@@ -110,36 +112,40 @@ impl Status {
             version: env!("CARGO_PKG_VERSION").into(),
             source: page.about.source.as_str().into(),
             uptime_seconds: snapshot.at.as_secs_f64(),
-            paused: *sources.main() == Driver::Paused,
+            paused: *sources.main() == DriverState::Paused,
             cordon: CordonStatus {
                 mode: snapshot.cordon.mode.as_str().into(),
-                cordoned: snapshot.cordon.is_out(),
+                cordoned: snapshot.cordon.is_cordoned(),
                 blocked: snapshot.cordon.is_blocked(),
                 obstacle: snapshot.cordon.obstacle().map(Into::into),
-                incident: snapshot.cordon.open().cloned(),
+                incident: snapshot.cordon.open_incident().cloned(),
             },
             driver,
             other_sources: other_sources.collect(),
             stuck_calls: stuck_calls.collect(),
-            gpus: snapshot.gpus.iter().map(Gpu::of).collect(),
-            unlisted_gpus: snapshot.unlisted_gpus.iter().map(|own| Device::of(own, true)).collect(),
-            nvswitches: snapshot.switches.iter().map(|own| Device::of(own, false)).collect(),
+            gpus: snapshot.gpus.iter().map(GpuStatus::of).collect(),
+            unlisted_gpus: snapshot
+                .unlisted_gpus
+                .iter()
+                .map(|own| DeviceStatus::of(own, true))
+                .collect(),
+            nvswitches: snapshot.switches.iter().map(|own| DeviceStatus::of(own, false)).collect(),
             node_anomalies: snapshot.node_anomalies.iter().flat_map(NodeAnomaly::all_of).collect(),
-            jobs: snapshot.jobs.iter().map(Job::of).collect(),
+            jobs: snapshot.jobs.iter().map(JobStatus::of).collect(),
             withheld: page.withheld.clone(),
         }
     }
 }
 
 impl DriverStatus {
-    fn of(driver: &Driver) -> Self {
+    fn of(driver: &DriverState) -> Self {
         let error = match driver {
-            Driver::Up { version, .. } => {
+            DriverState::Up { version, .. } => {
                 return Self { up: true, version: version.clone(), error: None };
             }
-            Driver::Starting => "the driver has not answered yet",
-            Driver::Paused => "paused",
-            Driver::Down { reason } => reason,
+            DriverState::Starting => "the driver has not answered yet",
+            DriverState::Paused => "paused",
+            DriverState::Down { reason } => reason,
         };
         Self { up: false, version: None, error: Some(error.into()) }
     }

@@ -15,14 +15,14 @@ const DEFAULT_SPAN: Duration = Duration::from_secs(30);
 
 /// Each point is a time and a value. Times are in seconds since the agent started.
 #[derive(Deserialize)]
-pub(crate) struct Traces {
+pub(crate) struct Timelines {
     pub(crate) seconds: f64,
     /// In the order of the status.
-    pub(crate) gpus: Vec<Trace>,
+    pub(crate) gpus: Vec<Timeline>,
 }
 
 #[derive(Default, Deserialize)]
-pub(crate) struct Trace {
+pub(crate) struct Timeline {
     pub(crate) gpu: u32,
     pub(crate) utilization_ratio: Vec<(f64, f64)>,
     pub(crate) power_watts: Vec<(f64, f64)>,
@@ -55,7 +55,7 @@ pub(super) fn answer(snapshot: &Snapshot, query: &str) -> Result<Pieces, (Status
 }
 
 fn points(gpu: &GpuSnapshot, start: Duration, signal: Signal) -> Pieces {
-    pieces::samples(gpu.tape.clone(), start, move |at, readings| {
+    pieces::samples(gpu.history.clone(), start, move |at, readings| {
         Some((at.as_millis() as f64 / 1e3, readings.value(signal)?))
     })
 }

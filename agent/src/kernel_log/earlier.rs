@@ -5,9 +5,9 @@ use std::io;
 use std::path::Path;
 
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::xid::{Origin, Report};
+use gpuwarden_model::xid::{XidOrigin, XidReport};
 
-use super::Position;
+use super::KernelLogPosition;
 use super::parse::Parser;
 use super::position::sequence;
 
@@ -17,7 +17,7 @@ const MAX_KINDS: usize = 512;
 #[derive(Debug, Default)]
 pub(crate) struct EarlierFaults {
     /// One for each device and code.
-    pub(crate) xids: Vec<Report>,
+    pub(crate) xids: Vec<XidReport>,
     /// The GPUs that the driver could not start.
     pub(crate) failed_starts: BTreeSet<PciAddress>,
 }
@@ -25,7 +25,7 @@ pub(crate) struct EarlierFaults {
 impl EarlierFaults {
     pub(crate) fn read(path: &Path) -> io::Result<Self> {
         let mut reader = EarlierReader::new();
-        Position::at_end(&mut super::open(path)?, "", |line| reader.line(line))?;
+        KernelLogPosition::at_end(&mut super::open(path)?, "", |line| reader.line(line))?;
         Ok(reader.faults)
     }
 }
@@ -33,14 +33,14 @@ impl EarlierFaults {
 /// Reports of one group cannot take the room of another's, so made-up codes hide no grave one.
 type Group = [bool; 3];
 
-fn group(report: &Report) -> Group {
-    [matches!(report.origin, Origin::SwitchLog(_)), report.is_grave(), report.is_catalogued()]
+fn group(report: &XidReport) -> Group {
+    [matches!(report.origin, XidOrigin::SwitchLog(_)), report.is_grave(), report.is_catalogued()]
 }
 
 pub(super) struct EarlierReader {
     pub(super) faults: EarlierFaults,
     /// Of each device and code in `faults.xids`.
-    places: BTreeMap<(Origin, u32), usize>,
+    places: BTreeMap<(XidOrigin, u32), usize>,
     counts: BTreeMap<Group, usize>,
     parser: Parser,
     last_sequence: Option<u64>,
@@ -57,7 +57,7 @@ impl EarlierReader {
         }
     }
 
-    fn add(&mut self, report: Report) {
+    fn add(&mut self, report: XidReport) {
         let key = (report.origin.clone(), report.code);
         if let Some(&place) = self.places.get(&key) {
             let known = &mut self.faults.xids[place];

@@ -14,7 +14,7 @@ use std::thread;
 use std::time::Duration;
 
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::xid::Report;
+use gpuwarden_model::xid::XidReport;
 use gpuwarden_sampler::Clock;
 use nix::libc::O_NONBLOCK;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -22,7 +22,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 pub(crate) use self::earlier::EarlierFaults;
 use self::earlier::EarlierReader;
 use self::parse::Parser;
-pub(crate) use self::position::Position;
+pub(crate) use self::position::KernelLogPosition;
 
 /// `/dev/kmsg` refuses a buffer that is shorter than its record. A longer line is cut to this.
 const LINE_BYTES: usize = 16 * 1024;
@@ -34,11 +34,11 @@ const KEPT_BYTES: usize = 512;
 const POLL: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_secs(2);
 
-pub(crate) enum News {
+pub(crate) enum KernelLogEvent {
     /// Sent when it changes. The error says what failed and what to do about it.
     State(Result<(), String>),
     /// With the position after it. Where we begin comes with no Xid.
-    Read(Option<Report>, Position),
+    Read(Option<XidReport>, KernelLogPosition),
     /// The driver could not start the GPU at this address.
     FailedStart(PciAddress),
     /// Sent once, if no earlier run has read the log.
@@ -64,8 +64,8 @@ pub(crate) fn follow(
     path: &Path,
     clock: Clock,
     boot_id: String,
-    saved: Option<Position>,
-    tell: impl Fn(News) + Send + 'static,
+    saved: Option<KernelLogPosition>,
+    tell: impl Fn(KernelLogEvent) + Send + 'static,
 ) -> io::Result<()> {
     let mut log = Log { path: path.into(), boot_id, position: saved, earlier: None };
     let mut opened = log.open();
@@ -73,17 +73,17 @@ pub(crate) fn follow(
         let (mut parser, mut said) = (Parser::new(), None);
         let mut say = |state: Result<(), String>| {
             if said.replace(state.clone()).as_ref() != Some(&state) {
-                tell(News::State(state));
+                tell(KernelLogEvent::State(state));
             }
         };
         loop {
             let ended = opened.and_then(|(file, mut old)| {
                 say(Ok(()));
                 if let Some(faults) = log.earlier.take() {
-                    tell(News::Earlier(faults));
+                    tell(KernelLogEvent::Earlier(faults));
                 }
                 let position = log.position.get_or_insert_default();
-                tell(News::Read(None, position.clone()));
+                tell(KernelLogEvent::Read(None, position.clone()));
                 read(file, &log.path, clock, |line, bytes| {
                     position.file.iter_mut().for_each(|(_, offset)| *offset += bytes);
                     let sequence = position::sequence(line);
@@ -94,10 +94,10 @@ pub(crate) fn follow(
                         (position.sequence, old) = (sequence, None);
                     }
                     if let Some(report) = parser.line(line) {
-                        tell(News::Read(Some(with_line(report, line)), position.clone()));
+                        tell(KernelLogEvent::Read(Some(with_line(report, line)), position.clone()));
                     } else if let Some(address) = parser.failed_start(line) {
-                        tell(News::FailedStart(address));
-                        tell(News::Read(None, position.clone()));
+                        tell(KernelLogEvent::FailedStart(address));
+                        tell(KernelLogEvent::Read(None, position.clone()));
                     }
                 })
             });
@@ -111,14 +111,14 @@ pub(crate) fn follow(
     thread::Builder::new().name("kernel-log".into()).spawn(work).map(drop)
 }
 
-fn with_line(report: Report, line: &str) -> Report {
-    Report { line: Some(line[..line.floor_char_boundary(KEPT_BYTES)].into()), ..report }
+fn with_line(report: XidReport, line: &str) -> XidReport {
+    XidReport { line: Some(line[..line.floor_char_boundary(KEPT_BYTES)].into()), ..report }
 }
 
 struct Log {
     path: PathBuf,
     boot_id: String,
-    position: Option<Position>,
+    position: Option<KernelLogPosition>,
     earlier: Option<EarlierFaults>,
 }
 
@@ -130,7 +130,8 @@ impl Log {
             Some(position) => position.resume(&mut file, &self.boot_id)?,
             None => {
                 let mut reader = EarlierReader::new();
-                let end = Position::at_end(&mut file, &self.boot_id, |line| reader.line(line))?;
+                let end =
+                    KernelLogPosition::at_end(&mut file, &self.boot_id, |line| reader.line(line))?;
                 self.position = Some(end);
                 self.earlier = Some(reader.faults);
                 None

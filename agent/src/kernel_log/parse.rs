@@ -4,7 +4,7 @@
 //! only if its facility is the kernel's, and the driver's words begin its message.
 
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::xid::{self, FALLEN_OFF_THE_BUS, Impact, NVLINK_ERROR, Origin, Report};
+use gpuwarden_model::xid::{self, FALLEN_OFF_THE_BUS, Impact, NVLINK_ERROR, XidOrigin, XidReport};
 use regex_lite::Regex;
 
 /// Of Xid 74's first register. NVIDIA's catalog says that bits 0, 23 and 30 can be safely ignored.
@@ -70,7 +70,7 @@ impl Parser {
         (!self.has_prefixes || !prefix.is_empty()).then_some(message)
     }
 
-    pub(super) fn line(&mut self, line: &str) -> Option<Report> {
+    pub(super) fn line(&mut self, line: &str) -> Option<XidReport> {
         let about = self.last_about.take();
         if self.has_prefixes && !line.contains("NVRM: ") && !line.contains("SXid") {
             return None;
@@ -80,7 +80,7 @@ impl Parser {
         let ends_the_three = |text: &str| text.trim_start().starts_with("NVRM: fallen off the bus");
         if let Some((pci, lines_left)) = about {
             if ends_the_three(message) {
-                return Some(report(Origin::GpuLog(pci), FALLEN_OFF_THE_BUS));
+                return Some(report(XidOrigin::GpuLog(pci), FALLEN_OFF_THE_BUS));
             }
             self.last_about = lines_left.checked_sub(1).map(|left| (pci, left));
         }
@@ -89,29 +89,32 @@ impl Parser {
         }
 
         if let Some(found) = self.xid.captures(message) {
-            let xid = report(Origin::GpuLog(PciAddress::parse(&found[1])?), found[2].parse().ok()?);
-            Some(Report {
+            let xid =
+                report(XidOrigin::GpuLog(PciAddress::parse(&found[1])?), found[2].parse().ok()?);
+            Some(XidReport {
                 fatal: is_fatal(xid.code, message),
                 pid: found.get(3).and_then(|pid| pid.as_str().parse().ok()),
                 ..xid
             })
         } else if let Some(found) = self.sxid.captures(message) {
             let sxid =
-                report(Origin::SwitchLog(PciAddress::parse(&found[1])?), found[2].parse().ok()?);
+                report(XidOrigin::SwitchLog(PciAddress::parse(&found[1])?), found[2].parse().ok()?);
             Some(match &found[3] {
                 // Further lines about the same fault.
-                "Severity" | "Data" => Report { count: 0, ..sxid },
-                word @ ("Fatal" | "Non-fatal") => Report { fatal: Some(word == "Fatal"), ..sxid },
+                "Severity" | "Data" => XidReport { count: 0, ..sxid },
+                word @ ("Fatal" | "Non-fatal") => {
+                    XidReport { fatal: Some(word == "Fatal"), ..sxid }
+                }
                 _ => sxid,
             })
         } else if let Some(found) = self.fallen.captures(message) {
-            Some(report(Origin::GpuLog(PciAddress::parse(&found[1])?), FALLEN_OFF_THE_BUS))
+            Some(report(XidOrigin::GpuLog(PciAddress::parse(&found[1])?), FALLEN_OFF_THE_BUS))
         } else {
             let pci = PciAddress::parse(&self.about.captures(message)?[1])?;
             self.last_about = Some((pci, 1));
             // `/dev/kmsg` has all three in one record.
             let whole = message.split("\\x0a").any(ends_the_three);
-            whole.then(|| report(Origin::GpuLog(pci), FALLEN_OFF_THE_BUS))
+            whole.then(|| report(XidOrigin::GpuLog(pci), FALLEN_OFF_THE_BUS))
         }
     }
 }
@@ -139,8 +142,8 @@ fn has_only_harmless_bits(message: &str) -> bool {
     *first != 0 && first & !HARMLESS_NVLINK_BITS == 0 && others.iter().all(|&bits| bits == 0)
 }
 
-fn report(origin: Origin, code: u32) -> Report {
-    Report { origin, code, count: 1, fatal: None, pid: None, line: None }
+fn report(origin: XidOrigin, code: u32) -> XidReport {
+    XidReport { origin, code, count: 1, fatal: None, pid: None, line: None }
 }
 
 #[cfg(test)]
@@ -153,7 +156,7 @@ mod tests {
     const CASES: &str = include_str!("../../../tests/fixtures/kernel-log.jsonl");
     const XID: &str = "NVRM: Xid (PCI:0000:1a:00): 79, GPU has fallen off the bus.";
 
-    fn parse(text: &str) -> Vec<Report> {
+    fn parse(text: &str) -> Vec<XidReport> {
         let mut parser = Parser::new();
         text.lines().filter_map(|line| parser.line(line)).collect()
     }
@@ -168,8 +171,8 @@ mod tests {
             let pid = expect["pid"].as_u64().map(|pid| pid as u32);
             let expected = match expect["kind"].as_str().unwrap() {
                 "none" => vec![],
-                "sxid" => vec![(Origin::SwitchLog(pci()), code, pid)],
-                _ => vec![(Origin::GpuLog(pci()), code, pid)],
+                "sxid" => vec![(XidOrigin::SwitchLog(pci()), code, pid)],
+                _ => vec![(XidOrigin::GpuLog(pci()), code, pid)],
             };
             let found = parse(case["line"].as_str().unwrap()).into_iter();
             let found: Vec<_> = found.map(|own| (own.origin, own.code, own.pid)).collect();
@@ -264,7 +267,7 @@ mod tests {
     proptest::proptest! {
         #[test]
         fn fuzz_a_code_is_one_that_the_log_has_and_no_users_record_has_any(text in damaged_text(recorded())) {
-            for Report { code, .. } in parse(&text) {
+            for XidReport { code, .. } in parse(&text) {
                 assert!(code == FALLEN_OFF_THE_BUS || text.contains(&code.to_string()));
             }
             let escaped = text.replace('\n', "\\x0a");

@@ -13,7 +13,7 @@ const EARLIER_BYTES: u64 = 16 << 20;
 
 /// Just after the last Xid, or where we began. It is stored as it is here.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Position {
+pub(crate) struct KernelLogPosition {
     pub(super) boot_id: String,
     /// Of the kernel's records, which are numbered from zero at each boot.
     pub(super) sequence: Option<u64>,
@@ -28,7 +28,7 @@ pub(super) fn sequence(line: &str) -> Option<u64> {
     fields.next()?.parse().ok()
 }
 
-impl Position {
+impl KernelLogPosition {
     /// Moves past all that the log holds now, and shows `each` the lines on the way.
     pub(super) fn at_end(
         file: &mut File,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use gpuwarden_config::Config;
-use gpuwarden_engine::{Input, Note};
+use gpuwarden_engine::{FaultRecord, Input};
 use gpuwarden_io::input::{Budget, too_large};
 use gpuwarden_model::format::timestamp;
 use gpuwarden_sampler::{GpuInfo, Signal, Unknown};
@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::{Run, Summary};
-use crate::recording::{self, Recording, Sample};
+use crate::recording::{self, RecordedSample, Recording};
 
 /// An hour of 16 GPUs at the default interval has 576,000 samples, of two or three objects each.
 const MAX_OBJECTS: usize = 4_000_000;
@@ -28,7 +28,7 @@ struct Bundle {
 
 /// A sample without the names of its signals, which would be most of its size.
 #[derive(Deserialize)]
-#[serde(from = "Sample<String>")]
+#[serde(from = "RecordedSample<String>")]
 struct PackedSample {
     seconds: f64,
     readings: Box<[(Signal, Result<f64, Unknown>)]>,
@@ -36,7 +36,7 @@ struct PackedSample {
 
 enum Entry {
     Sample(usize, PackedSample),
-    Note(Box<Note>),
+    Note(Box<FaultRecord>),
 }
 
 /// Stops JSON that would take too much memory, before the parser sees it.
@@ -71,9 +71,9 @@ fn span(seconds: f64) -> anyhow::Result<Duration> {
         .with_context(|| format!("{seconds} is no number of seconds"))
 }
 
-impl From<Sample<String>> for PackedSample {
+impl From<RecordedSample<String>> for PackedSample {
     /// A signal that only a later release knows is passed over.
-    fn from(recorded: Sample<String>) -> Self {
+    fn from(recorded: RecordedSample<String>) -> Self {
         let reading = |&signal: &Signal| {
             if let Some(&value) = recorded.readings.get(signal.name()) {
                 return Some((signal, Ok(value)));
@@ -145,9 +145,9 @@ pub(crate) fn replay_incident(json: impl Read, config: Config) -> anyhow::Result
         match entry {
             Entry::Sample(gpu, recorded) => run.sample(gpu, unpack(at, recorded)),
             Entry::Note(note) => match *note {
-                Note::Xid(report) => run.engine.apply(Input::Xid { at, report }),
-                Note::Lost(index) => run.fail(at, index, Unknown::Lost),
-                Note::ResetRequired(index) => run.fail(at, index, Unknown::ResetRequired),
+                FaultRecord::Xid(report) => run.engine.apply(Input::Xid { at, report }),
+                FaultRecord::Lost(index) => run.fail(at, index, Unknown::Lost),
+                FaultRecord::ResetRequired(index) => run.fail(at, index, Unknown::ResetRequired),
             },
         }
         run.collect(stamp(at), None);

@@ -6,7 +6,9 @@ use std::io::Read;
 use std::time::Duration;
 
 use gpuwarden_config::Config;
-use gpuwarden_engine::{Distribution, Engine, Input, Role, Severity, Stats, Subject, Tally, reach};
+use gpuwarden_engine::{
+    Distribution, DriverRole, Engine, FlagSubject, Input, Resolution, Severity, Stats, reach,
+};
 use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Trace, TraceError, Unknown};
 use serde::Serialize;
 
@@ -88,7 +90,7 @@ impl Run {
 
     fn add_gpu(&mut self, info: GpuInfo) {
         let [power, utilization] =
-            [Tally::WATTS, Tally::RATIO].map(|tally| Distribution::new(3, tally));
+            [Resolution::WATTS, Resolution::RATIO].map(|tally| Distribution::new(3, tally));
         let (first, last, gaps) = Default::default();
         self.rows.push(Rows {
             key: info.uuid.clone(),
@@ -112,14 +114,18 @@ impl Run {
         let value = |signal| sample.readings.value(signal).into_iter();
         value(Signal::Power).for_each(|watts| rows.power.record(watts, 1));
         value(Signal::Utilization).for_each(|ratio| rows.utilization.record(ratio, 1));
-        self.engine.apply(Input::Sample { key: &rows.key, role: Role::Main, sample: &sample });
+        self.engine.apply(Input::Sample {
+            key: &rows.key,
+            role: DriverRole::Main,
+            sample: &sample,
+        });
         if at >= self.stepped_at + STEP {
             self.step(at);
         }
     }
 
     fn fail(&mut self, at: Duration, index: u32, cause: Unknown) {
-        self.engine.apply(Input::GpuFailed { role: Role::Main, index, uuid: None, cause });
+        self.engine.apply(Input::GpuFailed { role: DriverRole::Main, index, uuid: None, cause });
         self.step(at);
     }
 
@@ -127,18 +133,22 @@ impl Run {
         self.stepped_at = self.stepped_at.max(at);
         self.engine.step(self.stepped_at);
         self.engine.take_records();
-        if self.engine.has_new_entries() {
-            self.engine.take_accounts();
+        if self.engine.has_new_rows() {
+            self.engine.take_ledger_update();
         }
     }
 
     /// Puts the events since the last call at that place in the input.
     fn collect(&mut self, timestamp: impl Fn() -> String, line: Option<u64>) {
-        self.events.extend(self.engine.take_events().into_iter().map(|event| TraceEvent {
+        self.events.extend(self.engine.take_flag_changes().into_iter().map(|event| TraceEvent {
             seconds: event.at.as_secs_f64(),
             timestamp: timestamp(),
             line,
-            gpu: if let Subject::Gpu(info, _) = event.subject { Some(info.index) } else { None },
+            gpu: if let FlagSubject::Gpu(info, _) = event.subject {
+                Some(info.index)
+            } else {
+                None
+            },
             kind: event.kind,
             severity: event.severity.map(Severity::as_str),
             state: if event.raised { "raised" } else { "cleared" },

@@ -9,8 +9,8 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::Paragraph;
 
-use crate::export::status::{Gpu, IdleStatus, Job, Status};
-use crate::export::traces::{Trace, Traces};
+use crate::export::status::{GpuStatus, IdleStatus, JobStatus, Status};
+use crate::export::traces::{Timeline, Timelines};
 
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
@@ -20,7 +20,7 @@ const RIGHT: usize = 34;
 
 pub(super) struct Node {
     pub(super) status: Status,
-    pub(super) traces: Traces,
+    pub(super) traces: Timelines,
 }
 
 pub(super) struct Screen {
@@ -57,7 +57,7 @@ fn fit(text: &str, width: usize) -> String {
     }
 }
 
-fn name(job: &Job) -> &str {
+fn name(job: &JobStatus) -> &str {
     job.name.as_deref().or(job.pod_name.as_deref()).unwrap_or(&job.job_id)
 }
 
@@ -96,12 +96,12 @@ impl Screen {
         lines.iter().map(|own| self.paint(own, colour).into()).collect()
     }
 
-    fn step(&self, gpu: &Gpu) -> f64 {
+    fn step(&self, gpu: &GpuStatus) -> f64 {
         gpu.sample_interval_seconds.unwrap_or(0.1) * f64::from(self.zoom)
     }
 
-    fn gpu(&self, gpu: &Gpu, width: usize) -> Vec<Line<'static>> {
-        let (Node { status, traces }, none) = (&self.node, Trace::default());
+    fn gpu(&self, gpu: &GpuStatus, width: usize) -> Vec<Line<'static>> {
+        let (Node { status, traces }, none) = (&self.node, Timeline::default());
         let trace = traces.gpus.iter().find(|own| own.gpu == gpu.gpu).unwrap_or(&none);
         let (reading, room) =
             (|signal| gpu.usage.reading(signal), width.saturating_sub(LEFT + RIGHT));
@@ -179,7 +179,7 @@ impl Screen {
         .concat()
     }
 
-    fn job(&self, job: &Job, width: usize) -> Vec<Line<'static>> {
+    fn job(&self, job: &JobStatus, width: usize) -> Vec<Line<'static>> {
         let gpus = Vec::from_iter(job.gpus.iter().map(u32::to_string)).join(",");
         let cells = [
             &job.job_id,

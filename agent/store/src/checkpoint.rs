@@ -9,21 +9,21 @@ use serde::de::DeserializeOwned;
 
 use crate::cell::Cells;
 use crate::write::{json, stored_text};
-use crate::{Error, lenient};
+use crate::{StoreError, lenient};
 
 /// A set of named values that is saved in one transaction with the ledger's rows.
 pub trait Checkpoint: Clone + Default + Serialize + DeserializeOwned + Send + 'static {
-    fn read(values: &ValueReader) -> Result<Self, Error>;
-    fn write(&self, values: &mut ValueWriter) -> Result<(), Error>;
+    fn read(values: &ValueReader) -> Result<Self, StoreError>;
+    fn write(&self, values: &mut ValueWriter) -> Result<(), StoreError>;
 }
 
 /// For a writer that has only rows to store.
 impl Checkpoint for () {
-    fn read(_: &ValueReader) -> Result<Self, Error> {
+    fn read(_: &ValueReader) -> Result<Self, StoreError> {
         Ok(())
     }
 
-    fn write(&self, _: &mut ValueWriter) -> Result<(), Error> {
+    fn write(&self, _: &mut ValueWriter) -> Result<(), StoreError> {
         Ok(())
     }
 }
@@ -34,7 +34,7 @@ pub struct ValueReader<'a> {
 
 impl ValueReader<'_> {
     /// A value that is missing, or a part of one that cannot be read, gets its default.
-    pub fn get<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T, Error> {
+    pub fn get<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T, StoreError> {
         let query = "SELECT name, json FROM memory WHERE name = ?";
         let read = |row: &rusqlite::Row| Ok(Cells { table: "memory", row }.json(1));
         let found = self.connection.query_row(query, [name], read);
@@ -50,7 +50,7 @@ pub struct ValueWriter<'a> {
 
 impl ValueWriter<'_> {
     /// Keeps whatever a newer release has added to the stored value.
-    pub fn put<T>(&mut self, name: &'static str, value: &T) -> Result<(), Error>
+    pub fn put<T>(&mut self, name: &'static str, value: &T) -> Result<(), StoreError>
     where
         T: Serialize + DeserializeOwned + Default,
     {

@@ -1,11 +1,11 @@
 //! The ledger's table. A row is written whole under its id, so writing it again changes nothing.
 
-use gpuwarden_model::ledger::{Amounts, Entry, Selection};
+use gpuwarden_model::ledger::{Amounts, LedgerFilter, LedgerRow};
 use rusqlite::{Connection, Row, params};
 
 use super::cell::Cells;
 use super::write::json;
-use super::{Error, Reader};
+use super::{Reader, StoreError};
 
 /// A row's `state`. Once it is logged, it is 2.
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ macro_rules! columns {
     ($($field:ident),* ; $($amount:ident),*) => {
         const COLUMNS: &str = concat!($(stringify!($field), ", ",)* $(stringify!($amount), ", ",)* "findings_json, phases_json, uid, is_downtime");
 
-        pub(super) fn put(connection: &Connection, state: State, entry: &Entry, stored_at: f64) -> rusqlite::Result<()> {
+        pub(super) fn put(connection: &Connection, state: State, entry: &LedgerRow, stored_at: f64) -> rusqlite::Result<()> {
             let findings = (!entry.findings.is_empty()).then(|| json(&entry.findings));
             let phases = Some(&entry.inactive_seconds_by_phase).filter(|own| !own.is_empty()).map(json);
             let values = params![state as u8, stored_at, $(entry.$field,)* $(entry.amounts.$amount,)* findings, phases, entry.uid, entry.is_downtime];
@@ -34,11 +34,11 @@ macro_rules! columns {
         }
 
         /// From a row that has its `rowid` and then `COLUMNS`.
-        fn entry(row: &Row) -> Entry {
+        fn entry(row: &Row) -> LedgerRow {
             let cells = Cells { table: "ledger", row };
             let mut column = 0;
             let mut next = || { column += 1; column };
-            let entry = Entry {
+            let entry = LedgerRow {
                 $($field: cells.get(next()),)*
                 amounts: Amounts { $($amount: cells.get(next()),)* },
                 findings: cells.json(next()),
@@ -59,7 +59,7 @@ columns!(
     near_oom_events, recovered_seconds
 );
 
-fn without_damage(mut entry: Entry, cells: &Cells) -> Entry {
+fn without_damage(mut entry: LedgerRow, cells: &Cells) -> LedgerRow {
     for name in entry.clear_impossible_figures() {
         cells.warn(name, "it is out of range");
     }
@@ -79,7 +79,7 @@ pub(super) fn close_all(connection: &Connection) -> rusqlite::Result<()> {
 pub(super) fn unlogged(
     connection: &Connection,
     most: u32,
-) -> rusqlite::Result<Vec<(Vec<u8>, Entry)>> {
+) -> rusqlite::Result<Vec<(Vec<u8>, LedgerRow)>> {
     let sql = format!(
         "SELECT rowid, {COLUMNS} FROM ledger WHERE state < 2 AND state = 1 ORDER BY rowid LIMIT ?"
     );
@@ -113,14 +113,14 @@ impl Reader {
     /// there may be more.
     pub fn ledger(
         &self,
-        selection: &Selection,
+        selection: &LedgerFilter,
         (after, most): (i64, usize),
-        mut visit: impl FnMut(Entry),
-    ) -> Result<Option<i64>, Error> {
+        mut visit: impl FnMut(LedgerRow),
+    ) -> Result<Option<i64>, StoreError> {
         if self.version < 2 {
             return Ok(None);
         }
-        let Selection { since, until, job, user, uid } = selection;
+        let LedgerFilter { since, until, job, user, uid } = selection;
         let columns = if self.version < 3 {
             COLUMNS.replace("uid, is_downtime", "NULL AS uid, FALSE")
         } else {

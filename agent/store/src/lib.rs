@@ -33,7 +33,7 @@ use tokio::sync::oneshot;
 pub use self::checkpoint::{Checkpoint, ValueReader, ValueWriter};
 use self::log_writer::LogWriter;
 use self::queue::Queue;
-pub use self::queue::{Recording, Save};
+pub use self::queue::{PendingRecording, SaveBatch};
 pub use self::read::Reader;
 use self::worker::Worker;
 pub use self::write::Writer;
@@ -44,7 +44,7 @@ pub const FILE: &str = "gpuwarden.db";
 const RETRY_EVERY: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
-pub enum Error {
+pub enum StoreError {
     #[error(
         "it has version {version} of the schema, and this gpuwarden knows only up to {}. Upgrade it again, or move the file away",
         schema::VERSION
@@ -58,7 +58,7 @@ pub enum Error {
     Unusable(String),
 }
 
-impl From<rusqlite::Error> for Error {
+impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
         match error.sqlite_error_code() {
             // `Unknown` is SQLite's code for a missing table.
@@ -70,13 +70,13 @@ impl From<rusqlite::Error> for Error {
     }
 }
 
-impl From<std::io::Error> for Error {
+impl From<std::io::Error> for StoreError {
     fn from(error: std::io::Error) -> Self {
         Self::Unusable(error.to_string())
     }
 }
 
-impl From<ClaimError> for Error {
+impl From<ClaimError> for StoreError {
     fn from(error: ClaimError) -> Self {
         match error {
             ClaimError::InUse(in_use) => Self::InUse(in_use),
@@ -86,15 +86,15 @@ impl From<ClaimError> for Error {
 }
 
 #[derive(Default)]
-pub struct Saved<C> {
+pub struct StoredState<C> {
     pub checkpoint: C,
     /// The latest, the oldest first.
     pub incidents: Vec<Incident>,
 }
 
 /// Changes nothing.
-pub fn read<C: Checkpoint>(dir: &Path) -> Result<Saved<C>, Error> {
-    let Some(reader) = Reader::open(dir)? else { return Ok(Saved::default()) };
+pub fn read<C: Checkpoint>(dir: &Path) -> Result<StoredState<C>, StoreError> {
+    let Some(reader) = Reader::open(dir)? else { return Ok(StoredState::default()) };
     reader.check()?;
     reader.saved()
 }
@@ -116,12 +116,12 @@ impl<C> Shared<C> {
 /// The engine's side of the store. Only `close` can block.
 pub struct Store<C> {
     shared: Arc<Shared<C>>,
-    loaded: Receiver<Saved<C>>,
+    loaded: Receiver<StoredState<C>>,
     thread: JoinHandle<()>,
 }
 
 /// How the first try to claim the state folder and read the database went.
-pub type FirstTry = oneshot::Receiver<Result<(), Error>>;
+pub type FirstTry = oneshot::Receiver<Result<(), StoreError>>;
 
 impl<C: Checkpoint> Store<C> {
     pub fn spawn(config: &Config, folder: StateDir) -> std::io::Result<(Self, FirstTry)> {
@@ -153,11 +153,11 @@ impl<C: Checkpoint> Store<C> {
     }
 
     /// What earlier runs have stored, once, as soon as it could be read.
-    pub fn take_saved(&self) -> Option<Saved<C>> {
+    pub fn take_saved(&self) -> Option<StoredState<C>> {
         self.loaded.try_recv().ok()
     }
 
-    pub fn save(&self, save: Save<C>) {
+    pub fn save(&self, save: SaveBatch<C>) {
         self.shared.queue.push(save);
     }
 

@@ -5,11 +5,11 @@ use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
-use gpuwarden_model::ledger::{Entry, LOG_VERSION, LogLine};
+use gpuwarden_model::ledger::{LOG_VERSION, LedgerRow, LogLine};
 
 const LONGEST_MENDED_LINE: u64 = 64 << 10;
 
-pub fn lines(entries: impl IntoIterator<Item = Entry>) -> String {
+pub fn lines(entries: impl IntoIterator<Item = LedgerRow>) -> String {
     let line = |entry| super::write::json(&LogLine { gpuwarden_ledger: LOG_VERSION, entry }) + "\n";
     entries.into_iter().map(line).collect()
 }
@@ -61,8 +61,11 @@ mod tests {
 
     #[test]
     fn wherever_a_write_was_cut_short_the_next_leaves_only_whole_rows() {
-        let entry =
-            |id: &str| Entry { id: id.into(), job_name: Some("é".into()), ..Entry::default() };
+        let entry = |id: &str| LedgerRow {
+            id: id.into(),
+            job_name: Some("é".into()),
+            ..LedgerRow::default()
+        };
         let rows = lines([entry("a"), entry("b")]);
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("log");

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rusqlite::Connection;
 
-use super::{Error, RETRY_EVERY, Shared, ledger, log};
+use super::{RETRY_EVERY, Shared, StoreError, ledger, log};
 
 const ROWS_AT_ONCE: u32 = 500;
 
@@ -54,7 +54,7 @@ impl<C: Send + 'static> LogWriter<C> {
         &mut self,
         connection: &Connection,
         deadline: Instant,
-    ) -> Result<(), Error> {
+    ) -> Result<(), StoreError> {
         loop {
             self.batch = match &mut self.batch {
                 Batch::None => {

@@ -4,8 +4,8 @@
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use gpuwarden_model::incident::{Record, Renumbering};
-use gpuwarden_model::ledger::Entry;
+use gpuwarden_model::incident::{AuditRecord, Renumbering};
+use gpuwarden_model::ledger::LedgerRow;
 use tokio::sync::oneshot;
 
 /// Months of a node with long jobs. Beyond these, the oldest are dropped and counted.
@@ -14,21 +14,21 @@ const MAX_WAITING_RECORDS: usize = 1_000;
 pub(super) const MAX_WAITING_RECORDINGS: usize = 2;
 
 #[derive(Default)]
-pub struct Save<C> {
+pub struct SaveBatch<C> {
     /// Whether the engine has taken in what was stored. Until then, writing would bury that.
     pub is_restored: bool,
     /// In Unix seconds.
     pub time: f64,
     pub checkpoint: C,
-    pub records: Vec<Record>,
-    pub closed_rows: Vec<Entry>,
-    pub open_rows: Vec<Entry>,
-    pub recordings: Vec<Recording>,
+    pub records: Vec<AuditRecord>,
+    pub closed_rows: Vec<LedgerRow>,
+    pub open_rows: Vec<LedgerRow>,
+    pub recordings: Vec<PendingRecording>,
     /// Dropped once all but the recordings have been written, or have failed to be.
     pub written: Vec<oneshot::Sender<()>>,
 }
 
-pub struct Recording {
+pub struct PendingRecording {
     pub incident: u64,
     /// Packing takes long, so it is left to the store's thread.
     pub gzipped: LazyLock<Vec<u8>, Box<dyn FnOnce() -> Vec<u8> + Send>>,
@@ -44,7 +44,7 @@ fn prepend<T>(items: &mut Vec<T>, mut earlier: Vec<T>) {
     *items = earlier;
 }
 
-impl<C> Save<C> {
+impl<C> SaveBatch<C> {
     /// The rows that no later save would bring again.
     fn rows(&self) -> usize {
         self.closed_rows.len() + self.records.len()
@@ -71,7 +71,7 @@ pub(super) struct Queue<C> {
 
 #[derive(Default)]
 struct State<C> {
-    waiting: Option<Save<C>>,
+    waiting: Option<SaveBatch<C>>,
     rows_being_written: usize,
     dropped_rows: u64,
     has_news: bool,
@@ -83,7 +83,7 @@ impl<C> Queue<C> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn push(&self, mut save: Save<C>) {
+    pub(super) fn push(&self, mut save: SaveBatch<C>) {
         if !save.is_restored {
             save.written.clear();
         }
@@ -106,7 +106,7 @@ impl<C> Queue<C> {
     }
 
     /// Follow it with `done` or `put_back`.
-    pub(super) fn take(&self) -> Option<Save<C>> {
+    pub(super) fn take(&self) -> Option<SaveBatch<C>> {
         let mut state = self.lock();
         let save = state.waiting.take_if(|save| save.is_restored)?;
         state.rows_being_written = save.rows();
@@ -117,7 +117,7 @@ impl<C> Queue<C> {
         self.lock().rows_being_written = 0;
     }
 
-    pub(super) fn put_back(&self, save: Save<C>) {
+    pub(super) fn put_back(&self, save: SaveBatch<C>) {
         let mut state = self.lock();
         state.rows_being_written = 0;
         match &mut state.waiting {
@@ -149,7 +149,7 @@ impl<C> Queue<C> {
 
     pub(super) fn waiting_rows(&self) -> u64 {
         let state = self.lock();
-        (state.rows_being_written + state.waiting.as_ref().map_or(0, Save::rows)) as u64
+        (state.rows_being_written + state.waiting.as_ref().map_or(0, SaveBatch::rows)) as u64
     }
 
     pub(super) fn dropped_rows(&self) -> u64 {
@@ -161,9 +161,10 @@ impl<C> Queue<C> {
 mod tests {
     use super::*;
 
-    fn save(ids: std::ops::Range<usize>) -> Save<()> {
-        let closed = ids.map(|id| Entry { id: id.to_string(), ..Entry::default() }).collect();
-        Save { is_restored: true, closed_rows: closed, ..Save::default() }
+    fn save(ids: std::ops::Range<usize>) -> SaveBatch<()> {
+        let closed =
+            ids.map(|id| LedgerRow { id: id.to_string(), ..LedgerRow::default() }).collect();
+        SaveBatch { is_restored: true, closed_rows: closed, ..SaveBatch::default() }
     }
 
     #[test]

@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::time::Duration;
 
-use gpuwarden_model::incident::{Action, Incident, RECENT_INCIDENTS};
+use gpuwarden_model::incident::{ActionRecord, Incident, RECENT_INCIDENTS};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension};
 
 use super::cell::Cells;
-use super::{Error, FILE, Saved, schema};
+use super::{FILE, StoreError, StoredState, schema};
 use crate::checkpoint::{Checkpoint, ValueReader};
 
 pub struct Reader {
@@ -20,7 +20,7 @@ pub struct Reader {
 
 impl Reader {
     /// `None` if nothing has been stored there.
-    pub fn open(dir: &Path) -> Result<Option<Self>, Error> {
+    pub fn open(dir: &Path) -> Result<Option<Self>, StoreError> {
         let path = dir.join(FILE);
         // Closing the file here would cancel the lock of this process's writer.
         match access(&path, AccessFlags::R_OK) {
@@ -53,25 +53,25 @@ impl Reader {
         match version {
             0 => Ok(None),
             1..=schema::VERSION => Ok(Some(Self { connection, version })),
-            _ => Err(Error::Newer { version }),
+            _ => Err(StoreError::Newer { version }),
         }
     }
 
-    pub(super) fn check(&self) -> Result<(), Error> {
+    pub(super) fn check(&self) -> Result<(), StoreError> {
         let verdict: String =
             self.connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
-        if verdict == "ok" { Ok(()) } else { Err(Error::Corrupt(verdict.replace('\n', " "))) }
+        if verdict == "ok" { Ok(()) } else { Err(StoreError::Corrupt(verdict.replace('\n', " "))) }
     }
 
-    pub(super) fn saved<C: Checkpoint>(&self) -> Result<Saved<C>, Error> {
+    pub(super) fn saved<C: Checkpoint>(&self) -> Result<StoredState<C>, StoreError> {
         let mut incidents = self.incidents(RECENT_INCIDENTS)?;
         incidents.reverse();
         let checkpoint = C::read(&ValueReader { connection: &self.connection })?;
-        Ok(Saved { checkpoint, incidents })
+        Ok(StoredState { checkpoint, incidents })
     }
 
     /// The newest first.
-    pub fn incidents(&self, most: usize) -> Result<Vec<Incident>, Error> {
+    pub fn incidents(&self, most: usize) -> Result<Vec<Incident>, StoreError> {
         let mut query = self.connection.prepare("SELECT id, opened_at, closed_at, resolution, summary, causes_json FROM incidents ORDER BY id DESC")?;
         let rows = query.query_map([], |row| {
             let cells = Cells { table: "incidents", row };
@@ -87,20 +87,20 @@ impl Reader {
         Ok(rows.take(most).collect::<Result<_, _>>()?)
     }
 
-    pub fn recording(&self, incident: u64) -> Result<Option<Vec<u8>>, Error> {
+    pub fn recording(&self, incident: u64) -> Result<Option<Vec<u8>>, StoreError> {
         let query = "SELECT gzipped_json FROM recordings WHERE incident = ?";
         Ok(self.connection.query_row(query, [incident as i64], |row| row.get(0)).optional()?)
     }
 
     /// The oldest first.
-    pub fn actions(&self) -> Result<Vec<Action>, Error> {
+    pub fn actions(&self) -> Result<Vec<ActionRecord>, StoreError> {
         let job = if self.version < 2 { "NULL" } else { "job_json" };
         let mut query = self.connection.prepare(&format!(
             "SELECT id, at, action, mode, outcome, incident, detail, {job} FROM actions ORDER BY id"
         ))?;
         let rows = query.query_map([], |row| {
             let cells = Cells { table: "actions", row };
-            Ok(Action {
+            Ok(ActionRecord {
                 at: cells.get(1),
                 action: cells.get(2),
                 mode: cells.get(3),

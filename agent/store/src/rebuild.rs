@@ -8,7 +8,7 @@ use rusqlite::types::Value;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, Statement, params_from_iter};
 
 use super::write::create_private;
-use super::{Error, FILE, schema};
+use super::{FILE, StoreError, schema};
 
 const TABLES: [&str; 5] = ["memory", "incidents", "actions", "ledger", "recordings"];
 const NEW_FILE: &str = "gpuwarden.db.new";
@@ -30,7 +30,7 @@ fn unless_missing(outcome: io::Result<()>) -> io::Result<()> {
 }
 
 /// Replaces a corrupt database with what can be read of it, and keeps the old file.
-pub(super) fn salvage(dir: &Path, cause: &str) -> Result<(), Error> {
+pub(super) fn salvage(dir: &Path, cause: &str) -> Result<(), StoreError> {
     let old = Connection::open_with_flags(dir.join(FILE), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
     // With this, SQLite reads on although the file is cut short or a table's definition is damaged.
     old.execute_batch("PRAGMA writable_schema = ON")?;
@@ -61,7 +61,7 @@ pub(super) struct Copied {
 }
 
 /// Copies what `old` can read to a file that `install_new_file` puts in place.
-pub(super) fn copy_to_new_file(old: &Connection, dir: &Path) -> Result<Copied, Error> {
+pub(super) fn copy_to_new_file(old: &Connection, dir: &Path) -> Result<Copied, StoreError> {
     let path = dir.join(NEW_FILE);
     let copied = copy_tables(old, &path);
     if copied.is_err() {
@@ -71,7 +71,7 @@ pub(super) fn copy_to_new_file(old: &Connection, dir: &Path) -> Result<Copied, E
     copied
 }
 
-fn copy_tables(old: &Connection, path: &Path) -> Result<Copied, Error> {
+fn copy_tables(old: &Connection, path: &Path) -> Result<Copied, StoreError> {
     unless_missing(std::fs::remove_file(path))?;
     create_private(path)?;
     let mut new = Connection::open(path)?;
@@ -113,7 +113,7 @@ fn copy_table(
     new: &Connection,
     table: &str,
     rows: &mut usize,
-) -> Result<bool, Error> {
+) -> Result<bool, StoreError> {
     let select = format!("SELECT rowid, * FROM {table} WHERE rowid BETWEEN ? AND ? ORDER BY rowid");
     let (Ok(mut upwards), Ok(mut downwards)) =
         (old.prepare(&select), old.prepare(&format!("{select} DESC")))
@@ -164,7 +164,7 @@ struct Scan {
 
 impl RowCopier<'_> {
     /// Fails only if the new database cannot be written.
-    fn copy(&mut self, select: &mut Statement, from: i64, to: i64) -> Result<Scan, Error> {
+    fn copy(&mut self, select: &mut Statement, from: i64, to: i64) -> Result<Scan, StoreError> {
         let mut rows = select.query([from, to])?;
         let mut last_row = None;
         loop {
@@ -181,7 +181,7 @@ impl RowCopier<'_> {
         }
     }
 
-    fn insert(&mut self, row: &Row) -> Result<(), Error> {
+    fn insert(&mut self, row: &Row) -> Result<(), StoreError> {
         let values = (1..row.as_ref().column_count()).map(|column| row.get(column));
         let values = values.map(|value: rusqlite::Result<Value>| value.unwrap_or(Value::Null));
         match self.insert.execute(params_from_iter(values)) {

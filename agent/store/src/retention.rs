@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rusqlite::Connection;
 
-use super::Error;
+use super::StoreError;
 
 const PRUNE_EVERY: Duration = Duration::from_hours(1);
 
@@ -38,7 +38,7 @@ pub(super) struct Retention {
 
 impl Retention {
     /// The database's clock goes on from its newest row.
-    pub(super) fn resume(connection: &Connection, period: Duration) -> Result<Self, Error> {
+    pub(super) fn resume(connection: &Connection, period: Duration) -> Result<Self, StoreError> {
         let mut clock_start: f64 = 0.0;
         for (table, time, _) in AGEING {
             let sql = format!("SELECT max(coalesce(stored_at, {time})) FROM {table}");
@@ -58,7 +58,7 @@ impl Retention {
         &mut self,
         connection: &Connection,
         unix_time: f64,
-    ) -> Result<(), Error> {
+    ) -> Result<(), StoreError> {
         if Instant::now() < self.next_pass {
             return Ok(());
         }
@@ -83,7 +83,7 @@ impl Retention {
 }
 
 /// Deletes the oldest of what there is too much of, whatever its age.
-pub(super) fn delete_surplus(connection: &Connection) -> Result<(), Error> {
+pub(super) fn delete_surplus(connection: &Connection) -> Result<(), StoreError> {
     for (table, key, rows, most) in [
         ("incidents", "id", "closed_at IS NOT NULL", MAX_RECORDS),
         // Busy reaping must not push the cordons out.

@@ -1,8 +1,8 @@
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use gpuwarden_model::incident::Record;
-use gpuwarden_model::ledger::{Entry, Selection};
+use gpuwarden_model::incident::AuditRecord;
+use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 
 use super::retention::Retention;
 use super::write::Writer;
@@ -11,12 +11,12 @@ use super::*;
 const DAY: f64 = 86_400.0;
 const RETENTION: Duration = Duration::from_hours(90 * 24);
 
-fn entry(number: u32, ended_at: f64) -> Entry {
-    Entry { id: number.to_string(), ended_at, ..Entry::default() }
+fn entry(number: u32, ended_at: f64) -> LedgerRow {
+    LedgerRow { id: number.to_string(), ended_at, ..LedgerRow::default() }
 }
 
-fn save_rows(writer: &mut Writer, closed: Vec<Entry>, stored_at: f64) {
-    let save: Save<()> = Save { closed_rows: closed, ..Save::default() };
+fn save_rows(writer: &mut Writer, closed: Vec<LedgerRow>, stored_at: f64) {
+    let save: SaveBatch<()> = SaveBatch { closed_rows: closed, ..SaveBatch::default() };
     writer.save(&save, stored_at).unwrap();
     ledger::finish_all(&writer.connection).unwrap();
 }
@@ -30,7 +30,8 @@ fn save_incident(writer: &mut Writer, id: u64, closed_at: Option<f64>, stored_at
         causes: Vec::new(),
         summary: String::new(),
     };
-    let save: Save<()> = Save { records: vec![Record::Incident(incident)], ..Save::default() };
+    let save: SaveBatch<()> =
+        SaveBatch { records: vec![AuditRecord::Incident(incident)], ..SaveBatch::default() };
     writer.save(&save, stored_at).unwrap();
 }
 
@@ -43,8 +44,8 @@ fn prune(writer: &Writer, unix_time: f64) {
 fn row_numbers(dir: &Path) -> Vec<u32> {
     let mut numbers = Vec::new();
     let reader = Reader::open(dir).unwrap().unwrap();
-    let visit = |row: Entry| numbers.push(row.id.parse().unwrap());
-    reader.ledger(&Selection::default(), (0, usize::MAX), visit).unwrap();
+    let visit = |row: LedgerRow| numbers.push(row.id.parse().unwrap());
+    reader.ledger(&LedgerFilter::default(), (0, usize::MAX), visit).unwrap();
     numbers
 }
 
@@ -52,7 +53,7 @@ fn row_numbers(dir: &Path) -> Vec<u32> {
 fn a_row_keeps_its_place_when_written_again_and_pages_go_by_rows() {
     let dir = tempfile::tempdir().unwrap();
     let mut writer = Writer::open(dir.path()).unwrap();
-    let rows: Vec<Entry> = (1..=7).map(|number| entry(number, 1.0)).collect();
+    let rows: Vec<LedgerRow> = (1..=7).map(|number| entry(number, 1.0)).collect();
     save_rows(&mut writer, rows.clone(), 0.0);
     save_rows(&mut writer, vec![entry(3, 1.0)], 0.0);
 
@@ -60,7 +61,7 @@ fn a_row_keeps_its_place_when_written_again_and_pages_go_by_rows() {
     let mut read = Vec::new();
     let mut place = Some(0);
     while let Some(after) = place {
-        place = reader.ledger(&Selection::default(), (after, 2), |row| read.push(row)).unwrap();
+        place = reader.ledger(&LedgerFilter::default(), (after, 2), |row| read.push(row)).unwrap();
     }
     assert_eq!(read, rows);
 }
@@ -120,7 +121,8 @@ const ROWS: u32 = 1_000;
 fn large_database() -> Vec<u8> {
     let dir = tempfile::tempdir().unwrap();
     let mut writer = Writer::open(dir.path()).unwrap();
-    let row = |number| Entry { node: format!("<row {number}>{:300}", ""), ..entry(number, 1.0) };
+    let row =
+        |number| LedgerRow { node: format!("<row {number}>{:300}", ""), ..entry(number, 1.0) };
     save_rows(&mut writer, (0..ROWS).map(row).collect(), 0.0);
     save_incident(&mut writer, 1, None, 0.0);
     drop(writer);
@@ -154,7 +156,7 @@ fn damaged_pages_cost_only_their_own_rows() {
             let lost = rows_in(pages[page]);
             expected.retain(|number| !lost.contains(number));
         }
-        assert!(matches!(read::<()>(dir.path()), Err(Error::Corrupt(_))));
+        assert!(matches!(read::<()>(dir.path()), Err(StoreError::Corrupt(_))));
 
         rebuild::salvage(dir.path(), "a test").unwrap();
         let mut salvaged = row_numbers(dir.path());

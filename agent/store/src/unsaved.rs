@@ -4,12 +4,12 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use gpuwarden_model::incident::Record;
-use gpuwarden_model::ledger::Entry;
+use gpuwarden_model::incident::AuditRecord;
+use gpuwarden_model::ledger::LedgerRow;
 use serde::{Deserialize, Serialize};
 
 use super::lenient::{self, Decoded};
-use super::{Checkpoint, Save, Saved};
+use super::{Checkpoint, SaveBatch, StoredState};
 
 pub(super) const FILE: &str = "unsaved.json";
 
@@ -18,11 +18,11 @@ pub(super) const FILE: &str = "unsaved.json";
 struct Unsaved<C> {
     /// `None` only if the file is damaged.
     state: Option<C>,
-    records: Vec<Record>,
-    rows: Vec<Entry>,
+    records: Vec<AuditRecord>,
+    rows: Vec<LedgerRow>,
 }
 
-pub(super) fn write(dir: &Path, save: &Save<impl Checkpoint>) -> io::Result<()> {
+pub(super) fn write(dir: &Path, save: &SaveBatch<impl Checkpoint>) -> io::Result<()> {
     let unsaved = Unsaved {
         state: Some(save.checkpoint.clone()),
         records: save.records.clone(),
@@ -35,7 +35,10 @@ pub(super) fn write(dir: &Path, save: &Save<impl Checkpoint>) -> io::Result<()> 
 }
 
 /// Brings `saved` up to date with the file, if there is one, and returns its rows as a save.
-pub(super) fn read<C: Checkpoint>(dir: &Path, saved: &mut Saved<C>) -> io::Result<Option<Save<C>>> {
+pub(super) fn read<C: Checkpoint>(
+    dir: &Path,
+    saved: &mut StoredState<C>,
+) -> io::Result<Option<SaveBatch<C>>> {
     let bytes = match std::fs::read(dir.join(FILE)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
         bytes => bytes?,
@@ -51,12 +54,12 @@ pub(super) fn read<C: Checkpoint>(dir: &Path, saved: &mut Saved<C>) -> io::Resul
         saved.checkpoint = checkpoint;
     }
     for record in &value.records {
-        if let Record::Incident(incident) = record {
+        if let AuditRecord::Incident(incident) = record {
             saved.incidents.retain(|stored| stored.id != incident.id);
             saved.incidents.push(incident.clone());
         }
     }
-    Ok(Some(Save { records: value.records, closed_rows: value.rows, ..Save::default() }))
+    Ok(Some(SaveBatch { records: value.records, closed_rows: value.rows, ..SaveBatch::default() }))
 }
 
 pub(super) fn remove(dir: &Path) -> io::Result<()> {

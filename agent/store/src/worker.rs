@@ -9,10 +9,12 @@ use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
 use super::log_writer::LogWriter;
-use super::queue::{MAX_WAITING_RECORDINGS, Recording, Save, keep_last};
+use super::queue::{MAX_WAITING_RECORDINGS, PendingRecording, SaveBatch, keep_last};
 use super::retention::{self, Retention};
 use super::write::{Place, Writer};
-use super::{Checkpoint, Error, FILE, RETRY_EVERY, Saved, Shared, ledger, rebuild, unsaved};
+use super::{
+    Checkpoint, FILE, RETRY_EVERY, Shared, StoreError, StoredState, ledger, rebuild, unsaved,
+};
 use crate::state_dir::StateDir;
 
 /// How long a stop waits for the last rows to go into the ledger's log. The next run logs the rest.
@@ -32,19 +34,19 @@ pub(super) struct Worker<C> {
     pub(super) retention_period: Duration,
     pub(super) log: Option<LogWriter<C>>,
     /// `None` once what is stored has been read and sent.
-    pub(super) loaded: Option<Sender<Saved<C>>>,
+    pub(super) loaded: Option<Sender<StoredState<C>>>,
     pub(super) writer: Option<Writer>,
     pub(super) retention: Option<Retention>,
-    pub(super) recordings: Vec<Recording>,
+    pub(super) recordings: Vec<PendingRecording>,
     pub(super) salvaged_at: Option<Instant>,
     /// What the last run left in a file, until it is part of a save.
-    pub(super) left_unsaved: Option<Save<C>>,
+    pub(super) left_unsaved: Option<SaveBatch<C>>,
     pub(super) has_unsaved_file: bool,
 }
 
 impl<C: Checkpoint> Worker<C> {
     /// `started` hears how the first try went.
-    pub(super) fn run(mut self, started: oneshot::Sender<Result<(), Error>>) {
+    pub(super) fn run(mut self, started: oneshot::Sender<Result<(), StoreError>>) {
         let first = self.try_once(Duration::ZERO);
         let mut has_failed = first.is_err();
         let _ = started.send(first);
@@ -71,11 +73,11 @@ impl<C: Checkpoint> Worker<C> {
         }
     }
 
-    fn try_once(&mut self, log_timeout: Duration) -> Result<(), Error> {
+    fn try_once(&mut self, log_timeout: Duration) -> Result<(), StoreError> {
         let shared = self.shared.clone();
         let outcome = shared.status.during(|| {
             let mut outcome = self.work(log_timeout);
-            if let Err(Error::Corrupt(cause)) = &outcome {
+            if let Err(StoreError::Corrupt(cause)) = &outcome {
                 self.writer = None;
                 outcome = self.salvage(cause).and_then(|()| self.work(log_timeout));
             }
@@ -91,9 +93,9 @@ impl<C: Checkpoint> Worker<C> {
         outcome
     }
 
-    fn salvage(&mut self, cause: &str) -> Result<(), Error> {
+    fn salvage(&mut self, cause: &str) -> Result<(), StoreError> {
         if self.salvaged_at.is_some_and(|at| at.elapsed() < SALVAGE_AT_MOST_EVERY) {
-            return Err(Error::Corrupt(cause.into()));
+            return Err(StoreError::Corrupt(cause.into()));
         }
         self.folder.claim()?;
         rebuild::salvage(&self.dir, cause)?;
@@ -101,10 +103,10 @@ impl<C: Checkpoint> Worker<C> {
         Ok(())
     }
 
-    fn work(&mut self, log_timeout: Duration) -> Result<(), Error> {
-        let claimed = self.folder.claim().map_err(Error::from);
+    fn work(&mut self, log_timeout: Duration) -> Result<(), StoreError> {
+        let claimed = self.folder.claim().map_err(StoreError::from);
         // A folder that cannot be written may well be read.
-        if !matches!(claimed, Err(Error::InUse(_))) {
+        if !matches!(claimed, Err(StoreError::InUse(_))) {
             self.load()?;
         }
         let mut save = self.shared.queue.take();
@@ -127,7 +129,7 @@ impl<C: Checkpoint> Worker<C> {
         self.tidy(time, log_timeout)
     }
 
-    fn load(&mut self) -> Result<(), Error> {
+    fn load(&mut self) -> Result<(), StoreError> {
         if let Some(loaded) = &self.loaded {
             let mut saved = super::read(&self.dir)?;
             self.left_unsaved = unsaved::read(&self.dir, &mut saved)?;
@@ -138,7 +140,7 @@ impl<C: Checkpoint> Worker<C> {
         Ok(())
     }
 
-    fn save(&mut self, save: &Save<C>) -> Result<(), Error> {
+    fn save(&mut self, save: &SaveBatch<C>) -> Result<(), StoreError> {
         std::fs::create_dir_all(&self.dir)?;
         self.follow_file()?;
         let writer = match &mut self.writer {
@@ -153,7 +155,7 @@ impl<C: Checkpoint> Worker<C> {
     }
 
     /// A file that is deleted while it is open can still be read, so all of it is written anew.
-    fn follow_file(&mut self) -> Result<(), Error> {
+    fn follow_file(&mut self) -> Result<(), StoreError> {
         let Some(writer) = &self.writer else { return Ok(()) };
         let path = self.dir.join(FILE);
         let path = path.display();
@@ -179,7 +181,7 @@ impl<C: Checkpoint> Worker<C> {
     }
 
     /// Packing frees the samples, which take far more memory.
-    fn pack_recordings(&mut self, save: &mut Save<C>) {
+    fn pack_recordings(&mut self, save: &mut SaveBatch<C>) {
         for recording in save.recordings.drain(..) {
             std::sync::LazyLock::force(&recording.gzipped);
             self.recordings.push(recording);
@@ -188,7 +190,7 @@ impl<C: Checkpoint> Worker<C> {
     }
 
     /// All that nobody waits for. `time` is that of the save just made, if there was one.
-    fn tidy(&mut self, time: Option<f64>, log_timeout: Duration) -> Result<(), Error> {
+    fn tidy(&mut self, time: Option<f64>, log_timeout: Duration) -> Result<(), StoreError> {
         if self.loaded.is_some() || self.retention.is_none() {
             return Ok(());
         }

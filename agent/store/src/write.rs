@@ -6,12 +6,12 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gpuwarden_model::incident::{Action, Incident, Record};
+use gpuwarden_model::incident::{ActionRecord, AuditRecord, Incident};
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
 use serde::Serialize;
 
 use super::ledger::{self, State};
-use super::{Error, FILE, Save, lenient, schema};
+use super::{FILE, SaveBatch, StoreError, lenient, schema};
 use crate::checkpoint::{Checkpoint, ValueWriter};
 
 /// A save that finds the database locked for longer is tried again later.
@@ -50,7 +50,7 @@ fn inode(path: &Path) -> Option<u64> {
 }
 
 impl Writer {
-    pub fn open(dir: &Path) -> Result<Self, Error> {
+    pub fn open(dir: &Path) -> Result<Self, StoreError> {
         let path = dir.join(FILE);
         // Closing the file would cancel the locks that this process's readers have on it.
         if !path.exists() {
@@ -60,7 +60,7 @@ impl Writer {
         connection.busy_timeout(LOCK_TIMEOUT)?;
         let version = schema::version(&connection)?;
         if version > schema::VERSION {
-            return Err(Error::Newer { version });
+            return Err(StoreError::Newer { version });
         }
         connection.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -256;
@@ -89,7 +89,11 @@ impl Writer {
 
     /// All of it or none, so that a fault, its incident and the place in the log always agree.
     /// `stored_at` is on the database's own clock.
-    pub fn save(&mut self, save: &Save<impl Checkpoint>, stored_at: f64) -> Result<(), Error> {
+    pub fn save(
+        &mut self,
+        save: &SaveBatch<impl Checkpoint>,
+        stored_at: f64,
+    ) -> Result<(), StoreError> {
         let transaction =
             self.connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let mut values =
@@ -98,8 +102,8 @@ impl Writer {
         let plain = values.plain_values;
         for record in &save.records {
             match record {
-                Record::Incident(incident) => put_incident(&transaction, incident, stored_at)?,
-                Record::Action(action) => add_action(&transaction, action, stored_at)?,
+                AuditRecord::Incident(incident) => put_incident(&transaction, incident, stored_at)?,
+                AuditRecord::Action(action) => add_action(&transaction, action, stored_at)?,
             }
         }
         // A row that this save does not have as open was left by an earlier run.
@@ -115,7 +119,7 @@ impl Writer {
         Ok(())
     }
 
-    pub(super) fn save_recording(&self, incident: u64, gzipped: &[u8]) -> Result<(), Error> {
+    pub(super) fn save_recording(&self, incident: u64, gzipped: &[u8]) -> Result<(), StoreError> {
         // An incident keeps the recording of its first fault.
         self.connection.execute(
             "INSERT OR IGNORE INTO recordings (incident, gzipped_json) VALUES (?, ?)",
@@ -154,8 +158,12 @@ fn put_incident(
     Ok(())
 }
 
-fn add_action(connection: &Connection, action: &Action, stored_at: f64) -> rusqlite::Result<()> {
-    let Action { at, action, mode, outcome, incident, detail, job } = action;
+fn add_action(
+    connection: &Connection,
+    action: &ActionRecord,
+    stored_at: f64,
+) -> rusqlite::Result<()> {
+    let ActionRecord { at, action, mode, outcome, incident, detail, job } = action;
     let incident = incident.map(|id| id as i64);
     connection.execute(
         "INSERT INTO actions (at, action, mode, outcome, incident, detail, job_json, stored_at)

@@ -5,9 +5,9 @@ mod restore;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuwarden_config::{Cordon as Settings, Mode};
-use gpuwarden_model::cordon::{Goal, Mark, Standing};
-use gpuwarden_model::incident::{Action, Cause, Incident, MAX_CAUSES, Record};
+use gpuwarden_config::{CordonSettings as Settings, Mode};
+use gpuwarden_model::cordon::{CordonMark, CordonOutcome, DesiredState};
+use gpuwarden_model::incident::{ActionRecord, AuditRecord, Cause, Incident, MAX_CAUSES};
 use serde::{Deserialize, Serialize};
 
 const LOOK_AT_MOST_EVERY: Duration = Duration::from_secs(2);
@@ -17,7 +17,7 @@ const RECOVER_AT_MOST_EVERY: Duration = Duration::from_hours(7 * 24);
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct State {
-    pub goal: Goal,
+    pub goal: DesiredState,
     pub last_incident: u64,
     pub open: Option<Open>,
     /// Whether a person or a recovery has asked for the node back, and it is not yet.
@@ -62,10 +62,10 @@ pub(super) struct Facts<'a> {
 pub(super) struct Cordon {
     pub(super) state: State,
     /// Of the present goal.
-    pub(super) standing: Option<Standing>,
+    pub(super) standing: Option<CordonOutcome>,
     /// By action, mode and outcome.
     pub(super) counts: BTreeMap<[&'static str; 3], u64>,
-    pub(super) records: Vec<Record>,
+    pub(super) records: Vec<AuditRecord>,
     /// In Unix seconds.
     pub(super) time: f64,
     /// When our cordon was last seen in place, or else when the incident opened.
@@ -75,14 +75,14 @@ pub(super) struct Cordon {
 }
 
 impl Open {
-    fn mark(&self) -> Mark {
-        Mark { incident: self.incident.id, cause: self.incident.summary.clone() }
+    fn mark(&self) -> CordonMark {
+        CordonMark { incident: self.incident.id, cause: self.incident.summary.clone() }
     }
 }
 
 impl Cordon {
     pub(super) fn is_out(&self) -> bool {
-        matches!(self.state.goal, Goal::Hold(_))
+        matches!(self.state.goal, DesiredState::KeepCordoned(_))
     }
 
     /// Finds out whether a fault came while the node was still out, so that an uncordon covers it.
@@ -95,7 +95,7 @@ impl Cordon {
         }
     }
 
-    fn aim(&mut self, goal: Goal) {
+    fn aim(&mut self, goal: DesiredState) {
         if std::mem::replace(&mut self.state.goal, goal) != self.state.goal {
             self.standing = None;
         }
@@ -105,7 +105,7 @@ impl Cordon {
         *self.counts.entry([action, mode.as_str(), outcome]).or_default() += 1;
         let [action, mode, outcome] = [action, mode.as_str(), outcome].map(String::from);
         let incident = Some(self.state.last_incident).filter(|&id| id > 0);
-        self.records.push(Record::Action(Action {
+        self.records.push(AuditRecord::Action(ActionRecord {
             at: self.time,
             action,
             mode,
@@ -126,7 +126,7 @@ impl Cordon {
             causes,
             summary,
         };
-        self.records.push(Record::Incident(incident.clone()));
+        self.records.push(AuditRecord::Incident(incident.clone()));
         self.state.open =
             Some(Open { incident, failed_in: boot_id.into(), gpus, dry_run_recorded: false });
         self.healthy_since = None;
@@ -144,7 +144,7 @@ impl Cordon {
             }
             (Some(Open { incident, .. }), _) => {
                 if incident.add_causes(causes) {
-                    self.records.push(Record::Incident(incident.clone()));
+                    self.records.push(AuditRecord::Incident(incident.clone()));
                 }
             }
         }
@@ -173,9 +173,9 @@ impl Cordon {
         self.state.lifting &= mark.is_none();
         let goal = match (&self.state.goal, mark) {
             // A cordon that we have is looked after in every mode.
-            (Goal::Hold(_), Some(mark)) => Goal::Hold(mark),
-            (_, Some(mark)) if mode == Mode::Enforce => Goal::Out(mark),
-            (Goal::Out(_) | Goal::Hold(_), _) => Goal::In,
+            (DesiredState::KeepCordoned(_), Some(mark)) => DesiredState::KeepCordoned(mark),
+            (_, Some(mark)) if mode == Mode::Enforce => DesiredState::Cordon(mark),
+            (DesiredState::Cordon(_) | DesiredState::KeepCordoned(_), _) => DesiredState::Uncordon,
             (goal, _) => goal.clone(),
         };
         self.aim(goal);
@@ -207,11 +207,11 @@ impl Cordon {
             Acknowledgement::DriverBack => ("recover", "recovered", "the driver is back"),
         };
         (incident.closed_at, incident.resolution) = (Some(self.time), Some(resolution.into()));
-        self.records.push(Record::Incident(incident));
+        self.records.push(AuditRecord::Incident(incident));
         self.record(action, mode, "done", detail.into());
         self.state.lifting = self.is_out() && how != Acknowledgement::Lifted;
         match how {
-            Acknowledgement::Lifted => self.aim(Goal::In),
+            Acknowledgement::Lifted => self.aim(DesiredState::Uncordon),
             Acknowledgement::Recovery => self.state.recovered_at = Some(self.time),
             Acknowledgement::Command { .. } | Acknowledgement::DriverBack => {}
         }
@@ -220,8 +220,8 @@ impl Cordon {
     /// Takes in what came of `goal`. Returns whether a person has lifted our cordon.
     pub(super) fn acted(
         &mut self,
-        goal: &Goal,
-        standing: Standing,
+        goal: &DesiredState,
+        standing: CordonOutcome,
         mode: Mode,
         boot_id: &str,
         gpus: usize,
@@ -231,8 +231,8 @@ impl Cordon {
         }
         let is_news = match (&self.standing, &standing) {
             // Their texts vary from try to try.
-            (Some(Standing::Blocked(_)), Standing::Blocked(_))
-            | (Some(Standing::Failed(_)), Standing::Failed(_)) => false,
+            (Some(CordonOutcome::Blocked(_)), CordonOutcome::Blocked(_))
+            | (Some(CordonOutcome::Failed(_)), CordonOutcome::Failed(_)) => false,
             (before, now) => before.as_ref() != Some(now),
         };
         let mut record = |action, outcome, detail: &str| {
@@ -241,36 +241,47 @@ impl Cordon {
             }
         };
         match (goal, &standing) {
-            (_, Standing::Lifted) => return true,
-            (Goal::Out(mark), Standing::Ours) => {
+            (_, CordonOutcome::Lifted) => return true,
+            (DesiredState::Cordon(mark), CordonOutcome::CordonedByUs) => {
                 record("cordon", "done", &mark.to_string());
-                self.aim(Goal::Hold(mark.clone()));
+                self.aim(DesiredState::KeepCordoned(mark.clone()));
             }
-            (Goal::Hold(mark), Standing::Theirs) => {
+            (DesiredState::KeepCordoned(mark), CordonOutcome::CordonedByOthers) => {
                 record("cordon", "skipped", "a person has taken our cordon over");
-                self.aim(Goal::Out(mark.clone()));
+                self.aim(DesiredState::Cordon(mark.clone()));
             }
-            (Goal::Hold(mark), Standing::Forgotten) => self.aim(Goal::Out(mark.clone())),
-            (Goal::Out(_), Standing::Theirs | Standing::Exempt) => {
+            (DesiredState::KeepCordoned(mark), CordonOutcome::Forgotten) => {
+                self.aim(DesiredState::Cordon(mark.clone()))
+            }
+            (DesiredState::Cordon(_), CordonOutcome::CordonedByOthers | CordonOutcome::Exempt) => {
                 record("cordon", "skipped", standing.obstacle().unwrap_or_default())
             }
-            (Goal::Out(_), Standing::Blocked(why)) => record("cordon", "blocked", why),
-            (Goal::Out(_), Standing::Failed(why)) => record("cordon", "failed", why),
-            (Goal::In, Standing::Failed(why)) => record("uncordon", "failed", why),
-            (_, Standing::Clear) => {
+            (DesiredState::Cordon(_), CordonOutcome::Blocked(why)) => {
+                record("cordon", "blocked", why)
+            }
+            (DesiredState::Cordon(_), CordonOutcome::Failed(why)) => {
+                record("cordon", "failed", why)
+            }
+            (DesiredState::Uncordon, CordonOutcome::Failed(why)) => {
+                record("uncordon", "failed", why)
+            }
+            (_, CordonOutcome::Clear) => {
                 if std::mem::take(&mut self.state.lifting) {
                     self.record("uncordon", mode, "done", "our cordon is lifted".into());
                 }
-                self.aim(Goal::Rest);
+                self.aim(DesiredState::Untouched);
             }
-            (_, Standing::Found(mark)) => {
+            (_, CordonOutcome::Found(mark)) => {
                 // Its causes went with the store, so only a person or a recovery can end it.
                 self.state.last_incident = self
                     .state
                     .last_incident
                     .max(mark.incident.min(u32::MAX.into()).saturating_sub(1));
                 self.open(mark.cause.clone(), Vec::new(), boot_id, gpus);
-                self.aim(Goal::Hold(Mark { incident: self.state.last_incident, ..mark.clone() }));
+                self.aim(DesiredState::KeepCordoned(CordonMark {
+                    incident: self.state.last_incident,
+                    ..mark.clone()
+                }));
             }
             _ => {}
         }

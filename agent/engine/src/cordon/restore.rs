@@ -1,20 +1,20 @@
 //! Takes in the stored incidents. That is at the start, unless the database could not be read then.
 //! In that case this run may have numbered incidents of its own from 1.
 
-use gpuwarden_config::{Cordon as Settings, Mode};
-use gpuwarden_model::cordon::Goal;
-use gpuwarden_model::incident::{Incident, Record, Renumbering};
+use gpuwarden_config::{CordonSettings as Settings, Mode};
+use gpuwarden_model::cordon::DesiredState;
+use gpuwarden_model::incident::{AuditRecord, Incident, Renumbering};
 
 use super::{Cordon, Open, State};
 
 impl Cordon {
     /// Has the scheduler searched for a cordon of ours that we know nothing of.
     pub(crate) fn find_unknown_cordon(&mut self, settings: &Settings) {
-        if self.state.goal == Goal::Rest
+        if self.state.goal == DesiredState::Untouched
             && self.state.open.is_none()
             && settings.mode == Mode::Enforce
         {
-            self.aim(Goal::Find);
+            self.aim(DesiredState::FindCordon);
         }
     }
 
@@ -44,7 +44,7 @@ impl Cordon {
                 self.state.last_incident = renumbering.offset + ours.last_incident - 1;
                 stored_open.incident.add_causes(our_open.incident.causes);
                 stored_open.failed_in = our_open.failed_in;
-                if matches!(ours.goal, Goal::Hold(_)) {
+                if matches!(ours.goal, DesiredState::KeepCordoned(_)) {
                     self.state.goal = ours.goal;
                 }
             }
@@ -63,7 +63,7 @@ impl Cordon {
         if let Some(open) = &self.state.open
             && (is_row_damaged || renumbering.joined.is_some())
         {
-            self.records.push(Record::Incident(open.incident.clone()));
+            self.records.push(AuditRecord::Incident(open.incident.clone()));
         }
         renumbering
     }

@@ -8,15 +8,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_config::Findings;
-use gpuwarden_model::allocation::Details;
+use gpuwarden_config::FindingsSettings;
+use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::finding::{Finding, LIKELY_OOM};
 use gpuwarden_model::job::JobId;
 use serde::{Deserialize, Serialize};
 
 use self::track::Track;
 use super::activity::Activity;
-use super::{GpuSnapshot, Idleness, Spend};
+use super::{GpuSnapshot, GpuUsage, Idleness};
 
 /// Wording the evidence at every step would be most of the cost.
 const JUDGE_AT_LEAST_EVERY: Duration = Duration::from_secs(5);
@@ -38,10 +38,10 @@ pub(super) struct Place<'a> {
 pub(super) struct Glance<'a> {
     pub(super) now: Duration,
     pub(super) job: &'a JobId,
-    pub(super) details: &'a Details,
+    pub(super) details: &'a JobDetails,
     pub(super) places: &'a [Place<'a>],
     pub(super) idleness: Option<Idleness>,
-    pub(super) rules: &'a Findings,
+    pub(super) rules: &'a FindingsSettings,
 }
 
 /// All that is known of one job's habits. It is stored across a restart as it is here.
@@ -62,9 +62,9 @@ impl Study {
         &mut self,
         gpu: &GpuSnapshot,
         is_shared: bool,
-        spend: &Spend,
+        spend: &GpuUsage,
         elapsed: f64,
-        rules: &Findings,
+        rules: &FindingsSettings,
     ) {
         if elapsed > 0.0 && spend.held() > 0.0 {
             self.tracks
@@ -95,7 +95,7 @@ impl Study {
         &mut self,
         is_held: impl Fn(&str) -> bool,
         now: Duration,
-        rules: &Findings,
+        rules: &FindingsSettings,
     ) {
         let gone = self.tracks.iter_mut().filter(|(key, _)| !is_held(key));
         let lost = gone.filter_map(|(_, track)| track.follow(&[], now, rules)).next();
@@ -107,7 +107,7 @@ impl Study {
         self.tracks.values().map(|track| track.watched).fold(0.0, f64::max)
     }
 
-    fn note_loss(&mut self, evidence: Option<String>, rules: &Findings) {
+    fn note_loss(&mut self, evidence: Option<String>, rules: &FindingsSettings) {
         if let Some(evidence) = evidence.filter(|_| self.watched() >= rules.after.as_secs_f64()) {
             let finding = rules::likely_oom(evidence, self.share() * self.watched());
             let others = self.so_far.iter().filter(|own| own.kind != finding.kind).cloned();

@@ -1,9 +1,9 @@
 //! Each kind of finding: when it holds, its evidence and its fix.
 
-use gpuwarden_model::allocation::Details;
+use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::finding::{Finding, LIKELY_OOM};
 use gpuwarden_model::format::{gibibytes, percent, span};
-use gpuwarden_model::job::Scheduler;
+use gpuwarden_model::job::SchedulerKind;
 
 use super::track::{Track, Work};
 use super::{Glance, Place, mig};
@@ -43,7 +43,7 @@ fn gpus(count: usize) -> String {
     format!("{count} GPU{}", if count == 1 { "" } else { "s" })
 }
 
-fn is_interactive(details: &Details) -> bool {
+fn is_interactive(details: &JobDetails) -> bool {
     let names = [&details.name, &details.pod_name, &details.workload_kind];
     let is_notebook = |name: &String| NOTEBOOKS.iter().any(|own| name.to_lowercase().contains(own));
     details.interactive.unwrap_or(false) || names.into_iter().flatten().any(is_notebook)
@@ -52,17 +52,19 @@ fn is_interactive(details: &Details) -> bool {
 impl Glance<'_> {
     fn is_service(&self) -> bool {
         let kind = self.details.workload_kind.as_deref();
-        (self.job.scheduler == Scheduler::Systemd && self.job.id.ends_with(".service"))
+        (self.job.scheduler == SchedulerKind::Systemd && self.job.id.ends_with(".service"))
             || kind.is_some_and(|own| SERVICES.contains(&own))
     }
 
     /// How to ask for that many GPUs, or instances of that profile.
     fn request(&self, count: usize, profile: Option<&str>) -> String {
         match (self.job.scheduler, profile) {
-            (Scheduler::Slurm, None) => format!("--gres=gpu:{count}"),
-            (Scheduler::Slurm, Some(profile)) => format!("--gres=gpu:{profile}:{count}"),
-            (Scheduler::Kubernetes, None) => format!("nvidia.com/gpu: {count}"),
-            (Scheduler::Kubernetes, Some(profile)) => format!("nvidia.com/mig-{profile}: {count}"),
+            (SchedulerKind::Slurm, None) => format!("--gres=gpu:{count}"),
+            (SchedulerKind::Slurm, Some(profile)) => format!("--gres=gpu:{profile}:{count}"),
+            (SchedulerKind::Kubernetes, None) => format!("nvidia.com/gpu: {count}"),
+            (SchedulerKind::Kubernetes, Some(profile)) => {
+                format!("nvidia.com/mig-{profile}: {count}")
+            }
             (_, None) => gpus(count),
             (_, Some(profile)) => format!("{count} × {profile}"),
         }

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use gpuwarden_config::Findings;
+use gpuwarden_config::FindingsSettings;
 use gpuwarden_model::format::{gibibytes, span};
-use gpuwarden_model::rule::Kind;
+use gpuwarden_model::rule::AnomalyKind;
 use gpuwarden_sampler::{Signal, ThrottleReason};
 use serde::{Deserialize, Serialize};
 
 use super::Place;
 use crate::usage::Rhythm;
-use crate::{GpuSnapshot, Spend};
+use crate::{GpuSnapshot, GpuUsage};
 
 /// Running at the power cap is normal, and shows in the clock if only one GPU does.
 const SLOWDOWNS: [&str; 4] = ["sw_thermal", "hw_thermal", "hw_slowdown", "power_brake"];
@@ -73,15 +73,15 @@ impl Track {
         &mut self,
         gpu: &GpuSnapshot,
         is_shared: bool,
-        spend: &Spend,
+        spend: &GpuUsage,
         elapsed: f64,
-        rules: &Findings,
+        rules: &FindingsSettings,
     ) {
         self.share = spend.held() / elapsed;
         self.watched += elapsed;
         self.active += spend.active / self.share;
         self.listed += if gpu.processes.is_some() { spend.inactive / self.share } else { 0.0 };
-        let is_stalled = gpu.anomalies.iter().any(|own| own.rule.kind() == Kind::Stalled);
+        let is_stalled = gpu.anomalies.iter().any(|own| own.rule.kind() == AnomalyKind::Stalled);
         self.stalled = if is_stalled { self.stalled + elapsed } else { 0.0 };
         let before = self.rhythm.replace(gpu.rhythm).unwrap_or(gpu.rhythm);
         let Some(busy) = spend.busy.filter(|_| !is_shared).map(|own| own / self.share) else {
@@ -120,7 +120,7 @@ impl Track {
         &mut self,
         pids: &[u32],
         now: Duration,
-        rules: &Findings,
+        rules: &FindingsSettings,
     ) -> Option<String> {
         self.has_had_process |= !pids.is_empty();
         let lost = self.pids.iter().copied().find(|own| !pids.contains(own));
@@ -134,7 +134,7 @@ impl Track {
     }
 
     /// Returns whether the GPU has just filled up.
-    pub(super) fn weigh(&mut self, place: &Place, now: Duration, rules: &Findings) -> bool {
+    pub(super) fn weigh(&mut self, place: &Place, now: Duration, rules: &FindingsSettings) -> bool {
         let value = |signal| place.gpu.readings.value(signal);
         let (Some(used), Some(total)) = (value(Signal::MemoryUsed), value(Signal::MemoryTotal))
         else {

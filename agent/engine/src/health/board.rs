@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpuwarden_config::Config;
-use gpuwarden_model::rule::Kind;
+use gpuwarden_model::rule::AnomalyKind;
 use gpuwarden_sampler::Signal::{self, *};
 use gpuwarden_sampler::{Readings, Sample};
 use humantime::format_duration;
@@ -26,10 +26,10 @@ const SPINNING: f64 = 0.95;
 const NO_TRAFFIC: f64 = 0.02;
 
 #[rustfmt::skip]
-const FLAGS: [(Kind, Signal, &str); 3] = [
-    (Kind::RowRemapFailed, RemapFailed, "the driver could not remap a row of memory"),
-    (Kind::SramThreshold, SramThresholdExceeded, "uncorrected SRAM errors have passed NVIDIA's limit"),
-    (Kind::MemoryUnrepairable, MemoryUnrepairable, "the driver calls the memory unrepairable"),
+const FLAGS: [(AnomalyKind, Signal, &str); 3] = [
+    (AnomalyKind::RowRemapFailed, RemapFailed, "the driver could not remap a row of memory"),
+    (AnomalyKind::SramThreshold, SramThresholdExceeded, "uncorrected SRAM errors have passed NVIDIA's limit"),
+    (AnomalyKind::MemoryUnrepairable, MemoryUnrepairable, "the driver calls the memory unrepairable"),
 ];
 
 #[derive(Default)]
@@ -51,21 +51,21 @@ pub struct Surroundings {
     pub usual_links_up: Option<f64>,
 }
 
-type Say<'a> = &'a mut dyn FnMut(Kind, Option<Verdict>);
+type Say<'a> = &'a mut dyn FnMut(AnomalyKind, Option<Verdict>);
 
 impl Rules {
     /// The rules that must see every reading.
     pub(crate) fn observe(&mut self, sample: &Sample, is_active: bool, config: &Config, say: Say) {
         let value = |signal| sample.readings.value(signal);
         say(
-            Kind::EccRate,
+            AnomalyKind::EccRate,
             value(EccCorrected)
                 .and_then(|count| self.ecc_rate.observe(sample.at, count, &config.health)),
         );
         value(EccUncorrected)
             .into_iter()
             .for_each(|count| self.uncorrected.observe(sample.at, count));
-        say(Kind::EccUncorrected, self.uncorrected.judge(sample.at, &config.health));
+        say(AnomalyKind::EccUncorrected, self.uncorrected.judge(sample.at, &config.health));
         self.pcie.observe(sample, is_active);
         self.nvlinks.observe(sample);
         if value(Utilization).is_some_and(|own| own <= SPINNING)
@@ -102,8 +102,8 @@ impl Rules {
         say: Say,
     ) {
         let (value, rules) = (|signal| gpu.readings.value(signal), &config.health);
-        say(Kind::EccRate, self.ecc_rate.age(now, rules));
-        say(Kind::EccUncorrected, self.uncorrected.judge(now, rules));
+        say(AnomalyKind::EccRate, self.ecc_rate.age(now, rules));
+        say(AnomalyKind::EccUncorrected, self.uncorrected.judge(now, rules));
         for (kind, signal, evidence) in FLAGS {
             say(
                 kind,
@@ -111,7 +111,7 @@ impl Rules {
             );
         }
         say(
-            Kind::RetiredPages,
+            AnomalyKind::RetiredPages,
             retired_pages(&gpu.readings).map(|pages| {
                 Verdict::of(Critical, pages >= f64::from(rules.retired_pages), || {
                     format!("{pages} pages are retired; the limit is {}", rules.retired_pages)
@@ -124,25 +124,25 @@ impl Rules {
         };
         let pending = value(RemapPending).or(value(RetirementPending));
         say(
-            Kind::RowRemapPending,
+            AnomalyKind::RowRemapPending,
             warn(pending.map(|flag| flag == 1.0), "a repair of memory waits for a reset"),
         );
         say(
-            Kind::EccDisabled,
+            AnomalyKind::EccDisabled,
             warn(
                 value(EccEnabled).map(|flag| flag == 0.0),
                 "ECC is off, so memory errors go unseen",
             ),
         );
-        say(Kind::FabricUnhealthy, fabric(now, gpu, timers, rules.fabric_grace));
+        say(AnomalyKind::FabricUnhealthy, fabric(now, gpu, timers, rules.fabric_grace));
 
         let [thermal, brake] = self.throttling(now, gpu, config);
-        say(Kind::ThermalThrottle, thermal);
-        say(Kind::PowerBrake, brake);
-        say(Kind::PcieDegraded, self.pcie.judge(&gpu.readings, surroundings.slot_width));
-        say(Kind::NvlinkDegraded, self.nvlinks.judge(gpu, surroundings.usual_links_up));
-        say(Kind::MemoryPressure, self.memory(now, &gpu.readings, config));
-        say(Kind::Stalled, self.stall(now, &gpu.readings, rules.stalled_after));
+        say(AnomalyKind::ThermalThrottle, thermal);
+        say(AnomalyKind::PowerBrake, brake);
+        say(AnomalyKind::PcieDegraded, self.pcie.judge(&gpu.readings, surroundings.slot_width));
+        say(AnomalyKind::NvlinkDegraded, self.nvlinks.judge(gpu, surroundings.usual_links_up));
+        say(AnomalyKind::MemoryPressure, self.memory(now, &gpu.readings, config));
+        say(AnomalyKind::Stalled, self.stall(now, &gpu.readings, rules.stalled_after));
     }
 
     fn throttling(
@@ -246,13 +246,13 @@ fn fabric(
     ready.or(health)?;
     let part = gpu.part();
     if ready != Some(0.0) && health != Some(UNHEALTHY) {
-        timers.reset(&part, Kind::FabricUnhealthy);
+        timers.reset(&part, AnomalyKind::FabricUnhealthy);
         return Some(Verdict::of(Warning, health == Some(LIMITED), || {
             "the driver says that the NVLink fabric has less bandwidth than it should".into()
         }));
     }
 
-    let is_overdue = timers.advance(now, &part, Kind::FabricUnhealthy) >= grace;
+    let is_overdue = timers.advance(now, &part, AnomalyKind::FabricUnhealthy) >= grace;
     if health == Some(UNHEALTHY) {
         let evidence = "the driver calls the NVLink fabric unhealthy".into();
         return Some(Verdict::Holds(Severity::critical_if(is_overdue), evidence));

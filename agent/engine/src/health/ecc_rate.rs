@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use gpuwarden_config::Health;
+use gpuwarden_config::HealthSettings;
 use humantime::format_duration;
 
 use super::{Severity, Verdict};
@@ -32,7 +32,12 @@ pub struct EccRate {
 
 impl EccRate {
     /// `count` is the volatile counter of corrected errors.
-    pub(crate) fn observe(&mut self, at: Duration, count: f64, rules: &Health) -> Option<Verdict> {
+    pub(crate) fn observe(
+        &mut self,
+        at: Duration,
+        count: f64,
+        rules: &HealthSettings,
+    ) -> Option<Verdict> {
         match self.baseline {
             Some((then, before)) if count >= before => {
                 let span = at.saturating_sub(then);
@@ -52,7 +57,7 @@ impl EccRate {
     }
 
     /// Lets a warning clear although the counter can no longer be read.
-    pub(super) fn age(&mut self, now: Duration, rules: &Health) -> Option<Verdict> {
+    pub(super) fn age(&mut self, now: Duration, rules: &HealthSettings) -> Option<Verdict> {
         let is_stale = self.baseline.is_none_or(|(read_at, _)| read_at + rules.ecc_window <= now);
         (self.warned).then(|| {
             if is_stale {
@@ -66,7 +71,7 @@ impl EccRate {
         self.rises.clear();
     }
 
-    fn judge(&mut self, now: Duration, rules: &Health) -> Verdict {
+    fn judge(&mut self, now: Duration, rules: &HealthSettings) -> Verdict {
         let (mut readings, mut errors, mut largest) = (0, 0.0, [0.0_f64; 2]);
         for rise in self.rises.iter().filter(|rise| rise.end + rules.ecc_window > now) {
             // Of a rise over more than a window, only the window's share counts.

@@ -23,7 +23,7 @@ pub(super) use self::raised::Anomalies;
 pub use self::raised::Raised;
 pub(super) use self::timers::{Timer, Timers};
 pub use self::xid::judge_xid;
-use gpuwarden_config::{Health, Level};
+use gpuwarden_config::{HealthSettings, SeverityLevel};
 use gpuwarden_model::rule::Rule;
 
 /// The values are those of `gpu_health`.
@@ -50,7 +50,7 @@ impl Severity {
 /// What an anomaly is about.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Part {
+pub enum Component {
     /// By UUID.
     Gpu(String),
     /// A GPU that has never told its UUID, by index or by PCI address.
@@ -62,7 +62,7 @@ pub enum Part {
     Node(String),
 }
 
-impl Part {
+impl Component {
     pub(super) fn whole_node() -> Self {
         Self::Node(String::new())
     }
@@ -92,16 +92,16 @@ impl Verdict {
 }
 
 /// `None` if the operator has turned the rule off.
-fn overridden(rule: Rule, severity: Option<Severity>, rules: &Health) -> Option<Severity> {
+fn overridden(rule: Rule, severity: Option<Severity>, rules: &HealthSettings) -> Option<Severity> {
     let set = [rule, rule.kind().into()]
         .into_iter()
         .find_map(|own| Some((own, rules.severity.get(&own)?)));
     match set {
-        Some((_, Level::Off)) => None,
-        Some((own, Level::Warning)) => {
+        Some((_, SeverityLevel::Off)) => None,
+        Some((own, SeverityLevel::Warning)) => {
             (severity.is_some() || !own.is_graded()).then_some(Severity::Warning)
         }
-        Some((own, Level::Critical)) if !own.is_graded() => Some(Severity::Critical),
+        Some((own, SeverityLevel::Critical)) if !own.is_graded() => Some(Severity::Critical),
         _ => severity,
     }
 }

@@ -2,18 +2,18 @@
 
 use std::time::Duration;
 
-use gpuwarden_config::Health;
-use gpuwarden_model::rule::{Kind, Rule};
+use gpuwarden_config::HealthSettings;
+use gpuwarden_model::rule::{AnomalyKind, Rule};
 use gpuwarden_model::xid::FALLEN_OFF_THE_BUS;
 
-use super::{Anomaly, Part, Severity, Verdict, overridden};
+use super::{Anomaly, Component, Severity, Verdict, overridden};
 
 /// A state that was seen this lately is still there. Every rule is judged at each step.
 const STILL_THERE: Duration = Duration::from_millis(750);
 
 #[derive(Clone, Debug)]
 pub struct Raised {
-    pub part: Part,
+    pub part: Component,
     pub anomaly: Anomaly,
     /// When it would clear as a warning.
     pub until: Duration,
@@ -24,7 +24,7 @@ pub struct Raised {
 }
 
 impl Raised {
-    pub fn restored(part: Part, anomaly: Anomaly, until: Duration) -> Self {
+    pub fn restored(part: Component, anomaly: Anomaly, until: Duration) -> Self {
         let holds_at = is_for_life(anomaly.rule).then_some(Duration::ZERO);
         Self { part, anomaly, until, holds_at, happened_at: None }
     }
@@ -34,18 +34,18 @@ impl Raised {
 pub struct Anomalies {
     pub raised: Vec<Raised>,
     /// The faults that the operator has chosen to live with.
-    pub accepted: Vec<(Part, Rule)>,
+    pub accepted: Vec<(Component, Rule)>,
     /// When a rule last found something critical that was not accepted.
     pub failed_at: Option<Duration>,
     /// When that was last something that happens, such as an Xid.
     pub happened_at: Option<Duration>,
     /// With whether it was raised.
-    changes: Vec<(Part, Anomaly, bool)>,
+    changes: Vec<(Component, Anomaly, bool)>,
 }
 
 /// The rules that have their own hysteresis, or whose end leaves no doubt.
-fn clears_at_once(kind: Kind) -> bool {
-    use Kind::*;
+fn clears_at_once(kind: AnomalyKind) -> bool {
+    use AnomalyKind::*;
     matches!(
         kind,
         EccRate | GpuLost | GpuMissing | LeakedProcess | UnallocatedUse | CrossTeamSharing
@@ -54,7 +54,7 @@ fn clears_at_once(kind: Kind) -> bool {
 
 /// No reset clears these, so they are there until the node is seen without them.
 fn is_for_life(rule: Rule) -> bool {
-    use Kind::*;
+    use AnomalyKind::*;
     matches!(
         rule.kind(),
         RowRemapFailed | SramThreshold | MemoryUnrepairable | RetiredPages | GpuMissing
@@ -66,10 +66,10 @@ impl Anomalies {
     pub(crate) fn judge(
         &mut self,
         now: Duration,
-        part: &Part,
+        part: &Component,
         rule: Rule,
         mut verdict: Verdict,
-        rules: &Health,
+        rules: &HealthSettings,
     ) {
         if let Verdict::Holds(severity, _) | Verdict::Happened(severity, ..) = &mut verdict {
             let Some(allowed) = overridden(rule, Some(*severity), rules) else { return };
@@ -82,12 +82,12 @@ impl Anomalies {
     pub(crate) fn record(
         &mut self,
         now: Duration,
-        part: &Part,
+        part: &Component,
         rule: Rule,
         verdict: Verdict,
-        rules: &Health,
+        rules: &HealthSettings,
     ) {
-        let is_it = |own_part: &Part, own_rule: Rule| own_rule == rule && own_part == part;
+        let is_it = |own_part: &Component, own_rule: Rule| own_rule == rule && own_part == part;
         let (severity, evidence, until, holds_at) = match verdict {
             Verdict::Holds(severity, evidence) => {
                 (severity, evidence, now + rules.clear_after, Some(now))
@@ -95,7 +95,7 @@ impl Anomalies {
             Verdict::Happened(severity, evidence, lasts) => (severity, evidence, now + lasts, None),
             Verdict::Absent => {
                 // A fault that returns after a repair has not been accepted. A storm comes and goes.
-                if rule != Kind::EccRate.into() && self.is_accepted(part, rule) {
+                if rule != AnomalyKind::EccRate.into() && self.is_accepted(part, rule) {
                     self.accepted.retain(|own| !is_it(&own.0, own.1));
                     self.clear("it has been repaired", |own| is_it(&own.part, own.anomaly.rule));
                 }
@@ -118,7 +118,7 @@ impl Anomalies {
         }
         let happened_at = holds_at.is_none().then_some(now);
         // A storm is judged anew by the errors that come after an acknowledgement.
-        let holds_at = holds_at.filter(|_| rule != Kind::EccRate.into());
+        let holds_at = holds_at.filter(|_| rule != AnomalyKind::EccRate.into());
         let new = Raised {
             part: part.clone(),
             anomaly: Anomaly { rule, severity, evidence },
@@ -141,37 +141,37 @@ impl Anomalies {
         self.changes.push((new.part, new.anomaly, true));
     }
 
-    pub fn is_accepted(&self, part: &Part, rule: Rule) -> bool {
+    pub fn is_accepted(&self, part: &Component, rule: Rule) -> bool {
         self.accepted.iter().any(|own| own.1 == rule && own.0 == *part)
     }
 
-    pub fn has_accepted(&self, part: &Part) -> bool {
+    pub fn has_accepted(&self, part: &Component) -> bool {
         self.accepted.iter().any(|(accepted_part, _)| accepted_part == part)
     }
 
-    fn is_accepted_as_dead(&self, part: &Part) -> bool {
-        use Kind::*;
+    fn is_accepted_as_dead(&self, part: &Component) -> bool {
+        use AnomalyKind::*;
         let dead = [GpuLost, GpuUnreadable, DriverStalled, RecoveryAction];
-        matches!(part, Part::Unlisted(_))
+        matches!(part, Component::Unlisted(_))
             || self.is_accepted(part, Rule::Xid(FALLEN_OFF_THE_BUS))
             || dead.into_iter().any(|kind| self.is_accepted(part, kind.into()))
     }
 
-    pub fn accept(&mut self, part: Part, rule: Rule) {
+    pub fn accept(&mut self, part: Component, rule: Rule) {
         if !self.is_accepted(&part, rule) {
             self.accepted.push((part, rule));
         }
     }
 
     /// An accepted fault has grown. Its next verdict raises it anew, with fresh evidence.
-    pub fn revoke(&mut self, part: &Part, rule: Rule) {
+    pub fn revoke(&mut self, part: &Component, rule: Rule) {
         if self.is_accepted(part, rule) {
             self.accepted.retain(|accepted| accepted.1 != rule || accepted.0 != *part);
             self.raised.retain(|raised| raised.anomaly.rule != rule || raised.part != *part);
         }
     }
 
-    pub fn is_critical(&self, part: &Part, kind: Kind) -> bool {
+    pub fn is_critical(&self, part: &Component, kind: AnomalyKind) -> bool {
         self.raised.iter().any(|raised| {
             raised.anomaly.rule == kind.into()
                 && raised.anomaly.severity == Severity::Critical
@@ -180,7 +180,7 @@ impl Anomalies {
     }
 
     /// The parts for which that kind is raised or accepted.
-    pub fn parts_with(&self, kind: Kind) -> Vec<Part> {
+    pub fn parts_with(&self, kind: AnomalyKind) -> Vec<Component> {
         let raised = self.raised.iter().map(|raised| (&raised.part, raised.anomaly.rule));
         let accepted = self.accepted.iter().map(|(part, rule)| (part, *rule));
         let mut parts = Vec::new();
@@ -193,7 +193,7 @@ impl Anomalies {
     }
 
     /// A GPU that was known only by its index or its address has told its UUID.
-    pub fn rename(&mut self, from: &Part, to: &Part) {
+    pub fn rename(&mut self, from: &Component, to: &Component) {
         let moved: Vec<_> = self.raised.extract_if(.., |raised| raised.part == *from).collect();
         for raised in moved {
             let raised = Raised { part: to.clone(), ..raised };
@@ -220,7 +220,7 @@ impl Anomalies {
         })
     }
 
-    pub fn of(&self, part: &Part) -> Vec<Anomaly> {
+    pub fn of(&self, part: &Component) -> Vec<Anomaly> {
         self.raised.iter().filter(|own| own.part == *part).map(|own| own.anomaly.clone()).collect()
     }
 
@@ -230,7 +230,7 @@ impl Anomalies {
         }
     }
 
-    pub fn expire(&mut self, now: Duration, rules: &Health) {
+    pub fn expire(&mut self, now: Duration, rules: &HealthSettings) {
         let allowed = |own: &Anomaly| overridden(own.rule, Some(own.severity), rules);
         self.clear("health.severity has changed", |own| {
             allowed(&own.anomaly) < Some(own.anomaly.severity)
@@ -261,7 +261,7 @@ impl Anomalies {
         });
     }
 
-    pub fn take_changes(&mut self) -> Vec<(Part, Anomaly, bool)> {
+    pub fn take_changes(&mut self) -> Vec<(Component, Anomaly, bool)> {
         std::mem::take(&mut self.changes)
     }
 }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use gpuwarden_model::rule::Kind;
+use gpuwarden_model::rule::AnomalyKind;
 
-use super::Part;
+use super::Component;
 
 /// The engine steps twice a second. In a longer gap the agent was stopped, and saw nothing.
 const MAX_STEP: Duration = Duration::from_secs(2);
@@ -31,10 +31,10 @@ impl Timer {
 
 /// Those of the rules that turn critical with time. One that is neither advanced nor reset waits.
 #[derive(Default)]
-pub struct Timers(Vec<(Part, Kind, Timer)>);
+pub struct Timers(Vec<(Component, AnomalyKind, Timer)>);
 
 impl Timers {
-    pub fn advance(&mut self, now: Duration, part: &Part, kind: Kind) -> Duration {
+    pub fn advance(&mut self, now: Duration, part: &Component, kind: AnomalyKind) -> Duration {
         for (known_part, known_kind, timer) in &mut self.0 {
             if *known_kind == kind && known_part == part {
                 return timer.advance(now);
@@ -44,16 +44,16 @@ impl Timers {
         Duration::ZERO
     }
 
-    pub fn reset(&mut self, part: &Part, kind: Kind) {
+    pub fn reset(&mut self, part: &Component, kind: AnomalyKind) {
         self.0.retain(|(known_part, known_kind, _)| *known_kind != kind || known_part != part);
     }
 
-    pub fn forget(&mut self, part: &Part) {
+    pub fn forget(&mut self, part: &Component) {
         self.0.retain(|(known_part, ..)| known_part != part);
     }
 
     /// For a fault that had lasted long enough before a restart.
-    pub fn restore_expired(&mut self, part: Part, kind: Kind) {
+    pub fn restore_expired(&mut self, part: Component, kind: AnomalyKind) {
         self.0.push((part, kind, Timer { seen_at: None, total: Duration::MAX }));
     }
 }

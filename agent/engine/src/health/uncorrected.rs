@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpuwarden_config::Health;
+use gpuwarden_config::HealthSettings;
 
 use super::{Severity, Verdict};
 
@@ -48,7 +48,7 @@ impl Uncorrected {
         self.xid_at = Some(at);
     }
 
-    pub(super) fn judge(&mut self, now: Duration, rules: &Health) -> Option<Verdict> {
+    pub(super) fn judge(&mut self, now: Duration, rules: &HealthSettings) -> Option<Verdict> {
         let Rise { from, to, errors } = *self.rise.as_ref()?;
         let xid_at = self.xid_at.filter(|&at| at + TOGETHER >= from && at <= to + TOGETHER);
         let seen =

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use gpuwarden_model::allocation::Coverage;
-use gpuwarden_model::job::{JobId, Scheduler, UNTAGGED};
-use gpuwarden_model::ledger::{Amounts, Entry, add_to_phase};
+use gpuwarden_model::job::{JobId, SchedulerKind, UNTAGGED};
+use gpuwarden_model::ledger::{Amounts, LedgerRow, add_to_phase};
 use serde::{Deserialize, Serialize};
 
 use super::books::{Books, Charge, Spare};
@@ -21,7 +21,7 @@ pub(crate) struct Carried {
     pub(super) studies: BTreeMap<String, Study>,
     pub(super) phases: BTreeMap<String, Phases>,
     /// By that and the GPU's key.
-    pub(super) uncredited: BTreeMap<String, Vec<Entry>>,
+    pub(super) uncredited: BTreeMap<String, Vec<LedgerRow>>,
 }
 
 impl Books {
@@ -57,7 +57,7 @@ impl Jobs {
                 return self.bills.charge(UNTAGGED, spend.priced(price(None)));
             };
             let price = price(job.allocation.as_ref().and_then(|own| own.details.qos.as_deref()));
-            job.bill.spend += spend.priced(price);
+            job.bill.usage += spend.priced(price);
             self.bills.charge(&job.bill.counted_for, spend.priced(price));
             job.study.spend(part, is_shared, &spend, elapsed, &config.findings);
 
@@ -87,7 +87,7 @@ impl Jobs {
         if unowned.seconds() > 0.0 {
             let entry = &mut books.unowned.entry;
             (entry.scheduler, entry.job_id) =
-                (Some(Scheduler::None.as_str().into()), Some("unknown".into()));
+                (Some(SchedulerKind::None.as_str().into()), Some("unknown".into()));
             entry.team = Some(UNTAGGED.into());
         }
         if books.unowned.entry.team.is_some() {
@@ -102,14 +102,14 @@ impl Jobs {
         };
     }
 
-    pub(crate) fn open_entries(&self) -> Vec<Entry> {
+    pub(crate) fn open_entries(&self) -> Vec<LedgerRow> {
         let of_boards = self.boards.values().flat_map(|own| [&own.unheld, &own.unowned]);
         let lines = of_boards.chain(self.running.values().flat_map(|job| job.lines.values()));
         lines.filter(|line| line.has_time()).map(|line| line.entry.clone()).collect()
     }
 
     /// One of the job's open rows.
-    pub(crate) fn entry_of(&self, job: &JobId) -> Option<&Entry> {
+    pub(crate) fn entry_of(&self, job: &JobId) -> Option<&LedgerRow> {
         Some(&self.running.get(job)?.lines.values().next()?.entry)
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gpuwarden_model::job::{JobId, Owner, is_unnamed};
 
-use super::spend::Spend;
+use super::spend::GpuUsage;
 
 /// Users can make up both without end.
 const MAX_ENDED_JOBS: usize = 1_000;
@@ -14,14 +14,14 @@ const MAX_TEAMS: usize = 500;
 const OVERFLOW: &str = "overflow";
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Bill {
+pub struct JobTotals {
     pub job: JobId,
     pub user: Option<String>,
     pub uid: Option<u32>,
     pub team: Arc<str>,
     /// The team whose counters it adds to, which is another once there are too many.
     pub(super) counted_for: Arc<str>,
-    pub spend: Spend,
+    pub usage: GpuUsage,
     pub inactive_by_phase: BTreeMap<String, f64>,
     /// By code.
     pub xids: BTreeMap<u32, u64>,
@@ -29,7 +29,7 @@ pub struct Bill {
     pub is_likely_oom: bool,
 }
 
-impl Bill {
+impl JobTotals {
     /// A bare number never replaces the same user's name.
     pub(super) fn set_user(&mut self, user: &str, uid: Option<u32>) {
         let is_known = self.uid == uid
@@ -55,8 +55,8 @@ impl Bill {
 #[derive(Default)]
 pub(super) struct Bills {
     /// The oldest first, each with its end.
-    ended: Vec<(Duration, Arc<Bill>)>,
-    pub(super) teams: BTreeMap<Arc<str>, Spend>,
+    ended: Vec<(Duration, Arc<JobTotals>)>,
+    pub(super) teams: BTreeMap<Arc<str>, GpuUsage>,
 }
 
 impl Bills {
@@ -68,25 +68,25 @@ impl Bills {
         name
     }
 
-    pub(super) fn charge(&mut self, team: &str, spend: Spend) {
+    pub(super) fn charge(&mut self, team: &str, spend: GpuUsage) {
         let team = self.team(team);
         *self.teams.entry(team).or_default() += spend;
     }
 
     /// A job that comes back while its series are there carries on with them.
-    pub(super) fn open(&mut self, job: &JobId) -> Bill {
+    pub(super) fn open(&mut self, job: &JobId) -> JobTotals {
         match self.ended.iter().position(|(_, bill)| bill.job == *job) {
             Some(place) => Arc::unwrap_or_clone(self.ended.remove(place).1),
-            None => Bill { job: job.clone(), ..Bill::default() },
+            None => JobTotals { job: job.clone(), ..JobTotals::default() },
         }
     }
 
-    pub(super) fn close(&mut self, now: Duration, bill: Bill) {
+    pub(super) fn close(&mut self, now: Duration, bill: JobTotals) {
         self.ended.push((now, bill.into()));
     }
 
     /// The bills of the jobs that ended within `keep`.
-    pub(super) fn ended(&mut self, now: Duration, keep: Duration) -> Vec<Arc<Bill>> {
+    pub(super) fn ended(&mut self, now: Duration, keep: Duration) -> Vec<Arc<JobTotals>> {
         let old = self.ended.partition_point(|&(at, _)| at + keep <= now);
         self.ended.drain(..old.max(self.ended.len().saturating_sub(MAX_ENDED_JOBS)));
         self.ended.shrink_to(2 * self.ended.len());

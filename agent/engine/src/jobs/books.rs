@@ -8,7 +8,7 @@ use gpuwarden_model::ledger::Amounts;
 use gpuwarden_sampler::Signal;
 
 use super::Moment;
-use super::spend::{GpuTime, IdleCredit, Spend};
+use super::spend::{GpuTime, GpuUsage, IdleCredit};
 use super::tenancy::{Hold, Tenancy};
 use crate::activity::Activity;
 use crate::idle::Mark;
@@ -34,7 +34,7 @@ pub(super) struct Charge<'a> {
     pub(super) holder: Option<(&'a JobId, &'a Hold)>,
     pub(super) part: &'a GpuSnapshot,
     pub(super) is_shared: bool,
-    pub(super) spend: Spend,
+    pub(super) spend: GpuUsage,
     pub(super) elapsed: f64,
 }
 
@@ -65,7 +65,7 @@ struct Meter {
 }
 
 impl Meter {
-    fn take(&mut self, elapsed: Duration, mark: Mark) -> Spend {
+    fn take(&mut self, elapsed: Duration, mark: Mark) -> GpuUsage {
         let before = self.seen.replace(mark).unwrap_or(mark);
         self.active += mark.active.saturating_sub(before.active);
         self.inactive += mark.inactive.saturating_sub(before.inactive);
@@ -74,7 +74,7 @@ impl Meter {
         (self.active, self.inactive) = (self.active - active, self.inactive - inactive);
         let [active, inactive, unknown] =
             [active, inactive, elapsed - active - inactive].map(|own| own.as_secs_f64());
-        Spend { active, inactive, unknown, ..Spend::default() }
+        GpuUsage { active, inactive, unknown, ..GpuUsage::default() }
     }
 }
 
@@ -129,11 +129,11 @@ impl Books {
             let of_instance =
                 || Some(part.readings.value(Signal::GraphicsActive)? * elapsed.as_secs_f64());
             let busy = if part.mig.is_some() { of_instance() } else { busy };
-            let whole = Spend { busy, joules, ..meter.take(elapsed, clock.mark) };
+            let whole = GpuUsage { busy, joules, ..meter.take(elapsed, clock.mark) };
             let spend = whole.times(share);
             self.time.active += spend.active;
             let is_shared = tenancies.get(&part.key).is_some_and(Tenancy::is_shared);
-            let mut charge = |holder: Option<(&JobId, &Hold)>, spend: Spend| {
+            let mut charge = |holder: Option<(&JobId, &Hold)>, spend: GpuUsage| {
                 unheld_joules =
                     unheld_joules.map(|left| (left - spend.joules.unwrap_or(0.0)).max(0.0));
                 bill(Charge { holder, part, is_shared, spend, elapsed: elapsed.as_secs_f64() });
@@ -156,7 +156,7 @@ impl Books {
                     if spend.active > 0.0 {
                         let joules =
                             spend.joules.map(|joules| joules * spend.active / spend.held());
-                        charge(None, Spend { inactive: 0.0, unknown: 0.0, joules, ..spend });
+                        charge(None, GpuUsage { inactive: 0.0, unknown: 0.0, joules, ..spend });
                     }
                 }
             }
@@ -180,18 +180,18 @@ impl Books {
 
 /// Time is split equally. Work and energy follow utilization where that is known.
 fn divide(
-    spend: Spend,
+    spend: GpuUsage,
     tenancy: &mut Tenancy,
     idle_after: Duration,
-    charge: &mut impl FnMut(Option<(&JobId, &Hold)>, Spend),
+    charge: &mut impl FnMut(Option<(&JobId, &Hold)>, GpuUsage),
 ) {
     let equal = 1.0 / tenancy.holds.len() as f64;
     let load: f64 = tenancy.holds.values().map(|hold| hold.load).sum();
     let roles: Vec<_> = tenancy.holds.values().map(|hold| tenancy.role(hold)).collect();
     for ((job, hold), role) in tenancy.holds.iter_mut().zip(roles) {
-        let Spend { busy, joules, .. } =
+        let GpuUsage { busy, joules, .. } =
             spend.times(if load > 0.0 && spend.active > 0.0 { hold.load / load } else { equal });
-        let mut own = Spend { busy, joules, ..spend.times(equal) };
+        let mut own = GpuUsage { busy, joules, ..spend.times(equal) };
         match role {
             Activity::Active => {}
             Activity::Inactive => own.inactive += std::mem::take(&mut own.active),

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use gpuwarden_model::allocation::{Allocation, Allocations, Problem, Source};
-use gpuwarden_model::device::{Inventory, Known};
+use gpuwarden_model::allocation::{Allocation, AllocationSource, Allocations, Problem};
+use gpuwarden_model::device::{Inventory, KnownDevice};
 use gpuwarden_model::job::{JobId, OwnedProcess};
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ impl Placements {
             }
             for key in found.into_iter().flatten() {
                 // Whoever is given a divided board has all its instances.
-                let is_part = |own: &&Known| own.key == key || own.info.uuid == key;
+                let is_part = |own: &&KnownDevice| own.key == key || own.info.uuid == key;
                 for part in inventory.known.iter().filter(is_part) {
                     self.holders.entry(part.key.into()).or_default().push(job.clone());
                 }
@@ -76,7 +76,8 @@ impl Placements {
         for process in processes {
             let (owner, mut job) = (&process.owner, name(&process.owner.job));
             let is_anyones = job.tells_nothing()
-                || (self.allocations.source == Some(Source::Folder) && !holders.contains(&job));
+                || (self.allocations.source == Some(AllocationSource::Folder)
+                    && !holders.contains(&job));
             match holders {
                 _ if owner.is_daemon => claims.others.push(process),
                 [_, _, ..] if is_anyones => claims.others.push(process),
@@ -108,8 +109,9 @@ impl Placements {
 #[cfg(test)]
 #[test]
 fn a_slurm_job_in_a_pod_is_charged_in_the_pods_place() {
-    use gpuwarden_model::job::{Owner, Scheduler};
-    let (job, pod) = (JobId::new(Scheduler::Slurm, "7"), JobId::new(Scheduler::Kubernetes, "uid"));
+    use gpuwarden_model::job::{Owner, SchedulerKind};
+    let (job, pod) =
+        (JobId::new(SchedulerKind::Slurm, "7"), JobId::new(SchedulerKind::Kubernetes, "uid"));
     let owner = Owner { job: job.clone(), pod_uid: Some("uid".into()), ..Owner::default() };
     let processes =
         [OwnedProcess { pid: 1, memory_bytes: None, utilization: None, owner: owner.into() }];

@@ -8,16 +8,16 @@ use gpuwarden_model::job::JobId;
 use gpuwarden_sampler::Signal;
 
 use super::job::Job;
-use super::{Bill, Jobs, Moment, Spend};
+use super::{GpuUsage, JobTotals, Jobs, Moment};
 use crate::findings::{Glance, Place};
-use crate::{Event, GpuSnapshot, JobGpu, JobSnapshot, Subject, TeamSnapshot};
+use crate::{FlagChange, FlagSubject, GpuSnapshot, JobGpu, JobSnapshot, TeamSnapshot};
 
 impl Jobs {
     pub(super) fn describe(
         &mut self,
         moment: &Moment,
         boards: &[&mut GpuSnapshot],
-        events: &mut Vec<Event>,
+        events: &mut Vec<FlagChange>,
     ) -> Vec<JobSnapshot> {
         let &Moment { now, gpus, working, config, .. } = moment;
         let parts: Vec<_> = boards
@@ -62,7 +62,7 @@ impl Jobs {
             let idleness = job.judge(now, &places, unseen, config.idle.after);
             events.extend(
                 job.idle_flag
-                    .update(now, job.stretch, config.idle.after, || Subject::Job(id.clone())),
+                    .update(now, job.stretch, config.idle.after, || FlagSubject::Job(id.clone())),
             );
             let details =
                 job.allocation.as_ref().map(|own| own.details.clone()).unwrap_or_default();
@@ -75,7 +75,7 @@ impl Jobs {
                 rules: &config.findings,
             });
             JobSnapshot {
-                bill: job.bill.clone(),
+                totals: job.bill.clone(),
                 details,
                 first_seen: job.first_seen,
                 gpus: held,
@@ -90,17 +90,17 @@ impl Jobs {
         self.running.iter_mut().map(describe).collect()
     }
 
-    pub(crate) fn ended(&mut self, now: Duration, config: &Config) -> Vec<Arc<Bill>> {
+    pub(crate) fn ended(&mut self, now: Duration, config: &Config) -> Vec<Arc<JobTotals>> {
         self.bills.ended(now, config.owners.keep_ended)
     }
 
     pub(crate) fn teams(&self, jobs: &[JobSnapshot], config: &Config) -> Vec<TeamSnapshot> {
-        let describe = |(name, &spend): (&Arc<str>, &Spend)| {
-            let mut own = jobs.iter().filter(|job| job.bill.counted_for == *name);
+        let describe = |(name, &spend): (&Arc<str>, &GpuUsage)| {
+            let mut own = jobs.iter().filter(|job| job.totals.counted_for == *name);
             let memory_bytes = own.try_fold(0_u64, |sum, job| sum.checked_add(job.memory_bytes()?));
             TeamSnapshot {
                 name: name.clone(),
-                spend,
+                usage: spend,
                 memory_bytes,
                 currency: config.cost.currency.clone(),
             }

@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gpuwarden_model::allocation::Coverage;
-use gpuwarden_model::job::{JobId, Scheduler};
-use gpuwarden_model::ledger::{Amounts, Entry};
+use gpuwarden_model::job::{JobId, SchedulerKind};
+use gpuwarden_model::ledger::{Amounts, LedgerRow};
 use serde::{Deserialize, Serialize};
 
 use super::tenancy::Hold;
@@ -120,7 +120,7 @@ impl Downtime {
 impl Holder {
     /// A scheduler's job runs once. Any other name, such as a user's, may have come and gone.
     fn has_stayed(&self, job: &JobId, hold: &Hold) -> bool {
-        let is_scheduled = hold.allocated || job.scheduler == Scheduler::Slurm;
+        let is_scheduled = hold.allocated || job.scheduler == SchedulerKind::Slurm;
         is_scheduled || self.pids.iter().any(|pid| hold.pids.contains(pid))
     }
 }
@@ -221,7 +221,7 @@ impl Jobs {
 }
 
 /// Adds rows like `row` for that share of the time: one an hour, or for a long time one a day.
-fn add_unknown_time(ledger: &mut Ledger, row: &Entry, since: f64, until: f64, share: f64) {
+fn add_unknown_time(ledger: &mut Ledger, row: &LedgerRow, since: f64, until: f64, share: f64) {
     // What rounding leaves of a board that is billed in full.
     if share < 1e-6 {
         return;
@@ -235,7 +235,7 @@ fn add_unknown_time(ledger: &mut Ledger, row: &Entry, since: f64, until: f64, sh
         }
         let amounts =
             Amounts { unknown_seconds: share * (ended_at - started_at), ..Amounts::default() };
-        ledger.add(Entry { started_at, ended_at, is_downtime: true, ..row.with(amounts) });
+        ledger.add(LedgerRow { started_at, ended_at, is_downtime: true, ..row.with(amounts) });
         started_at = ended_at;
     }
 }

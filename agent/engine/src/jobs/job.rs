@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_config::{Config, Sampling};
+use gpuwarden_config::{Config, SamplingSettings};
 use gpuwarden_model::allocation::Allocation;
 use gpuwarden_model::finding::{Finding, LIKELY_OOM};
 
-use super::bills::Bill;
+use super::bills::JobTotals;
 use super::phases::Phases;
 use crate::Idleness;
 use crate::activity::Activity;
@@ -19,7 +19,7 @@ use crate::idle::{IdleFlag, MAX_UNKNOWN};
 use crate::ledger::{Ledger, Line};
 
 pub(super) struct Job {
-    pub(super) bill: Bill,
+    pub(super) bill: JobTotals,
     /// The last that the scheduler told of it, which a process may outlive.
     pub(super) allocation: Option<Arc<Allocation>>,
     /// When it last had an allocation or a listed process.
@@ -37,7 +37,7 @@ pub(super) struct Job {
 }
 
 impl Job {
-    pub(super) fn new(bill: Bill, study: Study, now: Duration) -> Self {
+    pub(super) fn new(bill: JobTotals, study: Study, now: Duration) -> Self {
         let (allocation, idle_flag, stretch, lines, chosen_limit) = Default::default();
         Self {
             bill,
@@ -142,7 +142,7 @@ impl Job {
         index: u32,
         now: Duration,
         gpus: &Gpus,
-        sampling: &Sampling,
+        sampling: &SamplingSettings,
     ) -> bool {
         let is_seen = |gpu: &Gpu| {
             let listed_since = gpu.processes.as_ref().is_some_and(|&(at, _)| at >= self.first_seen);

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use gpuwarden_config::Health;
+use gpuwarden_config::HealthSettings;
 use gpuwarden_model::allocation::Coverage;
 use gpuwarden_model::job::{JobId, UNTAGGED};
-use gpuwarden_model::rule::Kind;
+use gpuwarden_model::rule::AnomalyKind;
 
 use super::claims::Placements;
 use super::tenancy::{Hold, Tenancy};
@@ -39,8 +39,8 @@ pub(super) fn examine<'a>(
     tenancy: &mut Tenancy,
     placements: &Placements,
     team: impl Fn(&JobId) -> &'a str,
-    rules: &Health,
-    found: &mut BTreeMap<Kind, String>,
+    rules: &HealthSettings,
+    found: &mut BTreeMap<AnomalyKind, String>,
 ) {
     let (mut teams, elapsed) =
         (BTreeSet::new(), now.saturating_sub(std::mem::replace(&mut tenancy.examined_at, now)));
@@ -76,13 +76,13 @@ pub(super) fn examine<'a>(
         match hold.stray.filter(has_lasted) {
             Some((Stray::Leaked, _)) => {
                 found.insert(
-                    Kind::LeakedProcess,
+                    AnomalyKind::LeakedProcess,
                     format!("process {pid} still holds memory, although {job} has ended"),
                 );
             }
             Some((Stray::Unallocated, _)) => {
                 found.insert(
-                    Kind::UnallocatedUse,
+                    AnomalyKind::UnallocatedUse,
                     format!("process {pid} of {job} uses a GPU that it was not given"),
                 );
             }
@@ -94,7 +94,7 @@ pub(super) fn examine<'a>(
     if since.is_some_and(|since| now >= since + rules.misuse_after) {
         let teams = Vec::from_iter(teams).join(", ");
         found.insert(
-            Kind::CrossTeamSharing,
+            AnomalyKind::CrossTeamSharing,
             format!("these teams have processes on it, with no MIG between them: {teams}"),
         );
     }

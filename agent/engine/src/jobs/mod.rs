@@ -15,15 +15,15 @@ mod tenancy;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuwarden_config::{Config, Labels, SchedulerName, SourceName};
-use gpuwarden_model::allocation::{Allocations, Coverage, Problem, Source};
-use gpuwarden_model::job::{JobId, Scheduler, UNTAGGED};
+use gpuwarden_config::{Config, NodeLabels, SchedulerName, SourceName};
+use gpuwarden_model::allocation::{AllocationSource, Allocations, Coverage, Problem};
+use gpuwarden_model::job::{JobId, SchedulerKind, UNTAGGED};
 use gpuwarden_model::xid::{self, Class};
 use gpuwarden_sampler::Signal;
 
 pub(super) use self::billing::Carried;
-pub use self::bills::Bill;
 use self::bills::Bills;
+pub use self::bills::JobTotals;
 use self::books::Books;
 use self::claims::Placements;
 use self::downtime::Downtime;
@@ -31,13 +31,13 @@ pub(super) use self::downtime::Handover;
 use self::job::Job;
 pub use self::phases::PhaseMark;
 pub(super) use self::spend::IdleCredit;
-pub use self::spend::{GpuTime, Spend};
+pub use self::spend::{GpuTime, GpuUsage};
 use self::tenancy::Tenancy;
 use super::gpus::Gpus;
 use super::idle::MAX_UNKNOWN;
 use super::ledger::Ledger;
 use super::memory::Stretches;
-use super::{Event, GpuSnapshot, JobSnapshot, Severity};
+use super::{FlagChange, GpuSnapshot, JobSnapshot, Severity};
 
 #[derive(Default)]
 pub(super) struct Jobs {
@@ -61,7 +61,7 @@ pub(super) struct Moment<'a> {
     /// The same in Unix seconds.
     pub(super) time: f64,
     /// The node's, once they are known.
-    pub(super) labels: Option<&'a Labels>,
+    pub(super) labels: Option<&'a NodeLabels>,
     pub(super) gpus: &'a Gpus,
     /// The number of GPUs that the driver lists.
     pub(super) listed: u32,
@@ -87,7 +87,7 @@ impl Jobs {
     }
 
     /// With what is wrong there.
-    pub(super) fn source(&self) -> Option<(Source, Option<Problem>)> {
+    pub(super) fn source(&self) -> Option<(AllocationSource, Option<Problem>)> {
         let Placements { allocations, mismatch, .. } = &self.placements;
         Some((allocations.source?, allocations.problem.clone().or(mismatch.clone())))
     }
@@ -98,7 +98,7 @@ impl Jobs {
         let awaits_slurm = allocations.source.is_none()
             && config.owners.scheduler == SchedulerName::Auto
             && config.sampling.source != SourceName::Sim
-            && self.running.keys().any(|job| job.scheduler == Scheduler::Slurm);
+            && self.running.keys().any(|job| job.scheduler == SchedulerKind::Slurm);
         allocations.hides_jobs || awaits_slurm
     }
 
@@ -115,7 +115,7 @@ impl Jobs {
         moment: &Moment,
         boards: &mut [GpuSnapshot],
         stretches: &mut Stretches,
-        events: &mut Vec<Event>,
+        events: &mut Vec<FlagChange>,
     ) -> Vec<JobSnapshot> {
         self.placements.place(&moment.gpus.inventory(
             moment.listed,

@@ -7,7 +7,7 @@ use gpuwarden_model::ledger::{Amounts, add_known};
 
 /// A job's or a team's. Seconds are GPU-seconds, weighted by its share.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Spend {
+pub struct GpuUsage {
     pub active: f64,
     pub inactive: f64,
     pub unknown: f64,
@@ -21,7 +21,7 @@ pub struct Spend {
     pub idle_cost: Option<f64>,
 }
 
-impl Spend {
+impl GpuUsage {
     pub fn states(&self) -> [(&'static str, f64); 3] {
         [("active", self.active), ("inactive", self.inactive), ("unknown", self.unknown)]
     }
@@ -59,7 +59,7 @@ impl Spend {
     }
 }
 
-impl AddAssign for Spend {
+impl AddAssign for GpuUsage {
     fn add_assign(&mut self, more: Self) {
         self.active += more.active;
         self.inactive += more.inactive;

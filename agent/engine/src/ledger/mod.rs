@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpuwarden_model::ledger::{Amounts, Entry};
+use gpuwarden_model::ledger::{Amounts, LedgerRow};
 
 use super::GpuSnapshot;
 use super::jobs::IdleCredit;
@@ -19,7 +19,7 @@ pub(super) struct Ledger {
     /// Of this run of the agent. Each row's id begins with it.
     pub(super) run: String,
     pub(super) node: String,
-    pub(super) closed: Vec<Entry>,
+    pub(super) closed: Vec<LedgerRow>,
     /// Whether a row has opened or closed since they were last taken.
     pub(super) has_news: bool,
     count: u64,
@@ -31,7 +31,7 @@ impl Ledger {
         format!("{}-{}", self.run, self.count)
     }
 
-    fn close(&mut self, entry: Entry) {
+    fn close(&mut self, entry: LedgerRow) {
         if self.closed.len() < MAX_WAITING_ENTRIES {
             self.closed.push(entry);
         }
@@ -39,9 +39,9 @@ impl Ledger {
     }
 
     /// Adds a row that is closed from the start.
-    pub(super) fn add(&mut self, entry: Entry) {
+    pub(super) fn add(&mut self, entry: LedgerRow) {
         let id = self.next_id();
-        self.close(Entry { id, ..entry });
+        self.close(LedgerRow { id, ..entry });
     }
 }
 
@@ -59,24 +59,24 @@ pub(super) struct Posting<'a> {
 /// The rows of one job on one GPU, of which the last is open.
 #[derive(Default)]
 pub(super) struct Line {
-    pub(super) entry: Entry,
+    pub(super) entry: LedgerRow,
     /// Of the board, at the last step.
     pub(super) share: f64,
     credit: IdleCredit,
     /// What is added to the hours of closed rows if the present stretch gets long enough to be idle.
-    pub(super) uncredited: Vec<Entry>,
+    pub(super) uncredited: Vec<LedgerRow>,
 }
 
 impl Line {
     pub(super) fn post(&mut self, ledger: &mut Ledger, posting: &Posting) {
         let &Posting { at, elapsed, gpu, price, currency, ref amounts } = posting;
-        let (hour, Entry { started_at, ended_at, gpu_hour_price, .. }) =
+        let (hour, LedgerRow { started_at, ended_at, gpu_hour_price, .. }) =
             (|time: f64| (time / 3_600.0).floor(), &self.entry);
         let is_repriced =
             *gpu_hour_price != price && ended_at - started_at > REPRICE_WITHIN_SECONDS;
         if self.entry.id.is_empty() || hour(at) != hour(*ended_at) || is_repriced {
             self.close(ledger);
-            self.entry = Entry {
+            self.entry = LedgerRow {
                 id: ledger.next_id(),
                 node: ledger.node.clone(),
                 started_at: at - elapsed,
@@ -114,13 +114,13 @@ impl Line {
     }
 
     /// The open row's part of the stretch, as a row of its own.
-    pub(super) fn pending(&self) -> Option<Entry> {
+    pub(super) fn pending(&self) -> Option<LedgerRow> {
         let amounts = Amounts { idle_seconds: self.credit.pending, ..Amounts::default() };
         (self.credit.pending > 0.0).then(|| self.entry.with(amounts))
     }
 
     /// Goes on with a stretch from before a restart.
-    pub(super) fn resume(&mut self, stretch: Duration, uncredited: Vec<Entry>) {
+    pub(super) fn resume(&mut self, stretch: Duration, uncredited: Vec<LedgerRow>) {
         (self.credit.stretch, self.uncredited) = (stretch, uncredited);
     }
 

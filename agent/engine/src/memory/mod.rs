@@ -8,40 +8,40 @@ mod restore;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuwarden_model::ledger::Entry;
+use gpuwarden_model::ledger::LedgerRow;
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::rule::{Kind, Rule};
+use gpuwarden_model::rule::{AnomalyKind, Rule};
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
 use super::cordon::State;
 use super::energy::EnergyCorrection;
 use super::gpu::Gpu;
-use super::health::{Anomaly, Part, Severity};
+use super::health::{Anomaly, Component, Severity};
 use super::jobs::{Carried, Handover};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Memory {
+pub struct EngineCheckpoint {
     /// Saved whenever they change.
-    pub facts: Facts,
+    pub facts: SavedFacts,
     /// Saved now and then.
-    pub clocks: Clocks,
+    pub clocks: SavedClocks,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Facts {
+pub struct SavedFacts {
     pub boot_id: String,
     gpus: Vec<SeenGpu>,
     /// The critical ones.
-    anomalies: Vec<(Part, Anomaly)>,
-    accepted: Vec<(Part, Rule)>,
+    anomalies: Vec<(Component, Anomaly)>,
+    accepted: Vec<(Component, Rule)>,
     pub cordon: State,
     /// The addresses of the GPUs that the kernel could not start.
     failed_starts: Vec<String>,
 }
 
-impl Facts {
+impl SavedFacts {
     /// The UUID and the PCI address of each GPU that the node is known to have.
     pub fn known_gpus(&self) -> impl Iterator<Item = (&str, Option<PciAddress>)> {
         self.gpus
@@ -69,19 +69,19 @@ struct SeenGpu {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Clocks {
+pub struct SavedClocks {
     at: f64,
     /// Stretches of inactivity, by a GPU's or an instance's UUID, by job, and by a job's hold.
     inactive_seconds: BTreeMap<String, f64>,
     /// By UUID.
     corrected_errors: BTreeMap<String, f64>,
     /// Those that nothing would raise again, each with its end.
-    warnings: Vec<(Part, Anomaly, f64)>,
+    warnings: Vec<(Component, Anomaly, f64)>,
     /// By UUID.
     energy_corrections: BTreeMap<String, EnergyCorrection>,
 }
 
-impl Clocks {
+impl SavedClocks {
     /// Whether these would credit a GPU or a job with inactivity that has been broken since.
     pub fn overstate(&self, newer: &Self) -> bool {
         self.inactive_seconds
@@ -109,14 +109,14 @@ pub struct Carryover {
 
 /// It is stored in one transaction with the clocks, so that no second is lost or counted twice.
 #[derive(Default)]
-pub struct Accounts {
-    pub closed: Vec<Entry>,
-    pub open: Vec<Entry>,
+pub struct LedgerUpdate {
+    pub closed: Vec<LedgerRow>,
+    pub open: Vec<LedgerRow>,
     pub carryover: Carryover,
 }
 
 /// One run of the agent.
-pub struct Run {
+pub struct AgentRun {
     /// No other run of any agent has it.
     pub id: String,
     pub node: String,
@@ -150,7 +150,7 @@ impl Stretches {
 const SHORTEST_KEPT: Duration = Duration::from_secs(2);
 
 impl Engine {
-    pub fn memory(&self, now: Duration) -> Memory {
+    pub fn checkpoint(&self, now: Duration) -> EngineCheckpoint {
         let unix = |at: Duration| self.epoch + at.as_secs_f64();
         let seen = |gpu: &Gpu| {
             let (info, uncorrected) = ((*gpu.info).clone(), &gpu.rules.uncorrected);
@@ -172,14 +172,15 @@ impl Engine {
         let raised = |severity| {
             self.anomalies.raised.iter().filter(move |own| own.anomaly.severity == severity)
         };
-        let warnings = raised(Severity::Warning)
-            .filter(|own| matches!(own.anomaly.rule.kind(), Kind::Xid | Kind::EccUncorrected));
+        let warnings = raised(Severity::Warning).filter(|own| {
+            matches!(own.anomaly.rule.kind(), AnomalyKind::Xid | AnomalyKind::EccUncorrected)
+        });
         let of_gpus = self.gpus.all.values().map(|gpu| (gpu.name(), gpu.idle_clock.stretch));
         let stretches = of_gpus.chain(self.jobs.stretches()).filter(|own| own.1 >= SHORTEST_KEPT);
         let corrected = |gpu: &Gpu| Some((gpu.info.uuid.clone(), gpu.rules.ecc_rate.baseline?.1));
         let correction = |gpu: &Gpu| Some((gpu.info.uuid.clone(), gpu.energy.correction()?));
-        Memory {
-            facts: Facts {
+        EngineCheckpoint {
+            facts: SavedFacts {
                 boot_id: self.boot_id.clone(),
                 gpus: self.gpus.boards().map(seen).collect(),
                 anomalies: raised(Severity::Critical)
@@ -194,7 +195,7 @@ impl Engine {
                     .map(PciAddress::to_string)
                     .collect(),
             },
-            clocks: Clocks {
+            clocks: SavedClocks {
                 at: unix(now),
                 inactive_seconds: stretches
                     .map(|(name, stretch)| (name, stretch.as_secs_f64()))
@@ -209,13 +210,13 @@ impl Engine {
     }
 
     /// Whether a row of the ledger has opened or closed since `take_accounts`.
-    pub fn has_new_entries(&self) -> bool {
+    pub fn has_new_rows(&self) -> bool {
         self.jobs.ledger.has_news
     }
 
-    pub fn take_accounts(&mut self) -> Accounts {
+    pub fn take_ledger_update(&mut self) -> LedgerUpdate {
         self.jobs.ledger.has_news = false;
-        Accounts {
+        LedgerUpdate {
             closed: std::mem::take(&mut self.jobs.ledger.closed),
             open: self.jobs.open_entries(),
             carryover: Carryover {

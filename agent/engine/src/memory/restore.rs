@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use gpuwarden_model::incident::{Incident, RECENT_INCIDENTS, Renumbering};
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::rule::{Kind, Rule};
+use gpuwarden_model::rule::{AnomalyKind, Rule};
 use gpuwarden_sampler::GpuInfo;
 
-use super::{Carryover, Clocks, Memory, Run, SeenGpu, Stretches};
+use super::{AgentRun, Carryover, EngineCheckpoint, SavedClocks, SeenGpu, Stretches};
 use crate::Engine;
 use crate::cordon::State;
-use crate::health::{Anomaly, Part, Raised};
+use crate::health::{Anomaly, Component, Raised};
 use crate::idle::MAX_UNKNOWN;
 use crate::jobs::Handover;
 
@@ -18,7 +18,7 @@ use crate::jobs::Handover;
 const CLOCK_SLACK: f64 = 2.0;
 
 impl Engine {
-    pub fn begin(&mut self, run: Run) {
+    pub fn begin(&mut self, run: AgentRun) {
         self.jobs.ledger.node = run.node;
         self.jobs.ledger.run = run.id;
         self.jobs.downtime.uptime_at_start = run.uptime_at_start;
@@ -32,7 +32,7 @@ impl Engine {
     /// stays. `incidents` are the latest, the oldest first.
     pub fn restore(
         &mut self,
-        Memory { facts, clocks }: Memory,
+        EngineCheckpoint { facts, clocks }: EngineCheckpoint,
         incidents: Vec<Incident>,
         carryover: Carryover,
     ) -> Renumbering {
@@ -80,7 +80,7 @@ impl Engine {
     fn restore_gpus(
         &mut self,
         seen_gpus: Vec<SeenGpu>,
-        clocks: &Clocks,
+        clocks: &SavedClocks,
         is_same_boot: bool,
         downtime: Duration,
     ) {
@@ -130,9 +130,9 @@ impl Engine {
 
     fn restore_anomalies(
         &mut self,
-        critical: Vec<(Part, Anomaly)>,
-        accepted: Vec<(Part, Rule)>,
-        warnings: Vec<(Part, Anomaly, f64)>,
+        critical: Vec<(Component, Anomaly)>,
+        accepted: Vec<(Component, Rule)>,
+        warnings: Vec<(Component, Anomaly, f64)>,
         is_same_boot: bool,
     ) {
         let rules = &self.config.health;
@@ -148,7 +148,10 @@ impl Engine {
             // Nothing would ever show that such a fault had been repaired, so a reboot ends it.
             let is_passing = matches!(
                 rule.kind(),
-                Kind::Xid | Kind::EccRate | Kind::EccUncorrected | Kind::GpuLost
+                AnomalyKind::Xid
+                    | AnomalyKind::EccRate
+                    | AnomalyKind::EccUncorrected
+                    | AnomalyKind::GpuLost
             );
             if is_passing && !is_same_boot {
                 stored.retain(|raised| raised.part != part || raised.anomaly.rule != rule);

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwarden_config::{Config, Mode};
-use gpuwarden_model::allocation::Details;
+use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::format::{span, time};
-use gpuwarden_model::reaper::{Answer, Evidence, Intent, Obstacle, Review, Task};
+use gpuwarden_model::reaper::{
+    JobEvidence, JobReview, ReaperObstacle, ReaperReply, ReaperRequest, ReaperTask,
+};
 
 use super::{Docket, terms};
 use crate::JobSnapshot;
@@ -50,14 +52,14 @@ enum Awaited {
     },
     /// The job has woken while its warning was on the way.
     VoidWarning,
-    Ending(String, Evidence),
+    Ending(String, JobEvidence),
 }
 
 pub(super) struct Case {
     /// As last seen, with the details of the last review if those are newer.
     pub(super) job: JobSnapshot,
     /// The details that the node knew at that review.
-    outdated: Option<Arc<Details>>,
+    outdated: Option<Arc<JobDetails>>,
     mode: Mode,
     stretch: Duration,
     warning: Option<Warning>,
@@ -91,9 +93,9 @@ impl Case {
         terms::chosen_limit(&self.job.details, config).unwrap_or(config.idle.after)
     }
 
-    fn evidence(&self, config: &Config) -> Evidence {
-        let JobSnapshot { bill, details, share, .. } = &self.job;
-        Evidence {
+    fn evidence(&self, config: &Config) -> JobEvidence {
+        let JobSnapshot { totals: bill, details, share, .. } = &self.job;
+        JobEvidence {
             scheduler: bill.job.scheduler.as_str().into(),
             job_id: bill.job.id.to_string(),
             job_name: details.name.clone().or(details.pod_name.clone()),
@@ -113,9 +115,9 @@ impl Case {
         }
     }
 
-    fn ask(&self, docket: &mut Docket, task: Task) {
-        let (job, details) = (self.job.bill.job.clone(), self.job.details.clone());
-        docket.desk.intents.push(Intent { job, details, task });
+    fn ask(&self, docket: &mut Docket, task: ReaperTask) {
+        let (job, details) = (self.job.totals.job.clone(), self.job.details.clone());
+        docket.desk.intents.push(ReaperRequest { job, details, task });
     }
 
     fn done(&self) -> &'static str {
@@ -128,7 +130,9 @@ impl Case {
             if self.mode == Mode::Enforce {
                 self.ask(
                     docket,
-                    Task::Withdraw(format!("gpuwarden: the warning is withdrawn, since {why}")),
+                    ReaperTask::Withdraw(format!(
+                        "gpuwarden: the warning is withdrawn, since {why}"
+                    )),
                 );
             }
         }
@@ -167,13 +171,13 @@ impl Case {
             return self.withdraw(docket, "its limit is now longer");
         }
         if let Some(list) =
-            terms::exemption(&self.job.bill, &self.job.details, &config.reaper.exempt)
+            terms::exemption(&self.job.totals, &self.job.details, &config.reaper.exempt)
         {
             return self.spare(docket, format!("it is in reaper.exempt.{list}"));
         }
         if now >= self.next_at {
             self.awaited = Some(Awaited::Review);
-            self.ask(docket, Task::Review);
+            self.ask(docket, ReaperTask::Review);
         }
     }
 
@@ -194,33 +198,42 @@ impl Case {
         if self.warning.is_some() { "end" } else { "warn" }
     }
 
-    pub(super) fn answered(&mut self, docket: &mut Docket, answer: Answer) {
+    pub(super) fn answered(&mut self, docket: &mut Docket, answer: ReaperReply) {
         let Some(awaited) = self.awaited.take() else { return };
         self.next_at = docket.now + patience(docket.config);
         match (awaited, answer) {
-            (Awaited::Review, Answer::Reviewed(review)) => self.decide(docket, *review),
-            (Awaited::VoidWarning, Answer::Done) => {
-                self.ask(docket, Task::Withdraw("gpuwarden: the warning is withdrawn".into()));
+            (Awaited::Review, ReaperReply::Reviewed(review)) => self.decide(docket, *review),
+            (Awaited::VoidWarning, ReaperReply::Done) => {
+                self.ask(
+                    docket,
+                    ReaperTask::Withdraw("gpuwarden: the warning is withdrawn".into()),
+                );
             }
-            (Awaited::Warning { text, idle_for }, Answer::Done) => {
+            (Awaited::Warning { text, idle_for }, ReaperReply::Done) => {
                 self.warned(docket, text, idle_for)
             }
-            (Awaited::Ending(reason, evidence), Answer::Done) => {
+            (Awaited::Ending(reason, evidence), ReaperReply::Done) => {
                 self.ended(docket, reason, evidence)
             }
-            (_, Answer::Blocked(why)) => {
+            (_, ReaperReply::Blocked(why)) => {
                 self.free_slot(docket);
                 self.record(docket, [self.action(), "blocked"], why);
             }
-            (_, Answer::Failed(why)) => self.record(docket, [self.action(), "failed"], why),
-            (_, Answer::Done | Answer::Reviewed(_)) => {}
+            (_, ReaperReply::Failed(why)) => self.record(docket, [self.action(), "failed"], why),
+            (_, ReaperReply::Done | ReaperReply::Reviewed(_)) => {}
         }
     }
 
-    fn decide(&mut self, docket: &mut Docket, review: Review) {
+    fn decide(&mut self, docket: &mut Docket, review: JobReview) {
         let Docket { now, config, .. } = *docket;
-        let Review { details, running_for, time_left, elsewhere, obstacle, extend_command } =
-            review;
+        let JobReview {
+            details,
+            running_for,
+            time_left,
+            other_nodes: elsewhere,
+            obstacle,
+            extend_command,
+        } = review;
         let Some(running_for) = running_for else {
             return self.spare(docket, "it is not running".into());
         };
@@ -234,7 +247,7 @@ impl Case {
         // Up to when all its nodes are known to have been idle.
         let seen_at = now.saturating_sub(elsewhere.map_or(Duration::ZERO, |own| own.age));
         let is_exempt =
-            terms::exemption(&self.job.bill, &self.job.details, &config.reaper.exempt).is_some();
+            terms::exemption(&self.job.totals, &self.job.details, &config.reaper.exempt).is_some();
         if self.mode == Mode::Off
             || self.job.idleness.is_none()
             || self.stretch < limit
@@ -243,12 +256,12 @@ impl Case {
             return self.next_at = now;
         }
         match (obstacle, self.warning) {
-            (Some(Obstacle::NotFirst), _) => self.next_at = now + RARELY * patience(config),
-            (Some(Obstacle::Spared(why)), _) => {
+            (Some(ReaperObstacle::NotFirst), _) => self.next_at = now + RARELY * patience(config),
+            (Some(ReaperObstacle::Spared(why)), _) => {
                 self.next_at = now + RARELY * patience(config);
                 self.spare(docket, why);
             }
-            (Some(Obstacle::Unknown(why)), _) => {
+            (Some(ReaperObstacle::Unknown(why)), _) => {
                 self.record(docket, [self.action(), "blocked"], why)
             }
             (None, _) if running_for < limit => {
@@ -263,7 +276,7 @@ impl Case {
                 if self.mode == Mode::DryRun {
                     return self.warned(docket, text, idle_for);
                 }
-                self.ask(docket, Task::Warn(text.clone()));
+                self.ask(docket, ReaperTask::Warn(text.clone()));
                 self.awaited = Some(Awaited::Warning { text, idle_for });
             }
             // Unknown time stops the grace, as it does the clock.
@@ -305,11 +318,11 @@ impl Case {
         if self.mode == Mode::DryRun {
             return self.ended(docket, reason, evidence);
         }
-        self.ask(docket, Task::End { reason: reason.clone(), idle_for });
+        self.ask(docket, ReaperTask::End { reason: reason.clone(), idle_for });
         self.awaited = Some(Awaited::Ending(reason, evidence));
     }
 
-    fn ended(&mut self, docket: &mut Docket, reason: String, evidence: Evidence) {
+    fn ended(&mut self, docket: &mut Docket, reason: String, evidence: JobEvidence) {
         // One that lingers, or that a dry run has left, is left alone until it works again.
         (self.warning, self.slot, self.next_at) = (None, None, Duration::MAX);
         docket.record(["end", self.done()], self.mode, reason, evidence);

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use gpuwarden_config::{Config, Exempt};
-use gpuwarden_model::allocation::Details;
+use gpuwarden_config::{Config, ExemptSettings};
+use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::reaper::{LIMIT_ANNOTATION, LIMIT_COMMENT};
 
-use crate::Bill;
+use crate::JobTotals;
 
 /// A job may shorten its limit, but not so far that any pause would do.
 const SHORTEST: Duration = Duration::from_mins(1);
 
 /// As its owner wrote it.
-pub(super) fn asked(details: &Details) -> Option<&str> {
+pub(super) fn asked(details: &JobDetails) -> Option<&str> {
     let in_comment = || {
         let (_, rest) = details.comment.as_ref()?.split_once(LIMIT_COMMENT)?;
         rest.split([' ', ',', ';', '"', '\'']).next()
@@ -25,13 +25,17 @@ pub(super) fn longest(config: &Config) -> Duration {
 }
 
 /// Whoever wrote something that is no duration wanted more time, and gets the most.
-pub(super) fn chosen_limit(details: &Details, config: &Config) -> Option<Duration> {
+pub(super) fn chosen_limit(details: &JobDetails, config: &Config) -> Option<Duration> {
     let limit = humantime::parse_duration(asked(details)?).ok().filter(|own| !own.is_zero());
     Some(limit.unwrap_or(Duration::MAX).clamp(SHORTEST.min(config.idle.after), longest(config)))
 }
 
 /// The list that names it.
-pub(super) fn exemption(bill: &Bill, details: &Details, exempt: &Exempt) -> Option<&'static str> {
+pub(super) fn exemption(
+    bill: &JobTotals,
+    details: &JobDetails,
+    exempt: &ExemptSettings,
+) -> Option<&'static str> {
     let lists = [
         ("users", &exempt.users, details.user.as_deref().or(bill.user.as_deref())),
         ("teams", &exempt.teams, Some(&*bill.team)),

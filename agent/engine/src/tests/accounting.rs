@@ -16,11 +16,13 @@ fn each_second_goes_to_one_state() {
     rig.hung[0] = true;
     rig.run(40.0);
     rig.hung[0] = false;
-    rig.set(0, Signal::Utilization, 0.0).report(Source::Slurm, Coverage::Partial, &[]).run(50.0);
+    rig.set(0, Signal::Utilization, 0.0)
+        .report(AllocationSource::Slurm, Coverage::Partial, &[])
+        .run(50.0);
     let snapshot = rig.run(0.0);
     assert_near(states(&snapshot.gpus[0]), [30.0, 20.0, 10.0, 0.0, 90.0]);
     assert_near(states(&snapshot.gpus[1]), [0.0, 0.0, 100.0, 0.0, 50.0]);
-    assert_near(snapshot.teams[0].spend.states().map(|(_, seconds)| seconds), [30.0, 20.0, 40.0]);
+    assert_near(snapshot.teams[0].usage.states().map(|(_, seconds)| seconds), [30.0, 20.0, 40.0]);
 }
 
 #[test]
@@ -41,8 +43,8 @@ fn a_stretch_is_credited_whole_once_it_is_long_enough_and_only_while_held() {
         let snapshot = rig.run(seconds);
         [
             snapshot.gpus[0].time.unwrap().idle,
-            snapshot.jobs[0].bill.spend.idle,
-            snapshot.teams[0].spend.idle,
+            snapshot.jobs[0].totals.usage.idle,
+            snapshot.teams[0].usage.idle,
         ]
     };
     assert_eq!(idle_after(0.0, 50.0), [0.0; 3]);
@@ -58,7 +60,7 @@ fn instances_count_by_their_slices_and_the_rest_of_the_board_is_unallocated() {
     rig.divide(&[(1, "x"), (2, "y")]).allocate(&[("a", &[2]), ("b", &[3])]);
     let snapshot = rig.lack_energy().set(3, Signal::GraphicsActive, 0.5).run(140.0);
     assert_near(states(&snapshot.gpus[0]), [40.0, 20.0, 80.0, 0.0, 0.0]);
-    let Spend { active, busy, joules, .. } = job(&snapshot, "b").bill.spend;
+    let GpuUsage { active, busy, joules, .. } = job(&snapshot, "b").totals.usage;
     assert_near([active, busy.unwrap(), joules.unwrap() / 100.0], [40.0, 20.0, 40.0]);
 }
 
@@ -69,7 +71,7 @@ fn a_jobs_totals_stay_five_minutes_and_carry_on_if_it_returns() {
         rig.allocate(&[("a", &[0])]).run(10.0);
         rig.allocate(&[]).run(290.0);
     }
-    assert_near([rig.run(0.0).ended_jobs[0].spend.held()], [20.0]);
+    assert_near([rig.run(0.0).ended_jobs[0].usage.held()], [20.0]);
     let snapshot = rig.run(11.0);
     assert_eq!((snapshot.ended_jobs.len(), snapshot.teams.len()), (0, 1));
 }
@@ -85,7 +87,7 @@ fn ten_thousand_short_jobs_leave_no_memory_behind() {
             assert!(snapshot.ended_jobs.len() <= 1_000);
         }
         let snapshot = rig.allocate(&[]).run(301.0);
-        rig.engine.take_accounts();
+        rig.engine.take_ledger_update();
         assert_eq!(
             (snapshot.jobs.len(), snapshot.ended_jobs.len(), snapshot.teams.len()),
             (0, 0, 2)
@@ -132,7 +134,7 @@ fn take(rig: &mut Rig, turn: Turn, always_held: bool) {
         Turn::Allocate(coverage, mut jobs) => {
             jobs.extend(always_held.then(|| ("d", vec![0, 1])));
             let jobs: Vec<_> = jobs.iter().map(|(id, places)| (*id, &places[..])).collect();
-            rig.report(Source::Slurm, coverage, &jobs);
+            rig.report(AllocationSource::Slurm, coverage, &jobs);
         }
         Turn::Processes(gpu, jobs) => rig.jobs[gpu] = jobs,
         Turn::Load(job, Some(load)) => drop(rig.loads.insert(job, load)),
@@ -148,8 +150,8 @@ fn take(rig: &mut Rig, turn: Turn, always_held: bool) {
     }
 }
 
-fn sum(spends: impl Iterator<Item = Spend>) -> Spend {
-    spends.fold(Spend::default(), |mut sum, more| {
+fn sum(spends: impl Iterator<Item = GpuUsage>) -> GpuUsage {
+    spends.fold(GpuUsage::default(), |mut sum, more| {
         sum += more;
         sum
     })
@@ -181,9 +183,9 @@ proptest! {
                 prop_assert!(gpu.time.unwrap().idle <= gpu.time.unwrap().inactive + 1e-6);
             }
             let of_gpus = |state: usize| now.gpus.iter().map(|gpu| states(gpu)[state]).sum::<f64>();
-            let bills = || now.jobs.iter().map(|job| &job.bill).chain(now.ended_jobs.iter().map(Arc::as_ref));
-            let (teams, jobs) = (sum(now.teams.iter().map(|team| team.spend)), sum(bills().map(|bill| bill.spend)));
-            prop_assert!(bills().all(|bill| bill.spend.idle <= bill.spend.inactive + 1e-6));
+            let bills = || now.jobs.iter().map(|job| &job.totals).chain(now.ended_jobs.iter().map(Arc::as_ref));
+            let (teams, jobs) = (sum(now.teams.iter().map(|team| team.usage)), sum(bills().map(|bill| bill.usage)));
+            prop_assert!(bills().all(|bill| bill.usage.idle <= bill.usage.inactive + 1e-6));
             // Work that nobody owns is a team's and no job's. Unknown time may be nobody's.
             prop_assert!(same(teams.inactive, jobs.inactive) && same(teams.unknown, jobs.unknown) && same(teams.idle, jobs.idle));
             prop_assert!(teams.held() >= of_gpus(0) + of_gpus(1) - 1e-6);
@@ -204,6 +206,6 @@ proptest! {
 fn spare_slices_go_with_a_board_that_is_held_whole_and_are_unknown_without_a_scheduler() {
     let mut rig = Rig::new();
     rig.divide(&[(1, "x")]).allocate(&[("a", &[0])]).run(70.0);
-    rig.report(Source::Slurm, Coverage::Partial, &[]);
+    rig.report(AllocationSource::Slurm, Coverage::Partial, &[]);
     assert_near(states(&rig.gpu_after(70.0)), [0.0, 69.0, 0.0, 0.0, 71.0]);
 }

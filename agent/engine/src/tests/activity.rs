@@ -42,7 +42,7 @@ fn a_supplement_fills_gaps_but_neither_counts_time_twice_nor_keeps_a_gpu_up() {
         let mut sample = Sample::default();
         sample.at = rig.now.saturating_sub(4 * TICK);
         sample.readings.set(Signal::GraphicsActive, Ok(0.001));
-        rig.engine.apply(Input::Sample { key: "0", role: Role::Supplement, sample: &sample });
+        rig.engine.apply(Input::Sample { key: "0", role: DriverRole::Supplement, sample: &sample });
         rig.gpu_after(1.0)
     };
     let gpu = (0..10).map(|_| second(&mut rig)).last().unwrap();
@@ -58,12 +58,12 @@ fn a_supplement_fills_gaps_but_neither_counts_time_twice_nor_keeps_a_gpu_up() {
 fn a_pause_raises_nothing_and_is_unknown_time() {
     let mut rig = Rig::new();
     rig.set(0, Signal::EccCorrected, 900.0).run(50.1);
-    rig.engine.apply(Input::Driver(Role::Main, Driver::Paused));
+    rig.engine.apply(Input::Driver(DriverRole::Main, DriverState::Paused));
     rig.hung = [true; 4];
     let paused = rig.gpu_after(60.0);
     assert_eq!((paused.up, paused.idleness, paused.health()), (false, None, None));
 
-    rig.engine.apply(Input::Driver(Role::Main, Driver::Up { version: None, gpus: 2 }));
+    rig.engine.apply(Input::Driver(DriverRole::Main, DriverState::Up { version: None, gpus: 2 }));
     rig.hung = [false; 4];
     assert_eq!(
         tenths(rig.set(0, Signal::EccCorrected, 0.0).gpu_after(5.1).idleness),

@@ -1,4 +1,4 @@
-use gpuwarden_model::cordon::{Move, View, plan};
+use gpuwarden_model::cordon::{CordonStep, NodeState, plan};
 use proptest::prelude::*;
 
 use super::*;
@@ -6,7 +6,7 @@ use super::*;
 /// An agent in `enforce`, and a scheduler that keeps a mark when a person lifts a cordon.
 struct Node {
     rig: Rig,
-    view: View,
+    view: NodeState,
     has_place: bool,
     is_full: bool,
 }
@@ -15,25 +15,25 @@ impl Node {
     fn new(settings: &str) -> Self {
         let mut rig = Rig::new();
         rig.configure(&format!("cordon.mode = 'enforce'\n{settings}")).run(1.0);
-        Self { rig, view: View::default(), has_place: false, is_full: false }
+        Self { rig, view: NodeState::default(), has_place: false, is_full: false }
     }
 
     /// One round in the scheduler, of which the engine has yet to hear.
-    fn act(&mut self) -> (Goal, Standing) {
-        let goal = self.rig.run(0.5).cordon.goal;
+    fn act(&mut self) -> (DesiredState, CordonOutcome) {
+        let goal = self.rig.run(0.5).cordon.desired;
         let (next, standing) = plan(&goal, &self.view);
         match next {
-            Move::Cordon(_) if self.is_full && !self.has_place => {
-                return (goal, Standing::Blocked("full".into()));
+            CordonStep::Cordon(_) if self.is_full && !self.has_place => {
+                return (goal, CordonOutcome::Blocked("full".into()));
             }
-            Move::Cordon(mark) | Move::Keep(mark) => {
+            CordonStep::Cordon(mark) | CordonStep::Keep(mark) => {
                 (self.view.mark, self.view.is_out, self.has_place) = (Some(mark), true, true)
             }
-            Move::Release => {
+            CordonStep::Release => {
                 (self.view.is_out, self.has_place) =
                     (self.view.is_out & self.view.mark.take().is_none(), false)
             }
-            Move::Nothing => {}
+            CordonStep::Nothing => {}
         }
         (goal, standing)
     }
@@ -42,17 +42,17 @@ impl Node {
     fn settle(&mut self) -> (bool, Option<u64>) {
         for _ in 0..4 {
             let (goal, standing) = self.act();
-            self.rig.engine.apply(Input::Acted(goal, standing));
+            self.rig.engine.apply(Input::CordonOutcome(goal, standing));
         }
         let cordon = self.rig.run(0.0).cordon;
         let is_ours = self.view.is_out && self.view.mark.is_some();
         assert_eq!(
-            [cordon.is_out(), self.has_place, self.view.mark.is_some()],
+            [cordon.is_cordoned(), self.has_place, self.view.mark.is_some()],
             [is_ours; 3],
             "{cordon:?} {:?}",
             self.view
         );
-        (self.view.is_out, cordon.open().map(|own| own.id))
+        (self.view.is_out, cordon.open_incident().map(|own| own.id))
     }
 
     fn after(&mut self, seconds: f64) -> (bool, Option<u64>) {
@@ -77,7 +77,7 @@ impl Node {
 
     fn actions(&mut self) -> Vec<String> {
         let action = |record| {
-            if let Record::Action(own) = record {
+            if let AuditRecord::Action(own) = record {
                 Some(format!("{} {}", own.action, own.outcome))
             } else {
                 None
@@ -91,7 +91,7 @@ impl Node {
 fn a_persons_uncordon_stands_after_a_passing_fault_even_when_the_other_channel_is_late() {
     let mut node = Node::new("");
     assert_eq!((node.fault(), node.lift()), ((true, Some(1)), (false, None)));
-    node.rig.xid(Origin::GpuLog(PciAddress::parse("0000:0a:00").unwrap()), 119, 1);
+    node.rig.xid(XidOrigin::GpuLog(PciAddress::parse("0000:0a:00").unwrap()), 119, 1);
     assert_eq!(node.after(100.0), (false, None));
     assert_eq!((node.fault(), node.uncordon(false)), ((true, Some(2)), (false, None)));
     assert_eq!(
@@ -233,7 +233,7 @@ proptest! {
                 4 => node.is_full ^= true,
                 5 | 6 => {
                     let (goal, standing) = node.act();
-                    node.rig.engine.apply(Input::Acted(goal, standing));
+                    node.rig.engine.apply(Input::CordonOutcome(goal, standing));
                 }
                 7 => {
                     node.act();
@@ -254,7 +254,7 @@ fn a_reboot_that_cures_an_accepted_fault_cordons_nothing() {
     let mut node = Node::new("");
     node.rig.hung[0] = true;
     node.rig.engine.apply(Input::GpuFailed {
-        role: Role::Main,
+        role: DriverRole::Main,
         index: 0,
         uuid: Some("0"),
         cause: Unknown::Lost,
@@ -271,8 +271,8 @@ fn a_reboot_that_cures_an_accepted_fault_cordons_nothing() {
 fn an_uncordon_covers_the_faults_before_it_and_not_one_that_comes_before_we_notice() {
     let mut node = Node::new("");
     node.fault();
-    let asked_at = node.rig.run(5.0).cordon.look_asked_at;
-    assert!(node.rig.xid(event(), 95, 1).run(0.5).cordon.look_asked_at > asked_at);
+    let asked_at = node.rig.run(5.0).cordon.reread_asked_at;
+    assert!(node.rig.xid(event(), 95, 1).run(0.5).cordon.reread_asked_at > asked_at);
     assert_eq!((node.settle(), node.lift()), ((true, Some(1)), (false, None)));
 
     node.fault();

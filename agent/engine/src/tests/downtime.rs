@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::*;
 
 /// The seconds of that job, or of nobody, and how many of them are unknown.
-fn held_and_unknown(entries: &[Entry], job: Option<&str>) -> [f64; 2] {
+fn held_and_unknown(entries: &[LedgerRow], job: Option<&str>) -> [f64; 2] {
     let mut sum = Amounts::default();
     for entry in entries.iter().filter(|entry| entry.job_id.as_deref() == job) {
         sum.add(&entry.amounts, 1.0);
@@ -52,10 +52,10 @@ fn a_sharer_pays_no_more_than_its_share_of_the_downtime() {
 fn the_downtime_of_an_upgrade_from_schema_2_is_billed_too() {
     let mut rig = Rig::new();
     rig.allocate(&[("a1", &[0])]).run(20.0);
-    let Accounts { open, carryover, .. } = rig.engine.take_accounts();
+    let LedgerUpdate { open, carryover, .. } = rig.engine.take_ledger_update();
     let mut stored = serde_json::to_value(carryover).unwrap();
     stored.as_object_mut().unwrap().remove("handover").unwrap();
-    let stored = (rig.engine.memory(rig.now), serde_json::from_value(stored).unwrap());
+    let stored = (rig.engine.checkpoint(rig.now), serde_json::from_value(stored).unwrap());
     rig.engine = Rig::engine(rig.engine.config.clone(), "boot", EPOCH + 45.0, stored);
     rig.now = Duration::ZERO;
     rig.entries = open;

@@ -9,7 +9,7 @@ fn stuck(call: &'static str, gpu: Option<u32>) -> Input<'static> {
 }
 
 fn driver_down() -> Input<'static> {
-    Input::Driver(Role::Main, Driver::Down { reason: "the driver is not loaded".into() })
+    Input::Driver(DriverRole::Main, DriverState::Down { reason: "the driver is not loaded".into() })
 }
 
 fn action_line(action: &str) -> Input<'static> {
@@ -31,7 +31,7 @@ fn a_gpu_that_is_lost_or_needs_a_reset_is_critical_at_once_and_its_job_is_never_
             assert_eq!(snapshot.gpus[0].readings.iter().count(), 0);
             assert_eq!(idle_jobs(&snapshot), [None]);
         }
-        assert!(rig.engine.take_intents().is_empty());
+        assert!(rig.engine.take_reaper_requests().is_empty());
         assert_eq!(rig.raised_after(0.0), [expected]);
         assert!(rig.uncordon(false).is_some(), "it is still there");
     }
@@ -46,8 +46,11 @@ fn dcgms_old_values_are_not_served_for_a_gpu_that_nvml_knows_to_be_dead() {
     ] {
         let mut rig = Rig::new();
         rig.run(1.0);
-        rig.apply(Input::GpuFailed { role: Role::Supplement, index: 0, uuid, cause });
-        rig.apply(Input::Driver(Role::Supplement, Driver::Up { version: None, gpus: 2 }));
+        rig.apply(Input::GpuFailed { role: DriverRole::Supplement, index: 0, uuid, cause });
+        rig.apply(Input::Driver(
+            DriverRole::Supplement,
+            DriverState::Up { version: None, gpus: 2 },
+        ));
         assert_eq!(rig.raised_after(70.0), [expected]);
         let gpu = rig.gpu_after(0.0);
         assert_eq!((gpu.up, gpu.idleness), (false, None));
@@ -55,7 +58,7 @@ fn dcgms_old_values_are_not_served_for_a_gpu_that_nvml_knows_to_be_dead() {
         let mut sample = Sample::default();
         sample.at = rig.now;
         sample.readings.set(Signal::ComputeProcesses, Ok(0.0));
-        rig.apply(Input::Sample { key: "0", role: Role::Supplement, sample: &sample });
+        rig.apply(Input::Sample { key: "0", role: DriverRole::Supplement, sample: &sample });
         assert!(rig.gpu_after(1.0).up);
     }
 }
@@ -65,7 +68,7 @@ fn a_lost_gpu_stays_down_when_another_fails_at_the_index_that_nvml_had_for_it() 
     let mut rig = Rig::new();
     for uuid in [Some("0"), Some("1")] {
         rig.apply(Input::GpuFailed {
-            role: Role::Supplement,
+            role: DriverRole::Supplement,
             index: 0,
             uuid,
             cause: Unknown::Lost,
@@ -77,9 +80,9 @@ fn a_lost_gpu_stays_down_when_another_fails_at_the_index_that_nvml_had_for_it() 
 #[test]
 fn nvmls_index_blames_no_gpu_while_dcgm_lists_other_gpus() {
     let mut rig = Rig::new();
-    rig.apply(Input::Driver(Role::Supplement, Driver::Up { version: None, gpus: 3 }));
+    rig.apply(Input::Driver(DriverRole::Supplement, DriverState::Up { version: None, gpus: 3 }));
     rig.apply(Input::GpuFailed {
-        role: Role::Supplement,
+        role: DriverRole::Supplement,
         index: 0,
         uuid: None,
         cause: Unknown::Lost,
@@ -136,7 +139,8 @@ fn a_gpu_that_gives_neither_readings_nor_errors_is_unreadable_until_it_answers()
 fn a_gpu_that_never_opens_turns_critical_although_the_library_is_started_again_and_again() {
     let mut rig = Rig::new();
     for _ in 0..31 {
-        rig.apply(Input::Driver(Role::Main, Driver::Up { version: None, gpus: 3 })).run(1.0);
+        rig.apply(Input::Driver(DriverRole::Main, DriverState::Up { version: None, gpus: 3 }))
+            .run(1.0);
         rig.list(&["0", "1", ""]).run(9.0);
     }
     let anomalies = rig.events.iter().filter(|event| event.severity.is_some());
@@ -184,7 +188,7 @@ fn a_stuck_call_is_a_warning_and_after_five_minutes_critical() {
 fn a_stuck_call_of_no_one_gpu_is_the_nodes_fault() {
     let mut rig = Rig::new();
     let snapshot = rig.apply(stuck("nvmlCall", None)).run(301.0);
-    assert_eq!(snapshot.cordon.open().unwrap().summary, "the node driver_stalled");
+    assert_eq!(snapshot.cordon.open_incident().unwrap().summary, "the node driver_stalled");
     assert!(snapshot.gpus.iter().all(|gpu| gpu.health() == Some(0)));
 }
 
@@ -194,7 +198,8 @@ fn a_stuck_call_during_a_pause_or_for_profiling_counters_stays_a_warning() {
 
     let mut rig = Rig::new();
     rig.hung = [true; 4];
-    rig.apply(stuck("nvmlCall", Some(0))).apply(Input::Driver(Role::Main, Driver::Paused));
+    rig.apply(stuck("nvmlCall", Some(0)))
+        .apply(Input::Driver(DriverRole::Main, DriverState::Paused));
     assert_eq!(rig.raised_after(400.0), ["driver_stalled"]);
 }
 
@@ -217,7 +222,7 @@ fn a_missing_driver_drains_a_slurm_node_until_it_is_back_with_its_gpus() {
         assert_eq!(rig.apply(driver_down()).raised_after(299.0), NONE);
         assert_eq!(rig.incident_after(2.0).unwrap(), "the node driver_down");
         rig.restart_before_discovery(5.0, "boot").allocate(&[]).run(1.0);
-        assert!(rig.apply(driver_down()).run(1.0).cordon.open().is_some());
+        assert!(rig.apply(driver_down()).run(1.0).cordon.open_incident().is_some());
         assert!(rig.uncordon(false).is_some(), "it is still there");
         assert!(rig.list(&["0", "1"]).incident_after(2.0).is_some(), "no GPU has answered");
 
@@ -233,7 +238,7 @@ fn the_drivers_return_does_not_end_an_incident_that_has_another_cause() {
     let mut rig = Rig::new();
     rig.allocate(&[]).hung = [true; 4];
     rig.apply(driver_down()).run(301.0);
-    rig.xid(Origin::GpuLog(address(0)), 79, 1).hung = [false; 4];
+    rig.xid(XidOrigin::GpuLog(address(0)), 79, 1).hung = [false; 4];
     assert_eq!(rig.list(&["0", "1"]).raised_after(5.0), ["xid:79!"]);
     assert_eq!(rig.incident_after(0.0).unwrap(), "the node driver_down");
 }
@@ -241,7 +246,7 @@ fn the_drivers_return_does_not_end_an_incident_that_has_another_cause() {
 #[test]
 fn a_missing_driver_is_a_warning_without_slurm_and_nothing_on_a_node_without_gpus() {
     let mut rig = Rig::new();
-    rig.report(Source::Kubernetes, Coverage::Complete, &[]).hung = [true; 4];
+    rig.report(AllocationSource::Kubernetes, Coverage::Complete, &[]).hung = [true; 4];
     assert_eq!(rig.apply(driver_down()).raised_after(301.0), ["driver_down"]);
 
     rig.engine = Rig::engine_before_discovery(Config::default(), "boot", EPOCH, Default::default());
@@ -253,9 +258,12 @@ fn a_missing_driver_is_a_warning_without_slurm_and_nothing_on_a_node_without_gpu
 fn neither_a_pause_nor_a_missing_host_engine_is_a_missing_driver() {
     let mut rig = Rig::new();
     rig.allocate(&[]).hung = [true; 4];
-    assert_eq!(rig.apply(Input::Driver(Role::Main, Driver::Paused)).raised_after(400.0), NONE);
+    assert_eq!(
+        rig.apply(Input::Driver(DriverRole::Main, DriverState::Paused)).raised_after(400.0),
+        NONE
+    );
 
     rig.configure("sampling.source = 'dcgm'").apply(driver_down());
-    rig.apply(Input::Driver(Role::Supplement, Driver::Up { version: None, gpus: 2 }));
+    rig.apply(Input::Driver(DriverRole::Supplement, DriverState::Up { version: None, gpus: 2 }));
     assert_eq!(rig.raised_after(400.0), NONE);
 }

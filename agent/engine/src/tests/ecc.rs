@@ -1,4 +1,4 @@
-use gpuwarden_config::Health;
+use gpuwarden_config::HealthSettings;
 use proptest::prelude::*;
 
 use super::*;
@@ -11,7 +11,11 @@ const WARNING: Option<Severity> = Some(Severity::Warning);
 fn severities(readings: impl IntoIterator<Item = (u64, u64)>) -> Vec<Option<Severity>> {
     let (mut rule, mut severity) = (EccRate::default(), None);
     let observe = |(milliseconds, count): (u64, u64)| {
-        match rule.observe(Duration::from_millis(milliseconds), count as f64, &Health::default()) {
+        match rule.observe(
+            Duration::from_millis(milliseconds),
+            count as f64,
+            &HealthSettings::default(),
+        ) {
             Some(Verdict::Holds(now, _)) => severity = Some(now),
             Some(_) => severity = None,
             None => {}
@@ -93,7 +97,7 @@ fn a_critical_anomaly_outlasts_the_storm_and_the_gpu() {
     }
     rig.set(0, Signal::EccCorrected, 0.0).run(300.0);
     rig.engine.apply(Input::GpuFailed {
-        role: Role::Main,
+        role: DriverRole::Main,
         index: 0,
         uuid: Some("0"),
         cause: Unknown::Lost,

@@ -23,7 +23,7 @@ fn draw(rig: &mut Rig, watts: f64, seconds: u32) -> f64 {
 }
 
 fn billed(rig: &mut Rig) -> f64 {
-    job(&rig.run(0.0), "a").bill.spend.joules.unwrap()
+    job(&rig.run(0.0), "a").totals.usage.joules.unwrap()
 }
 
 #[test]

@@ -37,7 +37,7 @@ impl Rig {
     }
 
     fn kinds_in_ledger(&mut self) -> Vec<String> {
-        let Accounts { closed, open, .. } = self.engine.take_accounts();
+        let LedgerUpdate { closed, open, .. } = self.engine.take_ledger_update();
         let last = closed.into_iter().chain(open).rfind(|own| own.job_id.as_deref() == Some("a1"));
         last.unwrap().findings.iter().map(|own| own.kind.clone()).collect()
     }
@@ -159,7 +159,7 @@ fn a_process_that_goes_just_after_filling_its_gpu_is_a_likely_oom_also_as_the_jo
         let mut rig = Rig::training(&[0], 0.9, 60.0);
         rig.run(45.0);
         let snapshot = rig.set(0, MemoryUsed, 79.0 * GIB).run(full_for);
-        assert_eq!(job(&snapshot, "a1").bill.near_oom_events, 1);
+        assert_eq!(job(&snapshot, "a1").totals.near_oom_events, 1);
         rig.jobs = Default::default();
         if ends {
             rig.allocate(&[]);

@@ -19,12 +19,12 @@ fn rising(rig: &mut Rig, signal: Signal, per_second: f64, seconds: u32) -> Vec<S
 
 fn logged(
     rig: &mut Rig,
-    origin: fn(PciAddress) -> Origin,
+    origin: fn(PciAddress) -> XidOrigin,
     code: u32,
     fatal: Option<bool>,
 ) -> Vec<String> {
     let origin = origin(PciAddress::parse("0000:0a:00").unwrap());
-    let report = Report { origin, code, count: 1, fatal, pid: None, line: None };
+    let report = XidReport { origin, code, count: 1, fatal, pid: None, line: None };
     rig.engine.apply(Input::Xid { at: rig.now, report });
     rig.raised_after(0.0)
 }
@@ -59,16 +59,22 @@ fn an_xid_is_judged_by_its_code_and_by_the_logs_word() {
         46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158, 167, 169, 173,
     ];
     for code in 1..200 {
-        let raised = logged(&mut Rig::new(), Origin::GpuLog, code, None);
+        let raised = logged(&mut Rig::new(), XidOrigin::GpuLog, code, None);
         assert_eq!(raised == [format!("xid:{code}!")], critical.contains(&code), "{code}");
         assert!(raised.is_empty() || ![13, 31, 43, 45].contains(&code));
     }
     let mut rig = Rig::new();
-    assert_eq!(logged(&mut rig, Origin::GpuLog, 145, Some(false)), ["xid:145"]);
-    assert_eq!(logged(&mut rig, Origin::SwitchLog, 12028, Some(false)), ["xid:145", "sxid:12028"]);
+    assert_eq!(logged(&mut rig, XidOrigin::GpuLog, 145, Some(false)), ["xid:145"]);
+    assert_eq!(
+        logged(&mut rig, XidOrigin::SwitchLog, 12028, Some(false)),
+        ["xid:145", "sxid:12028"]
+    );
     assert_eq!((rig.raised_after(3_599.0).len(), rig.raised_after(2.0).len()), (2, 0));
-    logged(&mut rig, Origin::GpuLog, 145, Some(true));
-    assert_eq!(logged(&mut rig, Origin::SwitchLog, 20034, Some(true)), ["xid:145!", "sxid:20034!"]);
+    logged(&mut rig, XidOrigin::GpuLog, 145, Some(true));
+    assert_eq!(
+        logged(&mut rig, XidOrigin::SwitchLog, 20034, Some(true)),
+        ["xid:145!", "sxid:20034!"]
+    );
 }
 
 #[test]
@@ -77,7 +83,7 @@ fn an_applications_xid_counts_against_its_job() {
     rig.allocate(&[("a", &[0]), ("b", &[1])]).run(1.0);
     let snapshot = rig.xid(event(), 31, 2).xid(event(), 63, 1).run(2.0);
     assert_eq!(
-        ["a", "b"].map(|id| job(&snapshot, id).bill.xids.clone()),
+        ["a", "b"].map(|id| job(&snapshot, id).totals.xids.clone()),
         [[(31, 2)].into(), BTreeMap::new()]
     );
 }
@@ -163,10 +169,10 @@ fn a_gpu_that_spins_at_low_power_for_five_minutes_has_stalled() {
 fn a_pause_itself_raises_nothing() {
     let mut rig = rig_with(&[(EccUncorrected, 0.0)]);
     rig.run(1.0);
-    rig.engine.apply(Input::Driver(Role::Main, Driver::Paused));
-    assert_eq!(logged(&mut rig, Origin::GpuLog, 79, None), NONE);
+    rig.engine.apply(Input::Driver(DriverRole::Main, DriverState::Paused));
+    assert_eq!(logged(&mut rig, XidOrigin::GpuLog, 79, None), NONE);
     assert_eq!(rig.set(0, EccUncorrected, 3.0).raised_after(9.0), NONE);
-    assert_eq!(logged(&mut rig, Origin::GpuLog, 48, None), ["xid:48!"], "no reset causes this");
+    assert_eq!(logged(&mut rig, XidOrigin::GpuLog, 48, None), ["xid:48!"], "no reset causes this");
 }
 
 #[test]
@@ -191,7 +197,10 @@ fn more_uncorrected_errors_than_were_accepted_open_a_new_incident() {
     assert_eq!(rig.restart(5.0, "boot").incident_after(60.0), None);
 
     let snapshot = rig.set(0, EccUncorrected, 5_001.0).run(4.0);
-    assert_eq!(snapshot.cordon.open().unwrap().causes[0].evidence, "5000 new uncorrected errors");
+    assert_eq!(
+        snapshot.cordon.open_incident().unwrap().causes[0].evidence,
+        "5000 new uncorrected errors"
+    );
 }
 
 #[test]
@@ -202,7 +211,7 @@ fn more_retired_pages_than_were_accepted_open_a_new_incident() {
     assert_eq!(rig.restart(5.0, "next").incident_after(60.0), None);
 
     let snapshot = rig.restart(5.0, "next").set(0, RetiredCorrected, 70.0).run(60.0);
-    let evidence = &snapshot.cordon.open().unwrap().causes[0].evidence;
+    let evidence = &snapshot.cordon.open_incident().unwrap().causes[0].evidence;
     assert_eq!(evidence, "70 pages are retired; the limit is 63");
 }
 
@@ -211,6 +220,6 @@ fn an_accepted_xid_that_comes_again_opens_a_new_incident_but_its_late_line_does_
     let mut rig = Rig::new();
     rig.xid(event(), 48, 1).run(1.0);
     assert_eq!(rig.uncordon(true), None);
-    assert_eq!(rig.xid(Origin::GpuLog(address(0)), 48, 1).incident_after(5.0), None);
+    assert_eq!(rig.xid(XidOrigin::GpuLog(address(0)), 48, 1).incident_after(5.0), None);
     assert_eq!(rig.xid(event(), 48, 1).incident_after(1.0).unwrap(), "GPU 0 xid:48");
 }

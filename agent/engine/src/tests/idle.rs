@@ -14,7 +14,8 @@ fn a_gpu_is_idle_after_unbroken_inactivity_and_one_sample_ends_it() {
         Some((false, 0))
     );
 
-    let first = |event: &&Event| matches!(&event.subject, Subject::Gpu(gpu, _) if gpu.index == 0);
+    let first =
+        |event: &&FlagChange| matches!(&event.subject, FlagSubject::Gpu(gpu, _) if gpu.index == 0);
     let flags: Vec<_> = rig.events.iter().filter(first).map(|e| (e.kind, e.raised, e.at)).collect();
     assert_eq!(flags, [("idle", true, TICK * 601), ("idle", false, TICK * 602)]);
 }

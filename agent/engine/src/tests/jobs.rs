@@ -11,7 +11,10 @@ fn a_jobs_clock_starts_when_it_comes_to_a_gpu_that_was_idle_already() {
     rig.jobs[0] = vec!["a"];
     assert_eq!(job_after(&mut rig, 60.0, "a"), Some((false, 590)));
     assert_eq!(job_after(&mut rig, 1.0, "a"), Some((true, 600)));
-    assert_eq!(rig.events.last().unwrap().subject, Subject::Job(JobId::new(Scheduler::Slurm, "a")));
+    assert_eq!(
+        rig.events.last().unwrap().subject,
+        FlagSubject::Job(JobId::new(SchedulerKind::Slurm, "a"))
+    );
 }
 
 #[test]
@@ -32,7 +35,7 @@ fn a_job_with_an_unreadable_gpu_is_unknown_unless_it_is_seen_to_work() {
     rig.hung[1] = true;
     assert_eq!(job_after(&mut rig, 300.0, "a"), None);
     assert_eq!(job_after(rig.set(0, Signal::Utilization, 1.0), 1.0, "a"), Some((false, 0)));
-    assert!(rig.events.iter().all(|event| matches!(event.subject, Subject::Gpu(..))));
+    assert!(rig.events.iter().all(|event| matches!(event.subject, FlagSubject::Gpu(..))));
 }
 
 #[test]
@@ -65,7 +68,7 @@ fn no_job_is_idle_while_it_could_be_working_on_a_gpu_that_we_cannot_see_into() {
     rig.hung[1] = false;
     rig.set(1, Signal::Utilization, 1.0).fail(1, Signal::ComputeProcesses, Unknown::Denied);
     assert_eq!(job_after(&mut rig, 1.0, "a"), None);
-    assert!(rig.events.iter().all(|event| matches!(event.subject, Subject::Gpu(..))));
+    assert!(rig.events.iter().all(|event| matches!(event.subject, FlagSubject::Gpu(..))));
     assert_eq!(job_after(rig.set(1, Signal::Utilization, 0.0), 61.0, "a"), Some((true, 610)));
 }
 
@@ -78,7 +81,7 @@ fn a_gpu_that_is_lost_or_hangs_later_does_not_hide_other_gpus_idle_jobs() {
     assert_eq!(job_after(&mut rig, 100.0, "a"), Some((true, 1000)));
     rig.jobs[0] = vec!["b"];
     rig.engine.apply(Input::GpuFailed {
-        role: Role::Main,
+        role: DriverRole::Main,
         index: 1,
         uuid: Some("1"),
         cause: Unknown::Lost,
@@ -107,14 +110,15 @@ fn a_process_joins_its_job_by_another_name_even_after_the_job() {
     let mut rig = Rig::new();
     rig.jobs[0] = vec!["sa"];
     assert_eq!(job(&rig.allocate(&[("a", &[0])]).run(2.0), "a").memory_bytes(), Some(1_000));
-    assert_eq!(&*job(&rig.allocate(&[]).run(2.0), "a").bill.team, "a");
+    assert_eq!(&*job(&rig.allocate(&[]).run(2.0), "a").totals.team, "a");
 }
 
 #[test]
 fn a_job_from_the_mapping_folder_is_credited_with_the_processes_on_its_gpu() {
     let mut rig = Rig::new();
     rig.jobs[0] = vec!["shepherd"];
-    let snapshot = rig.report(Source::Folder, Coverage::Complete, &[("a", &[0])]).run(90.0);
+    let snapshot =
+        rig.report(AllocationSource::Folder, Coverage::Complete, &[("a", &[0])]).run(90.0);
     assert_eq!((snapshot.jobs.len(), job(&snapshot, "a").memory_bytes()), (1, Some(1_000)));
     assert!(snapshot.gpus[0].anomalies.is_empty());
 }

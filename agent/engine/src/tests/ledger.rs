@@ -3,8 +3,8 @@
 use super::*;
 
 impl Rig {
-    pub(super) fn ledger(&mut self) -> Vec<Entry> {
-        let Accounts { closed, open, .. } = self.engine.take_accounts();
+    pub(super) fn ledger(&mut self) -> Vec<LedgerRow> {
+        let LedgerUpdate { closed, open, .. } = self.engine.take_ledger_update();
         self.entries.extend(closed);
         [self.entries.clone(), open].concat()
     }
@@ -18,7 +18,7 @@ impl Rig {
 }
 
 /// Of job a1, in the first hour and in the second.
-fn by_hour(entries: &[Entry], of: fn(&Amounts) -> f64) -> [f64; 2] {
+fn by_hour(entries: &[LedgerRow], of: fn(&Amounts) -> f64) -> [f64; 2] {
     let own = || entries.iter().filter(|own| own.job_id.as_deref() == Some("a1"));
     [false, true].map(|is_late| {
         own()
@@ -98,9 +98,9 @@ fn an_instance_costs_its_share_and_a_new_price_is_not_applied_to_the_past() {
     let costs: Vec<_> =
         own.map(|own| own.amounts.seconds() * own.gpu_hour_price.unwrap() / 3_600.0).collect();
     assert_near(costs.try_into().unwrap(), [20.0, 100.0]);
-    assert_near([job(&snapshot, "a1").bill.spend.cost.iter().flatten().sum()], [120.0]);
+    assert_near([job(&snapshot, "a1").totals.usage.cost.iter().flatten().sum()], [120.0]);
     assert_eq!(
-        job(&rig.configure("").allocate(&[("b1", &[1])]).run(5.0), "b1").bill.spend.cost,
+        job(&rig.configure("").allocate(&[("b1", &[1])]).run(5.0), "b1").totals.usage.cost,
         [None; 3]
     );
 }

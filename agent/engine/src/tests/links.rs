@@ -29,7 +29,7 @@ fn degraded_among(gpus: &[(&str, f64)]) -> Vec<u32> {
         sample.pace = Pace::every(TICK);
         sample.readings.set(Utilization, Ok(0.0));
         sample.readings.set(NvlinksUp, Ok(links_up));
-        engine.apply(Input::Sample { key: &key, role: Role::Main, sample: &sample });
+        engine.apply(Input::Sample { key: &key, role: DriverRole::Main, sample: &sample });
     }
     let gpus = engine.step(TICK).gpus.into_iter();
     gpus.filter(|gpu| !gpu.anomalies.is_empty()).map(|gpu| gpu.info.index).collect()
@@ -80,7 +80,7 @@ fn link_errors_are_judged_by_their_rate_however_seldom_they_are_read() {
                     sample.at = rig.now;
                     sample.pace = Pace::every(TICK);
                     sample.readings.set(signal, Ok(per_second * rig.now.as_secs_f64()));
-                    rig.apply(Input::Sample { key: "0", role: Role::Main, sample: &sample });
+                    rig.apply(Input::Sample { key: "0", role: DriverRole::Main, sample: &sample });
                     raised = rig.raised_after(0.0);
                 }
                 assert_eq!(raised, expected, "{signal:?} at {per_second} every {every}");

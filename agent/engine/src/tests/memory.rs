@@ -50,7 +50,7 @@ fn anomalies_outlast_a_restart_and_a_warning_keeps_its_end() {
     rig.xid(event(), 79, 1).xid(event(), 63, 1).run(600.0);
     assert_eq!(rig.restart(2_900.0, "boot").raised_after(90.0), ["xid:79!", "xid:63"]);
     assert_eq!(rig.raised_after(20.0), ["xid:79!"]);
-    assert_eq!(rig.restart(1e6, "next").run(60.0).cordon.open().unwrap().id, 1);
+    assert_eq!(rig.restart(1e6, "next").run(60.0).cordon.open_incident().unwrap().id, 1);
 }
 
 #[test]
@@ -76,5 +76,8 @@ fn what_the_first_release_stored_is_restored_whole() {
     rig.set(0, Signal::NvlinksUp, 17.0);
     assert_eq!(rig.raised_after(period(Signal::NvlinksUp)), ["retired_pages!", "nvlink_degraded"]);
     assert_eq!(rig.incident_after(0.0), None);
-    assert_eq!(rig.set(0, Signal::EccUncorrected, 2.0).run(4.0).cordon.open().unwrap().id, 5);
+    assert_eq!(
+        rig.set(0, Signal::EccUncorrected, 2.0).run(4.0).cordon.open_incident().unwrap().id,
+        5
+    );
 }

@@ -29,7 +29,7 @@ fn a_process_on_a_gpu_that_its_job_was_not_given_is_flagged_there() {
 fn nothing_is_flagged_on_the_word_of_a_scheduler_that_cannot_tell() {
     for coverage in [Coverage::Partial, Coverage::Processes] {
         let mut rig = Rig::new();
-        rig.report(Source::Slurm, coverage, &[]).jobs[0] = vec!["a"];
+        rig.report(AllocationSource::Slurm, coverage, &[]).jobs[0] = vec!["a"];
         assert!(rig.raised_after(300.0).is_empty());
     }
 }
@@ -52,10 +52,12 @@ fn time_in_which_the_scheduler_cannot_tell_does_not_count_towards_a_leak() {
     let mut rig = Rig::new();
     rig.allocate(&[]).jobs[0] = vec!["a"];
     rig.run(50.0);
-    assert!(rig.report(Source::Slurm, Coverage::Partial, &[]).raised_after(300.0).is_empty());
+    assert!(
+        rig.report(AllocationSource::Slurm, Coverage::Partial, &[]).raised_after(300.0).is_empty()
+    );
     assert_eq!(rig.allocate(&[]).raised_after(12.0), ["leaked_process"]);
     assert_eq!(
-        rig.report(Source::Slurm, Coverage::Partial, &[]).raised_after(30.0),
+        rig.report(AllocationSource::Slurm, Coverage::Partial, &[]).raised_after(30.0),
         ["leaked_process"]
     );
 }

@@ -26,11 +26,11 @@ mod xids;
 
 use std::collections::BTreeMap;
 
-use gpuwarden_model::allocation::{Allocation, Coverage, Details, Source};
-use gpuwarden_model::device::Device;
-use gpuwarden_model::job::{JobId, Owner, Scheduler};
-use gpuwarden_model::ledger::{Amounts, Entry};
-use gpuwarden_model::xid::Origin;
+use gpuwarden_model::allocation::{Allocation, AllocationSource, Coverage, JobDetails};
+use gpuwarden_model::device::DeviceRef;
+use gpuwarden_model::job::{JobId, Owner, SchedulerKind};
+use gpuwarden_model::ledger::{Amounts, LedgerRow};
+use gpuwarden_model::xid::XidOrigin;
 use gpuwarden_sampler::{Pace, Signal};
 
 use super::*;
@@ -51,11 +51,11 @@ struct Rig {
     /// By job: the utilization of each of its processes.
     loads: BTreeMap<&'static str, f64>,
     hung: [bool; 4],
-    events: Vec<Event>,
+    events: Vec<FlagChange>,
     /// Of every job, but for its account.
-    details: Details,
+    details: JobDetails,
     /// The ledger's rows from before the last restart.
-    entries: Vec<Entry>,
+    entries: Vec<LedgerRow>,
 }
 
 impl Rig {
@@ -81,7 +81,12 @@ impl Rig {
         }
     }
 
-    fn engine(config: Config, boot: &str, epoch: f64, stored: (Memory, Carryover)) -> Engine {
+    fn engine(
+        config: Config,
+        boot: &str,
+        epoch: f64,
+        stored: (EngineCheckpoint, Carryover),
+    ) -> Engine {
         let mut engine = Self::engine_before_discovery(config, boot, epoch, stored);
         list_gpus(&mut engine, &["0", "1"]);
         engine
@@ -91,7 +96,7 @@ impl Rig {
         config: Config,
         boot: &str,
         epoch: f64,
-        (memory, carryover): (Memory, Carryover),
+        (memory, carryover): (EngineCheckpoint, Carryover),
     ) -> Engine {
         let mut engine = Engine::new(config);
         engine.apply(Input::Epoch(epoch));
@@ -101,8 +106,8 @@ impl Rig {
         engine
     }
 
-    fn run_at(boot: &str, epoch: f64) -> Run {
-        Run {
+    fn run_at(boot: &str, epoch: f64) -> AgentRun {
+        AgentRun {
             id: epoch.to_string(),
             node: "node".into(),
             boot_id: boot.into(),
@@ -133,7 +138,7 @@ impl Rig {
     fn fail_gpu(&mut self, gpu: usize, cause: Unknown) -> &mut Self {
         self.hung[gpu] = true;
         let uuid = Some(KEYS[gpu]);
-        self.apply(Input::GpuFailed { role: Role::Main, index: gpu as u32, uuid, cause })
+        self.apply(Input::GpuFailed { role: DriverRole::Main, index: gpu as u32, uuid, cause })
     }
 
     /// The summary of the incident that is open after `gpuwarden uncordon`.
@@ -142,13 +147,13 @@ impl Rig {
     }
 
     fn incident_after(&mut self, seconds: f64) -> Option<String> {
-        self.run(seconds).cordon.open().map(|incident| incident.summary.clone())
+        self.run(seconds).cordon.open_incident().map(|incident| incident.summary.clone())
     }
 
     fn restart_before_discovery(&mut self, seconds: f64, boot: &str) -> &mut Self {
-        let Accounts { closed, open, carryover } = self.engine.take_accounts();
+        let LedgerUpdate { closed, open, carryover } = self.engine.take_ledger_update();
         self.entries.extend(closed.into_iter().chain(open));
-        let stored = serde_json::to_string(&(self.engine.memory(self.now), carryover)).unwrap();
+        let stored = serde_json::to_string(&(self.engine.checkpoint(self.now), carryover)).unwrap();
         let epoch = self.engine.epoch + std::mem::take(&mut self.now).as_secs_f64() + seconds;
         self.engine = Self::engine_before_discovery(
             self.engine.config.clone(),
@@ -217,7 +222,11 @@ impl Rig {
                     sample.readings.set(signal, reading);
                 }
                 if sample.readings.iter().next().is_some() {
-                    self.engine.apply(Input::Sample { key, role: Role::Main, sample: &sample });
+                    self.engine.apply(Input::Sample {
+                        key,
+                        role: DriverRole::Main,
+                        sample: &sample,
+                    });
                 }
                 if sample.readings.value(Signal::ComputeProcesses).is_some() {
                     let processes = self.jobs[gpu]
@@ -232,7 +241,7 @@ impl Rig {
             }
         }
         let snapshot = self.engine.step(self.now);
-        self.events.extend(self.engine.take_events());
+        self.events.extend(self.engine.take_flag_changes());
         snapshot
     }
 
@@ -261,31 +270,32 @@ impl Rig {
 
     /// Slurm has given each job the GPUs or instances at these places. Its team is its first letter.
     fn allocate(&mut self, jobs: &[(&str, &[usize])]) -> &mut Self {
-        self.report(Source::Slurm, Coverage::Complete, jobs)
+        self.report(AllocationSource::Slurm, Coverage::Complete, jobs)
     }
 
     fn report(
         &mut self,
-        source: Source,
+        source: AllocationSource,
         coverage: Coverage,
         jobs: &[(&str, &[usize])],
     ) -> &mut Self {
         let allocation = |&(id, places): &(&str, &[usize])| {
             Allocation {
-                job: JobId::new(Scheduler::Slurm, id),
+                job: JobId::new(SchedulerKind::Slurm, id),
                 aliases: vec![format!("s{id}")],
                 devices: Some(
                     places
                         .iter()
                         .map(|&place| {
-                            Device::Index(
+                            DeviceRef::Index(
                                 [(0, None), (1, None), (0, Some(1)), (0, Some(2)), (9, None)]
                                     [place],
                             )
                         })
                         .collect(),
                 ),
-                details: Details { account: Some(id[..1].into()), ..self.details.clone() }.into(),
+                details: JobDetails { account: Some(id[..1].into()), ..self.details.clone() }
+                    .into(),
             }
             .into()
         };
@@ -299,8 +309,8 @@ impl Rig {
         self
     }
 
-    fn xid(&mut self, origin: Origin, code: u32, count: u64) -> &mut Self {
-        let report = Report { origin, code, count, fatal: None, pid: None, line: None };
+    fn xid(&mut self, origin: XidOrigin, code: u32, count: u64) -> &mut Self {
+        let report = XidReport { origin, code, count, fatal: None, pid: None, line: None };
         self.engine.apply(Input::Xid { at: self.now, report });
         self
     }
@@ -312,12 +322,18 @@ impl Rig {
 }
 
 fn list_gpus(engine: &mut Engine, uuids: &[&str]) {
-    engine.apply(Input::Driver(Role::Main, Driver::Up { version: None, gpus: uuids.len() as u32 }));
+    engine.apply(Input::Driver(
+        DriverRole::Main,
+        DriverState::Up { version: None, gpus: uuids.len() as u32 },
+    ));
     for (index, uuid) in (0..).zip(uuids) {
         engine.apply(match *uuid {
-            "" => {
-                Input::GpuFailed { role: Role::Main, index, uuid: None, cause: Unknown::Error(999) }
-            }
+            "" => Input::GpuFailed {
+                role: DriverRole::Main,
+                index,
+                uuid: None,
+                cause: Unknown::Error(999),
+            },
             uuid => Input::GpuFound(board(index, uuid)),
         });
     }
@@ -329,9 +345,9 @@ fn address(index: u32) -> PciAddress {
 }
 
 /// A report from the kernel log about the GPU at that index.
-fn log_line(index: u32, code: u32, message: &str) -> Report {
-    let origin = Origin::GpuLog(address(index));
-    Report { origin, code, count: 1, fatal: None, pid: None, line: Some(message.into()) }
+fn log_line(index: u32, code: u32, message: &str) -> XidReport {
+    let origin = XidOrigin::GpuLog(address(index));
+    XidReport { origin, code, count: 1, fatal: None, pid: None, line: Some(message.into()) }
 }
 
 /// Long enough for the signal to be read again.
@@ -340,7 +356,7 @@ fn period(signal: Signal) -> f64 {
 }
 
 fn process(job: &str, utilization: Option<f64>) -> OwnedProcess {
-    let owner = Owner { job: JobId::new(Scheduler::Slurm, job), ..Owner::default() };
+    let owner = Owner { job: JobId::new(SchedulerKind::Slurm, job), ..Owner::default() };
     OwnedProcess { pid: 1, memory_bytes: Some(1_000), utilization, owner: owner.into() }
 }
 
@@ -349,13 +365,13 @@ fn tenths(idleness: Option<Idleness>) -> Option<(bool, u128)> {
     idleness.map(|idleness| (idleness.idle, idleness.inactive_for.as_millis() / 100))
 }
 
-fn event() -> Origin {
-    Origin::Event { uuid: "0".into() }
+fn event() -> XidOrigin {
+    XidOrigin::Event { uuid: "0".into() }
 }
 
 #[track_caller]
 fn job<'a>(snapshot: &'a Snapshot, id: &str) -> &'a JobSnapshot {
-    snapshot.jobs.iter().find(|job| &*job.bill.job.id == id).expect(id)
+    snapshot.jobs.iter().find(|job| &*job.totals.job.id == id).expect(id)
 }
 
 fn idle_jobs(snapshot: &Snapshot) -> Vec<Option<bool>> {

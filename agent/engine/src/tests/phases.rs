@@ -6,7 +6,7 @@ use super::*;
 
 impl Rig {
     fn mark(&mut self, id: &str, name: &str) -> &mut Self {
-        let job = JobId::new(Scheduler::Slurm, id);
+        let job = JobId::new(SchedulerKind::Slurm, id);
         self.engine.apply(Input::Phase(PhaseMark { job, user: None, name: name.into() }));
         self
     }

@@ -23,14 +23,14 @@ fn a_gpu_that_is_no_longer_listed_is_critical_after_a_grace() {
     let mut rig = seen_once();
     assert_eq!(rig.list(&["1"]).raised_after(9.0), ["gpu_missing"]);
     let snapshot = rig.run(2.0);
-    assert_eq!(snapshot.cordon.open().unwrap().causes[0].uuid.as_deref(), Some("0"));
+    assert_eq!(snapshot.cordon.open_incident().unwrap().causes[0].uuid.as_deref(), Some("0"));
     assert_eq!(rig.raised_after(0.0), ["gpu_missing!"]);
 }
 
 #[test]
 fn a_node_stays_out_while_a_gpu_is_missing_unless_that_is_accepted() {
     let mut rig = seen_once();
-    rig.configure("health.expected_gpus = 2").xid(Origin::GpuLog(address(1)), 79, 1).run(1.0);
+    rig.configure("health.expected_gpus = 2").xid(XidOrigin::GpuLog(address(1)), 79, 1).run(1.0);
     rig.restart_before_discovery(60.0, "next").list(&["0"]).run(0.5);
     assert_eq!(rig.uncordon(false).unwrap(), "GPU 1 gpu_missing");
     assert!(
@@ -42,7 +42,7 @@ fn a_node_stays_out_while_a_gpu_is_missing_unless_that_is_accepted() {
     assert_eq!(rig.uncordon(true), None);
     rig.restart_before_discovery(60.0, "third").list(&["0"]).run(1.0);
     let snapshot = rig.apply(Input::FailedStart(address(1))).run(60.0);
-    assert_eq!((uuids(&snapshot), snapshot.cordon.open()), (vec!["0"], None));
+    assert_eq!((uuids(&snapshot), snapshot.cordon.open_incident()), (vec!["0"], None));
 
     assert_eq!(rig.list(&[]).incident_after(11.0).unwrap(), "GPU 0 gpu_missing");
 }
@@ -106,7 +106,7 @@ fn a_fault_and_a_job_follow_their_gpu_when_two_swap_addresses() {
         if is_restart {
             rig.restart_before_discovery(60.0, "next");
         } else {
-            rig.apply(Input::Driver(Role::Main, Driver::Paused));
+            rig.apply(Input::Driver(DriverRole::Main, DriverState::Paused));
         }
         let snapshot = rig.list(&["1", "0"]).run(30.0);
         let health: Vec<_> = snapshot.gpus.iter().map(GpuSnapshot::health).collect();
@@ -118,7 +118,7 @@ fn a_fault_and_a_job_follow_their_gpu_when_two_swap_addresses() {
 #[test]
 fn a_line_that_is_read_before_discovery_goes_to_the_gpu_that_has_the_address_in_this_boot() {
     let mut rig = seen_once();
-    rig.restart_before_discovery(60.0, "next").xid(Origin::GpuLog(address(0)), 48, 1).run(1.0);
+    rig.restart_before_discovery(60.0, "next").xid(XidOrigin::GpuLog(address(0)), 48, 1).run(1.0);
     let snapshot = rig.list(&["1", "0"]).run(1.0);
-    assert_eq!(snapshot.cordon.open().unwrap().causes[0].uuid.as_deref(), Some("1"));
+    assert_eq!(snapshot.cordon.open_incident().unwrap().causes[0].uuid.as_deref(), Some("1"));
 }

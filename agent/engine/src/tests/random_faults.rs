@@ -67,8 +67,8 @@ impl RandomNode {
 
     fn load_driver(&mut self) {
         self.has_driver = true;
-        let driver = Driver::Up { version: None, gpus: self.gpus.len() as u32 };
-        self.rig.apply(Input::Driver(Role::Main, driver));
+        let driver = DriverState::Up { version: None, gpus: self.gpus.len() as u32 };
+        self.rig.apply(Input::Driver(DriverRole::Main, driver));
         let mut indexes: Vec<_> = (0..self.gpus.len()).collect();
         self.rng.shuffle(&mut indexes);
         for index in indexes {
@@ -83,20 +83,22 @@ impl RandomNode {
         }
     }
 
-    fn unload_driver(&mut self, driver: Driver) {
+    fn unload_driver(&mut self, driver: DriverState) {
         self.has_driver = false;
         self.answered_at.clear();
-        self.rig.apply(Input::Driver(Role::Supplement, driver.clone()));
-        self.rig.apply(Input::Driver(Role::Main, driver));
+        self.rig.apply(Input::Driver(DriverRole::Supplement, driver.clone()));
+        self.rig.apply(Input::Driver(DriverRole::Main, driver));
     }
 
     fn report(&mut self, index: usize) {
         let (uuid, behaviour) = self.gpus[index];
         let (role, named, cause) = match behaviour {
             Behaviour::Answers | Behaviour::Errs | Behaviour::Hangs => return,
-            Behaviour::Fails(cause) => (Role::Main, Some(uuid), cause),
-            Behaviour::RepeatsOldValues => (Role::Supplement, Some(uuid), Unknown::ResetRequired),
-            Behaviour::WillNotOpen => (Role::Main, None, Unknown::Error(999)),
+            Behaviour::Fails(cause) => (DriverRole::Main, Some(uuid), cause),
+            Behaviour::RepeatsOldValues => {
+                (DriverRole::Supplement, Some(uuid), Unknown::ResetRequired)
+            }
+            Behaviour::WillNotOpen => (DriverRole::Main, None, Unknown::Error(999)),
         };
         if named.is_some() {
             self.answered_at.remove(uuid);
@@ -128,8 +130,8 @@ impl RandomNode {
                 self.rearrange();
                 self.load_driver();
             }
-            5 => self.unload_driver(Driver::Paused),
-            6 => self.unload_driver(Driver::Down { reason: "unloaded".into() }),
+            5 => self.unload_driver(DriverState::Paused),
+            6 => self.unload_driver(DriverState::Down { reason: "unloaded".into() }),
             7 => {
                 self.rig.restart_before_discovery(1.0, self.rng.choice(["boot", "next"]).unwrap());
                 self.answered_at.clear();
@@ -138,7 +140,7 @@ impl RandomNode {
             8 => self.rig.engine.apply(Input::Uncordon { accept: self.rng.bool() }),
             9 => {
                 let code = self.rng.choice([31, 48, 74, 79, 154]).unwrap();
-                self.rig.xid(Origin::GpuLog(address(self.rng.u32(..6))), code, 1);
+                self.rig.xid(XidOrigin::GpuLog(address(self.rng.u32(..6))), code, 1);
             }
             10 => self.rig.engine.apply(Input::FailedStart(address(self.rng.u32(..6)))),
             11 => self.rig.now += Duration::from_secs(self.rng.u64(..600)),
@@ -177,7 +179,11 @@ impl RandomNode {
             sample.readings.set(Signal::ComputeProcesses, reading);
             if behaviour == Behaviour::Answers {
                 self.answered_at.insert(key, at);
-                self.rig.apply(Input::Sample { key, role: Role::Supplement, sample: &sample });
+                self.rig.apply(Input::Sample {
+                    key,
+                    role: DriverRole::Supplement,
+                    sample: &sample,
+                });
                 self.rig.apply(Input::Processes {
                     key,
                     at,
@@ -185,7 +191,7 @@ impl RandomNode {
                 });
             }
             sample.readings.set(Signal::Utilization, reading);
-            self.rig.apply(Input::Sample { key, role: Role::Main, sample: &sample });
+            self.rig.apply(Input::Sample { key, role: DriverRole::Main, sample: &sample });
         }
         self.rig.apply(Input::StuckCalls(stuck));
     }
@@ -208,7 +214,7 @@ impl RandomNode {
         for job in
             snapshot.jobs.iter().filter(|job| job.idleness.is_some_and(|idleness| idleness.idle))
         {
-            assert!(job.gpus.iter().all(|gpu| is_fresh(&gpu.info.uuid)), "{}", job.bill.job);
+            assert!(job.gpus.iter().all(|gpu| is_fresh(&gpu.info.uuid)), "{}", job.totals.job);
         }
     }
 }

@@ -1,17 +1,17 @@
 //! The reaper, with a scheduler that answers at once. Jobs are idle after 60 s and have 30 s of grace.
 
-use gpuwarden_model::incident::Action;
-use gpuwarden_model::reaper::{Elsewhere, Obstacle, Review, Task};
+use gpuwarden_model::incident::ActionRecord;
+use gpuwarden_model::reaper::{JobReview, OtherNodes, ReaperObstacle, ReaperTask};
 
 use super::*;
 
 struct Court {
     rig: Rig,
-    review: Review,
+    review: JobReview,
     /// What comes of a warning, and of an ending.
-    outcomes: [Answer; 2],
-    tasks: Vec<Task>,
-    actions: Vec<Action>,
+    outcomes: [ReaperReply; 2],
+    tasks: Vec<ReaperTask>,
+    actions: Vec<ActionRecord>,
 }
 
 impl Court {
@@ -20,11 +20,12 @@ impl Court {
         let mode = if settings.contains("reaper.mode") { "" } else { "reaper.mode = 'enforce'" };
         rig.configure(&format!("reaper.grace = '30s'\n{mode}\n{settings}"))
             .allocate(&[("a1", &[0])]);
-        let review = Review { running_for: Some(Duration::from_hours(9)), ..Review::default() };
+        let review =
+            JobReview { running_for: Some(Duration::from_hours(9)), ..JobReview::default() };
         Self {
             rig,
             review,
-            outcomes: [Answer::Done, Answer::Done],
+            outcomes: [ReaperReply::Done, ReaperReply::Done],
             tasks: Vec::new(),
             actions: Vec::new(),
         }
@@ -35,18 +36,18 @@ impl Court {
         let known = self.actions.len();
         for _ in 0..2 * seconds {
             self.rig.run(0.5);
-            for Intent { job, task, .. } in self.rig.engine.take_intents() {
+            for ReaperRequest { job, task, .. } in self.rig.engine.take_reaper_requests() {
                 self.tasks.push(task.clone());
                 let answer = match task {
-                    Task::Review => Answer::Reviewed(self.review.clone().into()),
-                    Task::Warn(_) => self.outcomes[0].clone(),
-                    Task::End { .. } => self.outcomes[1].clone(),
-                    Task::Withdraw(_) => continue,
+                    ReaperTask::Review => ReaperReply::Reviewed(self.review.clone().into()),
+                    ReaperTask::Warn(_) => self.outcomes[0].clone(),
+                    ReaperTask::End { .. } => self.outcomes[1].clone(),
+                    ReaperTask::Withdraw(_) => continue,
                 };
-                self.rig.engine.apply(Input::Answered(job, answer));
+                self.rig.engine.apply(Input::ReaperReply(job, answer));
             }
             for record in self.rig.engine.take_records() {
-                self.actions.extend(if let Record::Action(own) = record {
+                self.actions.extend(if let AuditRecord::Action(own) = record {
                     Some(own)
                 } else {
                     None
@@ -75,9 +76,9 @@ fn an_idle_job_is_warned_and_ended_once_and_what_that_recovers_is_counted() {
     assert_eq!([court.run(59), court.run(4), court.run(27)], [&[][..], &["warn done"], &[]]);
     assert_near([job(&court.rig.run(0.0), "a1").reap_deadline.unwrap() - EPOCH], [92.0]);
     assert_eq!([court.run(5), court.run(200)], [&["end done"][..], &[]]);
-    assert!(matches!(court.tasks[..], [.., Task::Review, Task::End { .. }]));
+    assert!(matches!(court.tasks[..], [.., ReaperTask::Review, ReaperTask::End { .. }]));
     assert_eq!(court.actions[1].job.as_ref().unwrap().recovered_gpu_hours, Some(2.0));
-    assert_eq!(court.rig.engine.take_accounts().closed[0].amounts.recovered_seconds, 7_200.0);
+    assert_eq!(court.rig.engine.take_ledger_update().closed[0].amounts.recovered_seconds, 7_200.0);
 }
 
 #[test]
@@ -86,7 +87,7 @@ fn a_dry_run_only_reads_and_its_warning_does_not_count_once_the_reaper_is_enforc
     assert_eq!(court.run(200), ["warn recorded", "end recorded"]);
     court.work();
     assert_eq!(court.run(85), ["warn recorded"]);
-    assert!(court.tasks.iter().all(|own| *own == Task::Review));
+    assert!(court.tasks.iter().all(|own| *own == ReaperTask::Review));
     court.rig.configure("reaper = { mode = 'enforce', grace = '30s' }");
     assert_eq!(
         [court.run(29), court.run(5)],
@@ -132,26 +133,29 @@ fn a_limit_that_is_asked_for_after_the_warning_holds_as_far_as_it_is_allowed() {
             [court.run(limit - 90), court.run(40)],
             [&["withdraw done"][..], &["warn done", "end done"]]
         );
-        assert_eq!(court.rig.engine.take_accounts().open[1].idle_limit_seconds, Some(limit.into()));
+        assert_eq!(
+            court.rig.engine.take_ledger_update().open[1].idle_limit_seconds,
+            Some(limit.into())
+        );
     }
 }
 
 #[test]
 fn what_the_scheduler_says_at_the_deadline_can_still_save_the_job() {
-    type Change = fn(&mut Review);
+    type Change = fn(&mut JobReview);
     let changes: [(Change, &[&str]); 6] = [
         (|own| own.running_for = None, &["withdraw done", "warn skipped"]),
         (|own| own.running_for = Some(Duration::from_secs(5)), &["withdraw done"]),
         (
             |own| {
-                own.elsewhere =
-                    Some(Elsewhere { idle_for: Duration::from_secs(5), age: Duration::ZERO })
+                own.other_nodes =
+                    Some(OtherNodes { idle_for: Duration::from_secs(5), age: Duration::ZERO })
             },
             &["withdraw done", "warn skipped"],
         ),
-        (|own| own.obstacle = Some(Obstacle::Unknown(String::new())), &["end blocked"]),
+        (|own| own.obstacle = Some(ReaperObstacle::Unknown(String::new())), &["end blocked"]),
         (
-            |own| own.obstacle = Some(Obstacle::Spared(String::new())),
+            |own| own.obstacle = Some(ReaperObstacle::Spared(String::new())),
             &["withdraw done", "warn skipped"],
         ),
         (|own| own.details.qos = Some("vip".into()), &["withdraw done", "warn skipped"]),
@@ -168,11 +172,11 @@ fn what_the_scheduler_says_at_the_deadline_can_still_save_the_job() {
 #[test]
 fn no_grace_runs_until_a_warning_has_gone_out_and_a_refused_ending_is_tried_again() {
     let mut court = Court::new("");
-    court.outcomes = [Answer::Failed(String::new()), Answer::Blocked(String::new())];
+    court.outcomes = [ReaperReply::Failed(String::new()), ReaperReply::Blocked(String::new())];
     assert_eq!(court.run(200), ["warn failed"]);
-    court.outcomes[0] = Answer::Done;
+    court.outcomes[0] = ReaperReply::Done;
     assert_eq!([court.run(29), court.run(100)], [["warn done"], ["end blocked"]]);
-    court.outcomes[1] = Answer::Done;
+    court.outcomes[1] = ReaperReply::Done;
     assert_eq!(court.run(15), ["end done"]);
 }
 
@@ -191,22 +195,22 @@ fn exempt_jobs_and_those_that_no_scheduler_has_placed_are_never_asked_about() {
     court.rig.jobs[1] = vec!["stray"];
     assert_eq!((court.run(200), court.tasks.len()), (vec!["warn skipped".into()], 0));
     let mut court = Court::new("");
-    court.rig.report(Source::Folder, Coverage::Complete, &[("a1", &[0])]);
+    court.rig.report(AllocationSource::Folder, Coverage::Complete, &[("a1", &[0])]);
     assert_eq!((court.run(200).len(), court.tasks.len()), (0, 0));
 }
 
 #[test]
 fn another_node_must_have_been_seen_idle_after_the_deadline() {
     let mut court = Court::new("");
-    court.review.elsewhere =
-        Some(Elsewhere { idle_for: Duration::from_hours(1), age: Duration::from_secs(20) });
+    court.review.other_nodes =
+        Some(OtherNodes { idle_for: Duration::from_hours(1), age: Duration::from_secs(20) });
     assert_eq!([court.run(110), court.run(5)], [["warn done"], ["end done"]]);
 }
 
 #[test]
 fn endings_that_keep_failing_leave_room_for_others() {
     let mut court = Court::new("reaper.max_per_hour = 2");
-    court.outcomes[1] = Answer::Failed(String::new());
+    court.outcomes[1] = ReaperReply::Failed(String::new());
     assert_eq!(court.run(200), ["warn done", "end failed"]);
     assert_eq!(court.rig.engine.reaper.desk.ended_at.len(), 1);
 }

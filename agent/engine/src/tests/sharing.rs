@@ -26,7 +26,7 @@ fn a_sleeper_beside_a_busy_job_is_idle_and_pays_for_time_but_not_for_work() {
     let [busy, sleeper] = ["a1", "a2"].map(|id| job(&snapshot, id));
     assert_eq!([busy, sleeper].map(|job| job.gpus[0].utilization), [Some(0.8), Some(0.0)]);
     let figures = |job: &JobSnapshot| {
-        let Spend { active, inactive, idle, busy, joules, .. } = job.bill.spend;
+        let GpuUsage { active, inactive, idle, busy, joules, .. } = job.totals.usage;
         [active, inactive, idle, busy.unwrap(), joules.unwrap() / 100.0]
     };
     assert_near(figures(busy), [50.0, 0.0, 0.0, 80.0, 99.0]);
@@ -54,7 +54,7 @@ fn without_each_processs_utilization_a_busy_gpu_leaves_its_sharers_unknown() {
     rig.loads.clear();
     let snapshot = rig.set(0, Signal::Utilization, 1.0).run(100.0);
     assert_eq!(idle_jobs(&snapshot), [None; 2]);
-    let Spend { unknown, busy, idle, .. } = job(&snapshot, "a2").bill.spend;
+    let GpuUsage { unknown, busy, idle, .. } = job(&snapshot, "a2").totals.usage;
     assert_near([unknown, busy.unwrap(), idle], [50.0, 50.0, 0.0]);
 }
 
@@ -65,5 +65,5 @@ fn work_by_a_stranger_may_be_the_holders_own() {
     rig.loads.insert("container", 0.9);
     let snapshot = rig.set(0, Signal::Utilization, 0.9).run(100.0);
     assert_eq!(idle_jobs(&snapshot), [None, Some(false)]);
-    assert_eq!(job(&snapshot, "a").bill.spend.idle, 0.0);
+    assert_eq!(job(&snapshot, "a").totals.usage.idle, 0.0);
 }

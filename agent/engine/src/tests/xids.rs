@@ -1,7 +1,7 @@
 use super::*;
 
-fn log(bus: &str) -> Origin {
-    Origin::GpuLog(PciAddress::parse(&format!("0000:{bus}:00")).unwrap())
+fn log(bus: &str) -> XidOrigin {
+    XidOrigin::GpuLog(PciAddress::parse(&format!("0000:{bus}:00")).unwrap())
 }
 
 fn counts(xids: &[XidCount]) -> Vec<(u32, u64)> {
@@ -41,7 +41,7 @@ fn only_a_fault_of_the_gpu_asks_for_the_slow_signals() {
 }
 
 fn nvlink_line(is_fatal: bool) -> Input<'static> {
-    let report = Report { fatal: Some(is_fatal), ..log_line(0, 74, "NVLink: fatal error") };
+    let report = XidReport { fatal: Some(is_fatal), ..log_line(0, 74, "NVLink: fatal error") };
     Input::Xid { at: Duration::ZERO, report }
 }
 

@@ -13,7 +13,7 @@ pub const RECOVERY_ACTION_CHANGED: u32 = 154;
 
 /// The channel that reported a fault, with its own name for the device.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Origin {
+pub enum XidOrigin {
     Event {
         uuid: Arc<str>,
     },
@@ -24,8 +24,8 @@ pub enum Origin {
 
 /// One or more reports of one code from one origin.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Report {
-    pub origin: Origin,
+pub struct XidReport {
+    pub origin: XidOrigin,
     pub code: u32,
     pub count: u64,
     /// Whether the log called any of them fatal, where it has a word for that. For Xid 74,
@@ -37,11 +37,11 @@ pub struct Report {
     pub line: Option<Arc<str>>,
 }
 
-impl Report {
+impl XidReport {
     /// Whether the default settings would call it critical. Limits keep room for such reports.
     pub fn is_grave(&self) -> bool {
         let is_fatal = self.fatal == Some(true);
-        if let Origin::SwitchLog(_) = self.origin {
+        if let XidOrigin::SwitchLog(_) = self.origin {
             return is_fatal;
         }
         match describe(self.code).impact {
@@ -54,7 +54,8 @@ impl Report {
 
     /// Whether our table has its code. It has no SXids.
     pub fn is_catalogued(&self) -> bool {
-        !matches!(self.origin, Origin::SwitchLog(_)) && describe(self.code).class != Class::Unknown
+        !matches!(self.origin, XidOrigin::SwitchLog(_))
+            && describe(self.code).class != Class::Unknown
     }
 
     /// The code of the recovery action that a line of Xid 154 announces. An event does not tell.

@@ -5,10 +5,10 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::Context;
-use gpuwarden_config::{Address, Fleet};
+use gpuwarden_config::{FleetSettings, HttpUrl};
 use gpuwarden_io::input::{Budget, footprint};
 use gpuwarden_model::allocation::Problem;
-use gpuwarden_model::reaper::Elsewhere;
+use gpuwarden_model::reaper::OtherNodes;
 use gpuwarden_net::json_list::Layout;
 
 use super::{ANSWER, Prometheus, Series};
@@ -22,8 +22,8 @@ const LAYOUT: Layout = Layout { max_item_bytes: 64 << 10, ..ANSWER };
 const MAX_KEPT_BYTES: usize = 4 << 20;
 
 async fn ask<Kept: Default + Send + 'static>(
-    address: &Address,
-    settings: &Fleet,
+    address: &HttpUrl,
+    settings: &FleetSettings,
     query: &str,
     keep: impl FnMut(&mut Kept, Series) -> io::Result<()> + Send + 'static,
 ) -> Result<Kept, Problem> {
@@ -35,8 +35,8 @@ async fn ask<Kept: Default + Send + 'static>(
 
 /// By Slurm's name for each node: the least value that it has, as a span of time.
 async fn least_by_node(
-    address: &Address,
-    fleet: &Fleet,
+    address: &HttpUrl,
+    fleet: &FleetSettings,
     query: &str,
 ) -> Result<BTreeMap<String, Duration>, Problem> {
     let mut budget = Budget::new("the list of the job's nodes", MAX_KEPT_BYTES);
@@ -57,10 +57,10 @@ async fn least_by_node(
 
 /// By Slurm's name for each node with fresh data. A node may be scraped more than once.
 pub async fn inactive_by_node(
-    address: &Address,
-    fleet: &Fleet,
+    address: &HttpUrl,
+    fleet: &FleetSettings,
     slurm_job: &str,
-) -> Result<BTreeMap<String, Elsewhere>, Problem> {
+) -> Result<BTreeMap<String, OtherNodes>, Problem> {
     let series = format!(
         "gpu_job_node_inactive_duration_seconds{{scheduler=\"slurm\",job_id=\"{slurm_job}\",{}}}",
         fleet.selector
@@ -69,13 +69,13 @@ pub async fn inactive_by_node(
     let ages = least_by_node(address, fleet, &format!("time() - timestamp({series})")).await?;
     let fresh = |(node, idle_for): (String, Duration)| {
         let age = *ages.get(&node).filter(|&&age| age < fleet.stale_after)?;
-        Some((node, Elsewhere { idle_for, age }))
+        Some((node, OtherNodes { idle_for, age }))
     };
     Ok(least_by_node(address, fleet, &series).await?.into_iter().filter_map(fresh).collect())
 }
 
 /// For `doctor`.
-pub async fn examine(address: &Address, fleet: &Fleet) -> Result<String, Problem> {
+pub async fn examine(address: &HttpUrl, fleet: &FleetSettings) -> Result<String, Problem> {
     let query = format!("count(gpuwarden_build_info{{{}}})", fleet.selector);
     let keep = |count: &mut Option<f64>, series: Series| {
         *count = series.number();

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::ensure;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use gpuwarden_model::format::{percent, time};
-use gpuwarden_model::ledger::Entry;
+use gpuwarden_model::ledger::LedgerRow;
 
 use super::counters::{Counters, Target};
 use super::rows::{self, COUNTERS, GAUGES};
@@ -78,7 +78,7 @@ impl Prometheus<'_> {
         targets: &[Target],
         since: f64,
         until: f64,
-    ) -> anyhow::Result<Vec<Entry>> {
+    ) -> anyhow::Result<Vec<LedgerRow>> {
         let (mut counters, mut entries) =
             (Counters::new(*self, &COUNTERS, targets, since), Vec::new());
         counters.gains(since - LOOK_BACK, since).await?;
@@ -112,7 +112,7 @@ impl Prometheus<'_> {
         &self,
         since: f64,
         until: f64,
-        mut visit: impl FnMut(Entry),
+        mut visit: impl FnMut(LedgerRow),
     ) -> anyhow::Result<Vec<String>> {
         let targets = self.targets(since, until).await?;
         let period = format!("from {} to {}", time(since), time(until));

@@ -12,7 +12,7 @@ use std::io::{self, ErrorKind};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use gpuwarden_config::{Address, Fleet};
+use gpuwarden_config::{FleetSettings, HttpUrl};
 use gpuwarden_io::input::{Budget, MAP_NODE_BYTES, footprint};
 use gpuwarden_net::json_list::{self, Layout};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -38,8 +38,8 @@ type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Copy)]
 pub struct Prometheus<'a> {
-    pub address: &'a Address,
-    pub settings: &'a Fleet,
+    pub address: &'a HttpUrl,
+    pub settings: &'a FleetSettings,
 }
 
 #[derive(Deserialize)]

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwarden_model::finding::Finding;
-use gpuwarden_model::job::Scheduler;
-use gpuwarden_model::ledger::{Amounts, Entry, add_known, add_to_phase};
+use gpuwarden_model::job::SchedulerKind;
+use gpuwarden_model::ledger::{Amounts, LedgerRow, add_known, add_to_phase};
 
 use super::counters::Target;
 use super::{Labels, Series, label};
@@ -40,7 +40,7 @@ const LEAST_SECONDS: f64 = 0.01;
 /// Of a GPU, a job or a team.
 #[derive(Clone, Default)]
 struct Account {
-    entry: Entry,
+    entry: LedgerRow,
     cost: Option<f64>,
     /// A job's, by UUID.
     gpus: BTreeSet<String>,
@@ -48,7 +48,7 @@ struct Account {
 
 impl Account {
     fn count(&mut self, name: &str, labels: &Labels, gain: f64) {
-        let Entry { amounts, inactive_seconds_by_phase: phases, .. } = &mut self.entry;
+        let LedgerRow { amounts, inactive_seconds_by_phase: phases, .. } = &mut self.entry;
         match (name, label(labels, "state")) {
             ("seconds_total", Some("active")) => amounts.active_seconds += gain,
             ("seconds_total", Some("inactive")) => amounts.inactive_seconds += gain,
@@ -130,9 +130,9 @@ fn remainders(mut teams: BTreeMap<String, Account>, jobs: &[Account]) -> Vec<Acc
     let remainder = |(team, whole): (String, Account)| {
         let mut own = Account::default();
         own.add(&whole, share);
-        let Entry { scheduler, job_id, team: name, amounts, .. } = &mut own.entry;
+        let LedgerRow { scheduler, job_id, team: name, amounts, .. } = &mut own.entry;
         (*scheduler, *job_id, *name) =
-            (Some(Scheduler::None.as_str().into()), Some("unknown".into()), Some(team));
+            (Some(SchedulerKind::None.as_str().into()), Some("unknown".into()), Some(team));
         (amounts.peak_memory_bytes, amounts.near_oom_events) = (None, 0);
         own
     };
@@ -144,7 +144,7 @@ pub(super) fn of<'a>(
     (started_at, ended_at): (f64, f64),
     gains: impl Iterator<Item = &'a (Labels, f64)>,
     gauges: impl Iterator<Item = &'a Series>,
-) -> Vec<Entry> {
+) -> Vec<LedgerRow> {
     let [mut gpus, mut jobs, mut teams] = [(); 3].map(|()| BTreeMap::<String, Account>::new());
     let job_key = |labels| {
         ["scheduler", "job_id"].map(|name| label(labels, name).unwrap_or_default()).join("/")
@@ -187,10 +187,10 @@ pub(super) fn of<'a>(
     jobs.extend(remainders(teams, &jobs));
 
     let node = target.node();
-    let place = |uuid: &str, entry: Entry| {
+    let place = |uuid: &str, entry: LedgerRow| {
         let (gpu, model) =
             gpus.get(uuid).map(|own| (own.entry.gpu, own.entry.model.clone())).unwrap_or_default();
-        Entry {
+        LedgerRow {
             node: node.into(),
             started_at,
             ended_at,
@@ -217,7 +217,7 @@ pub(super) fn of<'a>(
                     .iter()
                     .map(|(name, own)| (name.clone(), own * share)),
             );
-            entries.push(place(uuid, Entry { gpu_hour_price, ..part }));
+            entries.push(place(uuid, LedgerRow { gpu_hour_price, ..part }));
         }
     }
     // A GPU's unknown time includes its jobs'.

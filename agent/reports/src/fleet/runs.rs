@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpuwarden_model::finding::LIKELY_OOM;
-use gpuwarden_model::history::{HISTORY_DAYS, POD_SUFFIX, Run, Wanted};
+use gpuwarden_model::history::{HISTORY_DAYS, POD_SUFFIX, PastRun, RunQuery};
 
 use super::{Prometheus, any_of, quoted};
 
@@ -12,12 +12,12 @@ const MAX_JOBS: usize = 200;
 
 impl Prometheus<'_> {
     /// The oldest first, to the hour and then by id.
-    pub async fn runs(&self, wanted: &Wanted) -> anyhow::Result<Vec<Run>> {
+    pub async fn runs(&self, wanted: &RunQuery) -> anyhow::Result<Vec<PastRun>> {
         let matchers = match wanted {
-            Wanted::Named { user, name } => {
+            RunQuery::Named { user, name } => {
                 format!("user={},job_name={},", quoted(user), quoted(name))
             }
-            Wanted::Pods { namespace, name } => {
+            RunQuery::Pods { namespace, name } => {
                 format!(
                     "pod_namespace={},pod_name=~{},",
                     quoted(namespace),
@@ -47,7 +47,7 @@ impl Prometheus<'_> {
             format!(r#"label_replace(max by (job_id, state, kind, profile) (max_over_time({series}[{HISTORY_DAYS}d])), "term", "{name}", "", "")"#)
         });
         let mut runs: BTreeMap<_, _> =
-            ids.iter().map(|&id| (id, Run { id: id.into(), ..Run::default() })).collect();
+            ids.iter().map(|&id| (id, PastRun { id: id.into(), ..PastRun::default() })).collect();
         for series in self.ask(&terms.join(" or "), None).await? {
             let Some((run, value)) =
                 series.label("job_id").and_then(|id| runs.get_mut(id)).zip(series.number())

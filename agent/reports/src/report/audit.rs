@@ -6,7 +6,7 @@ use gpuwarden_model::format::{hours, percent, span};
 use gpuwarden_model::job::UNTAGGED;
 
 use super::summary::money;
-use super::{Report, Row};
+use super::{Report, ReportRow};
 
 const POWER_DOWN_SECONDS: f64 = 48.0 * 3_600.0;
 
@@ -51,11 +51,11 @@ fn some_of(names: impl Iterator<Item = String>) -> String {
         + &if more > 0 { format!(" and {more} more") } else { String::new() }
 }
 
-fn seconds(row: &Row) -> f64 {
+fn seconds(row: &ReportRow) -> f64 {
     row.held.amounts.seconds() + row.unheld.amounts.seconds()
 }
 
-fn known_seconds(row: &Row) -> Option<f64> {
+fn known_seconds(row: &ReportRow) -> Option<f64> {
     Some(seconds(row) - row.held.amounts.unknown_seconds - row.unheld.amounts.unknown_seconds)
         .filter(|&own| own > 0.0)
 }
@@ -261,11 +261,12 @@ impl Audit {
         self.held()?;
         let Report { rows, total, currency, .. } = &self.whole;
         let unit = currency.as_ref().filter(|_| total.held.unpriced_seconds == 0.0);
-        let weight = |row: &Row| row.held.cost.filter(|_| unit.is_some()).unwrap_or(seconds(row));
+        let weight =
+            |row: &ReportRow| row.held.cost.filter(|_| unit.is_some()).unwrap_or(seconds(row));
         let mut rows: Vec<_> = rows.iter().collect();
         rows.sort_by(|a, b| weight(b).total_cmp(&weight(a)));
         let whole = rows.iter().map(|row| weight(row)).sum::<f64>().max(f64::MIN_POSITIVE);
-        let line = |row: &&Row| {
+        let line = |row: &&ReportRow| {
             let amount = unit.map_or(format!("{} GPU-hours", hours(seconds(row))), |unit| {
                 format!("{} {unit}", money(row.held.cost))
             });
@@ -283,7 +284,7 @@ impl Audit {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::report::{Grouping, Tally};
+    use crate::report::{Grouping, ReportBuilder};
 
     #[test]
     fn a_node_is_named_only_when_every_gpu_is_known_to_have_been_free_for_two_days() {
@@ -306,7 +307,7 @@ mod tests {
                 watched_seconds: watched * 3_600.0,
                 ..GpuNow::default()
             });
-        let empty = || Tally::default().finish(Grouping::Team, 0.3);
+        let empty = || ReportBuilder::default().finish(Grouping::Team, 0.3);
         let audit = Audit {
             whole: empty(),
             halves: [empty(), empty()],

@@ -8,7 +8,7 @@ use gpuwarden_model::finding::Finding;
 use gpuwarden_model::text::spreadsheet_text;
 
 use super::Grouping::{self, Gpu, Job, Team, User};
-use super::{Phases, Report, Row};
+use super::{Phases, Report, ReportRow};
 
 const BATCH_ROWS: usize = 100;
 
@@ -46,11 +46,11 @@ impl Cell<'_> {
 #[derive(Clone, Copy)]
 struct View<'a> {
     report: &'a Report,
-    row: &'a Row,
+    row: &'a ReportRow,
 }
 
 impl<'a> View<'a> {
-    fn job(self) -> &'a super::Job {
+    fn job(self) -> &'a super::ReportJob {
         &self.report.jobs[self.row.jobs[0]]
     }
 
@@ -144,7 +144,7 @@ impl Report {
     fn in_batches(
         &self,
         out: &mut impl Write,
-        print: impl Fn(usize, &[Row], &mut Vec<u8>) -> io::Result<()> + Sync,
+        print: impl Fn(usize, &[ReportRow], &mut Vec<u8>) -> io::Result<()> + Sync,
     ) -> io::Result<()> {
         let batches = || self.rows.chunks(BATCH_ROWS).enumerate();
         let text_of = |(place, rows)| {

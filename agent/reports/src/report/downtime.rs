@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use gpuwarden_model::ledger::{Amounts, Entry};
+use gpuwarden_model::ledger::{Amounts, LedgerRow};
 
 /// The rows of two runs can seem to overlap or to part by this much.
 const SLACK_SECONDS: f64 = 2.0;
@@ -13,7 +13,7 @@ const SLACK_SECONDS: f64 = 2.0;
 #[derive(Default)]
 pub(super) struct DowntimeRows {
     /// By the run of the agent that made them. Those of one run share their time among jobs.
-    by_run: BTreeMap<String, Vec<Entry>>,
+    by_run: BTreeMap<String, Vec<LedgerRow>>,
     /// By UUID.
     covered: HashMap<String, Spans>,
 }
@@ -39,7 +39,7 @@ impl Spans {
 
 impl DowntimeRows {
     /// Keeps a row of downtime for `finish`, and returns any other.
-    pub(super) fn hold_back(&mut self, entry: Entry) -> Option<Entry> {
+    pub(super) fn hold_back(&mut self, entry: LedgerRow) -> Option<LedgerRow> {
         if !entry.is_downtime {
             self.cover(&entry);
             return Some(entry);
@@ -49,13 +49,14 @@ impl DowntimeRows {
         None
     }
 
-    fn cover(&mut self, entry: &Entry) {
+    fn cover(&mut self, entry: &LedgerRow) {
         self.covered.entry(entry.uuid.clone()).or_default().add(entry.started_at, entry.ended_at);
     }
 
-    pub(super) fn finish(mut self, mut visit: impl FnMut(Entry)) {
-        let mut runs: Vec<Vec<Entry>> = std::mem::take(&mut self.by_run).into_values().collect();
-        let end = |rows: &[Entry]| rows.iter().map(|row| row.ended_at).fold(0.0, f64::max);
+    pub(super) fn finish(mut self, mut visit: impl FnMut(LedgerRow)) {
+        let mut runs: Vec<Vec<LedgerRow>> =
+            std::mem::take(&mut self.by_run).into_values().collect();
+        let end = |rows: &[LedgerRow]| rows.iter().map(|row| row.ended_at).fold(0.0, f64::max);
         runs.sort_by(|first, second| end(first).total_cmp(&end(second)));
         for rows in runs {
             for row in &rows {
@@ -67,7 +68,7 @@ impl DowntimeRows {
         }
     }
 
-    fn uncovered_part(&self, row: &Entry) -> Entry {
+    fn uncovered_part(&self, row: &LedgerRow) -> LedgerRow {
         let spans = self.covered.get(&row.uuid);
         let overlap = spans.map_or(0.0, |spans| spans.overlap(row.started_at, row.ended_at));
         if overlap <= SLACK_SECONDS {

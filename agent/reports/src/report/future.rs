@@ -1,6 +1,6 @@
 //! Finds the rows that a node wrote while its clock was ahead, which a bill for a month would miss.
 
-use gpuwarden_model::ledger::Entry;
+use gpuwarden_model::ledger::LedgerRow;
 
 /// The clocks of two machines may differ by this much.
 const SLACK_SECONDS: f64 = 3_600.0;
@@ -20,7 +20,7 @@ impl Default for FutureRows {
 }
 
 impl FutureRows {
-    pub fn note(&mut self, entry: &Entry) {
+    pub fn note(&mut self, entry: &LedgerRow) {
         if entry.started_at <= self.after || entry.job_id.is_none() {
             return;
         }

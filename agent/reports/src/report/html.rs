@@ -108,7 +108,7 @@ fn over_time(Report { hours: by_hour, is_daily, .. }: &Report) -> Option<String>
 fn worst(report: &Report) -> String {
     let rows = || report.rows.iter().take(MAX_BARS).filter(|row| row.waste_seconds() > 0.0);
     let most = rows().map(|row| row.waste_seconds()).fold(0.0, f64::max);
-    let line = |row: &super::Row| {
+    let line = |row: &super::ReportRow| {
         let parts: Vec<_> = (0..4)
             .map(|class| (WASTE[class], row.held.waste()[class] + row.unheld.waste()[class]))
             .collect();

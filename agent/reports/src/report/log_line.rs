@@ -7,7 +7,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use gpuwarden_model::ledger::Entry;
+use gpuwarden_model::ledger::LedgerRow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -47,7 +47,7 @@ const LEVELS: [&str; 4] = ["ERROR", "WARN", "INFO", "DEBUG"];
 const ROW_START: &str = "{\"gpuwarden_ledger\":";
 
 pub(super) enum Found {
-    Row(Box<Entry>),
+    Row(Box<LedgerRow>),
     Damaged { id: Option<String>, cause: String },
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{bail, ensure};
-use gpuwarden_model::ledger::{Entry, LOG_VERSION, LogLine};
+use gpuwarden_model::ledger::{LOG_VERSION, LedgerRow, LogLine};
 use serde_json::value::RawValue;
 
 pub(super) const VERSION_KEY: &str = "gpuwarden_ledger";
@@ -26,7 +26,7 @@ const NULLABLE_KEYS: [&str; 12] = [
 
 pub(super) type Fields<'a> = BTreeMap<String, &'a RawValue>;
 
-pub(super) fn parse(json: &str, fields: &Fields) -> anyhow::Result<Entry> {
+pub(super) fn parse(json: &str, fields: &Fields) -> anyhow::Result<LedgerRow> {
     match fields.get(VERSION_KEY).map(|version| version.get().parse::<u32>()) {
         Some(Ok(1..=LOG_VERSION)) => {}
         Some(Ok(version @ 1..)) => {
@@ -50,7 +50,7 @@ pub(super) fn parse(json: &str, fields: &Fields) -> anyhow::Result<Entry> {
     Ok(entry)
 }
 
-fn check(entry: &mut Entry) -> anyhow::Result<()> {
+fn check(entry: &mut LedgerRow) -> anyhow::Result<()> {
     ensure!(!entry.id.is_empty(), "it has no id");
     ensure!(entry.started_at <= entry.ended_at, "it ends before it starts");
     ensure!(

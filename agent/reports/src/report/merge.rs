@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use gpuwarden_io::input::too_large;
-use gpuwarden_model::ledger::{Amounts, Entry};
+use gpuwarden_model::ledger::{Amounts, LedgerRow};
 
 use super::downtime::DowntimeRows;
 use super::log_line::{Found, LineReader, MAX_LINE_BYTES};
@@ -42,7 +42,7 @@ struct Figures {
 }
 
 impl Figures {
-    fn of(entry: &Entry) -> Self {
+    fn of(entry: &LedgerRow) -> Self {
         Self {
             ended_at: entry.ended_at,
             seconds: entry.amounts.seconds() as f32,
@@ -82,7 +82,7 @@ struct Merger<Visit> {
 
 /// Lines that are not the ledger's are passed over. A row that cannot be used is an error, unless
 /// it is also there whole: the agent writes a row again that a crash has cut short.
-pub fn merge(paths: &[PathBuf], visit: impl FnMut(Entry)) -> anyhow::Result<()> {
+pub fn merge(paths: &[PathBuf], visit: impl FnMut(LedgerRow)) -> anyhow::Result<()> {
     let mut merger = Merger {
         visit,
         seen: HashMap::new(),
@@ -96,7 +96,7 @@ pub fn merge(paths: &[PathBuf], visit: impl FnMut(Entry)) -> anyhow::Result<()> 
     merger.damaged.into_iter().next().map_or(Ok(()), |row| Err(row.error))
 }
 
-impl<Visit: FnMut(Entry)> Merger<Visit> {
+impl<Visit: FnMut(LedgerRow)> Merger<Visit> {
     fn read_file(&mut self, path: &Path) -> anyhow::Result<()> {
         let name = path.display();
         let mut file = open(path).with_context(|| format!("cannot read {name}"))?;

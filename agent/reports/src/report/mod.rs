@@ -24,7 +24,7 @@ pub use self::html::html;
 pub use self::merge::merge;
 use self::phases::Phases;
 pub use self::summary::Grid;
-pub use self::tally::Tally;
+pub use self::tally::ReportBuilder;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Grouping {
@@ -68,7 +68,7 @@ impl Sums {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Job {
+pub struct ReportJob {
     scheduler: String,
     pub id: String,
     name: Option<String>,
@@ -93,7 +93,7 @@ struct Gpu {
 
 /// One job, user, team or GPU.
 #[derive(Clone, Debug, Default)]
-pub struct Row {
+pub struct ReportRow {
     /// `None` for the jobs that have no user.
     key: Option<String>,
     /// Places in `Report::jobs`.
@@ -105,7 +105,7 @@ pub struct Row {
     inactive_by_phase: Phases,
 }
 
-impl Row {
+impl ReportRow {
     fn add(&mut self, more: &Self) {
         self.held.add(&more.held);
         self.unheld.add(&more.unheld);
@@ -128,9 +128,9 @@ impl Row {
 pub struct Report {
     by: Grouping,
     /// The worst waste first.
-    pub rows: Vec<Row>,
-    pub total: Row,
-    pub jobs: Vec<Job>,
+    pub rows: Vec<ReportRow>,
+    pub total: ReportRow,
+    pub jobs: Vec<ReportJob>,
     gpus: Vec<Gpu>,
     /// The first and the last time that the rows cover.
     period: Option<(f64, f64)>,

@@ -1,21 +1,21 @@
 //! Finds the earlier runs of a job in a report.
 
-use gpuwarden_model::history::{POD_SUFFIX, Run, Wanted};
+use gpuwarden_model::history::{POD_SUFFIX, PastRun, RunQuery};
 use regex_lite::Regex;
 
 use super::Report;
 
 impl Report {
     /// Of a report by job. The oldest first.
-    pub fn runs(&self, wanted: &Wanted) -> Vec<Run> {
-        let (Wanted::Named { name, .. } | Wanted::Pods { name, .. }) = wanted;
+    pub fn runs(&self, wanted: &RunQuery) -> Vec<PastRun> {
+        let (RunQuery::Named { name, .. } | RunQuery::Pods { name, .. }) = wanted;
         let pods = Regex::new(&format!("^{}{POD_SUFFIX}$", regex_lite::escape(name))).ok();
         let mut rows: Vec<_> = self.rows.iter().map(|row| (&self.jobs[row.jobs[0]], row)).collect();
         rows.retain(|(job, _)| match wanted {
-            Wanted::Named { user, .. } => {
+            RunQuery::Named { user, .. } => {
                 (job.user.as_ref(), job.name.as_ref()) == (Some(user), Some(name))
             }
-            Wanted::Pods { namespace, .. } => {
+            RunQuery::Pods { namespace, .. } => {
                 job.pod_namespace.as_ref() == Some(namespace)
                     && pods
                         .as_ref()
@@ -24,7 +24,7 @@ impl Report {
             }
         });
         rows.sort_by(|a, b| a.0.ended_at.total_cmp(&b.0.ended_at));
-        let run = |(job, row): (&super::Job, &super::Row)| Run {
+        let run = |(job, row): (&super::ReportJob, &super::ReportRow)| PastRun {
             id: job.id.clone(),
             amounts: row.held.amounts,
             findings: job

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpuwarden_model::format::{gibibytes, hours, percent, span, time};
 
-use super::{Grouping, Report, Row, WASTE};
+use super::{Grouping, Report, ReportRow, WASTE};
 
 /// A table whose first `labels` columns are text, and whose others are figures.
 pub struct Grid {
@@ -63,7 +63,7 @@ impl Report {
     pub fn class_grid(&self) -> Grid {
         let classes = self.classes();
         let sum = |count| classes[..count].iter().map(|own| own.1).sum::<f64>();
-        let Row { held, unheld, .. } = &self.total;
+        let ReportRow { held, unheld, .. } = &self.total;
         let cost = [held.cost, unheld.cost].into_iter().flatten().reduce(|a, b| a + b);
         let lines = [
             &classes[..4],
@@ -107,7 +107,7 @@ impl Report {
         })
     }
 
-    pub(super) fn labels(&self, row: &Row) -> Vec<String> {
+    pub(super) fn labels(&self, row: &ReportRow) -> Vec<String> {
         let mut labels = vec![row.key.clone()];
         if let Some(gpu) = row.gpu.map(|place| &self.gpus[place]) {
             labels = vec![Some(format!("{} GPU {}", gpu.node, gpu.index)), row.key.clone()];
@@ -127,7 +127,7 @@ impl Report {
             Grouping::Gpu => &["GPU", "UUID"],
         };
         let is_gpu = self.by == Grouping::Gpu;
-        let line = |mut cells: Vec<String>, row: &Row| {
+        let line = |mut cells: Vec<String>, row: &ReportRow| {
             let (held, unheld) = (&row.held.amounts, &row.unheld.amounts);
             let known = Some(held.active_seconds + held.inactive_seconds).filter(|&own| own > 0.0);
             cells.resize(names.len(), String::new());
@@ -152,8 +152,8 @@ impl Report {
             ]);
             cells
         };
-        let sum = |name: String, rows: &[Row]| {
-            let mut sum = Row::default();
+        let sum = |name: String, rows: &[ReportRow]| {
+            let mut sum = ReportRow::default();
             rows.iter().for_each(|row| sum.add(row));
             line(vec![name], &sum)
         };
@@ -176,7 +176,7 @@ impl Report {
             .flat_map(|job| job.findings.iter().map(move |own| (job, own)))
             .collect();
         all.sort_by(|a, b| b.1.gpu_hours.total_cmp(&a.1.gpu_hours));
-        let word = |&(job, finding): &(&super::Job, &gpuwarden_model::finding::Finding)| {
+        let word = |&(job, finding): &(&super::ReportJob, &gpuwarden_model::finding::Finding)| {
             let names: Vec<_> = [&job.name, &job.user]
                 .into_iter()
                 .flatten()

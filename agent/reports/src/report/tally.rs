@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::job::is_unnamed;
-use gpuwarden_model::ledger::{Amounts, Entry, Selection};
+use gpuwarden_model::ledger::{Amounts, LedgerFilter, LedgerRow};
 
-use super::{Gpu, Grouping, Job, Phases, Report, Row, Sums};
+use super::{Gpu, Grouping, Phases, Report, ReportJob, ReportRow, Sums};
 
 /// One job, or nobody, on one GPU, for one team and in one currency. These are places in lists.
 struct Stay {
@@ -20,7 +20,7 @@ struct Stay {
 
 #[derive(Default)]
 struct Account {
-    job: Job,
+    job: ReportJob,
     uid: Option<u32>,
     stays: Vec<Stay>,
     /// The newest from each node, by the place of one of its GPUs, with their time.
@@ -28,8 +28,8 @@ struct Account {
 }
 
 #[derive(Default)]
-pub struct Tally {
-    selection: Selection,
+pub struct ReportBuilder {
+    selection: LedgerFilter,
     /// By scheduler and id. Ids come round again, so each user's has its own place.
     places: HashMap<String, Vec<usize>>,
     /// By uid.
@@ -47,13 +47,13 @@ pub struct Tally {
     is_daily: bool,
 }
 
-impl Tally {
-    pub fn new(selection: Selection) -> Self {
+impl ReportBuilder {
+    pub fn new(selection: LedgerFilter) -> Self {
         Self { selection, ..Self::default() }
     }
 
     /// The part of a row that lies in the period, taken to be spread evenly. Events are at its end.
-    fn cut(&self, entry: &Entry) -> Option<(f64, f64, Amounts)> {
+    fn cut(&self, entry: &LedgerRow) -> Option<(f64, f64, Amounts)> {
         let (since, until) =
             (self.selection.since.unwrap_or(f64::MIN), self.selection.until.unwrap_or(f64::MAX));
         let (start, end) = (entry.started_at.max(since), entry.ended_at.min(until));
@@ -67,7 +67,7 @@ impl Tally {
         (share > 0.0 && is_wanted).then_some((start, end, amounts))
     }
 
-    fn price(&mut self, entry: &Entry, amounts: Amounts) -> (Option<usize>, Sums) {
+    fn price(&mut self, entry: &LedgerRow, amounts: Amounts) -> (Option<usize>, Sums) {
         let mut sums = Sums { amounts, ..Sums::default() };
         let Some(price) = entry.gpu_hour_price.map(|own| own / 3_600.0) else {
             let model = entry.model.as_deref().unwrap_or("GPUs of no known model");
@@ -87,7 +87,7 @@ impl Tally {
         (Some(place), sums)
     }
 
-    pub fn add(&mut self, entry: Entry) {
+    pub fn add(&mut self, entry: LedgerRow) {
         let Some((start, end, amounts)) = self.cut(&entry) else { return };
         self.period = Some(self.period.map_or((start, end), |(a, b)| (a.min(start), b.max(end))));
         self.hours.entry(((start + end) / 7_200.0) as i64).or_default().add(&amounts, 1.0);
@@ -99,7 +99,7 @@ impl Tally {
             amounts.inactive_seconds / entry.amounts.inactive_seconds,
         );
         phases.values_mut().for_each(|own| *own *= share.min(1.0));
-        let Entry {
+        let LedgerRow {
             uuid,
             node,
             gpu: index,
@@ -119,7 +119,8 @@ impl Tally {
         let stays = match entry.scheduler.zip(entry.job_id) {
             None => &mut self.unheld,
             Some((scheduler, id)) => {
-                let job = Job { scheduler, id, user, started_at: start, ..Job::default() };
+                let job =
+                    ReportJob { scheduler, id, user, started_at: start, ..ReportJob::default() };
                 let place = self.place_of(job, uid);
                 let Account { job, stays, findings, .. } = &mut self.accounts[place];
                 if end >= job.ended_at {
@@ -151,7 +152,7 @@ impl Tally {
     }
 
     /// Finds or opens the job's account.
-    fn place_of(&mut self, job: Job, uid: Option<u32>) -> usize {
+    fn place_of(&mut self, job: ReportJob, uid: Option<u32>) -> usize {
         // A row from before uids were stored has one only where it has no name.
         let uid = uid.or_else(|| job.user.as_deref()?.parse().ok());
         if let (Some(uid), Some(name)) = (uid, &job.user)
@@ -206,11 +207,11 @@ impl Tally {
         } = self;
         let newest =
             (0..currencies.len()).max_by(|&a, &b| currencies[a].1.total_cmp(&currencies[b].1));
-        let (mut rows, mut places) = (Vec::<Row>::new(), HashMap::new());
-        let (mut total, mut jobs) = (Row::default(), Vec::with_capacity(accounts.len()));
-        let mut count = |stay: Stay, job: Option<&Job>, place: usize| {
+        let (mut rows, mut places) = (Vec::<ReportRow>::new(), HashMap::new());
+        let (mut total, mut jobs) = (ReportRow::default(), Vec::with_capacity(accounts.len()));
+        let mut count = |stay: Stay, job: Option<&ReportJob>, place: usize| {
             let sums = stay.settle(newest, low_utilization);
-            let side = |row: &mut Row| {
+            let side = |row: &mut ReportRow| {
                 row.inactive_by_phase.add(stay.phases.iter());
                 if job.is_some() { row.held.add(&sums) } else { row.unheld.add(&sums) }
             };
@@ -228,10 +229,10 @@ impl Tally {
                 *places.entry(key.clone()).or_insert(rows.len())
             };
             if at == rows.len() {
-                rows.push(Row {
+                rows.push(ReportRow {
                     key,
                     gpu: (by == Grouping::Gpu).then_some(stay.gpu),
-                    ..Row::default()
+                    ..ReportRow::default()
                 });
             }
             side(&mut rows[at]);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use gpuwarden_config::{Config, MaxNodes};
 use gpuwarden_io::input::too_large;
 use gpuwarden_model::allocation::Problem;
-use gpuwarden_model::cordon::{Mark, View};
+use gpuwarden_model::cordon::{CordonMark, NodeState};
 
 use super::{Scheduler, Setback, brake};
 use crate::owners::jittered;
@@ -23,7 +23,7 @@ pub(super) struct Slurm<'a> {
 
 #[derive(Debug, Default, PartialEq)]
 struct Node {
-    view: View,
+    view: NodeState,
     is_down: bool,
     has_gpus: bool,
 }
@@ -44,17 +44,17 @@ fn parse_node(text: &str) -> Option<Node> {
     let reason =
         field("Reason=").map(|own| own.rsplit_once(" [").map_or(own, |(reason, _)| reason));
     // A reason can outlast its drain.
-    let mark = reason.filter(|_| has("DRAIN")).and_then(Mark::parse);
+    let mark = reason.filter(|_| has("DRAIN")).and_then(CordonMark::parse);
     // A drain would overwrite the reason of someone's reboot.
-    let awaits_reboot = reason.is_some_and(|own| Mark::parse(own).is_none())
+    let awaits_reboot = reason.is_some_and(|own| CordonMark::parse(own).is_none())
         && (has("REBOOT_REQUESTED") || has("REBOOT_ISSUED"));
-    let view = View {
+    let view = NodeState {
         is_out: has("DRAIN") || has("DOWN") || has("FAIL") || awaits_reboot,
         mark,
         // The reason outlasts the flag.
         is_overwritten: has("DRAIN")
             && (has("INVALID_REG") || reason.is_some_and(|own| own.starts_with("gres/gpu"))),
-        ..View::default()
+        ..NodeState::default()
     };
     Some(Node {
         view,
@@ -102,7 +102,7 @@ impl<'a> Slurm<'a> {
         })
     }
 
-    async fn drain(&self, mark: &Mark) -> Result<(), Problem> {
+    async fn drain(&self, mark: &CordonMark) -> Result<(), Problem> {
         self.update(&["State=DRAIN", &format!("Reason={mark}")]).await
     }
 
@@ -118,7 +118,7 @@ impl<'a> Slurm<'a> {
 }
 
 impl Scheduler for Slurm<'_> {
-    async fn look(&mut self) -> Result<View, Problem> {
+    async fn look(&mut self) -> Result<NodeState, Problem> {
         let name = match &mut self.name {
             Some(name) => name,
             none => none.insert(node_name(self.config).await?),
@@ -141,7 +141,7 @@ impl Scheduler for Slurm<'_> {
         Ok(self.seen.view.clone())
     }
 
-    async fn cordon(&mut self, mark: &Mark, limit: MaxNodes) -> Result<(), Setback> {
+    async fn cordon(&mut self, mark: &CordonMark, limit: MaxNodes) -> Result<(), Setback> {
         let count = async || {
             let mut ours = 0;
             let mut with_gpus = 0;
@@ -174,7 +174,7 @@ impl Scheduler for Slurm<'_> {
         Ok(())
     }
 
-    async fn keep(&mut self, mark: &Mark, _: MaxNodes) -> Result<(), Setback> {
+    async fn keep(&mut self, mark: &CordonMark, _: MaxNodes) -> Result<(), Setback> {
         if self.seen.view.mark.as_ref() != Some(mark) {
             self.drain(mark).await?;
         }

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use gpuwarden_model::job::{JobId, Scheduler};
+use gpuwarden_model::job::{JobId, SchedulerKind};
 use nix::errno::Errno;
 use nix::time::ClockId;
 use nix::unistd::{Pid, getsid};
@@ -89,8 +89,8 @@ impl Caller {
     }
 
     fn job_at(self, placement: &Placement) -> JobId {
-        if placement.scheduler == Scheduler::None {
-            JobId::new(Scheduler::None, &format!("uid-{}", placement.uid.unwrap_or(self.uid)))
+        if placement.scheduler == SchedulerKind::None {
+            JobId::new(SchedulerKind::None, &format!("uid-{}", placement.uid.unwrap_or(self.uid)))
         } else {
             JobId::new(placement.scheduler, &placement.job_id)
         }
@@ -99,7 +99,7 @@ impl Caller {
     /// A user's rootless container, and a Slurm job in a pod, have a uid that was given to them.
     fn could_choose_uid(self, placement: &Placement) -> bool {
         let is_container =
-            matches!(placement.scheduler, Scheduler::Kubernetes | Scheduler::Container);
+            matches!(placement.scheduler, SchedulerKind::Kubernetes | SchedulerKind::Container);
         if self.uid == 0 {
             is_container || placement.pod_uid.is_some() || placement.container_id.is_some()
         } else {

@@ -8,7 +8,7 @@ mod containers;
 
 use std::path::{Path, PathBuf};
 
-use gpuwarden_model::job::Scheduler;
+use gpuwarden_model::job::SchedulerKind;
 
 pub(super) use self::batch::slurm_job_id;
 pub(super) use self::containers::pod_uid;
@@ -16,8 +16,8 @@ pub(super) use self::containers::pod_uid;
 /// What a process's cgroup says about it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Placement<'a> {
-    pub(super) scheduler: Scheduler,
-    /// Empty for `Scheduler::None`.
+    pub(super) scheduler: SchedulerKind,
+    /// Empty for `SchedulerKind::None`.
     pub(super) job_id: String,
     pub(super) path: &'a str,
     pub(super) step: Option<&'a str>,
@@ -30,10 +30,11 @@ pub(super) fn parse(file: &str, trust_nested_slurm: bool) -> Placement<'_> {
     // With cgroup v1 the job may show under one controller only, so every line is read.
     let paths = file.lines().filter_map(|line| line.splitn(3, ':').nth(2));
     let placements: Vec<_> = paths.map(|path| parse_path(path, trust_nested_slurm)).collect();
-    let in_pod = placements.iter().any(|placement| placement.scheduler == Scheduler::Kubernetes);
+    let in_pod =
+        placements.iter().any(|placement| placement.scheduler == SchedulerKind::Kubernetes);
     let believed = |placement: &Placement| match placement.scheduler {
-        Scheduler::Kubernetes => true,
-        Scheduler::Slurm if trust_nested_slurm => true,
+        SchedulerKind::Kubernetes => true,
+        SchedulerKind::Slurm if trust_nested_slurm => true,
         _ => !in_pod,
     };
     placements
@@ -54,14 +55,15 @@ fn parse_path(path: &str, trust_nested_slurm: bool) -> Placement<'_> {
 
     for (depth, &segment) in segments.iter().enumerate() {
         let rest = &segments[depth..];
-        let contained = matches!(found.scheduler, Scheduler::Kubernetes | Scheduler::Container);
+        let contained =
+            matches!(found.scheduler, SchedulerKind::Kubernetes | SchedulerKind::Container);
         let in_pod = found.pod_uid.is_some();
         // Each user's own systemd can have a unit of any name.
         let user = found.uid.filter(|_| made_by_user);
         let unique = |name: &str| user.map_or(name.to_owned(), |uid| format!("uid-{uid}:{name}"));
 
         if let Some(job) = batch::job(rest).filter(|_| !made_by_user)
-            && (!contained || (trust_nested_slurm && job.scheduler == Scheduler::Slurm))
+            && (!contained || (trust_nested_slurm && job.scheduler == SchedulerKind::Slurm))
         {
             return Placement {
                 path,
@@ -74,7 +76,7 @@ fn parse_path(path: &str, trust_nested_slurm: bool) -> Placement<'_> {
             // A container around a pod is the node itself, as with kind.
             let (job_id, pod_uid) = (uid.clone(), Some(uid));
             found = Placement {
-                scheduler: Scheduler::Kubernetes,
+                scheduler: SchedulerKind::Kubernetes,
                 job_id,
                 path,
                 pod_uid,
@@ -85,16 +87,17 @@ fn parse_path(path: &str, trust_nested_slurm: bool) -> Placement<'_> {
             if !contained {
                 // Seen from another container of its pod, the path lacks the pod's UID.
                 let of_pod = of_pod && !made_by_user;
-                found.scheduler = if of_pod { Scheduler::Kubernetes } else { Scheduler::Container };
+                found.scheduler =
+                    if of_pod { SchedulerKind::Kubernetes } else { SchedulerKind::Container };
                 found.job_id = id.into();
             }
         } else if contained {
             continue;
         } else if let Some(name) = containers::named_container(rest) {
-            found.scheduler = Scheduler::Container;
+            found.scheduler = SchedulerKind::Container;
             found.job_id = if name.starts_with("lxc-") { unique(&name) } else { name };
         } else if segment.ends_with(".service") || segment.ends_with(".scope") {
-            found.scheduler = Scheduler::Systemd;
+            found.scheduler = SchedulerKind::Systemd;
             found.job_id = unique(segment);
         }
 

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::Path;
 
-use gpuwarden_model::allocation::{Allocation, Allocations, Problem, Source};
-use gpuwarden_model::device::Device;
-use gpuwarden_model::job::{JobId, Scheduler};
+use gpuwarden_model::allocation::{Allocation, AllocationSource, Allocations, Problem};
+use gpuwarden_model::device::DeviceRef;
+use gpuwarden_model::job::{JobId, SchedulerKind};
 
 const MAX_FILE_BYTES: usize = 64 * 1024;
 const MAX_JOBS_PER_FILE: usize = 64;
@@ -14,7 +14,7 @@ const MAX_JOBS_PER_FILE: usize = 64;
 const MAX_FILES: usize = 1_024;
 const FIX: &str = "Correct owners.job_mapping_dir, or the prolog that writes there";
 
-pub(super) fn read(folder: &Path, scheduler: Scheduler) -> Allocations {
+pub(super) fn read(folder: &Path, scheduler: SchedulerKind) -> Allocations {
     let mut jobs = BTreeMap::<_, Vec<_>>::new();
     let mut problem = None;
     let mut fail = |path: &Path, error: io::Error| {
@@ -46,18 +46,18 @@ pub(super) fn read(folder: &Path, scheduler: Scheduler) -> Allocations {
     }
     let allocation =
         |(job, devices)| Allocation { job, devices: Some(devices), ..Allocation::default() }.into();
-    Allocations::of(Source::Folder, jobs.into_iter().map(allocation).collect(), problem)
+    Allocations::of(AllocationSource::Folder, jobs.into_iter().map(allocation).collect(), problem)
 }
 
 /// `INDEX`, `INDEX.INSTANCE` or a UUID. Other names are those of notes and temporary files.
-fn device(path: &Path) -> Option<Device> {
+fn device(path: &Path) -> Option<DeviceRef> {
     let name = path.file_name()?.to_str()?;
     let is_uuid = name.split_at_checked(4).is_some_and(|(kind, rest)| {
         matches!(kind, "GPU-" | "MIG-") && super::cgroup::is_uuid(rest)
     });
-    Some(Device::parse(name)).filter(|device| {
+    Some(DeviceRef::parse(name)).filter(|device| {
         is_uuid
-            || (matches!(device, Device::Index(_))
+            || (matches!(device, DeviceRef::Index(_))
                 && name.bytes().all(|own| own == b'.' || own.is_ascii_digit()))
     })
 }
@@ -87,7 +87,7 @@ mod tests {
         for (name, text) in files {
             std::fs::write(folder.path().join(name), text).unwrap();
         }
-        read(folder.path(), Scheduler::Pbs)
+        read(folder.path(), SchedulerKind::Pbs)
     }
 
     #[test]
@@ -106,8 +106,8 @@ mod tests {
         ]);
         let jobs: Vec<_> =
             found.jobs.iter().map(|own| (&*own.job.id, own.devices.clone().unwrap())).collect();
-        let by_uuid = uuids.map(Device::Uuid);
-        let [whole, instance] = [(0, None), (1, Some(3))].map(Device::Index);
+        let by_uuid = uuids.map(DeviceRef::Uuid);
+        let [whole, instance] = [(0, None), (1, Some(3))].map(DeviceRef::Index);
         assert_eq!(
             jobs,
             [("7.head", vec![whole.clone()]), ("8", vec![whole, instance]), ("9", by_uuid.into())]

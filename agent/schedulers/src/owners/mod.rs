@@ -16,6 +16,6 @@ mod users;
 pub use self::backoff::{Backoff, jittered};
 pub use self::caller::{Caller, Standpoint};
 pub use self::resolver::Resolver;
-pub use self::schedulers::{Finding, examine, follow, scheduler};
+pub use self::schedulers::{Diagnosis, examine, follow, scheduler};
 pub use self::simulated::simulated_owner;
 pub use self::users::{STATUS as USERS_STATUS, user_name};

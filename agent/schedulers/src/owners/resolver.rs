@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_config::Owners;
-use gpuwarden_model::job::{JobId, MAX_LABEL_BYTES, Owner, Scheduler, printable};
+use gpuwarden_config::OwnersSettings;
+use gpuwarden_model::job::{JobId, MAX_LABEL_BYTES, Owner, SchedulerKind, printable};
 use procfs::process::{Process, Stat};
 use procfs::{ProcError, ProcResult};
 
@@ -33,7 +33,7 @@ const MAX_NAME_BYTES: usize = 15;
 
 pub struct Resolver {
     proc: PathBuf,
-    settings: Owners,
+    settings: OwnersSettings,
     pids: HashMap<u32, Entry>,
     unknown: Arc<Owner>,
     errors: u64,
@@ -64,10 +64,10 @@ impl Known {
 
 impl Resolver {
     pub fn new(proc: PathBuf) -> Self {
-        let unknown = Owner { job: JobId::new(Scheduler::None, "unknown"), ..Owner::default() };
+        let unknown = Owner { job: JobId::new(SchedulerKind::None, "unknown"), ..Owner::default() };
         Self {
             proc,
-            settings: Owners::default(),
+            settings: OwnersSettings::default(),
             pids: HashMap::new(),
             unknown: unknown.into(),
             errors: 0,
@@ -75,7 +75,7 @@ impl Resolver {
     }
 
     /// Call before each round of `owner`.
-    pub fn begin_round(&mut self, now: Duration, settings: &Owners) {
+    pub fn begin_round(&mut self, now: Duration, settings: &OwnersSettings) {
         if self.settings != *settings {
             self.settings = settings.clone();
         }
@@ -123,7 +123,7 @@ fn refresh(
     known: &mut Option<Known>,
     process: &Process,
     now: Duration,
-    settings: &Owners,
+    settings: &OwnersSettings,
 ) -> ProcResult<()> {
     let Stat { starttime: start_time, comm: name, .. } = process.stat()?;
     known.take_if(|known| known.start_time != start_time);
@@ -147,7 +147,7 @@ fn refresh(
 
 /// A process chooses its own name, so none in a batch job or a user's session is believed.
 fn is_daemon(name: &str, placement: &Placement, daemons: &[String]) -> bool {
-    let is_users = placement.scheduler < Scheduler::Kubernetes || placement.uid.is_some();
+    let is_users = placement.scheduler < SchedulerKind::Kubernetes || placement.uid.is_some();
     !is_users && daemons.iter().any(|own| own[..own.floor_char_boundary(MAX_NAME_BYTES)] == *name)
 }
 
@@ -161,12 +161,12 @@ pub(super) fn describe(placement: Placement, process: &Process) -> ProcResult<Ow
     let uid = match placement.uid {
         Some(uid) => Some(uid),
         // A pod's uid is its image's choice, and names nobody on this host.
-        None if placement.scheduler == Scheduler::Kubernetes => None,
+        None if placement.scheduler == SchedulerKind::Kubernetes => None,
         None => real_uid(&read(process, "status")?),
     };
     let id = match (placement.scheduler, uid) {
-        (Scheduler::None, Some(uid)) => format!("uid-{uid}"),
-        (Scheduler::None, None) => "unknown".into(),
+        (SchedulerKind::None, Some(uid)) => format!("uid-{uid}"),
+        (SchedulerKind::None, None) => "unknown".into(),
         _ => placement.job_id,
     };
     Ok(Owner {

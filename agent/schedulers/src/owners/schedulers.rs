@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use gpuwarden_config::{Config, SchedulerName, SourceName};
-use gpuwarden_model::allocation::{Allocations, Problem, Source};
+use gpuwarden_model::allocation::{AllocationSource, Allocations, Problem};
 use gpuwarden_net::runtime;
 
 use super::{folder, kubernetes, simulated, slurm};
@@ -28,23 +28,23 @@ impl Reporter {
     }
 }
 
-fn detect(config: &Config) -> Option<Source> {
+fn detect(config: &Config) -> Option<AllocationSource> {
     match config.owners.job_mapping_dir {
         _ if config.sampling.source == SourceName::Sim => None,
-        Some(_) => Some(Source::Folder),
+        Some(_) => Some(AllocationSource::Folder),
         None => scheduler(config),
     }
 }
 
 /// Slurm or Kubernetes.
-pub fn scheduler(config: &Config) -> Option<Source> {
+pub fn scheduler(config: &Config) -> Option<AllocationSource> {
     let in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
     match config.owners.scheduler {
-        SchedulerName::Slurm => Some(Source::Slurm),
-        SchedulerName::Kubernetes => Some(Source::Kubernetes),
-        SchedulerName::Auto if slurm::is_here(config) => Some(Source::Slurm),
+        SchedulerName::Slurm => Some(AllocationSource::Slurm),
+        SchedulerName::Kubernetes => Some(AllocationSource::Kubernetes),
+        SchedulerName::Auto if slurm::is_here(config) => Some(AllocationSource::Slurm),
         SchedulerName::Auto if in_pod || config.host.kubelet_socket.exists() => {
-            Some(Source::Kubernetes)
+            Some(AllocationSource::Kubernetes)
         }
         SchedulerName::Auto | SchedulerName::None => None,
     }
@@ -69,8 +69,10 @@ async fn report_if_it_hangs(
         return allocations;
     }
     let problem = Problem::new("reading owners.job_mapping_dir hangs", "Check its file system");
-    let unknown =
-        Allocations { hides_jobs, ..Allocations::of(Source::Folder, Vec::new(), Some(problem)) };
+    let unknown = Allocations {
+        hides_jobs,
+        ..Allocations::of(AllocationSource::Folder, Vec::new(), Some(problem))
+    };
     reporter.report(unknown.clone());
     read.await.unwrap_or(unknown)
 }
@@ -87,12 +89,15 @@ pub fn follow(config: &Config, tell: impl Fn(Allocations) + Send + 'static) -> s
         let mut private_data = None;
         loop {
             let (allocations, wait) = match detect(&config) {
-                Some(Source::Slurm) => return slurm::follow(&config, &mut reporter).await,
-                Some(Source::Kubernetes) => {
+                Some(AllocationSource::Slurm) => {
+                    return slurm::follow(&config, &mut reporter).await;
+                }
+                Some(AllocationSource::Kubernetes) => {
                     return kubernetes::follow(&config, &mut reporter).await;
                 }
-                Some(Source::Folder) => {
-                    if private_data.is_none() && scheduler(&config) == Some(Source::Slurm) {
+                Some(AllocationSource::Folder) => {
+                    if private_data.is_none() && scheduler(&config) == Some(AllocationSource::Slurm)
+                    {
                         private_data = Some(slurm::PrivateData::follow());
                     }
                     let hides_jobs =
@@ -112,31 +117,31 @@ pub fn follow(config: &Config, tell: impl Fn(Allocations) + Send + 'static) -> s
 }
 
 /// What `doctor` says of one thing.
-pub enum Finding {
+pub enum Diagnosis {
     Fine(String),
     Advice(Problem),
     Broken(Problem),
 }
 
-impl Finding {
+impl Diagnosis {
     pub fn of(outcome: Result<String, Problem>) -> Self {
         outcome.map_or_else(Self::Broken, Self::Fine)
     }
 }
 
 /// Asks the source once, as `follow` would.
-pub fn examine(config: &Config) -> std::io::Result<(&'static str, Vec<Finding>)> {
+pub fn examine(config: &Config) -> std::io::Result<(&'static str, Vec<Diagnosis>)> {
     let source = detect(config);
     let findings = match source {
-        Some(Source::Slurm) => runtime()?.block_on(slurm::examine(config)),
-        Some(Source::Kubernetes) => runtime()?.block_on(kubernetes::examine(config)),
-        Some(Source::Folder) => {
+        Some(AllocationSource::Slurm) => runtime()?.block_on(slurm::examine(config)),
+        Some(AllocationSource::Kubernetes) => runtime()?.block_on(kubernetes::examine(config)),
+        Some(AllocationSource::Folder) => {
             let Allocations { jobs, problem, .. } = read_folder(config);
-            vec![Finding::of(problem.map_or(Ok(format!("lists {} jobs", jobs.len())), Err))]
+            vec![Diagnosis::of(problem.map_or(Ok(format!("lists {} jobs", jobs.len())), Err))]
         }
-        None => vec![Finding::Fine("none is asked, so jobs are known by their processes".into())],
+        None => vec![Diagnosis::Fine("none is asked, so jobs are known by their processes".into())],
     };
-    Ok((source.map_or("scheduler", Source::as_str), findings))
+    Ok((source.map_or("scheduler", AllocationSource::as_str), findings))
 }
 
 #[cfg(test)]
@@ -151,7 +156,7 @@ mod tests {
         let read = move || {
             let reported: Allocations = told.recv().unwrap();
             assert!(reported.hides_jobs && reported.problem.unwrap().found.contains("hangs"));
-            Allocations::of(Source::Folder, Vec::new(), None)
+            Allocations::of(AllocationSource::Folder, Vec::new(), None)
         };
         let allocations =
             runtime().unwrap().block_on(report_if_it_hangs(read, true, &mut reporter));

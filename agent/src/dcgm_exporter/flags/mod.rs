@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::Context;
 use gpuwarden_config::dcgm_exporter::HostLabel;
 use gpuwarden_config::{Config, Mode, SchedulerName, is_host_engine, parse_address};
-use gpuwarden_model::allocation::Source;
+use gpuwarden_model::allocation::AllocationSource;
 use gpuwarden_schedulers::owners;
 use gpuwarden_schedulers::owners::kubernetes::api::{connect, in_time};
 use gpuwarden_schedulers::owners::kubernetes::containers::Wanted;
@@ -180,7 +180,7 @@ impl Flags {
         config.owners.job_mapping_dir =
             self.job_mapping_dir.clone().or(config.owners.job_mapping_dir);
         // Pods come from the kubelet alone, since dcgm-exporter's pod may have no account.
-        if owners::scheduler(&config) == Some(Source::Kubernetes) {
+        if owners::scheduler(&config) == Some(AllocationSource::Kubernetes) {
             config.owners.scheduler = SchedulerName::None;
         }
         config

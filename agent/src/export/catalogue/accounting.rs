@@ -1,6 +1,6 @@
 //! The series that account for GPUs' time, and charge it to jobs and teams.
 
-use gpuwarden_engine::{Bill, GpuSnapshot, TeamSnapshot};
+use gpuwarden_engine::{GpuSnapshot, JobTotals, TeamSnapshot};
 
 use super::Metric;
 
@@ -45,31 +45,31 @@ macro_rules! spend {
             name: concat!($prefix, "_seconds_total"),
             labels: &["state"],
             help: "GPU-seconds held while active, inactive and unknown, weighted by share.",
-            read: |own, emit| own.spend.states().into_iter().for_each(|(state, seconds)| emit(&[state], Some(seconds))),
+            read: |own, emit| own.usage.states().into_iter().for_each(|(state, seconds)| emit(&[state], Some(seconds))),
         },
         Metric {
             name: concat!($prefix, "_idle_seconds_total"),
             labels: &[],
             help: "The inactive GPU-seconds that lay in stretches of at least idle.after, on each GPU by itself.",
-            read: |own, emit| emit(&[], Some(own.spend.idle)),
+            read: |own, emit| emit(&[], Some(own.usage.idle)),
         },
         Metric {
             name: concat!($prefix, "_busy_seconds_total"),
             labels: &[],
             help: "Its share of its GPUs' utilization, integrated over time.",
-            read: |own, emit| emit(&[], own.spend.busy),
+            read: |own, emit| emit(&[], own.usage.busy),
         },
         Metric {
             name: concat!($prefix, "_energy_joules_total"),
             labels: &[],
             help: "Its share of its GPUs' energy. On a shared GPU that is an estimate.",
-            read: |own, emit| emit(&[], own.spend.joules),
+            read: |own, emit| emit(&[], own.usage.joules),
         },
         $($more,)*
     ]};
 }
 
-pub(super) const JOB: &[Metric<Bill>] = spend!(
+pub(super) const JOB: &[Metric<JobTotals>] = spend!(
     "gpu_job",
     Metric {
         name: "gpu_job_xid_errors_total",
@@ -93,7 +93,7 @@ pub(super) const JOB: &[Metric<Bill>] = spend!(
         name: "gpu_job_cost_total",
         labels: &[],
         help: "The price of the time that it has held, in cost.currency. Absent with no price.",
-        read: |bill, emit| emit(&[], bill.spend.cost.into_iter().sum()),
+        read: |bill, emit| emit(&[], bill.usage.cost.into_iter().sum()),
     },
     Metric {
         name: "gpu_job_likely_oom",
@@ -122,7 +122,7 @@ pub(super) const TEAM: &[Metric<TeamSnapshot>] = spend!(
         labels: &["state", "currency"],
         help: "The price of gpu_team_seconds_total. Absent with no price.",
         read: |team, emit| {
-            for ((state, _), cost) in team.spend.states().into_iter().zip(team.spend.cost) {
+            for ((state, _), cost) in team.usage.states().into_iter().zip(team.usage.cost) {
                 emit(&[state, &team.currency], cost);
             }
         },
@@ -131,6 +131,6 @@ pub(super) const TEAM: &[Metric<TeamSnapshot>] = spend!(
         name: "gpu_team_idle_cost_total",
         labels: &["currency"],
         help: "The price of gpu_team_idle_seconds_total.",
-        read: |team, emit| emit(&[&team.currency], team.spend.idle_cost),
+        read: |team, emit| emit(&[&team.currency], team.usage.idle_cost),
     }
 );

@@ -1,10 +1,10 @@
 //! The series about the agent itself.
 
-use gpuwarden_engine::{Cost, Driver};
+use gpuwarden_engine::{DriverState, SourceCost};
 use gpuwarden_model::ledger::Backlog;
 
 use super::Metric;
-use crate::export::Page;
+use crate::export::PublishedSnapshot;
 
 macro_rules! process {
     ($name:literal, $field:ident, $help:literal) => {
@@ -18,27 +18,27 @@ macro_rules! process {
 }
 
 /// The libraries in use, each with its place in the snapshot's arrays.
-fn libraries(page: &Page) -> impl Iterator<Item = (&str, usize)> {
+fn libraries(page: &PublishedSnapshot) -> impl Iterator<Item = (&str, usize)> {
     let names = [Some(page.about.source), page.about.supplement];
     names.into_iter().flatten().map(|name| name.as_str()).zip(0..)
 }
 
-fn costs(page: &Page) -> impl Iterator<Item = (&str, Cost)> {
+fn costs(page: &PublishedSnapshot) -> impl Iterator<Item = (&str, SourceCost)> {
     let counters = page.snapshot.counters;
     libraries(page)
         .map(move |(name, role)| (name, counters.drivers[role]))
         .chain([("procfs", counters.owners)])
 }
 
-fn backlog(page: &Page) -> Option<Backlog> {
+fn backlog(page: &PublishedSnapshot) -> Option<Backlog> {
     page.snapshot.sources.workers.backlog
 }
 
-fn is_up(driver: &Driver) -> Option<f64> {
-    Some(matches!(driver, Driver::Up { .. }).into())
+fn is_up(driver: &DriverState) -> Option<f64> {
+    Some(matches!(driver, DriverState::Up { .. }).into())
 }
 
-pub(super) const METRICS: &[Metric<Page>] = &[
+pub(super) const METRICS: &[Metric<PublishedSnapshot>] = &[
     Metric {
         name: "gpuwarden_build_info",
         labels: &["version", "source"],
@@ -64,7 +64,7 @@ pub(super) const METRICS: &[Metric<Page>] = &[
         labels: &[],
         help: "1 from gpuwarden pause until the pause ends.",
         read: |page, emit| {
-            emit(&[], Some((*page.snapshot.sources.main() == Driver::Paused).into()))
+            emit(&[], Some((*page.snapshot.sources.main() == DriverState::Paused).into()))
         },
     },
     Metric {

@@ -1,14 +1,14 @@
 //! The series of incidents, and of what is done about them and about idle jobs.
 
 use super::Metric;
-use crate::export::Page;
+use crate::export::PublishedSnapshot;
 
-pub(super) const METRICS: &[Metric<Page>] = &[
+pub(super) const METRICS: &[Metric<PublishedSnapshot>] = &[
     Metric {
         name: "gpuwarden_node_cordoned",
         labels: &[],
         help: "1 while the node is out of service on our account.",
-        read: |page, emit| emit(&[], Some(page.snapshot.cordon.is_out().into())),
+        read: |page, emit| emit(&[], Some(page.snapshot.cordon.is_cordoned().into())),
     },
     Metric {
         name: "gpuwarden_cordon_blocked",
@@ -21,7 +21,7 @@ pub(super) const METRICS: &[Metric<Page>] = &[
         labels: &["node", "id", "uuid", "kind", "xid", "advice"],
         help: "1 while an incident is open, with the cause that opened it.",
         read: |page, emit| {
-            let Some(incident) = page.snapshot.cordon.open() else { return };
+            let Some(incident) = page.snapshot.cordon.open_incident() else { return };
             let cause = incident.causes.first();
             let xid =
                 cause.and_then(|own| own.xid).map(|code| code.to_string()).unwrap_or_default();

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use gpuwarden_engine::{Anomaly, GpuSnapshot, Span, Stats};
+use gpuwarden_engine::{Anomaly, GpuSnapshot, Stats, WindowValues};
 use gpuwarden_sampler::Signal::{self, *};
 use gpuwarden_sampler::ThrottleReason;
 
 use super::{Emit, Metric};
 
-fn window(span: &Option<Span>, emit: Emit) {
-    let Some(Stats { min, mean, p50, p95, max }) = span.as_ref().and_then(Span::stats) else {
+fn window(span: &Option<WindowValues>, emit: Emit) {
+    let Some(Stats { min, mean, p50, p95, max }) = span.as_ref().and_then(WindowValues::stats)
+    else {
         return;
     };
     for (stat, value) in [("min", min), ("mean", mean), ("p50", p50), ("p95", p95), ("max", max)] {

@@ -5,7 +5,7 @@ use gpuwarden_model::xid;
 use gpuwarden_sampler::Signal::*;
 
 use super::{Emit, Metric};
-use crate::export::Page;
+use crate::export::PublishedSnapshot;
 
 pub(super) const METRICS: &[Metric<GpuSnapshot>] = &[
     Metric {
@@ -92,7 +92,7 @@ fn counts(devices: &[DeviceXids], emit: Emit) {
     }
 }
 
-pub(super) const DEVICES: &[Metric<Page>] = &[
+pub(super) const DEVICES: &[Metric<PublishedSnapshot>] = &[
     Metric {
         name: "gpu_nvswitch_sxid_errors_total",
         labels: &["pci_bus_id", "sxid"],

@@ -32,7 +32,7 @@ pub(super) const METRICS: &[Metric<JobSnapshot>] = &[
         ],
         help: "1 for each GPU or MIG instance that the job holds or uses. The workload is the pod's controller, or the Slurm array.",
         read: |job, emit| {
-            let (bill, own) = (&job.bill, &job.details);
+            let (bill, own) = (&job.totals, &job.details);
             let [name, user, namespace, pod, workload, kind] = [
                 &own.name,
                 &bill.user,

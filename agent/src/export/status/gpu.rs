@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use gpuwarden_engine as engine;
-use gpuwarden_engine::{DeviceXids, GpuSnapshot, NodeAnomalies, Span, Stats, XidCount};
+use gpuwarden_engine::{DeviceXids, GpuSnapshot, NodeAnomalies, Stats, WindowValues, XidCount};
 use gpuwarden_model::xid;
 use gpuwarden_sampler::Signal;
 use serde::{Deserialize, Serialize};
 
-use super::{IdleStatus, Process};
+use super::{IdleStatus, ProcessStatus};
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Gpu {
+pub(crate) struct GpuStatus {
     pub(crate) gpu: u32,
     pub(crate) uuid: Option<String>,
     pub(crate) model: Option<String>,
@@ -27,34 +27,34 @@ pub(crate) struct Gpu {
     pub(crate) sample_age_seconds: Option<f64>,
     pub(crate) sample_interval_seconds: Option<f64>,
     #[serde(flatten)]
-    pub(crate) usage: Usage,
+    pub(crate) usage: UsageStatus,
     pub(crate) windows: Windows,
     pub(crate) health: Option<String>,
-    pub(crate) anomalies: Vec<Anomaly>,
-    pub(crate) xids: Vec<Xid>,
-    pub(crate) mig_instances: Vec<MigInstance>,
+    pub(crate) anomalies: Vec<AnomalyStatus>,
+    pub(crate) xids: Vec<XidStatus>,
+    pub(crate) mig_instances: Vec<MigStatus>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct MigInstance {
+pub(crate) struct MigStatus {
     pub(crate) mig_instance: u32,
     pub(crate) profile: Option<String>,
     pub(crate) compute_slices: Option<u32>,
     pub(crate) uuids: Vec<String>,
     #[serde(flatten)]
-    pub(crate) usage: Usage,
+    pub(crate) usage: UsageStatus,
 }
 
 /// What a GPU and an instance both have.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Usage {
+pub(crate) struct UsageStatus {
     pub(crate) readings: BTreeMap<String, f64>,
     /// The readings that failed, and why.
     pub(crate) unavailable: BTreeMap<String, String>,
     #[serde(flatten)]
     pub(crate) idleness: IdleStatus,
     pub(crate) allocated: Option<bool>,
-    pub(crate) processes: Option<Vec<Process>>,
+    pub(crate) processes: Option<Vec<ProcessStatus>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -65,7 +65,7 @@ pub(crate) struct Windows {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Anomaly {
+pub(crate) struct AnomalyStatus {
     pub(crate) kind: String,
     pub(crate) severity: String,
     pub(crate) xid: Option<u32>,
@@ -74,7 +74,7 @@ pub(crate) struct Anomaly {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Xid {
+pub(crate) struct XidStatus {
     pub(crate) code: u32,
     pub(crate) count: u64,
     pub(crate) age_seconds: f64,
@@ -86,10 +86,10 @@ pub(crate) struct Xid {
 
 /// A device that only the kernel log tells of.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Device {
+pub(crate) struct DeviceStatus {
     pub(crate) pci_bus_id: String,
-    pub(crate) anomalies: Vec<Anomaly>,
-    pub(crate) xids: Vec<Xid>,
+    pub(crate) anomalies: Vec<AnomalyStatus>,
+    pub(crate) xids: Vec<XidStatus>,
 }
 
 /// A fault that belongs to no known GPU.
@@ -98,14 +98,14 @@ pub(crate) struct NodeAnomaly {
     /// `null` for the node as a whole.
     pub(crate) device: Option<String>,
     #[serde(flatten)]
-    pub(crate) anomaly: Anomaly,
+    pub(crate) anomaly: AnomalyStatus,
 }
 
 impl NodeAnomaly {
     pub(super) fn all_of(part: &NodeAnomalies) -> impl Iterator<Item = Self> {
         part.anomalies.iter().map(|anomaly| Self {
             device: Some(part.device.clone()).filter(|device| !device.is_empty()),
-            anomaly: Anomaly::of(anomaly),
+            anomaly: AnomalyStatus::of(anomaly),
         })
     }
 
@@ -115,7 +115,7 @@ impl NodeAnomaly {
     }
 }
 
-impl Gpu {
+impl GpuStatus {
     pub(super) fn of(gpu: &GpuSnapshot) -> Self {
         let info = (*gpu.info).clone();
         Self {
@@ -134,26 +134,26 @@ impl Gpu {
             sample_interval_seconds: gpu
                 .pace
                 .map(|pace| pace.period(Signal::Utilization).as_secs_f64()),
-            usage: Usage::of(gpu),
+            usage: UsageStatus::of(gpu),
             windows: Windows {
-                utilization_ratio: gpu.utilization_window.as_ref().and_then(Span::stats),
-                power_watts: gpu.power_window.as_ref().and_then(Span::stats),
-                memory_used_bytes: gpu.memory_window.as_ref().and_then(Span::stats),
+                utilization_ratio: gpu.utilization_window.as_ref().and_then(WindowValues::stats),
+                power_watts: gpu.power_window.as_ref().and_then(WindowValues::stats),
+                memory_used_bytes: gpu.memory_window.as_ref().and_then(WindowValues::stats),
             },
             health: gpu
                 .health()
                 .map(|level| ["good", "warning", "critical"][usize::from(level)].into()),
-            anomalies: gpu.anomalies.iter().map(Anomaly::of).collect(),
-            xids: gpu.xids.iter().map(|own| Xid::of(own, true)).collect(),
-            mig_instances: gpu.instances.iter().filter_map(MigInstance::of).collect(),
+            anomalies: gpu.anomalies.iter().map(AnomalyStatus::of).collect(),
+            xids: gpu.xids.iter().map(|own| XidStatus::of(own, true)).collect(),
+            mig_instances: gpu.instances.iter().filter_map(MigStatus::of).collect(),
         }
     }
 }
 
-impl MigInstance {
+impl MigStatus {
     fn of(instance: &GpuSnapshot) -> Option<Self> {
         let mig = instance.mig.as_deref()?.clone();
-        let usage = Usage::of(instance);
+        let usage = UsageStatus::of(instance);
         Some(Self {
             mig_instance: mig.id,
             profile: mig.profile,
@@ -164,7 +164,7 @@ impl MigInstance {
     }
 }
 
-impl Usage {
+impl UsageStatus {
     fn of(gpu: &GpuSnapshot) -> Self {
         let (mut readings, mut unavailable) = (BTreeMap::new(), BTreeMap::new());
         for (signal, reading) in gpu.readings.iter() {
@@ -173,7 +173,8 @@ impl Usage {
                 Err(cause) => drop(unavailable.insert(signal.name().into(), cause.to_string())),
             }
         }
-        let processes = gpu.processes.as_ref().map(|all| all.iter().map(Process::of).collect());
+        let processes =
+            gpu.processes.as_ref().map(|all| all.iter().map(ProcessStatus::of).collect());
         Self {
             readings,
             unavailable,
@@ -188,7 +189,7 @@ impl Usage {
     }
 }
 
-impl Anomaly {
+impl AnomalyStatus {
     pub(crate) fn line(&self, device: &str) -> String {
         format!("{device}: {} {}: {}", self.kind, self.severity, self.evidence)
     }
@@ -204,7 +205,7 @@ impl Anomaly {
     }
 }
 
-impl Xid {
+impl XidStatus {
     fn of(own: &XidCount, of_gpu: bool) -> Self {
         let description = of_gpu.then(|| xid::describe(own.code));
         Self {
@@ -218,12 +219,12 @@ impl Xid {
     }
 }
 
-impl Device {
+impl DeviceStatus {
     pub(super) fn of(device: &DeviceXids, is_gpu: bool) -> Self {
-        let xids = device.xids.iter().map(|own| Xid::of(own, is_gpu)).collect();
+        let xids = device.xids.iter().map(|own| XidStatus::of(own, is_gpu)).collect();
         Self {
             pci_bus_id: device.pci.to_string(),
-            anomalies: device.anomalies.iter().map(Anomaly::of).collect(),
+            anomalies: device.anomalies.iter().map(AnomalyStatus::of).collect(),
             xids,
         }
     }

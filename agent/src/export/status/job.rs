@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::IdleStatus;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Process {
+pub(crate) struct ProcessStatus {
     pub(crate) pid: u32,
     pub(crate) is_daemon: bool,
     pub(crate) utilization_ratio: Option<f64>,
@@ -25,7 +25,7 @@ pub(crate) struct Process {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Job {
+pub(crate) struct JobStatus {
     pub(crate) scheduler: String,
     pub(crate) job_id: String,
     pub(crate) user: Option<String>,
@@ -58,7 +58,7 @@ pub(crate) struct Job {
     pub(crate) idleness: IdleStatus,
 }
 
-impl Process {
+impl ProcessStatus {
     pub(super) fn of(process: &OwnedProcess) -> Self {
         let owner = (*process.owner).clone();
         Self {
@@ -77,7 +77,7 @@ impl Process {
     }
 }
 
-impl Job {
+impl JobStatus {
     pub(super) fn of(job: &JobSnapshot) -> Self {
         let indexes = |only_allocated: bool| {
             let gpus = job.gpus.iter().filter(|gpu| gpu.allocated || !only_allocated);
@@ -85,7 +85,7 @@ impl Job {
             indexes.dedup();
             indexes
         };
-        let (bill, details) = (&job.bill, (*job.details).clone());
+        let (bill, details) = (&job.totals, (*job.details).clone());
         Self {
             scheduler: bill.job.scheduler.as_str().into(),
             job_id: bill.job.id.to_string(),
@@ -106,8 +106,8 @@ impl Job {
             workload_kind: details.workload_kind,
             gpus: indexes(false),
             allocated_gpus: indexes(true),
-            held_seconds: bill.spend.held(),
-            idle_seconds: bill.spend.idle,
+            held_seconds: bill.usage.held(),
+            idle_seconds: bill.usage.idle,
             memory_used_bytes: job.memory_bytes(),
             findings: job.findings.to_vec(),
             phase: job.phase.clone(),

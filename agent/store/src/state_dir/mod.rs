@@ -25,7 +25,7 @@ pub enum ClaimError {
 }
 
 /// A control socket that has just been made, with the pause that the folder holds.
-pub struct Control {
+pub struct ControlSocket {
     pub socket: UnixListener,
     pub pause: Option<PauseRecord>,
 }
@@ -35,7 +35,7 @@ pub struct StateDir {
     dir: PathBuf,
     lock: Option<File>,
     socket: SocketState,
-    controls: UnboundedSender<Control>,
+    controls: UnboundedSender<ControlSocket>,
 }
 
 #[derive(PartialEq)]
@@ -46,7 +46,7 @@ enum SocketState {
 }
 
 impl StateDir {
-    pub fn new(dir: PathBuf, controls: UnboundedSender<Control>) -> Self {
+    pub fn new(dir: PathBuf, controls: UnboundedSender<ControlSocket>) -> Self {
         Self { dir, lock: None, socket: SocketState::Untried, controls }
     }
 
@@ -93,7 +93,9 @@ impl StateDir {
         match listen(&path) {
             Ok(socket) => {
                 self.socket = SocketState::Listening;
-                let _ = self.controls.send(Control { socket, pause: PauseRecord::load(&self.dir) });
+                let _ = self
+                    .controls
+                    .send(ControlSocket { socket, pause: PauseRecord::load(&self.dir) });
             }
             Err(error) => self.do_without_socket(&error),
         }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures_util::TryStreamExt;
 use gpuwarden_config::{Config, MaxNodes};
 use gpuwarden_model::allocation::Problem;
-use gpuwarden_model::cordon::{Mark, View};
+use gpuwarden_model::cordon::{CordonMark, NodeState};
 use k8s_openapi::api::core::v1::{Node, NodeCondition};
 use kube::api::{Patch, PatchParams, WatchEvent, WatchParams};
 use kube::{Api, Client, ResourceExt};
@@ -48,12 +48,12 @@ fn condition(node: &Node) -> Option<&NodeCondition> {
     node.status.as_ref()?.conditions.as_ref()?.iter().find(|own| own.type_ == CONDITION)
 }
 
-fn view(node: &Node) -> View {
-    View {
+fn view(node: &Node) -> NodeState {
+    NodeState {
         is_overwritten: false,
         is_blank: !node.annotations().contains_key(KEY) && condition(node).is_none(),
         is_out: node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true),
-        mark: node.annotations().get(KEY).and_then(|text| Mark::parse(text)),
+        mark: node.annotations().get(KEY).and_then(|text| CordonMark::parse(text)),
         is_exempt: node.labels().get(KEY).is_some_and(|own| own == "never"),
     }
 }
@@ -68,14 +68,14 @@ impl Kubernetes {
     }
 
     /// Fails with a conflict if anyone has changed the node since we looked.
-    async fn write(&mut self, mark: Option<&Mark>, is_out: bool) -> Result<(), Setback> {
+    async fn write(&mut self, mark: Option<&CordonMark>, is_out: bool) -> Result<(), Setback> {
         let (client, node) = self.seen().clone();
         let before = view(&node);
         if (before.mark.as_ref(), before.is_out) == (mark, is_out) {
             return Ok(());
         }
         let patch = Patch::Merge(json!({
-            "metadata": {"resourceVersion": node.resource_version(), "annotations": {KEY: mark.map(Mark::to_string)}},
+            "metadata": {"resourceVersion": node.resource_version(), "annotations": {KEY: mark.map(CordonMark::to_string)}},
             "spec": {"unschedulable": is_out.then_some(true)},
         }));
         let params =
@@ -121,7 +121,7 @@ impl Kubernetes {
 
 impl Scheduler for Kubernetes {
     /// Connecting anew picks up a token that has been rotated.
-    async fn look(&mut self) -> Result<View, Problem> {
+    async fn look(&mut self) -> Result<NodeState, Problem> {
         let client = connect().await?;
         let node = in_time(Api::all(client.clone()).get(&self.name))
             .await
@@ -129,7 +129,7 @@ impl Scheduler for Kubernetes {
         Ok(view(&self.seen.insert((client, node)).1))
     }
 
-    async fn cordon(&mut self, mark: &Mark, limit: MaxNodes) -> Result<(), Setback> {
+    async fn cordon(&mut self, mark: &CordonMark, limit: MaxNodes) -> Result<(), Setback> {
         let (client, node) = self.seen().clone();
         let before = view(&node);
         match self.leases.take(&client, &node, mark.incident, limit).await {
@@ -147,7 +147,7 @@ impl Scheduler for Kubernetes {
         written
     }
 
-    async fn keep(&mut self, mark: &Mark, limit: MaxNodes) -> Result<(), Setback> {
+    async fn keep(&mut self, mark: &CordonMark, limit: MaxNodes) -> Result<(), Setback> {
         self.cordon(mark, limit).await
     }
 
@@ -157,12 +157,12 @@ impl Scheduler for Kubernetes {
         Ok(leases::give_up(&self.seen().0, &self.name).await?)
     }
 
-    async fn announce(&mut self, incident: Option<&Mark>) -> Result<(), Problem> {
+    async fn announce(&mut self, incident: Option<&CordonMark>) -> Result<(), Problem> {
         let (client, node) = self.seen().clone();
         let shown = condition(&node)
             .filter(|own| own.status == "True")
             .map(|own| own.message.clone().unwrap_or_default());
-        let message = incident.map(Mark::to_string);
+        let message = incident.map(CordonMark::to_string);
         if shown == message {
             return Ok(());
         }

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use gpuwarden_config::Config;
-use gpuwarden_model::allocation::{Details, Problem};
-use gpuwarden_model::reaper::{Answer, Intent, LIMIT_ANNOTATION, Obstacle, Review};
+use gpuwarden_model::allocation::{JobDetails, Problem};
+use gpuwarden_model::reaper::{
+    JobReview, LIMIT_ANNOTATION, ReaperObstacle, ReaperReply, ReaperRequest,
+};
 use k8s_openapi::api::core::v1::Pod as ApiPod;
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Client};
@@ -157,7 +159,7 @@ impl Pod {
     async fn why_spared(
         &self,
         pod: &PodState,
-        details: &Details,
+        details: &JobDetails,
         kinds: &[String],
     ) -> Result<Option<String>, Problem> {
         if pod.is_grouped() {
@@ -197,7 +199,10 @@ impl Pod {
 }
 
 impl Found for Pod {
-    async fn read(intent: &Intent, config: &Config) -> Result<Option<(Self, Review)>, Problem> {
+    async fn read(
+        intent: &ReaperRequest,
+        config: &Config,
+    ) -> Result<Option<(Self, JobReview)>, Problem> {
         let (client, node, uid) = (connect().await?, config.node_name(), intent.job.id.to_string());
         let namespace = intent.details.namespace.clone().unwrap_or_default();
         let found = find_running(&client, &node, &namespace, uid.clone()).await;
@@ -213,33 +218,33 @@ impl Found for Pod {
             Self { client, node, namespace, name, uid },
             object.details(&config.owners.team_label),
         );
-        let review = Review {
+        let review = JobReview {
             running_for: Some(running_for),
             time_left: deadline
                 .zip(age(&pod.status.start_time))
                 .map(|(all, gone)| all.saturating_sub(gone)),
-            elsewhere: None,
+            other_nodes: None,
             obstacle: own
                 .why_spared(&pod, &details, &config.reaper.owner_kinds)
                 .await?
-                .map(Obstacle::Spared),
+                .map(ReaperObstacle::Spared),
             details,
             extend_command,
         };
         Ok(Some((own, review)))
     }
 
-    async fn tell(&self, text: &str, is_warning: bool) -> Result<Answer, Problem> {
+    async fn tell(&self, text: &str, is_warning: bool) -> Result<ReaperReply, Problem> {
         self.event(if is_warning {
             ["Warning", "GPUIdle", text]
         } else {
             ["Normal", "GPUIdleWithdrawn", text]
         })
         .await
-        .map(|()| Answer::Done)
+        .map(|()| ReaperReply::Done)
     }
 
-    async fn end(&self, reason: &str, check: impl Fn() -> Result<(), String>) -> Answer {
+    async fn end(&self, reason: &str, check: impl Fn() -> Result<(), String>) -> ReaperReply {
         let Self { client, namespace, name, uid, .. } = self;
         // A StatefulSet uses its names again.
         let eviction = json!({
@@ -248,7 +253,7 @@ impl Found for Pod {
             "deleteOptions": {"preconditions": {"uid": uid}},
         });
         if let Err(why) = check() {
-            return Answer::Blocked(why);
+            return ReaperReply::Blocked(why);
         }
         let (api, params) =
             (Api::<ApiPod>::namespaced(client.clone(), namespace), PostParams::default());
@@ -258,15 +263,15 @@ impl Found for Pod {
             Ok(_) => {
                 let told = self.event(["Warning", "GPUIdleEvicted", reason]).await;
                 told.unwrap_or_else(|problem| tracing::warn!("{problem}"));
-                Answer::Done
+                ReaperReply::Done
             }
             Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409 | 429) => {
-                Answer::Blocked(
+                ReaperReply::Blocked(
                     Problem::new(status.message.trim_end_matches('.'), "It is tried again")
                         .to_string(),
                 )
             }
-            Err(error) => Answer::Failed(refusal("evict it", &error, RIGHTS).to_string()),
+            Err(error) => ReaperReply::Failed(refusal("evict it", &error, RIGHTS).to_string()),
         }
     }
 }

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use gpuwarden_config::Config;
 use gpuwarden_model::allocation::Problem;
-use gpuwarden_model::reaper::{Answer, Elsewhere, Intent, Obstacle, Review};
+use gpuwarden_model::reaper::{JobReview, OtherNodes, ReaperObstacle, ReaperReply, ReaperRequest};
 use gpuwarden_reports::fleet;
 
 use super::{Found, extend_in_slurm, since};
-use crate::owners::Finding;
+use crate::owners::Diagnosis;
 use crate::owners::slurm::{Record, node_name, run, running};
 
 const RIGHTS: &str = "Run the agent as root, or as SlurmUser";
@@ -22,19 +22,22 @@ async fn idle_elsewhere(
     id: &str,
     others: &[String],
     config: &Config,
-) -> Result<Elsewhere, Obstacle> {
+) -> Result<OtherNodes, ReaperObstacle> {
     let no_fleet =
-        || Obstacle::Spared("it has several nodes, and fleet.prometheus is not set".into());
+        || ReaperObstacle::Spared("it has several nodes, and fleet.prometheus is not set".into());
     let address = config.fleet.prometheus.as_ref().ok_or_else(no_fleet)?;
     let by_node = fleet::inactive_by_node(address, &config.fleet, id).await;
-    let by_node = by_node.map_err(|problem| Obstacle::Unknown(problem.to_string()))?;
+    let by_node = by_node.map_err(|problem| ReaperObstacle::Unknown(problem.to_string()))?;
     others.iter().try_fold(
-        Elsewhere { idle_for: Duration::MAX, age: Duration::ZERO },
+        OtherNodes { idle_for: Duration::MAX, age: Duration::ZERO },
         |all, node| {
-            let silent =
-                || Obstacle::Unknown(format!("Prometheus has nothing fresh about it from {node}"));
+            let silent = || {
+                ReaperObstacle::Unknown(format!(
+                    "Prometheus has nothing fresh about it from {node}"
+                ))
+            };
             let own = by_node.get(node).ok_or_else(silent)?;
-            Ok(Elsewhere { idle_for: all.idle_for.min(own.idle_for), age: all.age.max(own.age) })
+            Ok(OtherNodes { idle_for: all.idle_for.min(own.idle_for), age: all.age.max(own.age) })
         },
     )
 }
@@ -51,25 +54,28 @@ impl Job {
 }
 
 impl Found for Job {
-    async fn read(intent: &Intent, config: &Config) -> Result<Option<(Self, Review)>, Problem> {
+    async fn read(
+        intent: &ReaperRequest,
+        config: &Config,
+    ) -> Result<Option<(Self, JobReview)>, Problem> {
         let (id, node) = (&*intent.job.id, node_name(config).await?);
         let found = running(id).await?.filter(|(record, _)| record.nodes().contains(&node));
         let Some((record, started_at)) = found else { return Ok(None) };
         let elsewhere = match &record.nodes()[..] {
-            [first, ..] if *first != node => Err(Obstacle::NotFirst),
-            _ if record.is_heterogeneous => {
-                Err(Obstacle::Spared("it is heterogeneous, and ending one part can end all".into()))
-            }
+            [first, ..] if *first != node => Err(ReaperObstacle::NotFirst),
+            _ if record.is_heterogeneous => Err(ReaperObstacle::Spared(
+                "it is heterogeneous, and ending one part can end all".into(),
+            )),
             [_, others @ ..] if !others.is_empty() => {
                 idle_elsewhere(id, others, config).await.map(Some)
             }
             _ => Ok(None),
         };
-        let review = Review {
+        let review = JobReview {
             details: record.details_on(&node),
             running_for: Some(since(started_at)),
             time_left: record.time_left,
-            elsewhere: elsewhere.clone().ok().flatten(),
+            other_nodes: elsewhere.clone().ok().flatten(),
             obstacle: elsewhere.err(),
             extend_command: extend_in_slurm(&record.exact_id),
         };
@@ -77,46 +83,48 @@ impl Found for Job {
     }
 
     /// `notify` takes only the plain id, by which it means one task of an array.
-    async fn tell(&self, text: &str, _: bool) -> Result<Answer, Problem> {
+    async fn tell(&self, text: &str, _: bool) -> Result<ReaperReply, Problem> {
         match administer("scontrol", &["notify", &self.id, text]).await {
             Err(problem) if problem.found.contains("presently disabled") => {
-                Ok(Answer::Blocked("it has no shell, script or step in which to be warned".into()))
+                Ok(ReaperReply::Blocked(
+                    "it has no shell, script or step in which to be warned".into(),
+                ))
             }
-            told => told.map(|()| Answer::Done),
+            told => told.map(|()| ReaperReply::Done),
         }
     }
 
     /// The comment comes first, since accounting takes it from the job as it ends.
-    async fn end(&self, reason: &str, check: impl Fn() -> Result<(), String>) -> Answer {
+    async fn end(&self, reason: &str, check: impl Fn() -> Result<(), String>) -> ReaperReply {
         let before = self.record.admin_comment.as_deref();
         let comment = before.map_or(reason.into(), |before| format!("{before}; {reason}"));
         if let Err(problem) = self.comment(&comment).await {
-            return Answer::Blocked(problem.to_string());
+            return ReaperReply::Blocked(problem.to_string());
         }
         let answer = match check() {
             Ok(()) => match administer("scancel", &[&self.record.exact_id]).await {
-                Ok(()) => return Answer::Done,
-                Err(problem) => Answer::Failed(problem.to_string()),
+                Ok(()) => return ReaperReply::Done,
+                Err(problem) => ReaperReply::Failed(problem.to_string()),
             },
-            Err(why) => Answer::Blocked(why),
+            Err(why) => ReaperReply::Blocked(why),
         };
         let _ = self.comment(before.unwrap_or_default()).await;
         answer
     }
 }
 
-pub(super) fn examine(config: &Config) -> Finding {
+pub(super) fn examine(config: &Config) -> Diagnosis {
     if !nix::unistd::geteuid().is_root() {
-        Finding::Advice(Problem::new(
+        Diagnosis::Advice(Problem::new(
             "this user may be unable to warn and end others' jobs",
             RIGHTS,
         ))
     } else if config.fleet.prometheus.is_none() {
-        Finding::Advice(Problem::new(
+        Diagnosis::Advice(Problem::new(
             "idle jobs are ended only if they have one node",
             "Set fleet.prometheus",
         ))
     } else {
-        Finding::Fine("the agent can end idle jobs in Slurm".into())
+        Diagnosis::Fine("the agent can end idle jobs in Slurm".into())
     }
 }

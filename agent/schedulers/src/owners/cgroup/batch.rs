@@ -1,6 +1,6 @@
 //! The cgroup trees of batch schedulers. Each function takes the path from one segment on.
 
-use gpuwarden_model::job::Scheduler;
+use gpuwarden_model::job::SchedulerKind;
 
 use super::{Placement, is_number, is_uuid, number_between};
 
@@ -19,7 +19,7 @@ pub(super) fn job<'a>(segments: &[&'a str]) -> Option<Placement<'a>> {
     }
 }
 
-fn placement<'a>(scheduler: Scheduler, id: &str) -> Placement<'a> {
+fn placement<'a>(scheduler: SchedulerKind, id: &str) -> Placement<'a> {
     Placement { scheduler, job_id: id.into(), ..Placement::default() }
 }
 
@@ -29,7 +29,7 @@ fn slurm<'a>(below: &[&'a str]) -> Option<Placement<'a>> {
     let (&job, below) = below[usize::from(uid.is_some())..].split_first()?;
     let id = slurm_job_id(job)?;
     let step = below.first().and_then(|step| step.strip_prefix("step_"));
-    Some(Placement { uid, step, ..placement(Scheduler::Slurm, id) })
+    Some(Placement { uid, step, ..placement(SchedulerKind::Slurm, id) })
 }
 
 pub(in crate::owners) fn slurm_job_id(folder: &str) -> Option<&str> {
@@ -50,21 +50,21 @@ fn array_job_id(name: &str) -> Option<String> {
 fn pbs<'a>(below: &[&'a str]) -> Option<Placement<'a>> {
     let name = below.iter().find(|&&segment| !matches!(segment, "jobid" | "jobs"))?;
     let id = array_job_id(name).or_else(|| array_job_id(name.split_once('-')?.1))?;
-    Some(placement(Scheduler::Pbs, &id))
+    Some(placement(SchedulerKind::Pbs, &id))
 }
 
 /// `CLUSTER/job.ID.PID.TIME`.
 fn lsf<'a>(below: &[&'a str]) -> Option<Placement<'a>> {
     let id =
         below.iter().take(2).find_map(|segment| array_job_id(segment.strip_prefix("job.")?))?;
-    Some(placement(Scheduler::Lsf, &id))
+    Some(placement(SchedulerKind::Lsf, &id))
 }
 
 /// The execute folder and `slotN_M@host` in one name. It names the slot, not the job.
 fn htcondor<'a>(below: &[&'a str]) -> Option<Placement<'a>> {
     let name = below.first()?.split(['@', '.']).next()?;
     let slot = &name[name.rfind("slot")?..];
-    slot["slot".len()..].split('_').all(is_number).then(|| placement(Scheduler::Htcondor, slot))
+    slot["slot".len()..].split('_').all(is_number).then(|| placement(SchedulerKind::Htcondor, slot))
 }
 
 /// `[share/|reserve/]ALLOCATION.TASK[.scope]`.
@@ -72,6 +72,6 @@ fn nomad<'a>(below: &[&'a str]) -> Option<Placement<'a>> {
     below.iter().take(2).find_map(|segment| {
         let (allocation, task) = segment.split_at_checked(36).filter(|(id, _)| is_uuid(id))?;
         let step = task.trim_end_matches(".scope").get(1..);
-        Some(Placement { step, ..placement(Scheduler::Nomad, allocation) })
+        Some(Placement { step, ..placement(SchedulerKind::Nomad, allocation) })
     })
 }

@@ -38,12 +38,12 @@ fn every_recorded_shape_is_read() {
         assert_eq!(found.uid.map(u64::from), expect["uid"].as_u64(), "{name}");
         let id = ["job_id", "sluid", "pod_uid", "container_id", "unit"].into_iter().find_map(text);
         match (id, found.scheduler) {
-            (Some(unit), Scheduler::Container) => {
+            (Some(unit), SchedulerKind::Container) => {
                 assert_eq!(found.job_id, unit.trim_end_matches(".scope"))
             }
             (Some(id), _) => assert_eq!(found.job_id, id, "{name}"),
             (None, scheduler) => {
-                assert_eq!(found.job_id.is_empty(), scheduler == Scheduler::None, "{name}")
+                assert_eq!(found.job_id.is_empty(), scheduler == SchedulerKind::None, "{name}")
             }
         }
     }
@@ -56,7 +56,7 @@ fn slurm_inside_a_pod_is_the_pod_unless_trusted() {
     assert_eq!(cases.len(), 4);
     for case in cases {
         let found = parse(case["cgroup"].as_str().unwrap(), false);
-        assert_eq!(found.scheduler, Scheduler::Kubernetes);
+        assert_eq!(found.scheduler, SchedulerKind::Kubernetes);
         assert_eq!(
             (&*found.job_id, found.step, found.uid),
             (case["expect"]["pod_uid"].as_str().unwrap(), None, None)
@@ -64,8 +64,8 @@ fn slurm_inside_a_pod_is_the_pod_unless_trusted() {
     }
     let by_controller =
         expand("2:freezer:/slurm/uid_1/job_5/step_0\n1:memory:/kubepods/pod@pod/@id\n");
-    assert_eq!(parse(&by_controller, false).scheduler, Scheduler::Kubernetes);
-    assert_eq!(parse(&by_controller, true).scheduler, Scheduler::Slurm);
+    assert_eq!(parse(&by_controller, false).scheduler, SchedulerKind::Kubernetes);
+    assert_eq!(parse(&by_controller, true).scheduler, SchedulerKind::Slurm);
 }
 
 #[test]
@@ -152,7 +152,7 @@ proptest! {
         trust_nested_slurm: bool,
     ) {
         let placement = parse(&file, trust_nested_slurm);
-        prop_assert!(placement.scheduler == Scheduler::None || (!placement.job_id.is_empty() && file.contains(placement.path)));
+        prop_assert!(placement.scheduler == SchedulerKind::None || (!placement.job_id.is_empty() && file.contains(placement.path)));
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use gpuwarden_io::input::{Budget, footprint};
 use gpuwarden_model::allocation::Problem;
-use gpuwarden_model::device::Device;
+use gpuwarden_model::device::DeviceRef;
 
 use super::kubelet::Kubelet;
 use super::pod::PodName;
@@ -30,7 +30,7 @@ pub struct Holder {
     pub namespace: String,
     pub pod: String,
     pub container: String,
-    pub device: Device,
+    pub device: DeviceRef,
     /// The plugin's name for the device, which tells replicas apart. For DRA, its UUID.
     pub id: String,
     /// For DRA: the claim, the driver, the pool and the device.
@@ -156,7 +156,7 @@ impl Containers {
                 namespace: pod.namespace.clone(),
                 pod: pod.name.clone(),
                 container: container.into(),
-                device: Device::parse(id),
+                device: DeviceRef::parse(id),
                 id: id.into(),
                 claim,
                 uid: metadata.uid.clone(),

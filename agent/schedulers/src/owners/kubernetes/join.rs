@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use gpuwarden_model::allocation::{Allocation, Allocations, Coverage, Problem, Source};
-use gpuwarden_model::device::Device;
-use gpuwarden_model::job::{JobId, Scheduler};
+use gpuwarden_model::allocation::{Allocation, AllocationSource, Allocations, Coverage, Problem};
+use gpuwarden_model::device::DeviceRef;
+use gpuwarden_model::job::{JobId, SchedulerKind};
 
 use super::kubelet::PodResources;
 use super::pod::{Pod, PodName};
@@ -68,14 +68,14 @@ impl Listing {
                 .into_iter()
                 .map(Some)
                 .chain(claimed)
-                .map(|id| id.map(Device::parse))
+                .map(|id| id.map(DeviceRef::parse))
                 .collect()
         };
         let allocation = |pod: &Pod| {
             // A pod that the kubelet has not admitted holds nothing yet.
             let unlisted = (problem.is_none() && !pod.has_started).then(Vec::new);
             Allocation {
-                job: JobId::new(Scheduler::Kubernetes, &pod.uid),
+                job: JobId::new(SchedulerKind::Kubernetes, &pod.uid),
                 aliases: pod.aliases.clone(),
                 devices: self.by_uid.get(&pod.uid).map_or(unlisted, |own| devices(pod, own)),
                 details: pod.details.clone(),
@@ -83,7 +83,7 @@ impl Listing {
             .into()
         };
         let jobs = pods.values().filter(is_running).map(allocation).collect();
-        let mut allocations = Allocations::of(Source::Kubernetes, jobs, problem);
+        let mut allocations = Allocations::of(AllocationSource::Kubernetes, jobs, problem);
         if self.has_strangers {
             allocations.coverage = Coverage::Partial;
         }

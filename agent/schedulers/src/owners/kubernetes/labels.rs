@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use gpuwarden_config::{Config, Labels, SourceName};
-use gpuwarden_model::allocation::{Problem, Source};
+use gpuwarden_config::{Config, NodeLabels, SourceName};
+use gpuwarden_model::allocation::{AllocationSource, Problem};
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 
@@ -12,9 +12,11 @@ use crate::owners::{Backoff, jittered, scheduler};
 
 const READ_EVERY: Duration = Duration::from_mins(10);
 
-pub async fn read(config: &Config) -> Result<Labels, Problem> {
-    if config.sampling.source == SourceName::Sim || scheduler(config) != Some(Source::Kubernetes) {
-        return Ok(Labels::new());
+pub async fn read(config: &Config) -> Result<NodeLabels, Problem> {
+    if config.sampling.source == SourceName::Sim
+        || scheduler(config) != Some(AllocationSource::Kubernetes)
+    {
+        return Ok(NodeLabels::new());
     }
     let node = in_time(Api::<Node>::all(connect().await?).get_metadata(&config.node_name())).await;
     let what = "read the node's labels for cost.factor, so nothing has a price";
@@ -23,7 +25,7 @@ pub async fn read(config: &Config) -> Result<Labels, Problem> {
 }
 
 /// Calls `tell` each time that they have been read.
-pub fn follow(config: &Config, tell: impl Fn(Labels) + Send + 'static) -> std::io::Result<()> {
+pub fn follow(config: &Config, tell: impl Fn(NodeLabels) + Send + 'static) -> std::io::Result<()> {
     let (config, runtime) = (config.clone(), gpuwarden_net::runtime()?);
     let follow = async move {
         let (mut backoff, mut has_spoken) = (Backoff::default(), false);

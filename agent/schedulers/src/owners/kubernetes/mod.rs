@@ -24,7 +24,7 @@ pub use self::pod::PodObject;
 use self::slices::Uuids;
 use self::watch::{Pods, Watch};
 use super::backoff::Backoff;
-use super::schedulers::{Finding, Reporter};
+use super::schedulers::{Diagnosis, Reporter};
 
 /// The kubelet has no watch. It is also asked after each change to a pod, but no more than this often.
 const LIST_EVERY: std::ops::Range<Duration> = Duration::from_millis(250)..Duration::from_secs(2);
@@ -100,7 +100,7 @@ pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
     }
 }
 
-pub(super) async fn examine(config: &Config) -> Vec<Finding> {
+pub(super) async fn examine(config: &Config) -> Vec<Diagnosis> {
     let node = config.node_name();
     let resources = Kubelet::new(&config.host.kubelet_socket, &[]).list().await;
     let has_pods = resources.as_ref().is_ok_and(|own| !own.is_empty());
@@ -123,11 +123,11 @@ pub(super) async fn examine(config: &Config) -> Vec<Finding> {
         Ok(format!("the API server lists {count} pods on {node}"))
     };
     let mut findings = vec![
-        Finding::of(resources.map(|own| format!("the kubelet lists {} pods", own.len()))),
-        Finding::of(ask_api.await),
+        Diagnosis::of(resources.map(|own| format!("the kubelet lists {} pods", own.len()))),
+        Diagnosis::of(ask_api.await),
     ];
     if join::pod_cgroups(&config.host.cgroup).is_none() {
-        findings.push(Finding::Advice(Problem::new(
+        findings.push(Diagnosis::Advice(Problem::new(
             format!(
                 "no pod's cgroup is under {}, so allocations are lost while the kubelet is down",
                 config.host.cgroup.display()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use gpuwarden_io::input::{MAP_NODE_BYTES, footprint};
-use gpuwarden_model::allocation::{Details, label};
+use gpuwarden_model::allocation::{JobDetails, label};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -79,13 +79,13 @@ pub(super) struct Pod {
     pub(super) init_gpus: usize,
     /// Before 1.34, it lists claims only behind a feature gate.
     pub(super) has_claims: bool,
-    pub(super) details: Arc<Details>,
+    pub(super) details: Arc<JobDetails>,
 }
 
 impl Pod {
     /// About how much memory it takes, with its name and its allocation.
     pub(super) fn footprint(&self, (namespace, name): &PodName) -> usize {
-        let Details { team_label, workload, workload_kind, annotations, .. } = &*self.details;
+        let JobDetails { team_label, workload, workload_kind, annotations, .. } = &*self.details;
         let names = [namespace, name, &self.uid].into_iter().chain(&self.aliases);
         let labels = [team_label, workload, workload_kind].into_iter().flatten();
         let map_bytes = if annotations.is_empty() { 0 } else { MAP_NODE_BYTES };
@@ -95,7 +95,7 @@ impl Pod {
             return size_of::<Self>() + names;
         }
         let others: usize = labels.chain(annotations).map(|text| footprint(text)).sum();
-        size_of::<Self>() + size_of::<Details>() + map_bytes + 2 * names + others
+        size_of::<Self>() + size_of::<JobDetails>() + map_bytes + 2 * names + others
     }
 }
 
@@ -104,7 +104,7 @@ fn unix_seconds(time: &str) -> Option<f64> {
 }
 
 impl PodObject {
-    pub fn details(&self, team_label: &str) -> Details {
+    pub fn details(&self, team_label: &str) -> JobDetails {
         Arc::unwrap_or_clone(self.reduce(team_label).1.details)
     }
 
@@ -119,7 +119,7 @@ impl PodObject {
         let uid = metadata.uid.clone();
         // A node can have thousands of these, and they hold nothing.
         if matches!(&*status.phase, "Succeeded" | "Failed") {
-            static NO_DETAILS: LazyLock<Arc<Details>> = LazyLock::new(Arc::default);
+            static NO_DETAILS: LazyLock<Arc<JobDetails>> = LazyLock::new(Arc::default);
             let details = NO_DETAILS.clone();
             return (name, Pod { uid, has_ended: true, details, ..Pod::default() });
         }
@@ -140,7 +140,7 @@ impl PodObject {
             deployment.map_or((&*owner.kind, &*owner.name), |name| ("Deployment", name))
         });
         let ours = annotations.select(MAX_ANNOTATIONS, |key| key.starts_with(OUR_ANNOTATIONS));
-        let details = Details {
+        let details = JobDetails {
             namespace: label(&name.0),
             pod_name: label(&name.1),
             team_label: labels.get(team_label).and_then(|team| label(&team)),
@@ -151,7 +151,7 @@ impl PodObject {
             workload: workload.and_then(|(_, name)| label(name)),
             workload_kind: workload.and_then(|(kind, _)| label(kind)),
             started_at: status.start_time.as_deref().and_then(unix_seconds),
-            ..Details::default()
+            ..JobDetails::default()
         };
         let pod = Pod {
             uid,

@@ -14,7 +14,7 @@ fn rig() -> (FakeNode, Resolver) {
 
 fn job_at(resolver: &mut Resolver, pid: u32, second: u64) -> Option<String> {
     let now = Duration::from_secs(second);
-    resolver.begin_round(now, &Owners::default());
+    resolver.begin_round(now, &OwnersSettings::default());
     resolver.owner(pid, now).map(|owner| owner.job.id.to_string())
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use gpuwarden_io::input::{self, Budget};
 use gpuwarden_model::allocation::Problem;
-use gpuwarden_model::device::{Device, Lineup, Place};
+use gpuwarden_model::device::{DeviceNumber, DeviceRef, SlurmDeviceOrder};
 
 use super::hostlist;
 
@@ -26,14 +26,14 @@ pub(super) fn folder() -> Option<PathBuf> {
 #[derive(Debug, PartialEq)]
 pub(super) enum Gpus {
     /// Each with its type, in the order of the lines.
-    Listed(Vec<(String, Place)>),
-    Detected(Lineup),
+    Listed(Vec<(String, DeviceNumber)>),
+    Detected(SlurmDeviceOrder),
 }
 
 impl Gpus {
     /// `node_gres` is as in `gpu:b:2(S:0),gpu:a:2`. slurmd numbers the devices in the order of
     /// those types, and leaves out the files beyond their counts.
-    pub(super) fn device(&self, index: usize, node_gres: &str) -> Option<Device> {
+    pub(super) fn device(&self, index: usize, node_gres: &str) -> Option<DeviceRef> {
         let items = hostlist::items(node_gres)
             .filter_map(|item| item.split('(').next()?.strip_prefix("gpu:"));
         let counted = |item: &str| {
@@ -52,12 +52,15 @@ impl Gpus {
                     let places = own.map(|&(_, place)| Some(place)).chain(std::iter::repeat(None));
                     sorted.extend(places.take(count.min(files.len())));
                 }
-                (*sorted.get(index)?).map(Device::Minor)
+                (*sorted.get(index)?).map(DeviceRef::Minor)
             }
             Self::Detected(lineup) => {
                 let count = counts.iter().sum();
                 (index < count).then(|| {
-                    Device::Detected(index, Lineup { types, count, ..lineup.clone() }.into())
+                    DeviceRef::Detected(
+                        index,
+                        SlurmDeviceOrder { types, count, ..lineup.clone() }.into(),
+                    )
                 })
             }
         }
@@ -117,7 +120,11 @@ impl Gpus {
             Some(how) => {
                 let only = places.into_iter().map(|(_, place)| place).collect();
                 let by_index = (how != "full").then_some(how != "nvidia");
-                Ok(Self::Detected(Lineup { only, by_index, ..Lineup::default() }))
+                Ok(Self::Detected(SlurmDeviceOrder {
+                    only,
+                    by_index,
+                    ..SlurmDeviceOrder::default()
+                }))
             }
         }
     }
@@ -151,7 +158,7 @@ fn load_part(path: &Path, depth: u32, budget: &mut Budget) -> Result<String, Pro
 }
 
 /// A MIG instance has its board's file, and those of its capabilities.
-fn place(files: &[String], mig_minors: &str) -> Option<Place> {
+fn place(files: &[String], mig_minors: &str) -> Option<DeviceNumber> {
     let numbers = |prefix: &'static str| {
         files.iter().filter_map(move |file| {
             file.rsplit('/').next()?.strip_prefix(prefix)?.parse::<u32>().ok()
@@ -181,7 +188,7 @@ mod tests {
         Gpus::parse(&text, "n2", "config 1\ngpu1/gi2/access 156\ngpu1/gi2/ci0/access 157\n")
     }
 
-    fn devices(text: &str, node_gres: &str) -> Vec<Device> {
+    fn devices(text: &str, node_gres: &str) -> Vec<DeviceRef> {
         let gpus = read(text).unwrap();
         (0..).map_while(|index| gpus.device(index, node_gres)).collect()
     }
@@ -199,7 +206,7 @@ mod tests {
         let text = "Name=gpu Type=a File=/dev/nvidia[0-1]\nName=gpu Type=B File=/dev/nvidia[2-3]";
         assert_eq!(
             devices(text, "gpu:b:1(S:0,1),nic:2,gpu:a:2"),
-            [2, 0, 1].map(|minor| Device::Minor((minor, None)))
+            [2, 0, 1].map(|minor| DeviceRef::Minor((minor, None)))
         );
         assert_eq!(devices("AutoDetect=nvml", &format!("gpu:a:2,gpu:b:{}", usize::MAX)), []);
     }
@@ -213,17 +220,19 @@ mod tests {
             Name=gpu MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap[156-157]\n\
             Include more";
         let expected = [(2, None), (3, None), (5, None), (1, Some(2)), (7, None)];
-        assert_eq!(devices(text, "gpu:5,shard:8"), expected.map(Device::Minor));
+        assert_eq!(devices(text, "gpu:5,shard:8"), expected.map(DeviceRef::Minor));
     }
 
     #[test]
     fn a_nodes_own_detection_overrides_the_clusters() {
-        let detected = |by_index| Ok(Gpus::Detected(Lineup { by_index, ..Lineup::default() }));
+        let detected = |by_index| {
+            Ok(Gpus::Detected(SlurmDeviceOrder { by_index, ..SlurmDeviceOrder::default() }))
+        };
         assert_eq!(read("AutoDetect=nvml"), detected(Some(true)));
         assert_eq!(read("NodeName=n2 AutoDetect=nvidia\nAutoDetect=nvml"), detected(Some(false)));
         assert_eq!(read("AutoDetect=full"), detected(None));
         let off = "AutoDetect=nvml\nNodeName=n2 AutoDetect=off Name=gpu File=/dev/nvidia1";
-        assert_eq!(devices(off, "gpu:1"), [Device::Minor((1, None))]);
+        assert_eq!(devices(off, "gpu:1"), [DeviceRef::Minor((1, None))]);
     }
 
     #[test]
@@ -249,7 +258,7 @@ mod tests {
             node_gres in damaged_text(["gpu:a:2(S:0,1),nic:2,gpu:b:2", "gpu:4"]),
         ) {
             if let Ok(gpus) = Gpus::parse(&text, "n2", "gpu1/gi2/access 156\n") {
-                let is_named = matches!(gpus.device(1, &node_gres), Some(Device::Minor(_)));
+                let is_named = matches!(gpus.device(1, &node_gres), Some(DeviceRef::Minor(_)));
                 assert!(!is_named || text.contains("nvidia"));
             }
         }

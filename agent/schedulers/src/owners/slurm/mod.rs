@@ -18,8 +18,8 @@ use std::time::{Duration, Instant};
 use futures_util::FutureExt;
 use futures_util::future::{Fuse, FusedFuture};
 use gpuwarden_config::Config;
-use gpuwarden_model::allocation::{Allocation, Allocations, Coverage, Problem, Source};
-use gpuwarden_model::job::{JobId, Scheduler};
+use gpuwarden_model::allocation::{Allocation, AllocationSource, Allocations, Coverage, Problem};
+use gpuwarden_model::job::{JobId, SchedulerKind};
 
 pub use self::client::running;
 pub use self::format::Format;
@@ -32,7 +32,7 @@ pub use self::record::Record;
 pub use self::tool::{each_line, run};
 use self::tracker::{Answer, Job, Question, Tracker};
 use super::backoff::Backoff;
-use super::schedulers::{Finding, Reporter};
+use super::schedulers::{Diagnosis, Reporter};
 
 const SCAN_EVERY: Duration = Duration::from_secs(1);
 
@@ -121,21 +121,21 @@ pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
 fn unreachable(problem: Problem) -> Allocations {
     let coverage =
         if problem.fix == tool::INSTALL { Coverage::Processes } else { Coverage::Partial };
-    let none = Allocations::of(Source::Slurm, Vec::new(), Some(problem));
+    let none = Allocations::of(AllocationSource::Slurm, Vec::new(), Some(problem));
     Allocations { coverage, hides_jobs: true, ..none }
 }
 
 fn allocations(tracker: &Tracker, node: &str) -> Allocations {
     let allocation = |(name, job): (&String, &Job)| {
         Arc::new(Allocation {
-            job: JobId::new(Scheduler::Slurm, job.record.as_ref().map_or(name, |own| &own.id)),
+            job: JobId::new(SchedulerKind::Slurm, job.record.as_ref().map_or(name, |own| &own.id)),
             aliases: vec![name.clone()],
             devices: job.grant.as_ref().map(|own| own.devices.clone()),
             details: job.record.as_ref().map(|own| own.details_on(node)).unwrap_or_default().into(),
         })
     };
     let known = Allocations::of(
-        Source::Slurm,
+        AllocationSource::Slurm,
         tracker.running().map(allocation).collect(),
         tracker.problem().cloned(),
     );
@@ -143,26 +143,26 @@ fn allocations(tracker: &Tracker, node: &str) -> Allocations {
     Allocations { coverage, lags: !tracker.sees_tree, ..known }
 }
 
-pub(super) async fn examine(config: &Config) -> Vec<Finding> {
+pub(super) async fn examine(config: &Config) -> Vec<Diagnosis> {
     let node = match node_name(config).await {
         Ok(node) => node,
-        Err(problem) => return vec![Finding::Broken(problem)],
+        Err(problem) => return vec![Diagnosis::Broken(problem)],
     };
     let mut findings = vec![
-        Finding::of(client::node_gres(&node).await.map(|gres| format!("{node} has Gres={gres}"))),
-        Finding::of(Gpus::read(&node, &config.host.proc).map(|gpus| match gpus {
+        Diagnosis::of(client::node_gres(&node).await.map(|gres| format!("{node} has Gres={gres}"))),
+        Diagnosis::of(Gpus::read(&node, &config.host.proc).map(|gpus| match gpus {
             Gpus::Listed(places) => format!("gres.conf lists {} devices", places.len()),
             Gpus::Detected(_) => "gres.conf has the devices detected".into(),
         })),
     ];
     if client::settings().await.is_ok_and(|settings| !settings.contains_jobs) {
-        findings.push(Finding::Advice(Problem::new(
+        findings.push(Diagnosis::Advice(Problem::new(
             "a bare salloc has no cgroup, so every node lists its jobs every 5 minutes",
             "Set PrologFlags=Contain in slurm.conf",
         )));
     }
     if tree::roots(&config.host.cgroup).is_empty() {
-        findings.push(Finding::Advice(Problem::new(
+        findings.push(Diagnosis::Advice(Problem::new(
             format!("it has no cgroups under {} yet", config.host.cgroup.display()),
             "If that holds while a job runs, set ProctrackType=proctrack/cgroup, or correct host.cgroup",
         )));

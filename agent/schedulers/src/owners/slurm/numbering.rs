@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gpuwarden_model::allocation::Problem;
-use gpuwarden_model::device::Device;
+use gpuwarden_model::device::DeviceRef;
 
 use super::client;
 use super::gres_conf::Gpus;
@@ -24,7 +24,7 @@ impl Numbering {
         grant: &Grant,
         node: &str,
         proc: &Path,
-    ) -> Result<Vec<Device>, Problem> {
+    ) -> Result<Vec<DeviceRef>, Problem> {
         let indexes = || grant.whole.iter().chain(&grant.shared);
         if indexes().count() == 0 {
             return Ok(Vec::new());

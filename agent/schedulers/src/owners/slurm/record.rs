@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use gpuwarden_model::allocation::{Details, label};
-use gpuwarden_model::device::Device;
+use gpuwarden_model::allocation::{JobDetails, label};
+use gpuwarden_model::device::DeviceRef;
 use gpuwarden_model::job::printable;
 
 use super::{Format, hostlist};
@@ -55,7 +55,7 @@ pub struct Record {
     pub admin_comment: Option<String>,
     pub(super) is_holding: bool,
     pub(super) batch_host: Option<String>,
-    pub(super) details: Details,
+    pub(super) details: JobDetails,
     /// As their owner wrote them.
     name: String,
     comment: String,
@@ -83,9 +83,9 @@ fn name_or_uid(name: &str, uid: u32) -> String {
 }
 
 impl Record {
-    pub fn details_on(&self, node: &str) -> Details {
+    pub fn details_on(&self, node: &str) -> JobDetails {
         let slurm_node = (self.details.nodes > Some(1)).then(|| node.into());
-        Details { slurm_node, ..self.details.clone() }
+        JobDetails { slurm_node, ..self.details.clone() }
     }
 
     pub fn nodes(&self) -> Vec<String> {
@@ -119,7 +119,7 @@ impl Record {
         let text = |field: &str| label(field).filter(|_| field != "(null)");
         let uid = uid.parse().ok();
         let array_task = task.parse().ok();
-        let details = Details {
+        let details = JobDetails {
             name: text(name),
             user: uid.map(|uid| name_or_uid(user, uid)).or_else(|| text(user)),
             uid,
@@ -133,7 +133,7 @@ impl Record {
             interactive: Some(batch == "0"),
             workload: array_task.and(text(array)),
             workload_kind: array_task.map(|_| "Array".into()),
-            ..Details::default()
+            ..JobDetails::default()
         };
         Some(Self {
             exact_id: match (array_task, leader.parse::<u32>()) {
@@ -191,7 +191,7 @@ pub(super) struct Grant {
     /// Those of which it has shards or an MPS percentage.
     pub(super) shared: Vec<usize>,
     /// Both, once they have been looked up.
-    pub(super) devices: Vec<Device>,
+    pub(super) devices: Vec<DeviceRef>,
 }
 
 impl Grant {
