@@ -2,11 +2,9 @@
 
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpStream};
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::Command;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -16,33 +14,29 @@ use nix::sys::socket::sockopt::TcpMaxSeg;
 use nix::sys::stat::Mode;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use crate::{BINARY, assert_contains, finish, slurm_cgroup, start};
+use crate::{BINARY, assert_contains, copy_binary_for_any_user, ordinary_uid, slurm_cgroup, start};
 
-/// Root runs the reports as another user than the one that floods.
-fn honest_user() -> u32 {
-    let uid = nix::unistd::geteuid();
-    if uid.is_root() { 40_000 } else { uid.as_raw() }
+fn job_socket(node: &FakeNode) -> PathBuf {
+    node.path().join("job.sock")
 }
 
-/// The honest user has job 7.
-fn node_with_job_socket() -> (FakeNode, Agent) {
-    let node = FakeNode::new(1);
-    node.start_process(7, 1, honest_user(), &slurm_cgroup(7));
+/// Starts an agent with a job socket, on a node where an ordinary user has job 7.
+fn start_with_job_socket(node: &FakeNode) -> Agent {
+    node.start_process(7, 1, ordinary_uid(), &slurm_cgroup(7));
     node.gpus[0].add_process(ProcessKind::Compute, 7, MIB);
-    let agent = start(&node, &format!("server.job_socket = {:?}", node.path().join("job.sock")));
+    let agent = start(node, &format!("server.job_socket = {:?}", job_socket(node)));
     agent.wait_for(r#"gpu_job_info{job_id="7"}"#, 1.0);
     agent.watch(10, |_| {});
-    // Another user may not get at the build's folder.
-    std::fs::set_permissions(node.path(), PermissionsExt::from_mode(0o755)).unwrap();
-    finish(Command::new("cp").arg(BINARY).arg(node.path()), 0);
-    (node, agent)
+    agent
 }
 
-fn assert_reports_at_once(node: &FakeNode, count: usize) {
-    let mut report = gpuwarden_harness::command(node.path().join("gpuwarden"));
-    report.uid(honest_user()).args(["report", "--format=json", "--state-dir=/nonexistent"]);
-    report.arg("--config").arg(node.path().join("config.toml"));
-    let reports: Vec<_> = (0..count).map(|_| Child::spawn(&mut report)).collect();
+/// Runs that many reports at once as the owner of job 7, and checks that each shows the job.
+fn assert_reports_at_once(binary: &Path, node: &FakeNode, count: usize) {
+    let mut command = gpuwarden_harness::command(binary);
+    command.uid(ordinary_uid()).args(["report", "--format=json", "--state-dir=/nonexistent"]);
+    command.arg("--config").arg(node.path().join("config.toml"));
+
+    let reports: Vec<_> = (0..count).map(|_| Child::spawn(&mut command)).collect();
     for mut report in reports {
         assert!(report.wait().success(), "{}", report.log());
         let rows: serde_json::Value = serde_json::from_str(&report.stdout()).unwrap();
@@ -50,7 +44,22 @@ fn assert_reports_at_once(node: &FakeNode, count: usize) {
     }
 }
 
-/// From that address on loopback, with little room for what it does not read.
+/// Opens a connection that sends nothing, half a request, or a request whose answer it ignores.
+fn open_stalled_connection(socket: &Path, number: usize) -> UnixStream {
+    let requests = ["", "GET /api/v1/led", "GET /api/v1/ledger HTTP/1.1\r\n\r\n", "phase "];
+    let mut stream = UnixStream::connect(socket).unwrap();
+    // The agent may have closed it already, to make room for another.
+    let _ = stream.write_all(requests[number % requests.len()].as_bytes());
+    stream
+}
+
+#[track_caller]
+fn assert_memory_is_small(agent: &Agent) {
+    let mebibytes = agent.mebibytes("Anonymous");
+    assert!(mebibytes < 32.0, "{mebibytes} MiB");
+}
+
+/// Connects from `127.0.0.{last_byte}`, with little room for what the client does not read.
 fn connect_from(last_byte: u8, agent: &Agent, sending: &str) -> TcpStream {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     socket.set_recv_buffer_size(4096).unwrap();
@@ -78,36 +87,39 @@ fn assert_serves_and_stops(mut agent: Agent) {
 
 #[test]
 fn a_hundred_reports_at_once_are_all_answered() {
-    let (node, _agent) = node_with_job_socket();
-    assert_reports_at_once(&node, 100);
+    let node = FakeNode::new(1);
+    let _agent = start_with_job_socket(&node);
+    assert_reports_at_once(&copy_binary_for_any_user(&node), &node, 100);
 }
 
 #[test]
 fn a_user_who_floods_the_job_socket_keeps_nobody_from_their_report() {
-    let (node, agent) = node_with_job_socket();
-    let socket = node.path().join("job.sock");
+    const CONNECTIONS: usize = 300;
+    let node = FakeNode::new(1);
+    let agent = start_with_job_socket(&node);
+    let binary = copy_binary_for_any_user(&node);
+
+    // This process floods. When it is root, the reports come from another user.
     node.start_process(std::process::id(), 1, 0, "0::/\n");
-    let requests = ["", "GET /api/v1/led", "GET /api/v1/ledger HTTP/1.1\r\n\r\n", "phase "];
-    let open = move |count: usize| {
-        let mut stream = UnixStream::connect(&socket).unwrap();
-        // The agent may have displaced it already.
-        let _ = stream.write_all(requests[count % requests.len()].as_bytes());
-        stream
-    };
-    let mut held: Vec<_> = (0..300).map(&open).collect();
+    let socket = job_socket(&node);
+    let mut connections: Vec<_> =
+        (0..CONNECTIONS).map(|number| open_stalled_connection(&socket, number)).collect();
     let (stop, stopped) = mpsc::channel::<()>();
     let flood = std::thread::spawn(move || {
-        let mut count = 0;
+        let mut opened = 0;
         while stopped.recv_timeout(Duration::from_millis(10)) == Err(RecvTimeoutError::Timeout) {
-            held[count % 300] = open(count);
-            count += 1;
+            connections[opened % CONNECTIONS] = open_stalled_connection(&socket, opened);
+            opened += 1;
         }
     });
+
     for _ in 0..3 {
-        assert_reports_at_once(&node, 5);
+        assert_reports_at_once(&binary, &node, 5);
     }
-    assert!(agent.count("fd") < 256 + 64, "{}", agent.count("fd"));
-    assert!(agent.mebibytes("Anonymous") < 32.0, "{}", agent.mebibytes("Anonymous"));
+    let open_files = agent.count("fd");
+    assert!(open_files < 256 + 64, "{open_files} open files");
+    assert_memory_is_small(&agent);
+
     drop(stop);
     flood.join().unwrap();
 }
@@ -117,10 +129,16 @@ fn clients_that_stop_reading_traces_keep_nobody_from_them() {
     let node = FakeNode::new(8);
     let agent = start(&node, "sampling.interval = '10ms'");
     agent.watch(1_600, |_| {});
-    // More than the kernel's buffers hold, even of a young agent's short traces.
+
+    // The answers are more than the kernel's buffers hold, although the traces are still short.
     let requests = "GET /api/v1/traces HTTP/1.1\r\n\r\n".repeat(1_000);
-    let addresses = [1; 4].into_iter().chain([2; 40]).chain(3..7);
-    let stalled: Vec<_> = addresses.map(|from| connect_from(from, &agent, &requests)).collect();
+    let mut stalled = Vec::new();
+    for (last_byte, connections) in [(1, 4), (2, 40), (3, 1), (4, 1), (5, 1), (6, 1)] {
+        for _ in 0..connections {
+            stalled.push(connect_from(last_byte, &agent, &requests));
+        }
+    }
+
     let assert_served = || {
         let reply = agent.get("/api/v1/traces");
         assert_eq!(reply.status, 200);
@@ -132,7 +150,7 @@ fn clients_that_stop_reading_traces_keep_nobody_from_them() {
         stalled.iter().any(|stream| stream.take_error().unwrap().is_some())
     });
     assert_served();
-    assert!(agent.mebibytes("Anonymous") < 32.0, "{}", agent.mebibytes("Anonymous"));
+    assert_memory_is_small(&agent);
 }
 
 #[test]
@@ -142,12 +160,19 @@ fn an_answer_of_many_pieces_has_each_sample_once() {
     wait_until("the history is long", || agent.get("/api/v1/history?gpu=0").body.len() > 70_000);
     let history = agent.get("/api/v1/history?gpu=0").json();
     let traces = agent.get("/api/v1/traces?since=2m").json();
-    let samples = history["samples"].as_array().unwrap().iter();
-    let with_power = samples.filter(|sample| sample["readings"]["power_watts"].is_number());
-    let times: Vec<_> = with_power.map(|sample| &sample["seconds"]).collect();
+
+    let samples = history["samples"].as_array().unwrap();
+    let history_times: Vec<_> = samples
+        .iter()
+        .filter(|sample| sample["readings"]["power_watts"].is_number())
+        .map(|sample| &sample["seconds"])
+        .collect();
+    assert!(history_times.len() > 100);
+
+    // The traces were asked for later, so they may have further points.
     let points = traces["gpus"][0]["power_watts"].as_array().unwrap();
-    assert!(times.len() > 100);
-    assert_eq!(times, Vec::from_iter(points[..times.len()].iter().map(|point| &point[0])));
+    let trace_times: Vec<_> = points.iter().map(|point| &point[0]).collect();
+    assert_eq!(history_times, trace_times[..history_times.len()]);
 }
 
 #[test]
@@ -156,7 +181,9 @@ fn a_crowd_from_one_address_does_not_close_the_connection_of_another() {
     let agent = start(&node, "server.max_connections = 8\nserver.header_timeout = '1h'");
     let mut prometheus = connect_from(2, &agent, "");
     let mut crowd: Vec<_> = (0..50).map(|_| connect_from(3, &agent, "GET /")).collect();
-    assert!(!matches!(crowd[40].read(&mut [0]), Ok(1)), "the crowd's own are closed");
+    let read = crowd[40].read(&mut [0]);
+    assert!(!matches!(read, Ok(1)), "a connection of the crowd's is closed without an answer");
+
     prometheus.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
     assert_contains(&std::io::read_to_string(prometheus).unwrap(), "gpu_up");
 }
@@ -183,11 +210,13 @@ fn a_list_of_counters_that_hangs_holds_nothing_up() {
 
 #[test]
 fn a_caller_whose_process_cannot_be_read_holds_nothing_up() {
-    let (node, agent) = node_with_job_socket();
+    let node = FakeNode::new(1);
+    let agent = start_with_job_socket(&node);
     node.start_process(std::process::id(), 1, 0, "");
     make_hang(&node.proc_folder().join(format!("{}/cgroup", std::process::id())));
-    let mut mark = UnixStream::connect(node.path().join("job.sock")).unwrap();
-    mark.write_all(b"phase train\n").unwrap();
+
+    let mut caller = UnixStream::connect(job_socket(&node)).unwrap();
+    caller.write_all(b"phase train\n").unwrap();
     assert_serves_and_stops(agent);
 }
 
@@ -195,7 +224,7 @@ fn a_caller_whose_process_cannot_be_read_holds_nothing_up() {
 fn a_job_socket_that_cannot_be_made_yet_holds_nothing_up() {
     let node = FakeNode::new(1);
     // Connecting to a listener whose queue is full blocks.
-    let path = node.path().join("job.sock");
+    let path = job_socket(&node);
     let stuck = Socket::new(Domain::UNIX, Type::STREAM, None).unwrap();
     stuck.bind(&SockAddr::unix(&path).unwrap()).unwrap();
     stuck.listen(0).unwrap();

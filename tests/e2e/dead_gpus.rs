@@ -1,14 +1,14 @@
 //! GPUs whose shared page goes on answering although the kernel no longer does.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpuwarden_harness::{Agent, FakeNode, Gpu, Node, Scrape, code, wait_until};
 
-use crate::{BINARY, finish, start};
+use crate::{finish, on_node, start};
 
 const SOURCES: [&str; 2] = ["nvml", "dcgm"];
 
-fn start_with(node: &FakeNode, source: &str, settings: &str) -> Agent {
+fn start_with_source(node: &FakeNode, source: &str, settings: &str) -> Agent {
     node.install_dcgm(4);
     start(node, &format!("sampling.source = '{source}'\n{settings}"))
 }
@@ -21,27 +21,37 @@ fn looks_alive(scrape: &Scrape, number: usize) -> bool {
         || ["gpu_idle", "gpu_power_watts"].into_iter().any(|name| of_gpu(name).is_some())
 }
 
+/// The numbers of those among the first `gpu_count` GPUs that look alive.
+fn alive_gpus(scrape: &Scrape, gpu_count: usize) -> Vec<usize> {
+    (0..gpu_count).filter(|&number| looks_alive(scrape, number)).collect()
+}
+
 #[test]
 fn a_gpu_goes_down_whatever_error_the_kernel_gives() {
+    const GPUS: usize = 8;
+    const HEALTHY_GPU: usize = 7;
+    // The first six GPUs get one of these each, and the seventh fails on its shared page too.
     let codes =
         [code::UNKNOWN, code::RESET_REQUIRED, code::GPU_IS_LOST, code::INVALID_ARGUMENT, 10, 77];
     for source in SOURCES {
-        let node = FakeNode::new(codes.len() + 2);
-        let agent = start_with(&node, source, "sampling.stale_after = '1s'\nidle.after = '1s'");
+        let node = FakeNode::new(GPUS);
+        let agent =
+            start_with_source(&node, source, "sampling.stale_after = '1s'\nidle.after = '1s'");
+
         for (gpu, code) in node.gpus.iter().zip(codes) {
             gpu.error.set(code.into());
         }
-        node.gpus[codes.len()].fail_every_call(code::UNKNOWN);
-        let alive = |scrape: &Scrape| {
-            Vec::from_iter((0..codes.len() + 2).filter(|&number| looks_alive(scrape, number)))
-        };
-        agent.scrape_until("only the last GPU", |scrape| alive(scrape) == [codes.len() + 1]);
-        agent.watch(50, |scrape| assert!(alive(scrape).iter().all(|&gpu| gpu > codes.len())));
+        node.gpus[6].fail_every_call(code::UNKNOWN);
+        agent.scrape_until("only the last GPU", |scrape| alive_gpus(scrape, GPUS) == [HEALTHY_GPU]);
+        agent.watch(50, |scrape| {
+            let alive = alive_gpus(scrape, GPUS);
+            assert!(alive.iter().all(|&number| number == HEALTHY_GPU), "{alive:?}");
+        });
 
         for gpu in &node.gpus {
             gpu.fail_every_call(0);
         }
-        agent.scrape_until("every GPU", |scrape| scrape.values("gpu_power_watts").len() == 8);
+        agent.scrape_until("every GPU", |scrape| scrape.values("gpu_power_watts").len() == GPUS);
     }
 }
 
@@ -49,12 +59,12 @@ fn a_gpu_goes_down_whatever_error_the_kernel_gives() {
 fn old_values_are_withdrawn_without_waiting_for_them_to_go_stale() {
     for source in SOURCES {
         let node = FakeNode::new(1);
-        let agent = start_with(&node, source, "sampling.stale_after = '1h'\nidle.after = '1s'");
+        let agent =
+            start_with_source(&node, source, "sampling.stale_after = '1h'\nidle.after = '1s'");
         agent.wait_for("gpu_idle", 1.0);
         node.gpus[0].error.set(code::UNKNOWN.into());
-        agent
-            .wait_for("gpu_power_watts", None)
-            .assert(&[("gpu_utilization_ratio", None), ("gpu_idle", None)]);
+        let scrape = agent.wait_for("gpu_power_watts", None);
+        scrape.assert(&[("gpu_utilization_ratio", None), ("gpu_idle", None)]);
     }
 }
 
@@ -74,69 +84,87 @@ fn when_one_gpu_goes_and_another_comes_each_that_is_listed_is_read() {
     for source in SOURCES {
         let node = FakeNode::new(3);
         node.gpus[2].unlisted.set(1);
-        let agent = start_with(&node, source, "sampling.stale_after = '1s'");
+        let agent = start_with_source(&node, source, "sampling.stale_after = '1s'");
         node.gpus[2].unlisted.set(0);
         node.gpus[0].unlisted.set(1);
-        agent.scrape_until("the last two GPUs", |scrape| {
-            (0..3).map(|number| looks_alive(scrape, number)).eq([false, true, true])
-        });
+        agent.scrape_until("the last two GPUs", |scrape| alive_gpus(scrape, 3) == [1, 2]);
     }
 }
 
-/// Breaks the GPU in one of several ways, or mends it. Tells whether the kernel now answers for it.
-fn disturb(gpu: &Gpu, random: &mut fastrand::Rng) -> bool {
-    let codes = [2, 3, 4, 6, 9, 10, 15, 16, 999];
-    let code = codes[random.usize(..codes.len())];
+fn clear_faults(gpu: &Gpu) {
     gpu.fail_every_call(0);
     gpu.hung.set(0);
     gpu.unlisted.set(0);
-    match random.u8(..8) {
-        0 | 1 => gpu.error.set(code.into()),
-        2 => gpu.fail_every_call(code),
-        3 => gpu.hung.set(1),
-        4 => gpu.unlisted.set(1),
-        _ => return true,
-    }
-    false
 }
 
-fn run_disturbed(seed: u64, source: &str) {
+/// Gives each GPU a random fault or none, and returns the numbers of those with a fault.
+fn inject_random_faults(gpus: &[Gpu], random: &mut fastrand::Rng) -> Vec<usize> {
+    let codes = [2, 3, 4, 6, 9, 10, 15, 16, 999];
+    let mut dead = Vec::new();
+    for (number, gpu) in gpus.iter().enumerate() {
+        clear_faults(gpu);
+        let code = codes[random.usize(..codes.len())];
+        match random.u8(..8) {
+            0 | 1 => gpu.error.set(code.into()),
+            2 => gpu.fail_every_call(code),
+            3 => gpu.hung.set(1),
+            4 => gpu.unlisted.set(1),
+            _ => continue,
+        }
+        dead.push(number);
+    }
+    dead
+}
+
+/// Pauses the agent, which shuts the library down, makes a change, and resumes.
+fn restart_library(node: &FakeNode, change: impl FnOnce()) {
+    // A stuck call would keep the library from shutting down.
+    for gpu in &node.gpus {
+        gpu.hung.set(0);
+    }
+    finish(&mut on_node(node, "pause"), 0);
+    change();
+    finish(&mut on_node(node, "resume"), 0);
+}
+
+/// Waits until none of the dead GPUs looks alive, and checks that this lasts.
+fn assert_go_down_and_stay_down(agent: &Agent, dead: &[usize], context: &str) {
+    let expected = format!("{dead:?} to be down in {context}");
+    let all_are_down = |scrape: &Scrape| !dead.iter().any(|&number| looks_alive(scrape, number));
+
+    // An answer from just before the fault may still be on its way, and nothing shows whether one is.
+    std::thread::sleep(Duration::from_secs(1));
+    agent.scrape_until(&expected, all_are_down);
+
+    // With every GPU dead there would be no samples to count, so this goes by the clock.
+    let down_since = Instant::now();
+    wait_until("they have stayed down", || {
+        let scrape = agent.scrape();
+        assert!(all_are_down(&scrape), "expected {expected} in\n{}", scrape.text);
+        down_since.elapsed() > Duration::from_millis(2_500)
+    });
+}
+
+fn run_with_random_faults(seed: u64, source: &str) {
     const GPUS: usize = 5;
     let mut random = fastrand::Rng::with_seed(seed);
     let node = FakeNode::new(GPUS);
-    node.set_driver_version([[535, 550, 580][seed as usize % 3], 129, 3]);
-    let agent = start_with(&node, source, "sampling.stale_after = '1s'\nidle.after = '1s'");
-    let restart_library = |meanwhile: &mut dyn FnMut()| {
-        for gpu in &node.gpus {
-            gpu.hung.set(0);
-        }
-        finish(&mut node.command(BINARY, "pause"), 0);
-        meanwhile();
-        finish(&mut node.command(BINARY, "resume"), 0);
-    };
+    let driver_branch = [535, 550, 580][seed as usize % 3];
+    node.set_driver_version([driver_branch, 129, 3]);
+    let agent = start_with_source(&node, source, "sampling.stale_after = '1s'\nidle.after = '1s'");
 
     for round in 0..6 {
         if random.bool() {
-            restart_library(&mut || node.swap_gpus(random.usize(..GPUS), random.usize(..GPUS)));
+            restart_library(&node, || node.swap_gpus(random.usize(..GPUS), random.usize(..GPUS)));
         }
-        let mut dead = Vec::from_iter(0..GPUS);
-        dead.retain(|&number| !disturb(&node.gpus[number], &mut random));
-        let what = format!("{dead:?} to be down in round {round} of seed {seed} with {source}");
-        let all_are_down = |scrape: &Scrape| !dead.iter().any(|&gpu| looks_alive(scrape, gpu));
-        // An answer from just before the fault may still be on its way.
-        std::thread::sleep(Duration::from_secs(1));
-        agent.scrape_until(&what, all_are_down);
-        for _ in 0..25 {
-            std::thread::sleep(Duration::from_millis(100));
-            let scrape = agent.scrape();
-            assert!(all_are_down(&scrape), "expected {what} in\n{}", scrape.text);
-        }
+        let dead = inject_random_faults(&node.gpus[..GPUS], &mut random);
+        let context = format!("round {round} of seed {seed} with {source}");
+        assert_go_down_and_stay_down(&agent, &dead, &context);
     }
 
-    restart_library(&mut || {
+    restart_library(&node, || {
         for gpu in &node.gpus {
-            gpu.fail_every_call(0);
-            gpu.unlisted.set(0);
+            clear_faults(gpu);
         }
     });
     agent.scrape_until("every GPU", |scrape| scrape.values("gpu_power_watts").len() == GPUS);
@@ -146,7 +174,7 @@ fn run_disturbed(seed: u64, source: &str) {
 fn in_any_mix_of_faults_a_gpu_that_the_kernel_does_not_answer_for_is_never_up_good_or_idle() {
     std::thread::scope(|scope| {
         for seed in 0..6 {
-            scope.spawn(move || run_disturbed(seed, SOURCES[seed as usize % 2]));
+            scope.spawn(move || run_with_random_faults(seed, SOURCES[seed as usize % 2]));
         }
     });
 }

@@ -1,43 +1,51 @@
-//! `doctor`.
+//! What `doctor` says about a node, and how to fix it.
 
-use gpuwarden_harness::{FakeNode, Profile, code};
+use gpuwarden_harness::{Agent, FakeNode, Profile, code};
 
-use crate::{BINARY, assert_contains, finish, start};
+use crate::{BINARY, assert_contains, finish, on_node, start, stdout_of};
 
-/// The report, with single spaces.
+/// Checks that every problem in the report has a fix, and returns the report with single spaces.
 #[track_caller]
-fn doctor(node: &FakeNode, settings: &str, exit: i32) -> String {
+fn doctor(node: &FakeNode, settings: &str, expected_status: i32) -> String {
     node.configure(settings);
-    let (report, _) = finish(&mut node.command(BINARY, "doctor"), exit);
+    let report = stdout_of(&mut on_node(node, "doctor"), expected_status);
     assert!(report.matches("Fix:").count() >= report.matches("PROBLEM").count(), "{report}");
     report.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// A node as it looks from a container that does not share the host's PID namespace.
+fn node_in_a_pid_namespace(gpu_count: usize) -> FakeNode {
+    let node = FakeNode::new(gpu_count);
+    let namespace = node.proc_folder().join("self/ns/pid");
+    std::fs::remove_file(&namespace).unwrap();
+    std::os::unix::fs::symlink("pid:[4026532999]", namespace).unwrap();
+    node
 }
 
 #[test]
 fn a_healthy_node_passes_with_every_reading_listed() {
     let node = FakeNode::of(&[Profile::H100, Profile::A100Mig]);
     let report = doctor(&node, "", 0);
-    for part in [
-        "power_watts working 100",
-        "retired_corrected_pages unsupported",
-        "set dcgm.profiling = true",
-    ] {
-        assert_contains(&report, part);
+
+    assert_contains(&report, "power_watts working 100");
+    assert_contains(&report, "retired_corrected_pages unsupported");
+    assert_contains(&report, "set dcgm.profiling = true");
+    for signal in gpuwarden_sampler::Signal::ALL {
+        assert_contains(&report, signal.name());
     }
-    gpuwarden_sampler::Signal::ALL.iter().for_each(|own| assert_contains(&report, own.name()));
 }
 
 #[test]
-fn each_problem_comes_with_its_fix() {
-    let node = FakeNode::new(3);
+fn one_report_names_every_problem_with_its_fix() {
+    let node = node_in_a_pid_namespace(3);
     node.unprivileged.set(1);
     node.gpus[1].error.set(code::NO_PERMISSION.into());
     node.gpus[2].hung.set(1);
-    let namespace = node.proc_folder().join("self/ns/pid");
-    std::fs::remove_file(&namespace).unwrap();
-    std::os::unix::fs::symlink("pid:[4026532999]", namespace).unwrap();
     std::fs::write(node.state_folder(), "a file").unwrap();
-    gpuwarden_harness::Agent::spawn(&mut node.run(crate::BINARY, "")).wait_for_log("hostPID: true");
+
+    // The agent starts in spite of all these, and gives the advice on the namespace itself.
+    Agent::spawn(&mut node.run(BINARY, "")).wait_for_log("hostPID: true");
+
     let report = doctor(&node, "host.kernel_log = '/nonexistent'", 1);
     for part in [
         "sram_threshold_exceeded denied",
@@ -50,18 +58,23 @@ fn each_problem_comes_with_its_fix() {
     ] {
         assert_contains(&report, part);
     }
+}
 
+#[test]
+fn a_driver_that_is_not_loaded_is_a_problem() {
+    let node = FakeNode::new(1);
     node.error.set(code::DRIVER_NOT_LOADED.into());
     assert_contains(&doctor(&node, "", 1), "driver is not loaded");
 }
 
 #[test]
-fn it_keeps_off_the_driver_during_a_pause() {
+fn doctor_makes_no_driver_call_during_a_pause() {
     let node = FakeNode::new(1);
     let _agent = start(&node, "");
-    finish(&mut node.command(BINARY, "pause"), 0);
-    let calls = node.calls.get();
-    let report = node.command(BINARY, "doctor").output().unwrap().stdout;
+    finish(&mut on_node(&node, "pause"), 0);
+    let calls_before = node.calls.get();
+
+    let report = on_node(&node, "doctor").output().unwrap().stdout;
     assert_contains(&String::from_utf8(report).unwrap(), "paused");
-    assert_eq!(node.calls.get(), calls);
+    assert_eq!(node.calls.get(), calls_before);
 }

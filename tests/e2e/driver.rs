@@ -1,5 +1,6 @@
 //! A driver that is absent, late, lost or stuck.
 
+use std::io::Write;
 use std::time::Duration;
 
 use gpuwarden_harness::{
@@ -7,6 +8,22 @@ use gpuwarden_harness::{
 };
 
 use crate::{BINARY, assert_contains, start};
+
+/// Why the agent has no driver, or an empty string if it has one.
+fn driver_error(agent: &Agent) -> String {
+    let status = agent.get("/api/v1/status").json();
+    status["driver"]["error"].as_str().unwrap_or_default().to_owned()
+}
+
+/// Says that a test cannot run, since the loader has found this machine's real driver.
+fn announce_skip_for_real_driver() {
+    // The test runner would hide what `eprintln!` prints.
+    std::io::stderr().write_all(b"skipped: this machine has libnvidia-ml.so.1\n").unwrap();
+}
+
+fn sample_interval(scrape: &Scrape, gpu: usize, reading: &str) -> Option<f64> {
+    scrape.get(&format!(r#"gpu_sample_interval_seconds{{gpu="{gpu}",reading="{reading}"}}"#))
+}
 
 #[test]
 fn without_a_driver_it_says_so_once_serves_and_picks_it_up() {
@@ -20,10 +37,7 @@ fn without_a_driver_it_says_so_once_serves_and_picks_it_up() {
 
     node.error.set(code::LIB_RM_VERSION_MISMATCH.into());
     agent.wait_for_log("differ in version");
-    assert_contains(
-        agent.get("/api/v1/status").json()["driver"]["error"].as_str().unwrap(),
-        "NVML",
-    );
+    assert_contains(&driver_error(&agent), "NVML");
 
     node.error.set(0);
     agent.wait_for(r#"gpu_up{gpu="1"}"#, 1.0).assert(&[("gpuwarden_driver_up", Some(1.0))]);
@@ -31,21 +45,14 @@ fn without_a_driver_it_says_so_once_serves_and_picks_it_up() {
 
 #[test]
 fn a_library_whose_folder_appears_later_is_found() {
-    let node = FakeNode::without_library(&[gpuwarden_harness::Profile::H100]);
+    let node = FakeNode::without_library(&[Profile::H100]);
     let agent = start(&node, "");
-    // On a machine with a driver of its own, the loader finds that one in the meantime.
-    if agent.get("/api/v1/status").json()["driver"]["error"]
-        .as_str()
-        .is_some_and(|e| e.contains("cannot load"))
-    {
-        assert_contains(&agent.wait_for_log("no driver"), "Install the NVIDIA driver");
-    } else {
-        let _ = std::io::Write::write_all(
-            &mut std::io::stderr(),
-            b"skipped: this machine has libnvidia-ml.so.1\n",
-        );
+    if !driver_error(&agent).contains("cannot load") {
+        announce_skip_for_real_driver();
         return;
     }
+    assert_contains(&agent.wait_for_log("no driver"), "Install the NVIDIA driver");
+
     node.install_library();
     agent.wait_for("gpu_up", 1.0);
 }
@@ -55,9 +62,8 @@ fn a_driver_that_is_replaced_is_found_anew() {
     let node = FakeNode::new(1);
     let agent = start(&node, "");
     node.error.set(code::DRIVER_NOT_LOADED.into());
-    agent
-        .wait_for("gpuwarden_driver_up", 0.0)
-        .assert(&[("gpu_up", Some(0.0)), ("gpu_power_watts", None)]);
+    let scrape = agent.wait_for("gpuwarden_driver_up", 0.0);
+    scrape.assert(&[("gpu_up", Some(0.0)), ("gpu_power_watts", None)]);
     wait_until("the old session is shut down", || node.sessions.get() == 0);
 
     node.set_driver_version([590, 48, 1]);
@@ -71,8 +77,9 @@ fn a_lost_gpu_is_down_without_waiting_to_go_stale_and_returns() {
     let agent = start(&node, "sampling.stale_after = '1h'");
     node.gpus[0].error.set(code::GPU_IS_LOST.into());
     agent.wait_for(r#"gpu_up{gpu="0"}"#, 0.0).assert(&[(r#"gpu_up{gpu="1"}"#, Some(1.0))]);
-    let calls = node.gpus[0].calls.get();
-    wait_until("it has tried again", || node.gpus[0].calls.get() >= calls + 2);
+    let calls_before = node.gpus[0].calls.get();
+    wait_until("it has tried again", || node.gpus[0].calls.get() >= calls_before + 2);
+
     node.gpus[0].error.set(0);
     agent.wait_for_log("answers again");
     agent.wait_for(r#"gpu_power_watts{gpu="0"}"#, 100.0);
@@ -85,31 +92,40 @@ fn a_hung_gpu_holds_up_neither_the_others_nor_shutdown() {
     let mut agent = start(&node, "sampling.stale_after = '2s'");
     agent.watch(8 * 10, |_| {});
 
+    // None of the hung GPU's readings is served any longer.
     node.gpus[3].hung.set(1);
     let scrape = agent.wait_for(r#"gpu_up{gpu="3"}"#, 0.0);
-    let mut left: Vec<_> = scrape.all(r#"{gpu="3"}"#).iter().map(|series| &*series.name).collect();
-    let our_own = [
+    let computed_by_the_agent = [
         "gpuwarden_stuck_call_seconds",
         "gpu_health",
         "gpu_anomaly",
         "gpu_state_seconds_total",
         "gpu_idle_seconds_total",
     ];
-    left.retain(|name| !our_own.contains(name));
-    assert_eq!(left, ["gpu_info", "gpu_up", "gpu_sample_age_seconds"]);
+    let remaining: Vec<_> = scrape
+        .all(r#"{gpu="3"}"#)
+        .into_iter()
+        .map(|series| series.name.as_str())
+        .filter(|name| !computed_by_the_agent.contains(name))
+        .collect();
+    assert_eq!(remaining, ["gpu_info", "gpu_up", "gpu_sample_age_seconds"]);
     agent.scrape_until("the stuck call", |scrape| {
         scrape.get(r#"gpuwarden_stuck_call_seconds{gpu="3"}"#).is_some()
     });
-    node.gpus.iter().for_each(|gpu| gpu.instant_milliwatts.set(250_000));
+
+    // The others are still read.
+    for gpu in &node.gpus {
+        gpu.instant_milliwatts.set(250_000);
+    }
     agent.scrape_until("fresh values", |scrape| scrape.values("gpu_power_watts") == [250.0; 7]);
-    // The stuck GPU has kept its thread, and the others have a new one.
+
+    // The stuck GPU has kept its thread, the others have a new one, and no more are started.
     let threads = agent.scrape().get("process_threads");
     agent.watch(7 * 30, |scrape| assert!(scrape.get("process_threads") <= threads));
     assert_eq!(node.costs.driver_wide_calls_while_stuck.get(), 0);
     assert_eq!(agent.log().matches("a driver call is stuck").count(), 1);
 
-    agent.signal(Signal::SIGTERM);
-    assert_eq!(agent.wait().code(), Some(0));
+    assert_eq!(agent.stop(Signal::SIGTERM).code(), Some(0));
 }
 
 #[test]
@@ -121,11 +137,12 @@ fn a_gpu_that_hangs_from_the_start_is_picked_up_when_it_answers() {
     agent.wait_for_all(&[(r#"gpu_up{gpu="0"}"#, 0.0), (r#"gpu_up{gpu="1"}"#, 1.0)]);
     node.gpus[0].hung.set(0);
     agent.wait_for(r#"gpu_power_watts{gpu="0"}"#, 100.0);
-    assert_eq!(agent.wait_for("gpuwarden_stuck_call_seconds", None).values("gpu_up"), [1.0; 2]);
+    let scrape = agent.wait_for("gpuwarden_stuck_call_seconds", None);
+    assert_eq!(scrape.values("gpu_up"), [1.0; 2]);
 }
 
 #[test]
-fn a_driver_that_hangs_in_its_first_call_is_named_and_outwaited() {
+fn a_driver_that_hangs_in_its_first_call_is_named_and_used_when_it_answers() {
     let node = FakeNode::new(1);
     node.init_hung.set(1);
     let agent = Agent::spawn(&mut node.run(BINARY, "sampling.stale_after = '1s'"));
@@ -172,17 +189,17 @@ fn a_slow_driver_is_held_to_the_budget_and_ecc_is_slowed_last() {
     let node = FakeNode::new(2);
     node.gpus[0].call_microseconds.set(5_000);
     let agent = start(&node, "");
-    let interval = |scrape: &Scrape, gpu, reading| {
-        scrape.get(&format!(r#"gpu_sample_interval_seconds{{gpu="{gpu}",reading="{reading}"}}"#))
-    };
-    let slowed = agent
-        .scrape_until("a longer interval", |scrape| interval(scrape, 0, "utilization") > Some(0.3));
-    assert_eq!(interval(&slowed, 0, "ecc"), Some(0.5));
-    assert_eq!(interval(&slowed, 1, "utilization"), Some(0.1));
+    let slowed = agent.scrape_until("a longer interval", |scrape| {
+        sample_interval(scrape, 0, "utilization") > Some(0.3)
+    });
+    assert_eq!(sample_interval(&slowed, 0, "ecc"), Some(0.5));
+    assert_eq!(sample_interval(&slowed, 1, "utilization"), Some(0.1));
     agent.wait_for_log("the driver is slow");
 
     node.gpus[0].call_microseconds.set(0);
-    agent.scrape_until("the full rate", |scrape| interval(scrape, 0, "utilization") == Some(0.1));
+    agent.scrape_until("the full rate", |scrape| {
+        sample_interval(scrape, 0, "utilization") == Some(0.1)
+    });
 }
 
 #[test]
@@ -191,6 +208,7 @@ fn a_stuck_thread_does_not_keep_its_index_when_the_gpus_are_renumbered() {
     let agent = start(&node, "sampling.stale_after = '1s'");
     node.gpus[0].hung.set(1);
     agent.wait_for(r#"gpu_up{gpu="0"}"#, 0.0);
+
     // The call that is stuck stays so, and new ones go through.
     node.gpus[0].hung.set(2);
     node.gpu_count.set(2);
@@ -198,8 +216,8 @@ fn a_stuck_thread_does_not_keep_its_index_when_the_gpus_are_renumbered() {
 }
 
 #[test]
-fn a_gpu_that_turns_us_away_later_fails_alone_and_once() {
-    for (error, said) in
+fn a_gpu_that_starts_to_refuse_calls_goes_down_alone_and_is_logged_once() {
+    for (error, reason) in
         [(code::NO_PERMISSION, "denied"), (code::DRIVER_NOT_LOADED, "driver not loaded")]
     {
         let node = FakeNode::new(2);
@@ -207,7 +225,7 @@ fn a_gpu_that_turns_us_away_later_fails_alone_and_once() {
         node.gpus[1].error.set(error.into());
         agent.wait_for(r#"gpu_up{gpu="1"}"#, 0.0);
         agent.watch(60, |scrape| assert_eq!(scrape.values("gpu_up"), [1.0, 0.0]));
-        assert_eq!(agent.log().matches(&format!("until we can: {said}")).count(), 1);
+        assert_eq!(agent.log().matches(&format!("until we can: {reason}")).count(), 1);
     }
 }
 
@@ -219,6 +237,8 @@ fn video_work_between_a_slow_drivers_readings_is_not_idleness() {
         gpu.add_process(ProcessKind::Compute, 7, 1);
     }
     let agent = start(&node, "idle.after = '13s'");
+
+    // The delay shifts the bursts of video work away from the moments of the slowed readings.
     std::thread::sleep(Duration::from_secs(2));
     node.gpus[0].encoder_percent.pulse(80, Duration::from_secs(1), Duration::from_secs(5));
     agent.wait_for(r#"gpu_idle{gpu="1"}"#, 1.0);
@@ -231,16 +251,16 @@ fn a_driver_containers_root_is_searched_once_it_is_mounted() {
     let root = node.path().join("driver");
     let mut command = node.run(BINARY, &format!("host.driver_roots = ['/nonexistent', {root:?}]"));
     let agent = Agent::start(command.env_remove("LD_LIBRARY_PATH"));
-    // On a machine with a driver of its own, the loader finds that one first.
     if agent.has_loaded("libnvidia-ml") {
-        let _ =
-            std::io::Write::write_all(&mut std::io::stderr(), b"skipped: this machine has NVML\n");
+        announce_skip_for_real_driver();
         return;
     }
+
     let folder = root.join(format!("usr/lib/{}-linux-gnu", std::env::consts::ARCH));
     std::fs::create_dir_all(&folder).unwrap();
     std::fs::write(folder.join("libnvidia-ml.so.1"), "half written").unwrap();
     agent.wait_for_log("file too short");
+
     std::fs::rename(node.library_folder(), root.join("lib64")).unwrap();
     agent.wait_for("gpu_up", 1.0);
 }

@@ -12,7 +12,9 @@ fn only_the_gpu_that_is_seen_to_do_nothing_is_idle() {
     node.gpus[1].utilization_percent.pulse(100, Duration::from_millis(250), Duration::from_secs(2));
     node.gpus[2].utilization_percent.fail(code::NOT_SUPPORTED);
     let agent = start(&node, "idle.after = '5s'");
-    let last = agent.watch(3 * 90, |scrape| {
+
+    // GPU 1 works in short bursts, and GPU 2 cannot tell whether it works.
+    let last_scrape = agent.watch(3 * 90, |scrape| {
         assert_ne!(scrape.get(r#"gpu_idle{gpu="1"}"#), Some(1.0));
         scrape.assert(&[
             (r#"gpu_idle{gpu="2"}"#, None),
@@ -20,7 +22,7 @@ fn only_the_gpu_that_is_seen_to_do_nothing_is_idle() {
             (r#"gpu_busy_seconds_total{gpu="2"}"#, None),
         ]);
     });
-    assert!(last.get(r#"gpu_busy_seconds_total{gpu="1"}"#).unwrap() > 0.0);
+    assert!(last_scrape.get(r#"gpu_busy_seconds_total{gpu="1"}"#).unwrap() > 0.0);
     agent.wait_for(r#"gpu_idle{gpu="0"}"#, 1.0);
     assert_contains(&agent.wait_for_log("idle raised"), "gpu=0");
 
@@ -32,9 +34,9 @@ fn only_the_gpu_that_is_seen_to_do_nothing_is_idle() {
 #[test]
 fn a_storm_is_critical_a_burst_is_a_warning_and_old_errors_are_nothing() {
     let node = FakeNode::new(4);
-    let [storm, burst, old, reset, ..] = &node.gpus;
-    old.ecc_corrected.set(30_000_000);
-    old.lifetime_ecc_corrected.set(30_000_000);
+    let [storm, burst, with_old_errors, reset, ..] = &node.gpus;
+    with_old_errors.ecc_corrected.set(30_000_000);
+    with_old_errors.lifetime_ecc_corrected.set(30_000_000);
     reset.ecc_corrected.set(30_000_000);
     let agent = start(&node, "");
 
@@ -45,8 +47,8 @@ fn a_storm_is_critical_a_burst_is_a_warning_and_old_errors_are_nothing() {
     assert_contains(&agent.wait_for_log("severity=\"critical\""), "corrected errors within 1m");
 
     let scrape = agent.watch(4 * 20, |_| {});
-    let health = scrape.values("gpu_health");
-    assert_eq!((health, scrape.all("gpu_anomaly").len()), (vec![2.0, 1.0, 0.0, 0.0], 2));
+    assert_eq!(scrape.values("gpu_health"), [2.0, 1.0, 0.0, 0.0]);
+    assert_eq!(scrape.all("gpu_anomaly").len(), 2);
 }
 
 #[test]

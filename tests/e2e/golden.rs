@@ -1,12 +1,13 @@
 //! One node that shows every metric, against the scrape in `tests/fixtures`.
 
-use gpuwarden_harness::{FakeNode, MIB, Node, Profile::*};
+use gpuwarden_harness::Profile::{Gb200, H100, T4};
+use gpuwarden_harness::{FakeNode, MIB, Node, Scrape};
 
 use crate::readings::busy;
 use crate::start;
 
 /// The series whose values depend on timing, by how they begin.
-const VARIES: &[&str] = &[
+const TIMING_DEPENDENT: &[&str] = &[
     "gpu_state_seconds",
     "gpu_idle_seconds",
     "gpu_job_seconds",
@@ -29,28 +30,33 @@ const VARIES: &[&str] = &[
     "gpu_mig_inactive_duration_seconds",
 ];
 
-fn steady(line: &str) -> String {
-    match line.rsplit_once(' ') {
-        _ if line.starts_with("gpuwarden_run_info") => {
-            "gpuwarden_run_info{run_id=\"ID\"} 1.0\n".into()
-        }
-        // It is whichever call enters the kernel first.
-        _ if line.starts_with("gpuwarden_stuck_call_seconds") => {
-            let (_, other_labels) = line.rsplit_once(' ').unwrap().0.split_once(',').unwrap();
-            format!("gpuwarden_stuck_call_seconds{{call=\"CALL\",{other_labels} NaN\n")
-        }
-        Some((series, _)) if VARIES.iter().any(|start| line.starts_with(start)) => {
-            format!("{series} NaN\n")
-        }
-        _ => {
-            line.replace(concat!("version=\"", env!("CARGO_PKG_VERSION")), "version=\"VERSION")
-                + "\n"
-        }
+const SETTINGS: &str = "\
+    host.node_name = 'gpu-17'\n\
+    health.ecc_corrected_warning = 3\n\
+    idle.after = '1s'\n\
+    cost.gpu_hour.H100 = 3.5\n\
+    state.ledger_log = '-'";
+
+/// Replaces whatever differs from run to run in a line of the scrape.
+fn redact(line: &str) -> String {
+    if line.starts_with("gpuwarden_run_info") {
+        return r#"gpuwarden_run_info{run_id="ID"} 1.0"#.to_owned();
     }
+    if line.starts_with("gpuwarden_stuck_call_seconds") {
+        // The call that sticks is whichever enters the kernel first.
+        let (series, _value) = line.rsplit_once(' ').unwrap();
+        let (_call, other_labels) = series.split_once(',').unwrap();
+        return format!(r#"gpuwarden_stuck_call_seconds{{call="CALL",{other_labels} NaN"#);
+    }
+    if TIMING_DEPENDENT.iter().any(|prefix| line.starts_with(prefix)) {
+        let (series, _value) = line.rsplit_once(' ').unwrap();
+        return format!("{series} NaN");
+    }
+    line.replace(concat!("version=\"", env!("CARGO_PKG_VERSION")), "version=\"VERSION")
 }
 
-#[test]
-fn the_scrape_matches_the_golden_one() {
+/// Scrapes a node with a busy GPU, one in MIG mode, an old and idle one, and one that hangs.
+fn scrape_with_every_metric() -> Scrape {
     let node = busy(FakeNode::of(&[H100, Gb200, T4, H100]));
     let [whole, divided, old, hung, ..] = &node.gpus;
     whole.ecc_corrected.set(0);
@@ -60,18 +66,19 @@ fn the_scrape_matches_the_golden_one() {
     instance.memory_used_bytes.set(5_000 * MIB);
     instance.engines.graphics.set(50);
     old.retired_corrected.set(8);
-    let agent = start(
-        &node,
-        "host.node_name = 'gpu-17'\nhealth.ecc_corrected_warning = 3\nidle.after = '1s'\ncost.gpu_hour.H100 = 3.5\nstate.ledger_log = '-'",
-    );
+    let agent = start(&node, SETTINGS);
+
     whole.ecc_corrected.set(3);
     agent.wait_for("gpu_job_info", 1.0);
     hung.hung.set(1);
     node.log(&Node::xid_line(0, 13, "Graphics Exception"));
     node.log(&Node::xid_line(4, 119, "Timeout waiting for RPC from GSP"));
     node.log("nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 32 egress");
-    agent.scrape_until("the stuck call", |own| own.get("gpuwarden_stuck_call_seconds").is_some());
-    let scrape = agent.wait_for_all(&[
+
+    agent.scrape_until("the stuck call", |scrape| {
+        scrape.get("gpuwarden_stuck_call_seconds").is_some()
+    });
+    agent.wait_for_all(&[
         (r#"gpu_up{gpu="3"}"#, 0.0),
         (r#"gpu_anomaly{kind="ecc_rate"}"#, 1.0),
         (r#"gpu_unlisted_anomaly{severity="critical"}"#, 1.0),
@@ -80,10 +87,18 @@ fn the_scrape_matches_the_golden_one() {
         (r#"gpu_idle{gpu="2"}"#, 1.0),
         ("gpu_mig_idle", 0.0),
         ("gpu_job_idle", 0.0),
-    ]);
+    ])
+}
 
-    let text: String = scrape.text.lines().map(steady).collect();
-    insta::with_settings!({ snapshot_path => "../fixtures", prepend_module_to_snapshot => false, omit_expression => true }, {
+#[test]
+fn the_scrape_matches_the_golden_one() {
+    let scrape = scrape_with_every_metric();
+    let text: String = scrape.text.lines().map(|line| redact(line) + "\n").collect();
+    insta::with_settings!({
+        snapshot_path => "../fixtures",
+        prepend_module_to_snapshot => false,
+        omit_expression => true,
+    }, {
         insta::assert_snapshot!("scrape", text);
     });
 }

@@ -6,8 +6,9 @@ use std::os::unix::net::UnixStream;
 
 use gpuwarden_harness::{FakeNode, damaged};
 use proptest::proptest;
+use socket2::Socket;
 
-use crate::{BINARY, assert_contains, finish, gpuwarden, start};
+use crate::{BINARY, assert_contains, gpuwarden, start, stderr_of};
 
 const REQUESTS: [&str; 9] = [
     "GET /metrics HTTP/1.1\r\nAccept: text/plain;q=0.5\r\nAccept-Encoding: gzip;q=1\r\n\r\n",
@@ -21,44 +22,49 @@ const REQUESTS: [&str; 9] = [
     "phase training\n",
 ];
 
-/// A server that has had enough may reset the connection.
-fn exchange<Stream: Read + Write>(
-    mut stream: Stream,
-    request: &[u8],
-    end: impl Fn(&Stream),
-) -> Vec<u8> {
+/// Sends the request, and checks that the agent answers in one of its protocols or hangs up.
+fn assert_answers_or_hangs_up(connection: impl Into<Socket>, request: &[u8]) {
+    let mut socket = connection.into();
     let mut answer = Vec::new();
-    let _ = stream.write_all(request);
-    end(&stream);
-    let _ = stream.read_to_end(&mut answer);
-    answer
+    // Each step may fail, since the agent may reset the connection at any point of a bad request.
+    let _ = socket.write_all(request);
+    let _ = socket.shutdown(Shutdown::Write);
+    let _ = socket.read_to_end(&mut answer);
+
+    let answer = String::from_utf8_lossy(&answer);
+    let is_in_protocol =
+        ["HTTP/1.", "error: ", "ok\n"].iter().any(|prefix| answer.starts_with(prefix));
+    assert!(answer.is_empty() || is_in_protocol, "{answer:?}");
 }
 
 #[test]
 fn fuzz_each_socket_answers_in_its_protocol_or_hangs_up_and_the_agent_lives() {
     let node = FakeNode::new(1);
-    let sockets = [node.path().join("job.sock"), node.state_folder().join("control.sock")];
-    let agent = start(&node, &format!("server.job_socket = {:?}", sockets[0]));
+    let job_socket = node.path().join("job.sock");
+    let control_socket = node.state_folder().join("control.sock");
+    let agent = start(&node, &format!("server.job_socket = {job_socket:?}"));
+
     proptest!(|(request in damaged(REQUESTS))| {
-        let local = sockets.each_ref().map(|path| exchange(UnixStream::connect(path).unwrap(), &request, |own| drop(own.shutdown(Shutdown::Write))));
-        let remote = exchange(TcpStream::connect(agent.address).unwrap(), &request, |own| drop(own.shutdown(Shutdown::Write)));
-        for answer in local.iter().chain([&remote]) {
-            assert!(answer.is_empty() || ["HTTP/1.", "error: ", "ok\n"].iter().any(|own| answer.starts_with(own.as_bytes())));
-        }
+        assert_answers_or_hangs_up(UnixStream::connect(&job_socket).unwrap(), &request);
+        assert_answers_or_hangs_up(UnixStream::connect(&control_socket).unwrap(), &request);
+        assert_answers_or_hangs_up(TcpStream::connect(agent.address).unwrap(), &request);
         assert_eq!(agent.get("/healthz").status, 200);
     });
 }
 
 #[test]
-fn a_file_without_end_is_refused_by_its_name() {
-    let node = FakeNode::new(1);
-    for mut command in [
-        gpuwarden(["config", "check", "/dev/zero"]),
-        gpuwarden(["lint", "/dev/zero"]),
-        node.run(BINARY, "server.web_config = '/dev/zero'"),
-    ] {
-        assert_contains(&finish(&mut command, 2).1, "/dev/zero: it is over 4 MiB");
+fn an_endless_file_on_the_command_line_is_refused_by_its_name() {
+    for mut command in [gpuwarden(["config", "check"]), gpuwarden(["lint"])] {
+        let error = stderr_of(command.arg("/dev/zero"), 2);
+        assert_contains(&error, "/dev/zero: it is over 4 MiB");
     }
-    let error = finish(&mut node.run(BINARY, "dcgm_exporter.counters = '/dev/zero'"), 2).1;
-    assert_contains(&error, "/dev/zero: it is over 4 MiB");
+}
+
+#[test]
+fn an_endless_file_in_a_setting_is_refused_by_its_name() {
+    let node = FakeNode::new(1);
+    for key in ["server.web_config", "dcgm_exporter.counters"] {
+        let error = stderr_of(&mut node.run(BINARY, &format!("{key} = '/dev/zero'")), 2);
+        assert_contains(&error, "/dev/zero: it is over 4 MiB");
+    }
 }
