@@ -63,7 +63,7 @@ fn status_uses_the_port_when_it_cannot_open_the_control_socket() {
 #[test]
 fn status_without_an_agent_says_where_it_looked() {
     let address = free_address().to_string();
-    let mut status = gpuwarden(["status", "--state-dir=/nonexistent", "--listen", &address]);
+    let mut status = gpuwarden(["status", "--listen", &address]);
     assert_contains(&stderr_of(&mut status, 1), &format!("no agent answers at {address}"));
 }
 

@@ -132,7 +132,7 @@ fn assert_go_down_and_stay_down(agent: &Agent, dead: &[usize], context: &str) {
     let expected = format!("{dead:?} to be down in {context}");
     let all_are_down = |scrape: &Scrape| !dead.iter().any(|&number| looks_alive(scrape, number));
 
-    // An answer from just before the fault may still be on its way, and nothing shows whether one is.
+    // An answer from just before the fault may still be on its way, and no metric shows that.
     std::thread::sleep(Duration::from_secs(1));
     agent.scrape_until(&expected, all_are_down);
 
