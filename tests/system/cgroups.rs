@@ -8,7 +8,7 @@ use gpuwarden_harness::{Agent, Child, FakeNode, ProcessKind};
 
 use crate::BINARY;
 
-/// A cgroup with no controllers of its own, which is removed again.
+/// A cgroup that enables no controllers, and is removed when it is dropped.
 struct Cgroup {
     root: PathBuf,
     leaf: PathBuf,
@@ -19,8 +19,9 @@ impl Cgroup {
         let mounts =
             ["/sys/fs/cgroup", "/sys/fs/cgroup/unified", "/sys/fs/cgroup/freezer"].map(Path::new);
         let mount = mounts.into_iter().find(|mount| mount.join("cgroup.procs").exists());
-        let root =
-            mount.expect("a cgroup mount").join(format!("gpuwarden-test-{}", std::process::id()));
+        let mount = mount.expect("a cgroup mount");
+
+        let root = mount.join(format!("gpuwarden-test-{}", std::process::id()));
         let leaf = root.join(path);
         fs::create_dir_all(&leaf).unwrap();
         Self { root, leaf }
@@ -47,6 +48,7 @@ fn a_process_that_is_moved_into_a_job_is_followed_there_and_out() {
 
     fs::write(cgroup.leaf.join("cgroup.procs"), process.pid().to_string()).unwrap();
     agent.wait_for(r#"gpu_job_info{scheduler="slurm",job_id="4242",user="root"}"#, 1.0);
+
     drop(process);
     let scrape = agent.wait_for(r#"gpu_job_info{job_id="unknown"}"#, 1.0);
     assert_eq!(scrape.get(r#"gpuwarden_source_errors_total{source="procfs"}"#), Some(0.0));

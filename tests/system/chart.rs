@@ -1,20 +1,28 @@
 //! The chart and the image, on a real kubelet.
 
-use gpuwarden_harness::{Authority, Client, FakeNode, Scrape, get, poll, wait_until};
+use std::net::SocketAddr;
+use std::path::Path;
+
+use gpuwarden_harness::{Authority, Client, FakeNode, Scrape, assert_shows, get, poll, wait_until};
 use serde_json::{Value, json};
 
 use crate::BINARY;
 use crate::artefacts::{artefact, checkout, sh};
 use crate::kubernetes::{apply, pod};
 use crate::lab::Lab;
-use crate::prometheus::promtool;
+use crate::prometheus::assert_promtool_accepts;
 
-const PORT: &str = "127.0.0.1:9488";
-const CORDON: &str = r#"{"spec": {"unschedulable": true}}"#;
-const AGENTS: &str = "kubectl -n warden get pods -o name";
+const CORDON_PATCH: &str = r#"{"spec": {"unschedulable": true}}"#;
 
-fn cluster() -> (Lab, FakeNode) {
-    let (lab, node) = (Lab::up("kubelet", &[]), FakeNode::new(4));
+// The admission policy gives these reasons.
+const WRONG_NODE: &str = "only on its own node";
+const WRONG_FIELD: &str = "only the cordon";
+
+fn agent_address() -> SocketAddr {
+    "127.0.0.1:9488".parse().unwrap()
+}
+
+fn prepare_cluster(lab: &Lab, node: &FakeNode) {
     node.copy_library();
     lab.sh(&format!(
         "ctr -n k8s.io images import {}
@@ -23,15 +31,15 @@ fn cluster() -> (Lab, FakeNode) {
         until kubectl -n vision get serviceaccount default; do sleep 0.2; done",
         artefact(".oci.tar")
     ));
-    (lab, node)
 }
 
-/// The lab has no pod network, registry or memory controller.
+/// Installs the chart for the lab, which has no pod network, registry or memory controller.
 fn install(lab: &Lab, node: &FakeNode, mut values: Value) {
     values["hostNetwork"] = true.into();
     values["image"] = json!({"pullPolicy": "Never"});
     values["resources"] = json!({"limits": null});
     let values = node.write("values.json", &values.to_string());
+
     lab.sh(&format!(
         "helm -n warden install gpuwarden {} -f {values:?} --wait --timeout 2m ||
           {{ kubectl -n warden describe daemonsets,pods; kubectl -n warden logs ds/gpuwarden; exit 1; }}",
@@ -39,18 +47,27 @@ fn install(lab: &Lab, node: &FakeNode, mut values: Value) {
     ));
 }
 
+fn scrape() -> Option<Scrape> {
+    let reply = get(agent_address(), "/metrics", &[]).ok()?;
+    Some(Scrape::parse(reply.text()))
+}
+
+/// Waits until a series that matches has the value 1.
 #[track_caller]
-fn wait_for(selector: &str) {
-    let scrape = || Some(Scrape::parse(get(PORT.parse().unwrap(), "/metrics", &[]).ok()?.text()));
-    let found = poll(|| scrape().filter(|own| own.values(selector).contains(&1.0)));
-    assert!(found.is_some(), "{selector} is not in {:?}", scrape().map(|own| own.text));
+fn wait_for_series(selector: &str) {
+    let found = poll(|| scrape().filter(|scrape| scrape.values(selector).contains(&1.0)));
+    assert!(found.is_some(), "{selector} is not in {:?}", scrape().map(|scrape| scrape.text));
+}
+
+fn gpu_pod(name: &str, labels: Value) -> Value {
+    pod(name, labels, json!({"limits": {"nvidia.com/gpu": 1}}))
 }
 
 fn doctor(lab: &Lab) -> String {
     lab.sh("kubectl -n warden exec ds/gpuwarden -- gpuwarden doctor || true")
 }
 
-/// What the API server says to the running agent's own token.
+/// Sends a request with the running agent's token, and returns the API server's answer.
 fn as_agent(lab: &Lab, method: &str, path: &str, body: &str) -> String {
     let kind = if method == "PATCH" { "strategic-merge-patch+json" } else { "json" };
     lab.sh(&format!(
@@ -63,105 +80,147 @@ fn as_agent(lab: &Lab, method: &str, path: &str, body: &str) -> String {
 
 fn evict(lab: &Lab, name: &str) -> String {
     let body = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}});
-    as_agent(
-        lab,
-        "POST",
-        &format!("api/v1/namespaces/vision/pods/{name}/eviction"),
-        &body.to_string(),
-    )
+    let path = format!("api/v1/namespaces/vision/pods/{name}/eviction");
+    as_agent(lab, "POST", &path, &body.to_string())
 }
 
 #[test]
 #[ignore = "needs root, Kubernetes and the image: run tests/system/run"]
 fn the_chart_names_a_pod_cordons_only_its_own_node_and_makes_way_for_the_operator() {
-    let (lab, node) = cluster();
+    let lab = Lab::up("kubelet", &[]);
+    let node = FakeNode::new(4);
+    prepare_cluster(&lab, &node);
     let config = json!({
         "health": {"ecc_corrected_critical": 2_000, "severity": {"xid:119": "warning"}},
         "owners": {"daemons": ["a \"b\""]},
-    "idle": {"after": "2s"}, "reaper": {"mode": "enforce", "grace": "2s"},
+        "idle": {"after": "2s"},
+        "reaper": {"mode": "enforce", "grace": "2s"},
     });
     install(&lab, &node, json!({"config": config}));
-    // As a driver container does, once the agent is running.
-    let root = "/run/nvidia/driver/usr/lib64";
-    lab.sh(&format!("mkdir -p {root}; mount --bind {:?} {root}", node.library_folder()));
-    apply(&lab, &pod("train", json!({"team": "red"}), json!({"limits": {"nvidia.com/gpu": 1}})));
-    wait_for(r#"gpu_job_info{pod_namespace="vision",pod_name="train",team="red"}"#);
-    let report = doctor(&lab);
-    for part in [
+
+    a_pod_is_named_once_a_driver_container_mounts_the_driver(&lab, &node);
+    doctor_finds_the_rights_that_the_agent_needs(&lab);
+    a_pod_marks_its_phase_through_the_job_socket(&lab);
+    an_idle_pod_is_evicted(&lab);
+    an_ecc_storm_cordons_the_node(&lab, &node);
+
+    add_a_second_node_with_a_lease(&lab, &node);
+    the_agent_can_change_only_the_cordon_of_its_node(&lab);
+    the_agent_cannot_remove_other_pods_or_leases(&lab);
+
+    node.gpus[1].ecc_corrected.set(0);
+    the_agent_leaves_while_the_gpu_operator_pauses_the_node(&lab, &node);
+    uncordon_works_from_the_agents_pod(&lab);
+}
+
+fn a_pod_is_named_once_a_driver_container_mounts_the_driver(lab: &Lab, node: &FakeNode) {
+    let folder = "/run/nvidia/driver/usr/lib64";
+    lab.sh(&format!("mkdir -p {folder}; mount --bind {:?} {folder}", node.library_folder()));
+    apply(lab, &gpu_pod("train", json!({"team": "red"})));
+    wait_for_series(r#"gpu_job_info{pod_namespace="vision",pod_name="train",team="red"}"#);
+}
+
+fn doctor_finds_the_rights_that_the_agent_needs(lab: &Lab) {
+    let expected = [
         "ok       kernel log: /dev/kmsg",
         "ok       cordon: the agent can cordon node1",
         "ok       reaper: the agent can evict",
-    ] {
-        assert!(report.contains(part), "{report}");
-    }
+    ];
+    assert_shows(&doctor(lab), &expected);
+}
 
-    let mut marking = pod("marking", json!({}), json!({"limits": {"nvidia.com/gpu": 1}}));
-    marking["spec"]["volumes"] = json!([{"name": "jobs", "hostPath": {"path": "/run/gpuwarden"}}]);
-    let container = &mut marking["spec"]["containers"][0];
+fn a_pod_marks_its_phase_through_the_job_socket(lab: &Lab) {
+    let mut pod = gpu_pod("marking", json!({}));
+    pod["spec"]["volumes"] = json!([{"name": "jobs", "hostPath": {"path": "/run/gpuwarden"}}]);
+    let container = &mut pod["spec"]["containers"][0];
     container["volumeMounts"] =
         json!([{"name": "jobs", "mountPath": "/run/gpuwarden", "readOnly": true}]);
     container["image"] = concat!("localhost/gpuwarden:", env!("CARGO_PKG_VERSION")).into();
     container["command"] = json!(["gpuwarden", "demo", "--listen=127.0.0.1:0"]);
-    apply(&lab, &marking);
+    apply(lab, &pod);
+
     lab.sh("kubectl -n vision wait --for=condition=Ready pod/marking --timeout 1m
         kubectl -n vision exec marking -- gpuwarden phase loading");
     wait_until("the pod's phase", || {
-        get(PORT.parse().unwrap(), "/metrics", &[])
-            .is_ok_and(|own| own.text().contains(r#"phase="loading""#))
+        scrape().is_some_and(|scrape| scrape.text.contains(r#"phase="loading""#))
     });
 
-    // The node has no third GPU of this kind.
+    // The next pod needs this GPU, since the node has only two of this kind.
     lab.sh("kubectl -n vision delete pod marking");
-    let mut idle = pod("idle", json!({}), json!({"limits": {"nvidia.com/gpu": 1}}));
-    idle["metadata"]["annotations"] = json!({});
-    apply(&lab, &idle);
-    wait_for(r#"gpuwarden_actions_total{action="end",outcome="done"}"#);
-    lab.sh("kubectl -n vision wait --for=delete pod/idle --timeout 1m");
+}
 
+fn an_idle_pod_is_evicted(lab: &Lab) {
+    let mut pod = gpu_pod("idle", json!({}));
+    pod["metadata"]["annotations"] = json!({});
+    apply(lab, &pod);
+    wait_for_series(r#"gpuwarden_actions_total{action="end",outcome="done"}"#);
+    lab.sh("kubectl -n vision wait --for=delete pod/idle --timeout 1m");
+}
+
+fn an_ecc_storm_cordons_the_node(lab: &Lab, node: &FakeNode) {
     node.gpus[1].ecc_corrected.rise(17_700);
-    lab.sh("kubectl wait --for=condition=GPUUnhealthy --for=jsonpath={.spec.unschedulable}=true --timeout 1m node/node1");
-    wait_for("gpuwarden_node_cordoned");
+    lab.sh("kubectl wait --for=condition=GPUUnhealthy --for=jsonpath={.spec.unschedulable}=true \
+        --timeout 1m node/node1");
+    wait_for_series("gpuwarden_node_cordoned");
     assert!(lab.sh("kubectl get events").contains("GPU 1 ecc_rate"));
     assert!(lab.sh("kubectl -n warden get leases").contains("node1"));
+}
 
-    let lease = json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "theirs", "namespace": "warden"}, "spec": {"holderIdentity": "node2"}});
-    let other = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node2"}});
-    lab.sh(&format!(
-        "kubectl create -f {:?}",
-        node.write("other.json", &format!("{lease}{other}"))
-    ));
+fn add_a_second_node_with_a_lease(lab: &Lab, node: &FakeNode) {
+    let lease = json!({
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": {"name": "theirs", "namespace": "warden"},
+        "spec": {"holderIdentity": "node2"},
+    });
+    let second_node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node2"}});
+    let file = node.write("other.json", &format!("{lease}{second_node}"));
+    lab.sh(&format!("kubectl create -f {file:?}"));
+}
+
+fn the_agent_can_change_only_the_cordon_of_its_node(lab: &Lab) {
     let condition = r#"{"status": {"conditions": [{"type": "Mine", "status": "True"}]}}"#;
-    let (elsewhere, more) = ("only on its own node", "only the cordon");
-    for (path, body, answer) in [
-        ("node2", CORDON, elsewhere),
-        ("node2/status", condition, elsewhere),
-        ("node1/status", condition, more),
-        ("node1", r#"{"metadata": {"labels": {"trusted": "yes"}}}"#, more),
-        ("node1", r#"{"metadata": {"annotations": {"note": "mine"}}}"#, more),
-        ("node1", r#"{"spec": {"taints": [{"key": "mine", "effect": "NoExecute"}]}}"#, more),
+    let taint = r#"{"spec": {"taints": [{"key": "mine", "effect": "NoExecute"}]}}"#;
+    for (path, patch, reason) in [
+        ("node2", CORDON_PATCH, WRONG_NODE),
+        ("node2/status", condition, WRONG_NODE),
+        ("node1/status", condition, WRONG_FIELD),
+        ("node1", r#"{"metadata": {"labels": {"trusted": "yes"}}}"#, WRONG_FIELD),
+        ("node1", r#"{"metadata": {"annotations": {"note": "mine"}}}"#, WRONG_FIELD),
+        ("node1", taint, WRONG_FIELD),
     ] {
-        let said = as_agent(&lab, "PATCH", &format!("api/v1/nodes/{path}"), body);
-        assert!(said.contains(answer) && said.contains("403"), "{path} {body}: {said}");
+        let answer = as_agent(lab, "PATCH", &format!("api/v1/nodes/{path}"), patch);
+        assert!(answer.contains(reason) && answer.contains("403"), "{path} {patch}: {answer}");
     }
-    let mut theirs = pod("theirs", json!({}), json!({}));
-    theirs["spec"]["nodeName"] = "node2".into();
-    apply(&lab, &theirs);
-    assert!(evict(&lab, "theirs").contains(elsewhere));
-    let delete = |path| as_agent(&lab, "DELETE", path, "{}");
-    assert!(
-        delete("apis/coordination.k8s.io/v1/namespaces/warden/leases/theirs").contains(elsewhere)
-    );
-    assert!(delete("api/v1/namespaces/vision/pods/train").contains("cannot delete resource"));
+}
 
-    node.gpus[1].ecc_corrected.set(0);
-    let label = "kubectl label --overwrite node node1 nvidia.com/gpu.deploy.device-plugin";
+fn the_agent_cannot_remove_other_pods_or_leases(lab: &Lab) {
+    let mut pod_on_node2 = pod("theirs", json!({}), json!({}));
+    pod_on_node2["spec"]["nodeName"] = "node2".into();
+    apply(lab, &pod_on_node2);
+    assert!(evict(lab, "theirs").contains(WRONG_NODE));
+
+    let delete = |path| as_agent(lab, "DELETE", path, "{}");
+    let lease_of_node2 = "apis/coordination.k8s.io/v1/namespaces/warden/leases/theirs";
+    assert!(delete(lease_of_node2).contains(WRONG_NODE));
+    assert!(delete("api/v1/namespaces/vision/pods/train").contains("cannot delete resource"));
+}
+
+fn the_agent_leaves_while_the_gpu_operator_pauses_the_node(lab: &Lab, node: &FakeNode) {
+    let set_label = "kubectl label --overwrite node node1 nvidia.com/gpu.deploy.device-plugin";
     for reason in ["driver-upgrade", "mig-change"] {
-        lab.sh(&format!("{label}=paused-for-{reason}"));
-        wait_until("the agent has left", || lab.sh(AGENTS).is_empty());
+        lab.sh(&format!("{set_label}=paused-for-{reason}"));
+        wait_until("the agent has left", || {
+            lab.sh("kubectl -n warden get pods -o name").is_empty()
+        });
         assert_eq!(node.sessions.get(), 0);
-        lab.sh(&format!("{label}=true"));
-        wait_for(r#"gpuwarden_incident_info{id="1",kind="ecc_rate"}"#);
+
+        lab.sh(&format!("{set_label}=true"));
+        wait_for_series(r#"gpuwarden_incident_info{id="1",kind="ecc_rate"}"#);
     }
+}
+
+fn uncordon_works_from_the_agents_pod(lab: &Lab) {
     lab.sh("kubectl -n warden exec ds/gpuwarden -- gpuwarden uncordon");
     assert_eq!(lab.sh("kubectl get node node1 -o jsonpath={.spec.unschedulable}"), "");
 }
@@ -169,43 +228,64 @@ fn the_chart_names_a_pod_cordons_only_its_own_node_and_makes_way_for_the_operato
 #[test]
 #[ignore = "needs root, Kubernetes and the image: run tests/system/run"]
 fn without_privileges_and_behind_tls_it_still_names_a_pod_and_says_what_is_lost() {
-    let (lab, node) = cluster();
+    let lab = Lab::up("kubelet", &[]);
+    let node = FakeNode::new(4);
+    prepare_cluster(&lab, &node);
+
     let authority = Authority::new("lab");
     let reader = authority.issue("prometheus");
-    let web = json!({"tls_server_config": authority.server_config()});
-    let web = node.write("web.yml", &web.to_string());
-    lab.sh(&format!("kubectl -n warden create secret generic web --from-file {web:?}"));
+    let web_config = json!({"tls_server_config": authority.server_config()});
+    let web_config = node.write("web.yml", &web_config.to_string());
+    lab.sh(&format!("kubectl -n warden create secret generic web --from-file {web_config:?}"));
+
     node.unprivileged.set(1);
-    let mut values = json!({"privileged": false, "webConfigSecret": "web", "config": {"cordon": {"mode": "dry_run"}}});
-    // Like the NVIDIA runtime, this puts the driver where the loader looks.
-    let folder = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
-    values["extraVolumes"] = json!([{"name": "fake", "hostPath": {"path": node.library_folder()}}]);
-    values["extraVolumeMounts"] = json!([{"name": "fake", "mountPath": folder}]);
+    // Like the NVIDIA runtime, the volume puts the driver where the loader looks.
+    let library_folder = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
+    let values = json!({
+        "privileged": false,
+        "webConfigSecret": "web",
+        "config": {"cordon": {"mode": "dry_run"}},
+        "extraVolumes": [{"name": "fake", "hostPath": {"path": node.library_folder()}}],
+        "extraVolumeMounts": [{"name": "fake", "mountPath": library_folder}],
+    });
     install(&lab, &node, values);
 
-    apply(&lab, &pod("train", json!({}), json!({"limits": {"nvidia.com/gpu": 1}})));
-    let client = Client::tls(PORT.parse().unwrap(), &authority, Some(&reader));
+    apply(&lab, &gpu_pod("train", json!({})));
+    let client = Client::tls(agent_address(), &authority, Some(&reader));
     wait_until("the pod is named", || {
         client.get("/metrics", &[]).unwrap().text().contains(r#"pod_name="train""#)
     });
-    let report = doctor(&lab);
-    for part in ["NVSwitches' faults", "sram_threshold_exceeded", "in a pod as privileged"] {
-        assert!(report.contains(part), "{report}");
-    }
-    assert!(
-        as_agent(&lab, "PATCH", "api/v1/nodes/node1", CORDON).contains("cannot patch resource")
-    );
-    assert!(evict(&lab, "train").contains("cannot create resource"));
+
+    let lost = ["NVSwitches' faults", "sram_threshold_exceeded", "in a pod as privileged"];
+    assert_shows(&doctor(&lab), &lost);
+    an_agent_that_enforces_nothing_cannot_cordon_or_evict(&lab);
+}
+
+fn an_agent_that_enforces_nothing_cannot_cordon_or_evict(lab: &Lab) {
+    let answer = as_agent(lab, "PATCH", "api/v1/nodes/node1", CORDON_PATCH);
+    assert!(answer.contains("cannot patch resource"), "{answer}");
+    assert!(evict(lab, "train").contains("cannot create resource"));
 }
 
 #[test]
 #[ignore = "needs root, Kubernetes and the chart: run tests/system/run"]
 fn the_plain_manifest_is_accepted_with_its_limits() {
     let lab = Lab::api_server(1);
-    let said = lab.sh(&format!("kubectl apply --warnings-as-errors -f {}", artefact(".yaml")));
-    assert!(said.contains("daemonset.apps/gpuwarden created"), "{said}");
+    let output = lab.sh(&format!("kubectl apply --warnings-as-errors -f {}", artefact(".yaml")));
+    assert!(output.contains("daemonset.apps/gpuwarden created"), "{output}");
+    assert!(output.contains("networkpolicy.networking.k8s.io/gpuwarden created"), "{output}");
     assert!(lab.sh("kubectl -n gpuwarden get ds -o yaml").contains("memory: 256Mi"));
-    assert!(said.contains("networkpolicy.networking.k8s.io/gpuwarden created"), "{said}");
+}
+
+fn install_from_checkout(lab: &Lab, flags: &str) {
+    let chart = checkout().join("packaging/helm/gpuwarden");
+    lab.sh(&format!("helm -n warden upgrade --install gpuwarden {chart:?} {flags}"));
+}
+
+fn installed_spec(lab: &Lab, kind: &str) -> Value {
+    let json = lab.sh(&format!("kubectl -n warden get {kind} gpuwarden -o json"));
+    let object: Value = serde_json::from_str(&json).unwrap();
+    object["spec"].clone()
 }
 
 /// The lab has no pod network, so the API server evaluates the policy's selectors in its place.
@@ -214,45 +294,56 @@ fn the_plain_manifest_is_accepted_with_its_limits() {
 fn the_network_policy_selects_the_agents_and_admits_only_monitoring_namespaces() {
     let lab = Lab::api_server(1);
     lab.sh("for name in warden monitoring vision; do kubectl create namespace $name; done");
-    let chart = checkout().join("packaging/helm/gpuwarden");
-    let install = |flags: &str| {
-        lab.sh(&format!("helm -n warden upgrade --install gpuwarden {chart:?} {flags}"));
-    };
-    let spec = |kind: &str| {
-        let json = lab.sh(&format!("kubectl -n warden get {kind} gpuwarden -o json"));
-        serde_json::from_str::<Value>(&json).unwrap()["spec"].take()
-    };
 
-    install("--set port=9500");
-    let (policy, pods) = (spec("networkpolicy"), spec("daemonset"));
-    assert_eq!(policy["podSelector"], pods["selector"]);
+    by_default_the_policy_admits_monitoring_namespaces_to_the_port(&lab);
+    other_peers_can_replace_the_namespaces(&lab);
+    the_policy_can_be_turned_off(&lab);
+}
+
+fn by_default_the_policy_admits_monitoring_namespaces_to_the_port(lab: &Lab) {
+    install_from_checkout(lab, "--set port=9500");
+    let policy = installed_spec(lab, "networkpolicy");
+    let daemonset = installed_spec(lab, "daemonset");
+    assert_eq!(policy["podSelector"], daemonset["selector"]);
     assert_eq!(policy["policyTypes"], json!(["Ingress"]));
+
     let [rule] = &policy["ingress"].as_array().unwrap()[..] else { panic!("{policy}") };
     assert_eq!(rule["ports"], json!([{"protocol": "TCP", "port": 9500}]));
-    let [own, others] = &rule["from"].as_array().unwrap()[..] else { panic!("{policy}") };
-    assert_eq!(*own, json!({"podSelector": {}}));
-    let term = &others["namespaceSelector"]["matchExpressions"][0];
+    let [same_namespace, other_namespaces] = &rule["from"].as_array().unwrap()[..] else {
+        panic!("{policy}")
+    };
+    assert_eq!(*same_namespace, json!({"podSelector": {}}));
+
+    let term = &other_namespaces["namespaceSelector"]["matchExpressions"][0];
     let names: Vec<String> = serde_json::from_value(term["values"].clone()).unwrap();
     let selector = format!("{} in ({})", term["key"].as_str().unwrap(), names.join(","));
     let admitted = lab.sh(&format!("kubectl get namespaces -o name -l '{selector}'"));
     assert_eq!(admitted, "namespace/kube-system\nnamespace/monitoring");
+}
 
-    install(
-        r#"--set-json 'networkPolicy={"namespaces":[],"extraFrom":[{"ipBlock":{"cidr":"192.0.2.0/24"}}]}'"#,
-    );
-    let peers = json!([{"podSelector": {}}, {"ipBlock": {"cidr": "192.0.2.0/24"}}]);
-    assert_eq!(spec("networkpolicy")["ingress"][0]["from"], peers);
+fn other_peers_can_replace_the_namespaces(lab: &Lab) {
+    let block = json!({"ipBlock": {"cidr": "192.0.2.0/24"}});
+    let values = json!({"namespaces": [], "extraFrom": [block]});
+    install_from_checkout(lab, &format!("--set-json 'networkPolicy={values}'"));
 
-    install("--set networkPolicy.enabled=false");
+    let policy = installed_spec(lab, "networkpolicy");
+    assert_eq!(policy["ingress"][0]["from"], json!([{"podSelector": {}}, block]));
+}
+
+fn the_policy_can_be_turned_off(lab: &Lab) {
+    install_from_checkout(lab, "--set networkPolicy.enabled=false");
     assert_eq!(lab.sh("kubectl -n warden get networkpolicies -o name"), "");
+}
+
+/// Returns the rendered chart, or Helm's error.
+fn render(folder: &Path, flags: &str) -> String {
+    sh(folder, &format!("helm template {} {flags} 2>&1 || true", artefact(".tgz")))
 }
 
 #[test]
 #[ignore = "needs Helm and the chart: run tests/system/run"]
-fn bad_values_are_named_and_the_monitoring_objects_hold_our_rules_and_dashboards() {
-    let (folder, chart) = (tempfile::tempdir().unwrap(), artefact(".tgz"));
-    let render =
-        |flags: &str| sh(folder.path(), &format!("helm template {chart} {flags} 2>&1 || true"));
+fn bad_values_are_named() {
+    let folder = tempfile::tempdir().unwrap();
     for (flags, expected) in [
         ("--set priviledged=false", "priviledged"),
         ("--set config.cordon.mode=yes", "/config/cordon/mode"),
@@ -264,14 +355,19 @@ fn bad_values_are_named_and_the_monitoring_objects_hold_our_rules_and_dashboards
         ("--set networkPolicy=null", "--reset-then-reuse-values"),
         ("--kube-version 1.29.3-eks-1", "admissionPolicy.enabled=false"),
     ] {
-        let said = render(flags);
-        assert!(said.starts_with("Error") && said.contains(expected), "{said}");
+        let output = render(folder.path(), flags);
+        assert!(output.starts_with("Error") && output.contains(expected), "{output}");
     }
+}
 
-    // Every setting that the chart does not make itself gets through it.
-    let examples = regex_lite::Regex::new(r"(?m)^# (\w+ = )").unwrap();
+#[test]
+#[ignore = "needs Helm and the chart: run tests/system/run"]
+fn every_setting_that_the_chart_does_not_make_itself_is_passed_on() {
+    let folder = tempfile::tempdir().unwrap();
+    let commented_example = regex_lite::Regex::new(r"(?m)^# (\w+ = )").unwrap();
     let defaults = sh(folder.path(), &format!("{BINARY} config default"));
-    let mut config: Value = toml::from_str(&examples.replace_all(&defaults, "$1")).unwrap();
+    let mut config: Value =
+        toml::from_str(&commented_example.replace_all(&defaults, "$1")).unwrap();
     for (section, key) in [
         ("server", "listen"),
         ("server", "web_config"),
@@ -282,19 +378,29 @@ fn bad_values_are_named_and_the_monitoring_objects_hold_our_rules_and_dashboards
         config[section].as_object_mut().unwrap().remove(key);
     }
     std::fs::write(folder.path().join("all.json"), json!({"config": config}).to_string()).unwrap();
-    let map: Value =
-        serde_saphyr::from_str(&render("-f all.json -s templates/config.yaml")).unwrap();
-    let rendered: Value = toml::from_str(map["data"]["config.toml"].as_str().unwrap()).unwrap();
-    assert_eq!(rendered["health"], config["health"]);
 
-    let all = "--set podMonitor.enabled=true,prometheusRule.enabled=true,dashboards.enabled=true";
-    sh(folder.path(), &format!("helm lint --strict {chart} {all}"));
-    let objects: Vec<Value> = serde_saphyr::from_multiple(&render(all)).unwrap();
-    let find = |pointer| objects.iter().find_map(|own| own.pointer(pointer)).expect(pointer);
+    let yaml = render(folder.path(), "-f all.json -s templates/config.yaml");
+    let config_map: Value = serde_saphyr::from_str(&yaml).unwrap();
+    let rendered: Value =
+        toml::from_str(config_map["data"]["config.toml"].as_str().unwrap()).unwrap();
+    assert_eq!(rendered["health"], config["health"]);
+}
+
+#[test]
+#[ignore = "needs Helm and the chart: run tests/system/run"]
+fn the_monitoring_objects_hold_our_rules_and_dashboards() {
+    let folder = tempfile::tempdir().unwrap();
+    let flags = "--set podMonitor.enabled=true,prometheusRule.enabled=true,dashboards.enabled=true";
+    sh(folder.path(), &format!("helm lint --strict {} {flags}", artefact(".tgz")));
+
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&render(folder.path(), flags)).unwrap();
+    let find = |pointer| objects.iter().find_map(|object| object.pointer(pointer)).expect(pointer);
     assert_eq!(find("/spec/podMetricsEndpoints/0/relabelings/0/targetLabel"), "node");
     assert_eq!(find("/spec/podMetricsEndpoints/0/honorLabels"), true);
     assert_eq!(find("/data/gpuwarden-job.json"), include_str!("../../packaging/grafana/job.json"));
+
     let rules = json!({"groups": find("/spec/groups")}).to_string();
-    assert!(rules.contains("GPUCritical") && rules.contains("\"record\""));
-    assert_eq!(promtool(&["check", "rules", "/dev/stdin"], &rules), Ok(()));
+    assert!(rules.contains("GPUCritical"));
+    assert!(rules.contains("\"record\""));
+    assert_promtool_accepts(&["check", "rules", "/dev/stdin"], &rules);
 }

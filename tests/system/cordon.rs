@@ -1,34 +1,61 @@
 //! Cordons, against a real API server. No kubelet runs, so none of this needs its socket.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
 
 use gpuwarden_harness::{Agent, FakeNode, Signal, wait_until};
 use serde_json::{Value, json};
 
-use crate::enforcing::{CORDONED, INCIDENT, brake_holds, fail, is_open_in_store, uncordon};
+use crate::BINARY;
+use crate::enforcing::{
+    CORDONED, INCIDENT, at_most_three_of_twenty_nodes_are_cordoned, inject_fault, is_open_in_store,
+    uncordon,
+};
 use crate::lab::Lab;
 use crate::relay::{Fate, Relay};
 
-/// Whether the node is cordoned, has our annotation, has our condition, and holds a Lease.
-fn marks(lab: &Lab, name: &str) -> [bool; 4] {
-    let all: Value = serde_json::from_str(&lab.sh("kubectl get nodes,leases -o json")).unwrap();
-    let items = all["items"].as_array().unwrap();
-    let node = items.iter().find(|own| own["metadata"]["name"] == name).unwrap();
+/// What the API server shows of a cordon of the node `n0`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct CordonSigns {
+    unschedulable: bool,
+    our_annotation: bool,
+    our_condition: bool,
+    lease: bool,
+}
+
+const IN_SERVICE: CordonSigns =
+    CordonSigns { unschedulable: false, our_annotation: false, our_condition: false, lease: false };
+const CORDONED_BY_US: CordonSigns =
+    CordonSigns { unschedulable: true, our_annotation: true, our_condition: true, lease: true };
+const UNHEALTHY_IN_SERVICE: CordonSigns = CordonSigns { our_condition: true, ..IN_SERVICE };
+const CORDONED_BY_A_PERSON: CordonSigns = CordonSigns { unschedulable: true, ..IN_SERVICE };
+const UNHEALTHY_AND_CORDONED_BY_A_PERSON: CordonSigns =
+    CordonSigns { our_condition: true, ..CORDONED_BY_A_PERSON };
+
+fn cordon_signs(lab: &Lab) -> CordonSigns {
+    let list: Value = serde_json::from_str(&lab.sh("kubectl get nodes,leases -o json")).unwrap();
+    let objects = list["items"].as_array().unwrap();
+    let node = objects.iter().find(|object| object["metadata"]["name"] == "n0").unwrap();
+
     let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
-    [
-        node["spec"]["unschedulable"] == true,
-        node["metadata"]["annotations"]["gpuwarden/cordon"].is_string(),
-        conditions.any(|own| own["type"] == "GPUUnhealthy" && own["status"] == "True"),
-        items.iter().any(|own| {
-            own["spec"]["holderIdentity"] == name
-                && own["metadata"]["ownerReferences"][0]["uid"] == node["metadata"]["uid"]
-        }),
-    ]
+    let is_our_condition =
+        |condition: &Value| condition["type"] == "GPUUnhealthy" && condition["status"] == "True";
+    let is_the_nodes_lease = |object: &Value| {
+        object["spec"]["holderIdentity"] == "n0"
+            && object["metadata"]["ownerReferences"][0]["uid"] == node["metadata"]["uid"]
+    };
+    CordonSigns {
+        unschedulable: node["spec"]["unschedulable"] == true,
+        our_annotation: node["metadata"]["annotations"]["gpuwarden/cordon"].is_string(),
+        our_condition: conditions.any(is_our_condition),
+        lease: objects.iter().any(is_the_nodes_lease),
+    }
 }
 
 #[track_caller]
-fn wait_for_marks(lab: &Lab, expected: [bool; 4]) {
-    wait_until(&format!("the marks are {expected:?}"), || marks(lab, "n0") == expected);
+fn wait_for_signs(lab: &Lab, expected: CordonSigns) {
+    wait_until(&format!("the node has {expected:?}"), || cordon_signs(lab) == expected);
 }
 
 fn annotation(lab: &Lab) -> String {
@@ -38,160 +65,266 @@ fn annotation(lab: &Lab) -> String {
 #[test]
 #[ignore = "needs root and Kubernetes: run tests/system/run"]
 fn a_persons_uncordon_stands_unless_the_fault_is_still_there() {
-    let (lab, node) = (Lab::api_server(1), FakeNode::new(2));
+    let lab = Lab::api_server(1);
+    let node = FakeNode::new(2);
     let agent = Agent::start(&mut lab.enforcer(&node, "n0", ""));
+
+    an_ecc_storm_cordons_the_node(&lab, &node);
+    a_persons_uncordon_stands_once_the_fault_is_over(&lab, &node, &agent);
+    a_lasting_fault_cordons_again_until_it_is_accepted(&lab, &node, &agent);
+}
+
+fn an_ecc_storm_cordons_the_node(lab: &Lab, node: &FakeNode) {
     node.gpus[1].ecc_corrected.rise(17_700);
-    wait_for_marks(&lab, [true; 4]);
-    assert_eq!(annotation(&lab), "gpuwarden: GPU 1 ecc_rate (incident 1)");
+    wait_for_signs(lab, CORDONED_BY_US);
+    assert_eq!(annotation(lab), "gpuwarden: GPU 1 ecc_rate (incident 1)");
     assert!(lab.sh("kubectl get events").contains("GPU 1 ecc_rate"));
+}
+
+fn a_persons_uncordon_stands_once_the_fault_is_over(lab: &Lab, node: &FakeNode, agent: &Agent) {
     node.gpus[1].ecc_corrected.set(0);
     agent.wait_for(CORDONED, 1.0);
     lab.sh("kubectl uncordon n0");
-    wait_for_marks(&lab, [false; 4]);
+    wait_for_signs(lab, IN_SERVICE);
     agent.watch(2 * 30, |scrape| scrape.assert(&[(CORDONED, Some(0.0)), (INCIDENT, None)]));
+}
 
+fn a_lasting_fault_cordons_again_until_it_is_accepted(lab: &Lab, node: &FakeNode, agent: &Agent) {
     node.gpus[0].remap_failed.set(1);
-    wait_for_marks(&lab, [true; 4]);
+    wait_for_signs(lab, CORDONED_BY_US);
     lab.sh("kubectl uncordon n0");
-    wait_until("it is out again", || {
-        annotation(&lab) == "gpuwarden: GPU 0 row_remap_failed (incident 3)"
+    wait_until("it is cordoned again", || {
+        annotation(lab) == "gpuwarden: GPU 0 row_remap_failed (incident 3)"
     });
-    assert_eq!((uncordon(&node, &[]), marks(&lab, "n0")), (None, [true; 4]));
-    assert!(uncordon(&node, &["--accept"]).unwrap().contains("our cordon is lifted"));
+
+    assert_eq!(uncordon(node, &[]), None);
+    assert_eq!(cordon_signs(lab), CORDONED_BY_US);
+
+    assert!(uncordon(node, &["--accept"]).unwrap().contains("our cordon is lifted"));
     agent.watch(2 * 20, |_| {});
-    assert_eq!(marks(&lab, "n0"), [false; 4]);
+    assert_eq!(cordon_signs(lab), IN_SERVICE);
 }
 
 #[test]
 #[ignore = "needs root and Kubernetes: run tests/system/run"]
 fn what_is_someone_elses_is_never_touched() {
-    let (lab, node) = (Lab::api_server(1), FakeNode::new(1));
-    let mut agent = Agent::start(&mut lab.enforcer(&node, "n0", "cordon.recover_after = '1s'"));
-    lab.sh("kubectl cordon n0; kubectl taint node n0 repair=yes:NoSchedule; kubectl label node n0 gpuwarden/cordon=never");
-    fail(&node);
-    wait_for_marks(&lab, [true, false, true, false]);
-    lab.sh("kubectl uncordon n0");
-    agent.wait_for_log("labelled gpuwarden/cordon=never");
-    assert_eq!(marks(&lab, "n0"), [false, false, true, false]);
-    lab.sh("kubectl label node n0 gpuwarden/cordon-");
-    wait_for_marks(&lab, [true; 4]);
+    let lab = Lab::api_server(1);
+    let node = FakeNode::new(1);
+    let start = || Agent::start(&mut lab.enforcer(&node, "n0", "cordon.recover_after = '1s'"));
 
-    // A node that registers anew has not been repaired.
-    lab.sh("kubectl delete -f nodes.json; kubectl create -f nodes.json; kubectl taint node n0 repair=yes:NoSchedule");
-    wait_until("it is out again", || marks(&lab, "n0")[..3] == [true; 3]);
-    agent.wait_for(CORDONED, 1.0);
+    let mut agent = start();
+    a_persons_cordon_and_the_never_label_are_respected(&lab, &node, &agent);
+    a_node_that_registers_anew_is_cordoned_again(&lab, &agent);
+    removing_our_annotation_hands_the_cordon_over(&lab, &agent);
 
-    lab.sh("kubectl annotate node n0 gpuwarden/cordon-");
-    wait_for_marks(&lab, [true, false, true, false]);
-    agent.wait_for(CORDONED, 0.0);
     agent.stop(Signal::SIGTERM);
     node.boot("second");
-    let agent = Agent::start(&mut lab.enforcer(&node, "n0", "cordon.recover_after = '1s'"));
+    let agent = start();
+    recovery_leaves_a_persons_cordon_and_taint(&lab, &agent);
+}
+
+fn a_persons_cordon_and_the_never_label_are_respected(lab: &Lab, node: &FakeNode, agent: &Agent) {
+    lab.sh("kubectl cordon n0
+        kubectl taint node n0 repair=yes:NoSchedule
+        kubectl label node n0 gpuwarden/cordon=never");
+    inject_fault(node);
+    wait_for_signs(lab, UNHEALTHY_AND_CORDONED_BY_A_PERSON);
+
+    lab.sh("kubectl uncordon n0");
+    agent.wait_for_log("labelled gpuwarden/cordon=never");
+    assert_eq!(cordon_signs(lab), UNHEALTHY_IN_SERVICE);
+
+    lab.sh("kubectl label node n0 gpuwarden/cordon-");
+    wait_for_signs(lab, CORDONED_BY_US);
+}
+
+fn a_node_that_registers_anew_is_cordoned_again(lab: &Lab, agent: &Agent) {
+    lab.sh("kubectl delete -f nodes.json
+        kubectl create -f nodes.json
+        kubectl taint node n0 repair=yes:NoSchedule");
+    wait_until("it is cordoned again", || {
+        let signs = cordon_signs(lab);
+        signs.unschedulable && signs.our_annotation && signs.our_condition
+    });
+    agent.wait_for(CORDONED, 1.0);
+}
+
+fn removing_our_annotation_hands_the_cordon_over(lab: &Lab, agent: &Agent) {
+    lab.sh("kubectl annotate node n0 gpuwarden/cordon-");
+    wait_for_signs(lab, UNHEALTHY_AND_CORDONED_BY_A_PERSON);
+    agent.wait_for(CORDONED, 0.0);
+}
+
+fn recovery_leaves_a_persons_cordon_and_taint(lab: &Lab, agent: &Agent) {
     agent.wait_for_log("incident 1 is recovered");
-    wait_for_marks(&lab, [true, false, false, false]);
+    wait_for_signs(lab, CORDONED_BY_A_PERSON);
     assert!(lab.sh("kubectl get node n0 -o json").contains("repair"));
 }
 
 #[test]
 #[ignore = "needs root and Kubernetes: run tests/system/run"]
 fn of_twenty_nodes_that_fail_at_once_three_go_out() {
+    // A tenth of 39 GPU nodes is three. It would be four if the node with no GPU were counted.
     let lab = Lab::api_server(39);
-    lab.sh(r#"echo '{"apiVersion": "v1", "kind": "Node", "metadata": {"name": "no-gpu"}}' | kubectl create -f -"#);
-    let out = || {
-        let names = lab.sh("kubectl get nodes --field-selector spec.unschedulable=true -o 'jsonpath={.items[*].metadata.name}'");
+    let without_gpu = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "no-gpu"}});
+    lab.sh(&format!("echo '{without_gpu}' | kubectl create -f -"));
+
+    let cordoned_nodes = || {
+        let names = lab.sh("kubectl get nodes --field-selector spec.unschedulable=true \
+            -o 'jsonpath={.items[*].metadata.name}'");
         let names: Vec<_> = names.split_whitespace().map(String::from).collect();
         assert!(names.len() <= 3, "{names:?}");
         names
     };
+    let lift_cordon = |name: &str| {
+        lab.sh(&format!("kubectl uncordon {name}"));
+    };
     for max_nodes in ["3", "'10%'"] {
-        brake_holds(&lab, max_nodes, out, |name| drop(lab.sh(&format!("kubectl uncordon {name}"))));
-        lab.sh("kubectl delete leases --all; kubectl delete -f nodes.json --wait=false; kubectl create -f nodes.json");
+        at_most_three_of_twenty_nodes_are_cordoned(&lab, max_nodes, cordoned_nodes, lift_cordon);
+        lab.sh("kubectl delete leases --all
+            kubectl delete -f nodes.json --wait=false
+            kubectl create -f nodes.json");
     }
+}
+
+fn start_behind_relay(lab: &Lab, node: &FakeNode, relay: &Relay) -> Agent {
+    Agent::start(lab.enforcer(node, "n0", "").env("KUBECONFIG", &relay.kubeconfig))
+}
+
+/// The request at which the agent is killed.
+#[derive(Clone, Copy)]
+struct KillPoint {
+    requests_before: usize,
+    reaches_server: bool,
+}
+
+/// Cuts the agent off from that request on. The receiver hears when the request has come.
+fn cut_off_at(relay: &Relay, point: KillPoint) -> mpsc::Receiver<()> {
+    let (sender, receiver) = mpsc::channel();
+    let mut requests_seen = 0;
+    relay.on_request(move |request| {
+        if request.contains("/pods") || request.contains("watch=true") {
+            return Fate::Pass;
+        }
+
+        let requests_before = requests_seen;
+        requests_seen += 1;
+        if requests_before < point.requests_before {
+            return Fate::Pass;
+        }
+        if requests_before > point.requests_before {
+            return Fate::Refuse;
+        }
+
+        sender.send(()).unwrap();
+        if point.reaches_server { Fate::LoseAnswer } else { Fate::Refuse }
+    });
+    receiver
 }
 
 #[test]
 #[ignore = "needs root and Kubernetes: run tests/system/run"]
 fn a_kill_at_any_request_of_a_cordon_or_an_uncordon_is_made_good() {
     let lab = Lab::api_server(1);
-    let (relay, node) = (Relay::new(&lab), FakeNode::new(1));
+    let relay = Relay::new(&lab);
+    let node = FakeNode::new(1);
     let start = || {
-        let agent =
-            Agent::start(lab.enforcer(&node, "n0", "").env("KUBECONFIG", &relay.kubeconfig));
+        let agent = start_behind_relay(&lab, &node, &relay);
         agent.watch(5, |_| {});
         agent
     };
-    let (mut agent, mut kills) = (start(), [0, 0]);
-    // The request at which it dies has either reached the server, or has not.
-    for (fatal, is_delivered) in (0..7).flat_map(|n| [(n, false), (n, true)]) {
-        for is_out in [true, false] {
-            let ((reached, waiting), mut seen) = (mpsc::channel(), 0);
-            relay.on_request(move |head| {
-                if head.contains("/pods") || head.contains("watch=true") {
-                    return Fate::Pass;
-                }
-                seen += 1;
-                match seen - 1 {
-                    n if n < fatal => return Fate::Pass,
-                    n if n == fatal => reached.send(()).unwrap(),
-                    _ => return Fate::Refuse,
-                }
-                if is_delivered { Fate::LoseAnswer } else { Fate::Refuse }
-            });
+    let kill_points = (0..7).flat_map(|requests_before| {
+        [false, true].map(|reaches_server| KillPoint { requests_before, reaches_server })
+    });
+
+    let mut agent = start();
+    let mut interrupted_cordons = 0;
+    let mut interrupted_uncordons = 0;
+    for point in kill_points {
+        for is_cordon in [true, false] {
+            let request_came = cut_off_at(&relay, point);
             std::thread::scope(|scope| {
-                scope.spawn(|| if is_out { fail(&node) } else { drop(uncordon(&node, &[])) });
-                kills[usize::from(is_out)] +=
-                    u32::from(waiting.recv_timeout(std::time::Duration::from_secs(2)).is_ok());
+                scope.spawn(|| {
+                    if is_cordon {
+                        inject_fault(&node);
+                    } else {
+                        uncordon(&node, &[]);
+                    }
+                });
+                match request_came.recv_timeout(Duration::from_secs(2)) {
+                    Ok(()) if is_cordon => interrupted_cordons += 1,
+                    Ok(()) => interrupted_uncordons += 1,
+                    // The agent needed fewer requests than that.
+                    Err(_) => {}
+                }
                 agent.stop(Signal::SIGKILL);
             });
+
             relay.on_request(|_| Fate::Pass);
             agent = start();
-            wait_for_marks(&lab, [is_out; 4]);
-            assert_eq!(agent.wait_for(CORDONED, f64::from(is_out)).get(INCIDENT).is_some(), is_out);
-            wait_until("the store agrees", || is_open_in_store(&node) == is_out);
+            wait_for_signs(&lab, if is_cordon { CORDONED_BY_US } else { IN_SERVICE });
+            let scrape = agent.wait_for(CORDONED, f64::from(is_cordon));
+            assert_eq!(scrape.get(INCIDENT).is_some(), is_cordon);
+            wait_until("the store agrees", || is_open_in_store(&node) == is_cordon);
         }
     }
-    assert!(kills.iter().all(|&count| count >= 10), "{kills:?}");
+    assert!(interrupted_cordons >= 10, "{interrupted_cordons} cordons were interrupted");
+    assert!(interrupted_uncordons >= 10, "{interrupted_uncordons} uncordons were interrupted");
 }
 
 #[test]
 #[ignore = "needs root and Kubernetes: run tests/system/run"]
 fn a_cordon_outlasts_an_outage_and_a_conflict_and_a_node_at_rest_asks_nothing() {
     let lab = Lab::api_server(1);
-    let (relay, node) = (Relay::new(&lab), FakeNode::new(1));
-    let agent = Agent::start(lab.enforcer(&node, "n0", "").env("KUBECONFIG", &relay.kubeconfig));
+    let relay = Relay::new(&lab);
+    let node = FakeNode::new(1);
+    let agent = start_behind_relay(&lab, &node, &relay);
     agent.watch(30, |_| {});
-    let asked = Arc::new(Mutex::new(Vec::new()));
-    let log = asked.clone();
-    relay.on_request(move |head| {
-        log.lock().unwrap().push(head.to_owned());
+
+    let refused_requests = refuse_every_request(&relay);
+    agent.watch(120, |_| {});
+    assert_eq!(*refused_requests.lock().unwrap(), [""; 0]);
+
+    inject_fault(&node);
+    let failures = r#"gpuwarden_actions_total{action="cordon",mode="enforce",outcome="failed"}"#;
+    agent.wait_for(failures, 1.0);
+
+    a_person_who_cordons_between_our_read_and_write_keeps_the_cordon(&lab, &relay, &agent);
+    lab.sh("kubectl uncordon n0");
+    wait_for_signs(&lab, CORDONED_BY_US);
+}
+
+fn refuse_every_request(relay: &Relay) -> Arc<Mutex<Vec<String>>> {
+    let requests = Arc::new(Mutex::new(Vec::new()));
+    let shared_requests = requests.clone();
+    relay.on_request(move |request| {
+        shared_requests.lock().unwrap().push(request.to_owned());
         Fate::Refuse
     });
-    agent.watch(120, |_| {});
-    assert_eq!(*asked.lock().unwrap(), [""; 0]);
+    requests
+}
 
-    fail(&node);
-    agent.wait_for(
-        r#"gpuwarden_actions_total{action="cordon",mode="enforce",outcome="failed"}"#,
-        1.0,
-    );
-    // Between the agent's look and its write, a person cordons the node.
-    let mut cordon = Some(lab.command("kubectl"));
-    relay.on_request(move |head| {
-        if let Some(mut kubectl) = cordon.take_if(|_| head.starts_with("PATCH")) {
-            assert!(kubectl.args(["cordon", "n0"]).output().unwrap().status.success());
+fn a_person_who_cordons_between_our_read_and_write_keeps_the_cordon(
+    lab: &Lab,
+    relay: &Relay,
+    agent: &Agent,
+) {
+    let mut kubectl = lab.command("kubectl");
+    kubectl.args(["cordon", "n0"]);
+    let mut has_cordoned = false;
+    relay.on_request(move |request| {
+        if request.starts_with("PATCH") && !has_cordoned {
+            has_cordoned = true;
+            assert!(kubectl.output().unwrap().status.success());
         }
         Fate::Pass
     });
     agent.wait_for_log("someone else has the node out");
-    assert_eq!(marks(&lab, "n0"), [true, false, true, false]);
-    lab.sh("kubectl uncordon n0");
-    wait_for_marks(&lab, [true; 4]);
+    assert_eq!(cordon_signs(lab), UNHEALTHY_AND_CORDONED_BY_A_PERSON);
 }
 
-#[test]
-#[ignore = "needs root and Kubernetes: run tests/system/run"]
-fn the_manuals_rights_are_enough_and_a_rotated_token_is_picked_up() {
-    let (lab, node) = (Lab::api_server(2), FakeNode::new(1));
+/// The role `warden`, with the rights that the manual lists.
+fn role_from_the_manual() -> String {
     let rules = include_str!("../../docs/cordon.md")
         .split("```yaml\n")
         .nth(1)
@@ -199,47 +332,87 @@ fn the_manuals_rights_are_enough_and_a_rotated_token_is_picked_up() {
         .split("```")
         .next()
         .unwrap();
-    let role = format!(
-        "apiVersion: rbac.authorization.k8s.io/v1\nkind: ClusterRole\nmetadata: {{name: warden}}\n{rules}"
-    );
-    let cluster = json!({"server": "https://127.0.0.1:16443", "certificate-authority": lab.path().join("api/ca.crt")});
-    let config = json!({
-        "current-context": "own", "clusters": [{"name": "own", "cluster": cluster}],
-        "users": [{"name": "own", "user": {"tokenFile": lab.path().join("token")}}],
-        "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own", "namespace": "warden"}}],
+    format!(
+        "apiVersion: rbac.authorization.k8s.io/v1\n\
+         kind: ClusterRole\n\
+         metadata: {{name: warden}}\n\
+         {rules}"
+    )
+}
+
+/// A kubeconfig that reads its token from the lab's file `token`.
+fn token_kubeconfig(lab: &Lab) -> Value {
+    let cluster = json!({
+        "server": "https://127.0.0.1:16443",
+        "certificate-authority": lab.path().join("api/ca.crt"),
     });
-    for (name, text) in [("role.yaml", role), ("own.kubeconfig", config.to_string())] {
-        std::fs::write(lab.path().join(name), text).unwrap();
-    }
-    let new_token = "kubectl -n warden create serviceaccount agent; kubectl -n warden create token agent | tr -d '\\n' >token";
-    lab.sh(&format!("kubectl create namespace warden; {new_token}; kubectl create -f role.yaml
+    let context = json!({"cluster": "lab", "user": "agent", "namespace": "warden"});
+    json!({
+        "current-context": "agent",
+        "clusters": [{"name": "lab", "cluster": cluster}],
+        "users": [{"name": "agent", "user": {"tokenFile": lab.path().join("token")}}],
+        "contexts": [{"name": "agent", "context": context}],
+    })
+}
+
+fn create_account_and_token(lab: &Lab) {
+    lab.sh("kubectl -n warden create serviceaccount agent
+        kubectl -n warden create token agent | tr -d '\\n' >token");
+}
+
+#[test]
+#[ignore = "needs root and Kubernetes: run tests/system/run"]
+fn the_manuals_rights_are_enough_and_a_rotated_token_is_picked_up() {
+    let lab = Lab::api_server(2);
+    let node = FakeNode::new(1);
+    let kubeconfig = lab.path().join("agent.kubeconfig");
+    std::fs::write(&kubeconfig, token_kubeconfig(&lab).to_string()).unwrap();
+    std::fs::write(lab.path().join("role.yaml"), role_from_the_manual()).unwrap();
+    lab.sh("kubectl create namespace warden");
+    create_account_and_token(&lab);
+    lab.sh("kubectl create -f role.yaml
         kubectl create clusterrole reader --verb=get --resource=nodes
-        kubectl create clusterrolebinding reader --clusterrole=reader --serviceaccount=warden:agent"));
+        kubectl create clusterrolebinding reader --clusterrole=reader --serviceaccount=warden:agent");
+
+    // This also writes the settings that `doctor` reads.
     let mut run = lab.enforcer(&node, "n0", "");
+    doctor_names_the_missing_rights_until_the_role_is_bound(&lab, &node, &kubeconfig);
+
+    let agent = Agent::start(run.env("KUBECONFIG", &kubeconfig));
+    a_failed_cordon_succeeds_with_the_next_token(&lab, &node, &agent);
+    an_uncordon_leaves_nothing_behind(&lab, &node);
+}
+
+fn doctor_names_the_missing_rights_until_the_role_is_bound(
+    lab: &Lab,
+    node: &FakeNode,
+    kubeconfig: &Path,
+) {
     let doctor = || {
-        let output = node
-            .command(crate::BINARY, "doctor")
-            .env("KUBECONFIG", lab.path().join("own.kubeconfig"))
-            .output();
-        String::from_utf8(output.unwrap().stdout).unwrap()
+        let output = node.command(BINARY, "doctor").env("KUBECONFIG", kubeconfig).output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
     };
     assert!(doctor().contains("may not list nodes, watch nodes, patch nodes, patch nodes/status"));
-    lab.sh("kubectl delete clusterrolebinding reader; kubectl create clusterrolebinding warden --clusterrole=warden --serviceaccount=warden:agent");
-    assert!(doctor().contains("the agent can cordon n0, with Leases in warden"));
 
-    let agent = Agent::start(run.env("KUBECONFIG", lab.path().join("own.kubeconfig")));
-    lab.sh("kubectl -n warden delete serviceaccount agent; while kubectl --kubeconfig own.kubeconfig get nodes; do sleep 1; done");
-    fail(&node);
+    lab.sh("kubectl delete clusterrolebinding reader
+        kubectl create clusterrolebinding warden --clusterrole=warden --serviceaccount=warden:agent");
+    assert!(doctor().contains("the agent can cordon n0, with Leases in warden"));
+}
+
+fn a_failed_cordon_succeeds_with_the_next_token(lab: &Lab, node: &FakeNode, agent: &Agent) {
+    lab.sh("kubectl -n warden delete serviceaccount agent
+        while kubectl --kubeconfig agent.kubeconfig get nodes; do sleep 1; done");
+    inject_fault(node);
     agent.wait_for_log("cordon failed");
-    lab.sh(new_token);
+
+    create_account_and_token(lab);
     agent.wait_for(CORDONED, 1.0);
-    assert!(
-        lab.sh("kubectl -n warden get leases").contains("n0")
-            && lab.sh("kubectl get events").contains("xid:95")
-    );
-    assert!(uncordon(&node, &[]).is_some());
-    assert_eq!(
-        (marks(&lab, "n0"), lab.sh("kubectl -n warden get leases -o name")),
-        ([false; 4], String::new())
-    );
+    assert!(lab.sh("kubectl -n warden get leases").contains("n0"));
+    assert!(lab.sh("kubectl get events").contains("xid:95"));
+}
+
+fn an_uncordon_leaves_nothing_behind(lab: &Lab, node: &FakeNode) {
+    assert!(uncordon(node, &[]).is_some());
+    assert_eq!(cordon_signs(lab), IN_SERVICE);
+    assert_eq!(lab.sh("kubectl -n warden get leases -o name"), "");
 }

@@ -8,37 +8,67 @@ use crate::BINARY;
 use crate::artefacts::{checkout, sh};
 use crate::prometheus::Prometheus;
 
-/// The texts of the files in that folder of `packaging/` whose names end so.
-fn files(folder: &str, ending: &str) -> Vec<String> {
-    let all = checkout().join("packaging").join(folder).read_dir().unwrap();
-    let paths = all.map(|own| own.unwrap().path());
-    let chosen = paths.filter(|path| path.to_string_lossy().ends_with(ending));
-    chosen.map(|path| std::fs::read_to_string(path).unwrap()).collect()
+/// The texts of the files with that ending in a folder of `packaging/`.
+fn packaged_files(folder: &str, ending: &str) -> Vec<String> {
+    let mut texts = Vec::new();
+    for entry in checkout().join("packaging").join(folder).read_dir().unwrap() {
+        let path = entry.unwrap().path();
+        if path.to_string_lossy().ends_with(ending) {
+            texts.push(std::fs::read_to_string(path).unwrap());
+        }
+    }
+    texts
 }
 
-fn items<'a>(of: &'a Value, key: &str) -> &'a [Value] {
-    of[key].as_array().expect(key)
+fn items<'a>(object: &'a Value, key: &str) -> &'a [Value] {
+    object[key].as_array().expect(key)
 }
 
 fn rules() -> Vec<Value> {
-    let parse = |text: String| serde_saphyr::from_str(&text).unwrap();
-    let files: Vec<Value> = files("prometheus", ".rules.yml").into_iter().map(parse).collect();
-    let groups = files.iter().flat_map(|file| items(file, "groups"));
-    groups.flat_map(|group| items(group, "rules")).cloned().collect()
+    let mut rules = Vec::new();
+    for text in packaged_files("prometheus", ".rules.yml") {
+        let file: Value = serde_saphyr::from_str(&text).unwrap();
+        for group in items(&file, "groups") {
+            rules.extend_from_slice(items(group, "rules"));
+        }
+    }
+    rules
+}
+
+fn rule_name(rule: &Value) -> &str {
+    rule["alert"].as_str().or(rule["record"].as_str()).unwrap()
 }
 
 #[test]
 #[ignore = "needs promtool: run tests/system/run"]
-fn every_rule_is_tested_and_reads_real_metrics_and_every_alert_has_a_runbook() {
+fn the_tests_of_the_rules_pass() {
     sh(&checkout().join("packaging/prometheus"), "promtool test rules *.test.yml");
-    let (tests, metric) =
-        (files("prometheus", ".test.yml").concat(), Regex::new(r"\bgpu\w+").unwrap());
+}
+
+#[test]
+fn every_rule_has_a_test() {
+    let tests = packaged_files("prometheus", ".test.yml").concat();
     for rule in rules() {
-        let name = rule["alert"].as_str().or(rule["record"].as_str()).unwrap();
+        let name = rule_name(&rule);
         assert!(tests.contains(name), "{name} has no test");
-        assert_eq!(rule["alert"].is_string(), rule["annotations"]["runbook"].is_string(), "{name}");
-        let metrics = metric.find_iter(rule["expr"].as_str().unwrap()).map(|own| own.as_str());
-        for metric in metrics.filter(|own| own.contains('_')) {
+    }
+}
+
+#[test]
+fn every_alert_and_no_other_rule_has_a_runbook() {
+    for rule in rules() {
+        let has_runbook = rule["annotations"]["runbook"].is_string();
+        assert_eq!(has_runbook, rule["alert"].is_string(), "{}", rule_name(&rule));
+    }
+}
+
+#[test]
+fn every_rule_reads_only_metrics_of_the_reference() {
+    let gpu_word = Regex::new(r"\bgpu\w+").unwrap();
+    for rule in rules() {
+        let name = rule_name(&rule);
+        let words = gpu_word.find_iter(rule["expr"].as_str().unwrap()).map(|word| word.as_str());
+        for metric in words.filter(|word| word.contains('_')) {
             let row = format!("| `{metric}` |");
             assert!(include_str!("../../docs/metrics.md").contains(&row), "{name} reads {metric}");
         }
@@ -50,30 +80,53 @@ fn every_rule_is_tested_and_reads_real_metrics_and_every_alert_has_a_runbook() {
 fn every_panel_and_recording_rule_has_an_answer_on_the_demo() {
     let demo = Agent::start(command(BINARY).args(["demo", "--listen", "127.0.0.1:0"]));
     let prometheus = Prometheus::start(&[demo.address], json!({}));
-    prometheus.ask(r#"ALERTS{alertname="GPUCritical",alertstate="firing",gpu="6"}"#);
-    let idle = prometheus.ask(r#"ALERTS{alertname="GPUJobIdle",user="notebook"}"#);
-    rules()
-        .iter()
-        .filter_map(|rule| rule["record"].as_str())
-        .for_each(|own| _ = prometheus.ask(own));
+    prometheus.wait_for(r#"ALERTS{alertname="GPUCritical",alertstate="firing",gpu="6"}"#);
+    let idle_alert = prometheus.wait_for(r#"ALERTS{alertname="GPUJobIdle",user="notebook"}"#);
+    every_recording_rule_has_a_value(&prometheus);
 
-    let (dashboards, legend) = (files("grafana", ".json"), Regex::new(r"\{\{(\w+)\}\}").unwrap());
+    let dashboards = packaged_files("grafana", ".json");
     assert_eq!(dashboards.len(), 3);
     for text in dashboards {
-        let text = text.replace("$__rate_interval", "1m").replace("$__range", "6h");
-        let text = text.replace("$job_id", idle["metric"]["job_id"].as_str().unwrap());
-        let text = text.replace("$instance", &demo.address.to_string()).replace("$cluster", ".*");
+        let text = text
+            .replace("$__rate_interval", "1m")
+            .replace("$__range", "6h")
+            .replace("$job_id", idle_alert["metric"]["job_id"].as_str().unwrap())
+            .replace("$instance", &demo.address.to_string())
+            .replace("$cluster", ".*");
         let dashboard: Value = serde_json::from_str(&text).unwrap();
-        for variable in
-            items(&dashboard["templating"], "list").iter().filter(|own| own["type"] == "query")
-        {
-            let query = variable["query"].as_str().unwrap().strip_prefix("label_values(").unwrap();
-            let (selector, label) = query.trim_end_matches(')').rsplit_once(", ").unwrap();
-            assert!(prometheus.ask(selector)["metric"][label].is_string(), "{query}");
+        every_variable_has_a_value(&prometheus, &dashboard);
+        every_panel_has_a_series_with_the_labels_of_its_legend(&prometheus, &dashboard);
+    }
+}
+
+fn every_recording_rule_has_a_value(prometheus: &Prometheus) {
+    for rule in rules() {
+        if let Some(name) = rule["record"].as_str() {
+            prometheus.wait_for(name);
         }
-        for target in items(&dashboard, "panels").iter().flat_map(|panel| items(panel, "targets")) {
-            let series = prometheus.ask(target["expr"].as_str().unwrap());
-            for label in legend.captures_iter(target["legendFormat"].as_str().unwrap_or_default()) {
+    }
+}
+
+fn every_variable_has_a_value(prometheus: &Prometheus, dashboard: &Value) {
+    let variables = items(&dashboard["templating"], "list");
+    for variable in variables.iter().filter(|variable| variable["type"] == "query") {
+        let query = variable["query"].as_str().unwrap();
+        let arguments = query.strip_prefix("label_values(").unwrap().trim_end_matches(')');
+        let (selector, label) = arguments.rsplit_once(", ").unwrap();
+        assert!(prometheus.wait_for(selector)["metric"][label].is_string(), "{query}");
+    }
+}
+
+fn every_panel_has_a_series_with_the_labels_of_its_legend(
+    prometheus: &Prometheus,
+    dashboard: &Value,
+) {
+    let placeholder = Regex::new(r"\{\{(\w+)\}\}").unwrap();
+    for panel in items(dashboard, "panels") {
+        for target in items(panel, "targets") {
+            let series = prometheus.wait_for(target["expr"].as_str().unwrap());
+            let legend = target["legendFormat"].as_str().unwrap_or_default();
+            for label in placeholder.captures_iter(legend) {
                 assert!(series["metric"][&label[1]].is_string(), "{target}");
             }
         }

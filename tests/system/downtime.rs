@@ -12,12 +12,17 @@ use crate::{BINARY, kubernetes};
 const UNSEEN: Duration = Duration::from_secs(5);
 
 fn stop(lab: &Lab, mut agent: Agent) {
-    // The lab has its own processes, of which one is an agent.
-    lab.sh(&format!("kill $(pgrep -of '^{BINARY} run')"));
+    lab.signal_agent("TERM");
     assert!(agent.wait().success());
 }
 
-fn check_the_bill(lab: &Lab, node: &FakeNode, mut run: Command, start_job: impl FnOnce()) {
+/// Calls `start_job` in the middle of a downtime, of which only the second half may be billed.
+fn assert_billed_from_its_start(
+    lab: &Lab,
+    node: &FakeNode,
+    mut run: Command,
+    start_job: impl FnOnce(),
+) {
     let agent = Agent::start(&mut run);
     agent.watch(20, |_| {});
     stop(lab, agent);
@@ -28,27 +33,30 @@ fn check_the_bill(lab: &Lab, node: &FakeNode, mut run: Command, start_job: impl 
     std::thread::sleep(UNSEEN);
     let agent = Agent::start(&mut run);
     // Schedulers give whole seconds.
-    let most = submitted.elapsed().as_secs_f64() + 1.0;
+    let longest_run = submitted.elapsed().as_secs_f64() + 1.0;
+
     let unknown_seconds = || {
         let output = node.command(BINARY, "report").arg("--format=json").output().unwrap();
         let rows: Value = serde_json::from_slice(&output.stdout).unwrap();
         rows[0]["unknown_seconds"].as_f64().unwrap_or(0.0)
     };
     wait_until("the unseen time is billed", || unknown_seconds() >= UNSEEN.as_secs_f64());
-    assert!(unknown_seconds() <= most + 1.0, "{} s of {most}", unknown_seconds());
+    assert!(unknown_seconds() <= longest_run + 1.0, "{} s of {longest_run}", unknown_seconds());
     stop(lab, agent);
 }
 
 #[test]
 #[ignore = "needs root and Slurm: run tests/system/run"]
 fn in_slurm_a_job_that_starts_unseen_is_billed_from_its_start_and_has_its_uid() {
-    let (lab, node) = (Lab::slurm_nodes("1", 2), FakeNode::new(2));
-    check_the_bill(&lab, &node, lab.gpuwarden(&node, "run", ""), || {
+    let lab = Lab::slurm_nodes("1", 2);
+    let node = FakeNode::new(2);
+    assert_billed_from_its_start(&lab, &node, lab.gpuwarden(&node, "run", ""), || {
         lab.sh(
             "sbatch --uid=nobody --chdir=/tmp --output=/dev/null --gres=gpu:1 --wrap 'sleep 999'",
         );
         wait_until("the job runs", || !lab.sh("squeue -ht RUNNING").is_empty());
     });
+
     let database = rusqlite::Connection::open(node.state_folder().join("gpuwarden.db")).unwrap();
     let query = "SELECT DISTINCT user, uid FROM ledger WHERE job_id IS NOT NULL";
     let user = database.query_row(query, [], |row| row.try_into());
@@ -58,9 +66,10 @@ fn in_slurm_a_job_that_starts_unseen_is_billed_from_its_start_and_has_its_uid() 
 #[test]
 #[ignore = "needs root and Kubernetes: run tests/system/run"]
 fn in_kubernetes_a_pod_that_starts_unseen_is_billed_from_its_start() {
-    let (lab, node) = (Lab::up("kubelet", &[]), FakeNode::new(4));
+    let lab = Lab::up("kubelet", &[]);
+    let node = FakeNode::new(4);
     kubernetes::prepare(&lab);
-    check_the_bill(&lab, &node, lab.gpuwarden(&node, "run", ""), || {
+    assert_billed_from_its_start(&lab, &node, lab.gpuwarden(&node, "run", ""), || {
         let resources = json!({"limits": {"nvidia.com/gpu": 1}});
         kubernetes::apply(&lab, &kubernetes::pod("late", json!({}), resources));
         lab.sh("kubectl -n vision wait --for=condition=Ready pod/late");

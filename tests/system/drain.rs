@@ -2,31 +2,46 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use gpuwarden_harness::{Agent, FakeNode, wait_until};
 
-use crate::enforcing::{CORDONED, INCIDENT, brake_holds, fail, is_open_in_store, uncordon};
+use crate::enforcing::{
+    CORDONED, INCIDENT, at_most_three_of_twenty_nodes_are_cordoned, inject_fault, is_open_in_store,
+    uncordon,
+};
 use crate::lab::Lab;
 
-/// The drained nodes, each with its reason.
-fn drains(lab: &Lab) -> Vec<(String, String)> {
-    let drain = |line: &str| {
-        let reason = line.split_once("+DRAIN")?.1.split_once(" Reason=")?.1.split(" [").next()?;
-        Some((line.strip_prefix("NodeName=")?.split(' ').next()?.into(), reason.into()))
-    };
-    let mut drains: Vec<_> =
-        lab.sh("scontrol --oneliner show node").lines().filter_map(drain).collect();
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Drain {
+    node: String,
+    reason: String,
+}
+
+/// Reads a line of `scontrol --oneliner show node`. A node that is not drained gives `None`.
+fn parse_drain(line: &str) -> Option<Drain> {
+    let node = line.strip_prefix("NodeName=")?.split(' ').next()?;
+    let (_, after_state) = line.split_once("+DRAIN")?;
+    let (_, reason_and_author) = after_state.split_once(" Reason=")?;
+    let reason = reason_and_author.split(" [").next()?;
+    Some(Drain { node: node.into(), reason: reason.into() })
+}
+
+fn drains(lab: &Lab) -> Vec<Drain> {
+    let nodes = lab.sh("scontrol --oneliner show node");
+    let mut drains: Vec<_> = nodes.lines().filter_map(parse_drain).collect();
     drains.sort();
     drains
 }
 
 #[track_caller]
-fn wait_for_reason(lab: &Lab, reason: Option<&str>) {
+fn wait_for_reason(lab: &Lab, reason: &str) {
     wait_until(&format!("the reason is {reason:?}"), || {
-        drains(lab).first().map(|own| &*own.1) == reason
+        drains(lab).first().is_some_and(|drain| drain.reason == reason)
     });
 }
 
+/// The controller's counts of requests for nodes, as text.
 fn node_requests(lab: &Lab) -> String {
     lab.sh("sdiag | grep -o 'REQUEST_NODE_INFO.*count:[0-9]*' | sort")
 }
@@ -34,94 +49,136 @@ fn node_requests(lab: &Lab) -> String {
 #[test]
 #[ignore = "needs root and Slurm: run tests/system/run"]
 fn a_persons_resume_stands_unless_the_fault_is_still_there_and_running_work_is_left_alone() {
-    let (lab, node) = (Lab::slurm_controller(2), FakeNode::new(4));
+    let lab = Lab::slurm_controller(2);
+    let node = FakeNode::new(4);
     let agent = Agent::start(&mut lab.enforcer(&node, "node1", ""));
-    lab.sh("sbatch --output=/dev/null --wrap 'sleep 999'; until squeue -ho %T | grep RUNNING; do sleep 0.2; done");
-    fail(&node);
-    wait_for_reason(&lab, Some("gpuwarden: GPU 0 xid:95 (incident 1)"));
-    agent.wait_for(CORDONED, 1.0);
-    assert_eq!(lab.sh("squeue -ho %T; scontrol update NodeName=node1 State=RESUME"), "RUNNING");
-    agent.wait_for(INCIDENT, None);
-    agent.watch(4 * 20, |_| {});
-    let at_rest = node_requests(&lab);
-    agent.watch(4 * 110, |scrape| scrape.assert(&[(CORDONED, Some(0.0))]));
-    assert_eq!(node_requests(&lab), at_rest);
 
-    node.gpus[2].remap_failed.set(1);
-    wait_for_reason(&lab, Some("gpuwarden: GPU 2 row_remap_failed (incident 2)"));
+    a_drain_leaves_running_work_alone(&lab, &node, &agent);
+    a_persons_resume_ends_the_incident(&lab, &agent);
+    a_healthy_node_does_not_ask_the_controller(&lab, &agent);
+    a_lasting_fault_drains_again_until_it_is_accepted(&lab, &node, &agent);
+}
+
+fn a_drain_leaves_running_work_alone(lab: &Lab, node: &FakeNode, agent: &Agent) {
+    lab.sh("sbatch --output=/dev/null --wrap 'sleep 999'
+        until squeue -ho %T | grep RUNNING; do sleep 0.2; done");
+    inject_fault(node);
+    wait_for_reason(lab, "gpuwarden: GPU 0 xid:95 (incident 1)");
     agent.wait_for(CORDONED, 1.0);
+    assert_eq!(lab.sh("squeue -ho %T"), "RUNNING");
+}
+
+fn a_persons_resume_ends_the_incident(lab: &Lab, agent: &Agent) {
     lab.sh("scontrol update NodeName=node1 State=RESUME");
-    wait_for_reason(&lab, Some("gpuwarden: GPU 2 row_remap_failed (incident 3)"));
+    agent.wait_for(INCIDENT, None);
+}
+
+fn a_healthy_node_does_not_ask_the_controller(lab: &Lab, agent: &Agent) {
+    agent.watch(4 * 20, |_| {});
+    let requests_before = node_requests(lab);
+    agent.watch(4 * 110, |scrape| scrape.assert(&[(CORDONED, Some(0.0))]));
+    assert_eq!(node_requests(lab), requests_before);
+}
+
+fn a_lasting_fault_drains_again_until_it_is_accepted(lab: &Lab, node: &FakeNode, agent: &Agent) {
+    node.gpus[2].remap_failed.set(1);
+    wait_for_reason(lab, "gpuwarden: GPU 2 row_remap_failed (incident 2)");
     agent.wait_for(CORDONED, 1.0);
-    assert!(uncordon(&node, &["--accept"]).unwrap().contains("our cordon is lifted"));
-    assert_eq!(drains(&lab), []);
+
+    lab.sh("scontrol update NodeName=node1 State=RESUME");
+    wait_for_reason(lab, "gpuwarden: GPU 2 row_remap_failed (incident 3)");
+    agent.wait_for(CORDONED, 1.0);
+
+    assert!(uncordon(node, &["--accept"]).unwrap().contains("our cordon is lifted"));
+    assert_eq!(drains(lab), []);
 }
 
 #[test]
 #[ignore = "needs root and Slurm: run tests/system/run"]
 fn someone_elses_drain_is_never_lifted_or_reworded() {
-    let (lab, node) = (Lab::slurm_controller(2), FakeNode::new(1));
+    let lab = Lab::slurm_controller(2);
+    let node = FakeNode::new(1);
     let agent = Agent::start(&mut lab.enforcer(&node, "n0", ""));
     lab.sh("scontrol update NodeName=n0 State=DRAIN Reason='new fans'");
-    fail(&node);
+    inject_fault(&node);
     agent.wait_for_log("someone else has the node out");
-    assert_eq!(drains(&lab), [("n0".into(), "new fans".into())]);
+    assert_eq!(drains(&lab), [Drain { node: "n0".into(), reason: "new fans".into() }]);
     lab.sh("scontrol update NodeName=n0 State=RESUME");
     agent.wait_for(CORDONED, 1.0);
 
     let reworded = "gpuwarden: GPU 0 xid:95 (incident 1), ticket 12";
     lab.sh(&format!("scontrol update NodeName=n0 State=DRAIN Reason='{reworded}'"));
-    // Before the agent has looked again.
+    // This comes before the agent has looked at the node again.
     assert!(uncordon(&node, &[]).is_some());
-    assert_eq!(drains(&lab), [("n0".into(), reworded.into())]);
+    assert_eq!(drains(&lab), [Drain { node: "n0".into(), reason: reworded.into() }]);
 }
 
 #[test]
 #[ignore = "needs root and Slurm: run tests/system/run"]
 fn of_twenty_nodes_that_fail_at_once_three_are_drained() {
     let lab = Lab::slurm_controller(20);
-    let out = || drains(&lab).into_iter().map(|own| own.0).collect();
-    brake_holds(&lab, "3", out, |name| {
-        drop(lab.sh(&format!("scontrol update NodeName={name} State=RESUME")))
-    });
+    let drained_nodes = || drains(&lab).into_iter().map(|drain| drain.node).collect();
+    let resume = |name: &str| {
+        lab.sh(&format!("scontrol update NodeName={name} State=RESUME"));
+    };
+    at_most_three_of_twenty_nodes_are_cordoned(&lab, "3", drained_nodes, resume);
+}
+
+/// Puts an `scontrol` in the node's folder that runs the real one and counts down `calls_left` for
+/// each call about a node. It kills the agent after the last call, or at once if none was left.
+/// A negative count never kills.
+fn install_killing_scontrol(lab: &Lab, node: &FakeNode, calls_left: &Path) {
+    let scontrol = lab.sh("command -v scontrol");
+    let calls_left = calls_left.display();
+    let script = format!(
+        r#"#!/bin/sh
+case "$*" in *'show node'* | update*) ;; *) exec {scontrol} "$@" ;; esac
+left=$(cat {calls_left})
+echo $((left - 1)) >{calls_left}
+[ $left = 0 ] || {scontrol} "$@" || exit
+[ $left -gt 1 ] || [ $left -lt 0 ] || kill -KILL $PPID
+"#
+    );
+    let wrapper = node.path().join("scontrol");
+    fs::write(&wrapper, script).unwrap();
+    fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o755)).unwrap();
 }
 
 #[test]
 #[ignore = "needs root and Slurm: run tests/system/run"]
 fn a_kill_at_any_request_of_a_drain_or_a_resume_is_made_good() {
-    let (lab, node) = (Lab::slurm_controller(2), FakeNode::new(1));
-    // The real scontrol, after which the agent dies if that was its last call.
-    let (wrapper, left) = (node.path().join("scontrol"), node.path().join("calls-left"));
-    let script = format!(
-        "#!/bin/sh\ncase \"$*\" in *'show node'* | update*) ;; *) exec {0} \"$@\" ;; esac\nleft=$(cat {1})\necho $((left - 1)) >{1}\n\
-         [ $left = 0 ] || {0} \"$@\" || exit\n[ $left -gt 1 ] || [ $left -lt 0 ] || kill -KILL $PPID\n",
-        lab.sh("command -v scontrol"),
-        left.display()
-    );
-    fs::write(&wrapper, script).unwrap();
-    fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o755)).unwrap();
+    let lab = Lab::slurm_controller(2);
+    let node = FakeNode::new(1);
+    let calls_left = node.path().join("calls-left");
+    install_killing_scontrol(&lab, &node, &calls_left);
     let start = || {
-        fs::write(&left, "-1").unwrap();
+        fs::write(&calls_left, "-1").unwrap();
         let path = format!("{}:{}", node.path().display(), std::env::var("PATH").unwrap());
         let agent = Agent::start(lab.enforcer(&node, "n0", "").env("PATH", path));
         agent.watch(10, |_| {});
         agent
     };
+
     let mut agent = start();
     // A drain takes five calls, and a resume two.
     for calls in 0..=5 {
-        for is_out in [true, false] {
-            fs::write(&left, if is_out { calls } else { calls % 3 }.to_string()).unwrap();
-            if is_out {
-                fail(&node)
+        for is_drained in [true, false] {
+            if is_drained {
+                fs::write(&calls_left, calls.to_string()).unwrap();
+                inject_fault(&node);
             } else {
-                drop(uncordon(&node, &[]))
+                fs::write(&calls_left, (calls % 3).to_string()).unwrap();
+                uncordon(&node, &[]);
             }
             agent.wait();
+
             agent = start();
-            assert_eq!(agent.wait_for(CORDONED, f64::from(is_out)).get(INCIDENT).is_some(), is_out);
+            let scrape = agent.wait_for(CORDONED, f64::from(is_drained));
+            assert_eq!(scrape.get(INCIDENT).is_some(), is_drained);
             wait_until("Slurm and the store agree", || {
-                (drains(&lab).len() == 1, is_open_in_store(&node)) == (is_out, is_out)
+                let has_drain = drains(&lab).len() == 1;
+                let has_incident = is_open_in_store(&node);
+                has_drain == is_drained && has_incident == is_drained
             });
             agent.watch(5, |_| {});
         }
@@ -131,14 +188,17 @@ fn a_kill_at_any_request_of_a_drain_or_a_resume_is_made_good() {
 #[test]
 #[ignore = "needs root and Slurm: run tests/system/run"]
 fn a_resume_ends_the_incident_although_slurm_has_put_its_own_reason_in_place_of_ours() {
-    let (lab, node) = (Lab::slurm_controller(2), FakeNode::new(4));
+    let lab = Lab::slurm_controller(2);
+    let node = FakeNode::new(4);
     let agent = Agent::start(&mut lab.enforcer(&node, "node1", ""));
-    fail(&node);
+    inject_fault(&node);
     agent.wait_for(CORDONED, 1.0);
-    // As Slurm does from 23.02, when a drained node registers with a GPU missing.
+
+    // Slurm does this from 23.02 on, when a drained node registers with a GPU missing.
     lab.sh("scontrol update NodeName=node1 State=DRAIN Reason='gres/gpu count reported lower than configured (3 < 4)'");
     let before = node_requests(&lab);
     wait_until("the agent has looked", || node_requests(&lab) != before);
+
     lab.sh("scontrol update NodeName=node1 State=RESUME");
     agent.wait_for(INCIDENT, None);
     assert_eq!(drains(&lab), []);

@@ -1,6 +1,6 @@
-//! What the tests of cordons and of drains share.
+//! Steps that are the same for a cordon in Kubernetes and a drain in Slurm.
 
-use gpuwarden_harness::{Agent, FakeNode, Node, poll};
+use gpuwarden_harness::{Agent, FakeNode, Node, Scrape, poll};
 
 use crate::BINARY;
 use crate::lab::Lab;
@@ -8,58 +8,77 @@ use crate::lab::Lab;
 pub const CORDONED: &str = "gpuwarden_node_cordoned";
 pub const INCIDENT: &str = "gpuwarden_incident_info";
 
-/// A fault that is over once it has happened.
-pub fn fail(node: &FakeNode) {
+/// Logs a critical Xid, which leaves no lasting sign on the GPU.
+pub fn inject_fault(node: &FakeNode) {
     node.log(&Node::xid_line(0, 95, "Uncontained"));
 }
 
-/// `None` if the agent does not answer, or does not put the node back.
+/// Returns what `uncordon` prints, or `None` if the agent does not answer or refuses.
 pub fn uncordon(node: &FakeNode, flags: &[&str]) -> Option<String> {
     let output = node.command(BINARY, "uncordon").args(flags).output().unwrap();
-    output.status.success().then(|| String::from_utf8(output.stdout).unwrap())
+    if !output.status.success() {
+        return None;
+    }
+    Some(String::from_utf8(output.stdout).unwrap())
 }
 
 /// Whether the newest stored incident is open.
 pub fn is_open_in_store(node: &FakeNode) -> bool {
-    let json = node.command(BINARY, "incidents").arg("--json").output().unwrap().stdout;
-    serde_json::from_slice::<serde_json::Value>(&json)
-        .unwrap()
-        .get(0)
-        .is_some_and(|own| own["closed_at"].is_null())
+    let output = node.command(BINARY, "incidents").arg("--json").output().unwrap();
+    let incidents: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
+    incidents.get(0).is_some_and(|incident| incident["closed_at"].is_null())
 }
 
-/// Twenty agents fail at once. Three go out, and a place that is freed is taken by another.
-pub fn brake_holds(lab: &Lab, max_nodes: &str, out: impl Fn() -> Vec<String>, lift: impl Fn(&str)) {
+/// Twenty nodes fail at once. Three are cordoned, and when a person lifts one of those cordons,
+/// another node takes the place. `cordoned_nodes` asks the scheduler for the sorted names.
+pub fn at_most_three_of_twenty_nodes_are_cordoned(
+    lab: &Lab,
+    max_nodes: &str,
+    cordoned_nodes: impl Fn() -> Vec<String>,
+    lift_cordon: impl Fn(&str),
+) {
     let nodes: Vec<_> = (0..20).map(|_| FakeNode::new(1)).collect();
-    let start = |(n, node)| {
-        Agent::start(&mut lab.enforcer(
-            node,
-            &format!("n{n}"),
-            &format!("cordon.max_nodes = {max_nodes}"),
-        ))
-    };
-    let agents: Vec<_> = nodes.iter().enumerate().map(start).collect();
-    nodes.iter().for_each(fail);
-    let settled = |blocked| {
-        let said = || {
-            let scrapes: Vec<_> = agents.iter().map(Agent::scrape).collect();
-            let with = |gauge| {
-                (0..20)
-                    .filter(|&n| scrapes[n].get(gauge) == Some(1.0))
-                    .map(|n| format!("n{n}"))
-                    .collect::<Vec<_>>()
-            };
-            let mut cordoned = with(CORDONED);
-            cordoned.sort();
-            (cordoned.len() == 3
-                && with("gpuwarden_cordon_blocked").len() == blocked
-                && cordoned == out())
-            .then_some(cordoned)
-        };
-        poll(said).unwrap_or_else(|| panic!("{:?} are out", out()))
-    };
-    let first = settled(17);
-    lift(&first[0]);
-    let second = settled(16);
-    assert!(!second.contains(&first[0]) && first[1..].iter().all(|own| second.contains(own)));
+    let settings = format!("cordon.max_nodes = {max_nodes}");
+    let mut agents = Vec::new();
+    for (number, node) in nodes.iter().enumerate() {
+        agents.push(Agent::start(&mut lab.enforcer(node, &format!("n{number}"), &settings)));
+    }
+
+    for node in &nodes {
+        inject_fault(node);
+    }
+    let before = wait_for_three_cordons(&agents, 17, &cordoned_nodes);
+
+    lift_cordon(&before[0]);
+    let after = wait_for_three_cordons(&agents, 16, &cordoned_nodes);
+    assert!(!after.contains(&before[0]));
+    assert!(before[1..].iter().all(|name| after.contains(name)));
+}
+
+/// Waits until the agents and the scheduler agree on three cordoned nodes, and returns their names.
+fn wait_for_three_cordons(
+    agents: &[Agent],
+    blocked_count: usize,
+    cordoned_nodes: impl Fn() -> Vec<String>,
+) -> Vec<String> {
+    let agreed = poll(|| {
+        let scrapes: Vec<_> = agents.iter().map(Agent::scrape).collect();
+        let cordoned = nodes_with_gauge_set(&scrapes, CORDONED);
+        let blocked = nodes_with_gauge_set(&scrapes, "gpuwarden_cordon_blocked");
+        let is_settled =
+            cordoned.len() == 3 && blocked.len() == blocked_count && cordoned == cordoned_nodes();
+        is_settled.then_some(cordoned)
+    });
+    agreed.unwrap_or_else(|| panic!("{:?} are cordoned", cordoned_nodes()))
+}
+
+fn nodes_with_gauge_set(scrapes: &[Scrape], gauge: &str) -> Vec<String> {
+    let mut names = Vec::new();
+    for (number, scrape) in scrapes.iter().enumerate() {
+        if scrape.get(gauge) == Some(1.0) {
+            names.push(format!("n{number}"));
+        }
+    }
+    names.sort();
+    names
 }

@@ -10,8 +10,12 @@ use crate::BINARY;
 use crate::prometheus::Prometheus;
 
 const NODES: u32 = 20;
-const SETTINGS: &str = "idle.after = '2s'\ncost.gpu_hour.H100 = 3.5\nowners.teams = { 'user:root' = 'vision', 'user:daemon' = 'speech' }";
-pub const FIELDS: [&str; 7] = [
+const SETTINGS: &str = "\
+idle.after = '2s'
+cost.gpu_hour.H100 = 3.5
+owners.teams = { 'user:root' = 'vision', 'user:daemon' = 'speech' }";
+
+const FIELDS: [&str; 7] = [
     "held_seconds",
     "active_seconds",
     "inactive_seconds",
@@ -21,94 +25,144 @@ pub const FIELDS: [&str; 7] = [
     "cost",
 ];
 
-type Sums = BTreeMap<String, [f64; 7]>;
+/// The sum of each of `FIELDS`.
+type FieldSums = BTreeMap<&'static str, f64>;
 
-/// Adds a report's `FIELDS`, by the field `key`. Returns its log.
-pub fn add_report(sums: &mut Sums, mut report: Command, by: &str, key: &str) -> String {
+/// The sums for each team, user or job.
+pub type ReportSums = BTreeMap<String, FieldSums>;
+
+/// Runs `report --by`, and adds each row to the sums under its field `key`. Returns the log.
+pub fn add_report(sums: &mut ReportSums, mut report: Command, by: &str, key: &str) -> String {
     let output = report.args(["--format=json", "--by", by]).output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
-    for row in serde_json::from_slice::<Vec<Value>>(&output.stdout).expect(&log) {
-        let own = sums.entry(row[key].as_str().unwrap_or("unknown").into()).or_default();
-        own.iter_mut()
-            .zip(FIELDS)
-            .for_each(|(sum, field)| *sum += row[field].as_f64().unwrap_or(0.0));
+    let rows: Vec<Value> = serde_json::from_slice(&output.stdout).expect(&log);
+
+    for row in rows {
+        let name = row[key].as_str().unwrap_or("unknown");
+        let field_sums = sums.entry(name.into()).or_default();
+        for field in FIELDS {
+            *field_sums.entry(field).or_default() += row[field].as_f64().unwrap_or(0.0);
+        }
     }
     log
 }
 
-/// The job is named for its process.
-fn begin(node: &FakeNode, gpu: usize, job: u32, load: u64) {
+/// Starts a process whose pid is the job's id. Even ids belong to root, and odd ones to daemon.
+fn start_job(node: &FakeNode, gpu: usize, job: u32, percent: u64) {
     let cgroup = format!("0::/system.slice/slurmstepd.scope/job_{job}/step_0/user/task_0\n");
     node.start_process(job, 1, job % 2, &cgroup);
     node.gpus[gpu].add_process(ProcessKind::Compute, job, 500 * MIB);
-    node.gpus[gpu].utilization_percent.set(load);
-    node.gpus[gpu].energy_millijoules.rise(100_000 + 5_000 * load);
+    node.gpus[gpu].utilization_percent.set(percent);
+    node.gpus[gpu].energy_millijoules.rise(100_000 + 5_000 * percent);
+}
+
+fn end_every_job(node: &FakeNode) {
+    let gpus = &node.gpus[..2];
+    for gpu in gpus {
+        gpu.utilization_percent.set(0);
+    }
+    for job in 1..=200 {
+        for gpu in gpus {
+            gpu.remove_process(job);
+        }
+    }
 }
 
 #[test]
 #[ignore = "needs Prometheus: run tests/system/run"]
 fn twenty_agents_of_which_one_restarts_are_reported_as_their_ledgers_have_them() {
-    let nodes = Vec::from_iter((0..NODES).map(|_| FakeNode::new(2)));
-    let addresses = Vec::from_iter(nodes.iter().map(|_| free_address()));
-    let start = |n: usize| {
-        let mut run = nodes[n].run(BINARY, &format!("{SETTINGS}\nhost.node_name = 'n{n}'"));
-        Agent::start(run.env("GPUWARDEN_LISTEN", addresses[n].to_string()))
+    let nodes: Vec<_> = (0..NODES).map(|_| FakeNode::new(2)).collect();
+    let addresses: Vec<_> = nodes.iter().map(|_| free_address()).collect();
+    let start_agent = |number: usize| {
+        let settings = format!("{SETTINGS}\nhost.node_name = 'n{number}'");
+        let mut run = nodes[number].run(BINARY, &settings);
+        Agent::start(run.env("GPUWARDEN_LISTEN", addresses[number].to_string()))
     };
-    // Every node has a part of job 1, and an idle job of its own.
-    for (n, node) in (0..).zip(&nodes) {
-        begin(node, 0, 1, 40 + 3 * u64::from(n));
-        begin(node, 1, 100 + n, 0);
+
+    // Every node has a part of job 1, and an idle job to itself.
+    for (number, node) in (0..).zip(&nodes) {
+        start_job(node, 0, 1, 40 + 3 * u64::from(number));
+        start_job(node, 1, 100 + number, 0);
     }
-    // These have counted for some time before their first scrape, and the last comes later.
-    let mut agents = Vec::from_iter((0..19).map(start));
+
+    // Nineteen agents have counted for some time before their first scrape. The last starts later.
+    let mut agents: Vec<_> = (0..19).map(start_agent).collect();
     let prometheus = Prometheus::start(&addresses, json!({}));
-    let wait = |seconds| {
-        prometheus.ask(&format!("min(gpu_job_idle_seconds_total{{job_id='105'}}) > {seconds}"))
-    };
-    prometheus.ask("count(gpu_job_idle == 1) == 19");
-    agents.push(start(19));
-    wait(20);
+    prometheus.wait_for("count(gpu_job_idle == 1) == 19");
+    agents.push(start_agent(19));
+
+    // Halfway through, one agent restarts and one job gives way to another.
+    prometheus.wait_for("min(gpu_job_idle_seconds_total{job_id='105'}) > 20");
     agents[0].stop(Signal::SIGTERM);
-    agents[0] = start(0);
+    agents[0] = start_agent(0);
     nodes[1].gpus[1].remove_process(101);
-    begin(&nodes[1], 1, 200, 90);
-    wait(40);
+    start_job(&nodes[1], 1, 200, 90);
+    prometheus.wait_for("min(gpu_job_idle_seconds_total{job_id='105'}) > 40");
 
     for node in &nodes {
-        node.gpus[..2].iter().for_each(|gpu| gpu.utilization_percent.set(0));
-        (1..=200).for_each(|job| node.gpus[..2].iter().for_each(|gpu| gpu.remove_process(job)));
+        end_every_job(node);
     }
-    prometheus.ask("absent(gpu_job_info) and on () count(up == 1) == 20");
-    agents.iter_mut().for_each(|agent| assert!(agent.stop(Signal::SIGTERM).success()));
+    prometheus.wait_for("absent(gpu_job_info) and on () count(up == 1) == 20");
+    for agent in &mut agents {
+        assert!(agent.stop(Signal::SIGTERM).success());
+    }
 
-    for (by, key, count) in [("team", "team", 2), ("user", "user", 2), ("job", "job_id", 22)] {
-        let (mut ledgers, mut fleet) = (Sums::new(), Sums::new());
-        nodes.iter().for_each(|node| {
-            drop(add_report(&mut ledgers, node.command(BINARY, "report"), by, key))
-        });
-        let mut report = command(BINARY);
-        report
-            .args(["report", "--config=/dev/null", "--since=1h", "--prometheus"])
-            .arg(format!("http://{}", prometheus.address));
-        let log = add_report(&mut fleet, report, by, key);
-        assert!(log.contains("on 40 GPUs of 20 nodes"), "{log}");
-        for sums in [&mut ledgers, &mut fleet] {
-            let total = std::array::from_fn(|field| sums.values().map(|own| own[field]).sum());
-            // Whether work is seen a moment before its process is a matter of chance.
-            sums.retain(|name, _| !["untagged", "unknown"].contains(&&**name));
-            sums.insert("total".into(), total);
-        }
-        assert_eq!(ledgers.len(), count + 1, "{ledgers:?}");
-        // What the restarted agent counted after its last scrape is up to 4% of the job that is its alone.
+    for (by, key, row_count) in [("team", "team", 2), ("user", "user", 2), ("job", "job_id", 22)] {
+        let mut ledgers = sums_from_ledgers(&nodes, by, key);
+        let fleet = sums_from_prometheus(&prometheus, by, key);
+        assert_eq!(ledgers.len(), row_count + 1, "{ledgers:?}");
+
+        // Job 100 ran only on the restarted agent, which counted up to 4% of it after its last
+        // scrape.
         ledgers.remove("100");
-        let mut worst = 0f64;
-        for (name, expected) in &ledgers {
-            for ((own, expected), field) in fleet[name].iter().zip(expected).zip(FIELDS) {
-                let error = (own - expected).abs() / expected.max(1e-3);
-                assert!(error < 0.01, "{field} of {name}: {own} against {expected}\n{fleet:?}");
-                worst = worst.max(error);
-            }
-        }
-        println!("by {by}, the worst error is {:.3}%", 100.0 * worst);
+        let worst_error = assert_within_one_percent(&fleet, &ledgers);
+        println!("by {by}, the worst error is {:.3}%", 100.0 * worst_error);
     }
+}
+
+fn sums_from_ledgers(nodes: &[FakeNode], by: &str, key: &str) -> ReportSums {
+    let mut sums = ReportSums::new();
+    for node in nodes {
+        add_report(&mut sums, node.command(BINARY, "report"), by, key);
+    }
+    with_total(sums)
+}
+
+fn sums_from_prometheus(prometheus: &Prometheus, by: &str, key: &str) -> ReportSums {
+    let mut report = command(BINARY);
+    report.args(["report", "--config=/dev/null", "--since=1h", "--prometheus"]);
+    report.arg(format!("http://{}", prometheus.address));
+
+    let mut sums = ReportSums::new();
+    let log = add_report(&mut sums, report, by, key);
+    assert!(log.contains("on 40 GPUs of 20 nodes"), "{log}");
+    with_total(sums)
+}
+
+/// Adds the row `total`. Work with no owner is kept only in that row, because it is a matter of
+/// chance whether the agent sees work a moment before its process.
+fn with_total(mut sums: ReportSums) -> ReportSums {
+    let mut total = FieldSums::new();
+    for field in FIELDS {
+        total.insert(field, sums.values().map(|row| row[field]).sum());
+    }
+
+    sums.remove("untagged");
+    sums.remove("unknown");
+    sums.insert("total".into(), total);
+    sums
+}
+
+/// Returns the largest relative error.
+fn assert_within_one_percent(fleet: &ReportSums, ledgers: &ReportSums) -> f64 {
+    let mut worst_error: f64 = 0.0;
+    for (name, ledger_row) in ledgers {
+        for (field, expected) in ledger_row {
+            let actual = fleet[name][field];
+            let error = (actual - expected).abs() / expected.max(1e-3);
+            assert!(error < 0.01, "{field} of {name}: {actual} against {expected}\n{fleet:?}");
+            worst_error = worst_error.max(error);
+        }
+    }
+    worst_error
 }

@@ -2,83 +2,153 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::ops::Range;
 use std::process::Command;
 
-use gpuwarden_harness::{Authority, FakeNode, command};
+use gpuwarden_harness::{Authority, FakeNode, assert_shows, command};
 use serde_json::json;
 
 use crate::BINARY;
-use crate::fleet::add_report;
+use crate::fleet::{ReportSums, add_report};
 use crate::prometheus::Prometheus;
 
-const STEP: i64 = 240;
+const SCRAPE_INTERVAL: i64 = 240;
 const HOUR: i64 = 3_600;
 
-/// One run of an agent with one GPU: its target's labels, its first and last hour before now, and its job.
-type Life = (&'static str, i64, i64, Option<&'static str>);
+/// One run of an agent with one GPU, as one target of Prometheus shows it.
+struct AgentRun {
+    target_labels: &'static str,
+    hours_ago: Range<i64>,
+    job_id: Option<&'static str>,
+    /// The seconds into the run at which the target was not scraped.
+    unscraped: Range<i64>,
+}
 
-const LIVES: [Life; 8] = [
-    // Its second run is shorter than an hour's row, and each run outgrows the one before.
-    (r#"instance="a""#, 216, 100, Some("1")),
-    (r#"instance="a""#, 99, 98, Some("1")),
-    (r#"instance="a""#, 97, 0, Some("1")),
-    (r#"instance="came-and-went""#, 30, 20, Some("2")),
-    // One run, whose labels change, and which is also scraped at another address.
-    (r#"instance="b",job="old""#, 216, 50, Some("3")),
-    (r#"instance="b",job="new""#, 216, 0, Some("3")),
-    (r#"instance="b-again""#, 216, 0, Some("3")),
-    (r#"instance="spare""#, 216, 0, None),
+impl AgentRun {
+    const fn new(
+        target_labels: &'static str,
+        hours_ago: Range<i64>,
+        job_id: Option<&'static str>,
+    ) -> Self {
+        Self { target_labels, hours_ago, job_id, unscraped: 0..0 }
+    }
+}
+
+const RUNS: [AgentRun; 8] = [
+    // The second run is shorter than an hour's row, and each run outgrows the one before.
+    AgentRun::new(r#"instance="a""#, 100..216, Some("1")),
+    AgentRun::new(r#"instance="a""#, 98..99, Some("1")),
+    AgentRun::new(r#"instance="a""#, 0..97, Some("1")),
+    AgentRun::new(r#"instance="came-and-went""#, 20..30, Some("2")),
+    // These three are one run, whose labels change, and which is also scraped at another address.
+    AgentRun::new(r#"instance="b",job="old""#, 50..216, Some("3")),
+    AgentRun {
+        unscraped: 0..166 * HOUR + 1,
+        ..AgentRun::new(r#"instance="b",job="new""#, 0..216, Some("3"))
+    },
+    AgentRun {
+        unscraped: 100 * HOUR..200 * HOUR,
+        ..AgentRun::new(r#"instance="b-again""#, 0..216, Some("3"))
+    },
+    AgentRun::new(r#"instance="spare""#, 0..216, None),
 ];
 
+/// The lines of each series, by its name and labels. promtool wants those of a series together.
+type SeriesLines = BTreeMap<String, String>;
+
+/// All the runs' samples, in OpenMetrics' format.
 fn samples(now: i64) -> String {
-    let mut series = BTreeMap::<String, String>::new();
-    for (target, first, last, job) in LIVES {
-        let start = now - first * HOUR;
-        let is_scraped = |age: &i64| !target.contains("new") || *age > 166 * HOUR;
-        let is_still =
-            |age: &i64| !target.contains("again") || !(100 * HOUR..200 * HOUR).contains(age);
-        for age in (STEP..=(first - last) * HOUR)
-            .step_by(STEP as usize)
-            .filter(is_scraped)
-            .filter(is_still)
-        {
-            let mut add = |name: &str, labels: &str, value: i64| {
-                let key = format!("{name}{{{labels}{target}}}");
-                writeln!(series.entry(key.clone()).or_default(), "{key} {value} {}", start + age)
-                    .unwrap();
-            };
-            let gpu = r#"gpu="0",uuid="GPU-0","#;
-            add("gpuwarden_run_info", &format!(r#"run_id="{start}-{}","#, job.unwrap_or("")), 1);
-            add("process_start_time_seconds", "", start);
-            add("gpu_info", &format!(r#"{gpu}model="H100","#), 1);
-            add("gpu_allocated", gpu, job.is_some().into());
-            add("gpu_idle", gpu, job.is_none().into());
-            add("gpu_inactive_duration_seconds", gpu, if job.is_none() { age } else { 0 });
-            add(
-                "gpu_state_seconds_total",
-                &format!(r#"{gpu}state="{}","#, job.map_or("unallocated", |_| "active")),
-                age,
-            );
-            let Some(id) = job else { continue };
-            let (key, owner) =
-                (format!(r#"scheduler="slurm",job_id="{id}","#), r#"user="ann",team="vision","#);
-            add("gpu_job_info", &format!(r#"{key}{owner}{gpu}job_name="run{id}","#), 1);
-            add("gpu_job_seconds_total", &format!(r#"{key}{owner}state="active","#), age);
-            add("gpu_job_busy_seconds_total", &format!("{key}{owner}"), age / 2);
-            add("gpu_job_memory_used_bytes", &format!("{key}{gpu}"), 3 << 30);
-            if id == "2" {
-                add(
-                    "gpu_job_finding_stake_seconds",
-                    &format!(r#"{key}kind="oversized",profile="1g.10gb","#),
-                    age / 2,
-                );
+    let mut series = SeriesLines::new();
+    for run in &RUNS {
+        let started_at = now - run.hours_ago.end * HOUR;
+        let length = (run.hours_ago.end - run.hours_ago.start) * HOUR;
+        for uptime in (SCRAPE_INTERVAL..=length).step_by(SCRAPE_INTERVAL as usize) {
+            if !run.unscraped.contains(&uptime) {
+                add_scrape(&mut series, run, started_at, uptime);
             }
         }
     }
     series.into_values().collect::<String>() + "# EOF\n"
 }
 
-fn stdout(command: &mut Command) -> String {
+fn add_scrape(series: &mut SeriesLines, run: &AgentRun, started_at: i64, uptime: i64) {
+    let mut add = |name: &str, labels: &str, value: i64| {
+        let key = format!("{name}{{{labels}{}}}", run.target_labels);
+        let lines = series.entry(key.clone()).or_default();
+        writeln!(lines, "{key} {value} {}", started_at + uptime).unwrap();
+    };
+
+    let run_id = format!("{started_at}-{}", run.job_id.unwrap_or(""));
+    add("gpuwarden_run_info", &format!(r#"run_id="{run_id}","#), 1);
+    add("process_start_time_seconds", "", started_at);
+
+    let gpu = r#"gpu="0",uuid="GPU-0","#;
+    let is_free = run.job_id.is_none();
+    let state = if is_free { "unallocated" } else { "active" };
+    add("gpu_info", &format!(r#"{gpu}model="H100","#), 1);
+    add("gpu_allocated", gpu, i64::from(!is_free));
+    add("gpu_idle", gpu, i64::from(is_free));
+    add("gpu_inactive_duration_seconds", gpu, if is_free { uptime } else { 0 });
+    add("gpu_state_seconds_total", &format!(r#"{gpu}state="{state}","#), uptime);
+
+    let Some(job_id) = run.job_id else { return };
+    let job = format!(r#"scheduler="slurm",job_id="{job_id}","#);
+    let owner = r#"user="ann",team="vision","#;
+    add("gpu_job_info", &format!(r#"{job}{owner}{gpu}job_name="run{job_id}","#), 1);
+    add("gpu_job_seconds_total", &format!(r#"{job}{owner}state="active","#), uptime);
+    add("gpu_job_busy_seconds_total", &format!("{job}{owner}"), uptime / 2);
+    add("gpu_job_memory_used_bytes", &format!("{job}{gpu}"), 3 << 30);
+    if job_id == "2" {
+        let finding = format!(r#"{job}kind="oversized",profile="1g.10gb","#);
+        add("gpu_job_finding_stake_seconds", &finding, uptime / 2);
+    }
+}
+
+/// A Prometheus that has the samples of `RUNS`.
+struct PastFleet {
+    prometheus: Prometheus,
+    authority: Authority,
+    /// Only its folder is used.
+    files: FakeNode,
+    /// When the samples end, in Unix seconds.
+    now: i64,
+}
+
+impl PastFleet {
+    fn start() -> Self {
+        let files = FakeNode::new(0);
+        let authority = Authority::new("lab");
+        let server = authority.issue("127.0.0.1");
+        let web_config = json!({
+            "tls_server_config": {
+                "cert_file": files.write("crt", &server.certificate),
+                "key_file": files.write("key", &server.key),
+            },
+            "basic_auth_users": {"ann": bcrypt::hash("p@ss", 4).unwrap()},
+        });
+        let now = jiff::Timestamp::now().as_second();
+        let prometheus = Prometheus::with_past(&samples(now), &web_config);
+        Self { prometheus, authority, files, now }
+    }
+
+    fn command(&self, arguments: &[&str]) -> Command {
+        self.command_trusting(&self.authority, arguments)
+    }
+
+    fn command_trusting(&self, authority: &Authority, arguments: &[&str]) -> Command {
+        let mut gpuwarden = command(BINARY);
+        gpuwarden.args(arguments).arg("--config=/dev/null");
+        gpuwarden.arg("--ca-file").arg(self.files.write("ca", &authority.certificate()));
+        gpuwarden.arg(format!("--prometheus=https://ann:p%40ss@{}", self.prometheus.address));
+        gpuwarden
+    }
+
+    fn hours_ago(&self, hours: i64) -> jiff::Timestamp {
+        jiff::Timestamp::from_second(self.now - hours * HOUR).unwrap()
+    }
+}
+
+fn stdout_and_stderr(command: &mut Command) -> String {
     let output = command.output().unwrap();
     String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
 }
@@ -86,55 +156,50 @@ fn stdout(command: &mut Command) -> String {
 #[test]
 #[ignore = "needs Prometheus: run tests/system/run"]
 fn resets_and_nodes_that_came_and_went_are_counted_exactly_and_audit_and_lint_use_them() {
-    let (files, authority) = (FakeNode::new(0), Authority::new("lab"));
-    let server = authority.issue("127.0.0.1");
-    let web = json!({
-        "tls_server_config": {"cert_file": files.write("crt", &server.certificate), "key_file": files.write("key", &server.key)},
-        "basic_auth_users": {"ann": bcrypt::hash("p@ss", 4).unwrap()},
-    });
-    let now = jiff::Timestamp::now().as_second();
-    let prometheus = Prometheus::with_past(&samples(now), &web);
-    let ask = |words: &[&str], trusted: &Authority| {
-        let mut own = command(BINARY);
-        own.args(words)
-            .args(["--config=/dev/null", "--ca-file"])
-            .arg(files.write("ca", &trusted.certificate()));
-        own.arg(format!("--prometheus=https://ann:p%40ss@{}", prometheus.address));
-        own
-    };
-    let ago = |flag, hours: i64| {
-        format!("--{flag}={}", jiff::Timestamp::from_second(now - hours * HOUR).unwrap())
-    };
+    let fleet = PastFleet::start();
 
-    // By the day, and by the hour.
-    for (since, until, hours, covered) in
-        [(168, 0, [166, 10, 168], "76%"), (110, 25, [83, 5, 85], "76%")]
-    {
-        let mut sums = BTreeMap::new();
-        let log = add_report(
-            &mut sums,
-            ask(&["report", &ago("since", since), &ago("until", until)], &authority),
-            "job",
-            "job_id",
-        );
-        let held = Vec::from_iter(sums.values().map(|own| own[0].round() as i64));
-        assert_eq!(held, hours.map(|own| own * HOUR), "{sums:?}");
-        assert!(log.contains(&format!("cover {covered}")), "{log}");
-    }
+    // The first report is read by the day, and the second by the hour.
+    assert_hours_held_by_each_job(&fleet, 0..168, [166, 10, 168]);
+    assert_hours_held_by_each_job(&fleet, 25..110, [83, 5, 85]);
 
-    let audit = stdout(&mut ask(&["audit"], &authority));
-    for part in [
+    audit_sums_up_the_fleet(&fleet);
+    lint_advises_from_an_earlier_run_of_the_job(&fleet);
+    an_untrusted_certificate_is_refused_without_showing_the_password(&fleet);
+}
+
+fn assert_hours_held_by_each_job(fleet: &PastFleet, hours_ago: Range<i64>, expected: [i64; 3]) {
+    let since = format!("--since={}", fleet.hours_ago(hours_ago.end));
+    let until = format!("--until={}", fleet.hours_ago(hours_ago.start));
+    let mut sums = ReportSums::new();
+    let log = add_report(&mut sums, fleet.command(&["report", &since, &until]), "job", "job_id");
+
+    let held: Vec<_> = sums.values().map(|job| job["held_seconds"].round() as i64).collect();
+    assert_eq!(held, expected.map(|hours| hours * HOUR), "{sums:?}");
+    assert!(log.contains("cover 76%"), "{log}");
+}
+
+fn audit_sums_up_the_fleet(fleet: &PastFleet) {
+    let audit = stdout_and_stderr(&mut fleet.command(&["audit"]));
+    let expected = [
         "34% on average, and 50% while held",
         "1 of 3 GPUs",
         "1 could be powered down: spare",
         "3.0 GPUs held at the peak and 2.0",
         "1 would fit 1g.10gb",
-    ] {
-        assert!(audit.contains(part), "{part} is not in {audit}");
-    }
-    let script = files.write("job.sh", "#!/bin/sh\n#SBATCH -A vision -J run2 --gpus=1\ntrain\n");
-    let advice = stdout(ask(&["lint", "--user=ann"], &authority).arg(script));
-    assert!(advice.contains("peaked at 3.0 GiB") && advice.contains("gpu:1g.10gb:1"), "{advice}");
-    let refusal = stdout(&mut ask(&["report"], &Authority::new("other")));
-    assert!(refusal.contains("certificate") && !refusal.contains("p%40ss"), "{refusal}");
+    ];
+    assert_shows(&audit, &expected);
+}
+
+fn lint_advises_from_an_earlier_run_of_the_job(fleet: &PastFleet) {
+    let script =
+        fleet.files.write("job.sh", "#!/bin/sh\n#SBATCH -A vision -J run2 --gpus=1\ntrain\n");
+    let advice = stdout_and_stderr(fleet.command(&["lint", "--user=ann"]).arg(script));
+    assert_shows(&advice, &["peaked at 3.0 GiB", "gpu:1g.10gb:1"]);
+}
+
+fn an_untrusted_certificate_is_refused_without_showing_the_password(fleet: &PastFleet) {
+    let mut report = fleet.command_trusting(&Authority::new("other"), &["report"]);
+    let refusal = stdout_and_stderr(&mut report);
+    assert!(refusal.contains("certificate"), "{refusal}");
+    assert!(!refusal.contains("p%40ss"), "{refusal}");
 }

@@ -5,125 +5,145 @@ use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::str::FromStr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gpuwarden_harness::{Agent, FakeNode};
+use gpuwarden_harness::{Agent, FakeNode, poll};
 use nix::sched::{CloneFlags, setns, unshare};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::BINARY;
 
-/// Many at once would starve each other on a small machine.
+/// Several labs at once would starve each other on a small machine.
 static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
 
 pub struct Lab {
     script: PathBuf,
     folder: tempfile::TempDir,
-    /// The script's own.
-    state: PathBuf,
-    _turn: MutexGuard<'static, ()>,
+    /// Where the script keeps its state.
+    state_folder: PathBuf,
+    _lock: MutexGuard<'static, ()>,
 }
 
 impl Lab {
-    fn new(name: &str) -> Self {
-        let turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-        let script =
-            Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../tests/system/lab/{name}.sh"));
+    fn new(script_name: &str) -> Self {
+        let lock = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let script = Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join(format!("../tests/system/lab/{script_name}.sh"));
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
-        Self { script, state: folder.path().into(), folder, _turn: turn }
+        Self { script, state_folder: folder.path().into(), folder, _lock: lock }
     }
 
     fn start(&self, variables: &[(&str, &str)]) {
-        let up = Command::new(&self.script)
+        let output = Command::new(&self.script)
             .arg("up")
-            .arg(&self.state)
+            .arg(&self.state_folder)
             .envs(variables.iter().copied())
             .output()
             .unwrap();
-        assert!(up.status.success(), "{}", String::from_utf8_lossy(&up.stderr));
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }
 
-    /// Also moves the calling thread into the lab's network, where the agent will listen.
-    pub fn up(name: &str, variables: &[(&str, &str)]) -> Self {
-        let lab = Self::new(name);
+    /// Starts a lab, and moves the calling thread into its network, where the agent will listen.
+    pub fn up(script_name: &str, variables: &[(&str, &str)]) -> Self {
+        let lab = Self::new(script_name);
         lab.start(variables);
-        let init = fs::read_to_string(lab.path().join("init.pid")).unwrap();
-        let network = File::open(format!("/proc/{}/ns/net", init.split(' ').next().unwrap()));
-        setns(network.unwrap(), CloneFlags::CLONE_NEWNET).unwrap();
+
+        let pid_file = fs::read_to_string(lab.path().join("init.pid")).unwrap();
+        let init_pid = pid_file.split(' ').next().unwrap();
+        let network = File::open(format!("/proc/{init_pid}/ns/net")).unwrap();
+        setns(network, CloneFlags::CLONE_NEWNET).unwrap();
         lab
     }
 
-    /// Only the API server, with that many GPU nodes from `n0` on. The calling thread gets a new network.
-    pub fn api_server(nodes: usize) -> Self {
+    /// Starts only the API server, with GPU nodes named from `n0` on. The calling thread gets a new
+    /// network.
+    pub fn api_server(node_count: usize) -> Self {
         let mut lab = Self::new("kube");
-        lab.state.push("api");
+        lab.state_folder.push("api");
         unshare(CloneFlags::CLONE_NEWNET).unwrap();
         lab.sh("ip link set lo up");
         lab.start(&[]);
-        let node = |n| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": format!("n{n}")}, "status": {"capacity": {"nvidia.com/gpu": "8"}}});
-        let list = json!({"apiVersion": "v1", "kind": "List", "items": (0..nodes).map(node).collect::<Vec<_>>()});
+
+        let nodes: Vec<_> = (0..node_count).map(gpu_node).collect();
+        let list = json!({"apiVersion": "v1", "kind": "List", "items": nodes});
         fs::write(lab.path().join("nodes.json"), list.to_string()).unwrap();
         lab.sh("kubectl create -f nodes.json");
         lab
     }
 
-    /// Slurm, on that many nodes with that many GPUs each.
-    pub fn slurm_nodes(nodes: &str, gpus: usize) -> Self {
-        let (gres, files) =
-            (format!("gpu:{gpus}"), format!("Name=gpu File=/dev/nvidia[0-{}]", gpus - 1));
-        Self::up(
-            "slurm",
-            &[
-                ("LAB_SLURM_CONF", "PrologFlags=Contain"),
-                ("LAB_NODES", nodes),
-                ("LAB_GRES", &gres),
-                ("LAB_GRES_CONF", &files),
-            ],
-        )
+    /// Starts Slurm with a slurmd for each node.
+    pub fn slurm_nodes(node_count: &str, gpus_per_node: usize) -> Self {
+        let gres = format!("gpu:{gpus_per_node}");
+        let gres_conf = format!("Name=gpu File=/dev/nvidia[0-{}]", gpus_per_node - 1);
+        let variables = [
+            ("LAB_SLURM_CONF", "PrologFlags=Contain"),
+            ("LAB_NODES", node_count),
+            ("LAB_GRES", &gres),
+            ("LAB_GRES_CONF", &gres_conf),
+        ];
+        Self::up("slurm", &variables)
     }
 
-    /// Slurm, which also has that many GPU nodes from `n0` on. No slurmd runs on those.
-    pub fn slurm_controller(nodes: usize) -> Self {
-        let more = format!(
-            "PrologFlags=Contain\nSlurmdTimeout=0\nNodeName=n[0-{}] NodeAddr=192.0.2.10 Port=[7000-{}] CPUs=1 Gres=gpu:1",
-            nodes - 1,
-            6999 + nodes
+    /// Starts Slurm with further GPU nodes, named from `n0` on. No slurmd runs on those.
+    pub fn slurm_controller(node_count: usize) -> Self {
+        let last = node_count - 1;
+        let last_port = 7000 + last;
+        let slurm_conf = format!(
+            "PrologFlags=Contain\n\
+             SlurmdTimeout=0\n\
+             NodeName=n[0-{last}] NodeAddr=192.0.2.10 Port=[7000-{last_port}] CPUs=1 Gres=gpu:1"
         );
-        let lab = Self::up("slurm", &[("LAB_SLURM_CONF", &more)]);
-        lab.sh(&format!("for state in 'DOWN Reason=new' RESUME; do scontrol update NodeName=n[0-{}] State=$state; done", nodes - 1));
+        let lab = Self::up("slurm", &[("LAB_SLURM_CONF", &slurm_conf)]);
+        lab.sh(&format!(
+            "for state in 'DOWN Reason=new' RESUME; do
+              scontrol update NodeName=n[0-{last}] State=$state
+            done"
+        ));
         lab
     }
 
-    /// An agent that enforces, as the node of that name.
-    pub fn enforcer(&self, node: &FakeNode, name: &str, settings: &str) -> Command {
-        let scheduler = if self.script.ends_with("slurm.sh") { "slurm" } else { "kubernetes" };
+    /// The command for an agent that cordons the node of that name.
+    pub fn enforcer(&self, node: &FakeNode, node_name: &str, settings: &str) -> Command {
+        let is_slurm = self.script.ends_with("slurm.sh");
+        let scheduler = if is_slurm { "slurm" } else { "kubernetes" };
         let settings = format!(
-            "cordon.mode = 'enforce'\nowners.scheduler = '{scheduler}'\nhost.node_name = '{name}'\nhost.kubelet_socket = '/nonexistent'\n{settings}"
+            "cordon.mode = 'enforce'\n\
+             owners.scheduler = '{scheduler}'\n\
+             host.node_name = '{node_name}'\n\
+             host.kubelet_socket = '/nonexistent'\n\
+             {settings}"
         );
-        let mut command = node.run(BINARY, &settings);
-        command
-            .env("KUBECONFIG", self.path().join("api/admin.kubeconfig"))
-            .env("SLURM_CONF", self.path().join("slurm.conf"));
-        if scheduler == "slurm" {
-            let mut inside = self.command(BINARY);
-            inside.args(command.get_args());
-            inside.envs(command.get_envs().filter_map(|(name, value)| Some((name, value?))));
-            return inside;
+        let mut agent = node.run(BINARY, &settings);
+        agent.env("KUBECONFIG", self.kubeconfig());
+        agent.env("SLURM_CONF", self.path().join("slurm.conf"));
+        if !is_slurm {
+            return agent;
         }
-        command
+
+        let mut inside_lab = self.command(BINARY);
+        copy_arguments_and_environment(&agent, &mut inside_lab);
+        inside_lab
+    }
+
+    /// The administrator's kubeconfig.
+    pub fn kubeconfig(&self) -> PathBuf {
+        self.path().join("api/admin.kubeconfig")
     }
 
     pub fn path(&self) -> &Path {
         self.folder.path()
     }
 
+    /// A command that runs on the lab's node. A bare API server has no node, so there it runs here.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let exec = Some(self.path().join("exec")).filter(|exec| exec.exists());
-        let mut command = gpuwarden_harness::command(exec.unwrap_or("env".into()));
+        let exec = self.path().join("exec");
+        let launcher = if exec.exists() { exec } else { "env".into() };
+        let mut command = gpuwarden_harness::command(launcher);
         command.arg(program).current_dir(self.path());
         command.env("SLURM_CONF", self.path().join("slurm.conf"));
-        command.env("KUBECONFIG", self.path().join("api/admin.kubeconfig"));
+        command.env("KUBECONFIG", self.kubeconfig());
         command.env("KUBECACHEDIR", self.path().join("api/cache"));
         command
     }
@@ -134,56 +154,96 @@ impl Lab {
         gpuwarden_harness::bash(self.command("bash"), script)
     }
 
-    /// Signals one of the lab's own daemons.
+    /// Waits until a job has written a number to that file of the lab, and returns the number.
+    #[track_caller]
+    pub fn wait_for_number<T: FromStr>(&self, file: &str) -> T {
+        let number = poll(|| {
+            let text = fs::read_to_string(self.path().join(file)).ok()?;
+            text.trim().parse().ok()
+        });
+        number.unwrap_or_else(|| panic!("no job wrote a number to {file}"))
+    }
+
+    /// Signals a daemon that the lab has started.
     pub fn signal(&self, daemon: &str, signal: &str) {
         self.sh(&format!("kill -{signal} $(cat /run/{daemon}.lab)"));
     }
 
-    /// A subcommand on the node, which finds the scheduler by itself.
-    pub fn gpuwarden(&self, node: &FakeNode, name: &str, settings: &str) -> Command {
-        let proc = if settings.contains("host.proc") { "" } else { "host.proc = '/proc'" };
-        let idle = if settings.contains("idle.after") {
-            ""
-        } else {
-            "idle.after = '2s'\nreaper.mode = 'off'"
-        };
-        node.configure(&format!(
-            "owners.scheduler = 'auto'\nserver.listen = '127.0.0.1:0'\n{idle}\n{proc}\n{settings}"
-        ));
+    /// Signals the oldest agent in the lab, whose pid namespace hides every other process.
+    pub fn signal_agent(&self, signal: &str) {
+        self.sh(&format!("kill -{signal} $(pgrep -of '^{BINARY} run')"));
+    }
+
+    /// The command for a subcommand on the node, which finds the scheduler by itself.
+    pub fn gpuwarden(&self, node: &FakeNode, subcommand: &str, settings: &str) -> Command {
+        let mut lines = vec!["owners.scheduler = 'auto'", "server.listen = '127.0.0.1:0'"];
+        if !settings.contains("idle.after") {
+            lines.extend(["idle.after = '2s'", "reaper.mode = 'off'"]);
+        }
+        if !settings.contains("host.proc") {
+            lines.push("host.proc = '/proc'");
+        }
+        lines.push(settings);
+        node.configure(&lines.join("\n"));
+
         let mut command = self.command(BINARY);
-        command
-            .args(node.command(BINARY, name).get_args())
-            .env("LD_LIBRARY_PATH", node.library_folder());
+        command.args(node.command(BINARY, subcommand).get_args());
+        command.env("LD_LIBRARY_PATH", node.library_folder());
         command
     }
 
     pub fn doctor(&self, node: &FakeNode) -> String {
-        String::from_utf8(self.gpuwarden(node, "doctor", "").output().unwrap().stdout).unwrap()
+        let output = self.gpuwarden(node, "doctor", "").output().unwrap();
+        String::from_utf8(output.stdout).unwrap()
     }
 }
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        let down = Command::new(&self.script).arg("down").arg(&self.state).status();
-        assert!(down.is_ok_and(|status| status.success()) || std::thread::panicking());
+        let status = Command::new(&self.script).arg("down").arg(&self.state_folder).status();
+        let is_down = status.is_ok_and(|status| status.success());
+        assert!(is_down || std::thread::panicking());
     }
 }
 
-/// Waits until the job is on exactly these GPUs, by NVML's index.
+fn gpu_node(number: usize) -> Value {
+    json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": format!("n{number}")},
+        "status": {"capacity": {"nvidia.com/gpu": "8"}},
+    })
+}
+
+/// Lets `wrapper`, which ends in the name of a program, run that program as `command` would.
+pub fn copy_arguments_and_environment(command: &Command, wrapper: &mut Command) {
+    wrapper.args(command.get_args());
+    for (name, value) in command.get_envs() {
+        if let Some(value) = value {
+            wrapper.env(name, value);
+        }
+    }
+}
+
+/// The start of a command line that runs the rest as that user.
+pub fn as_user(user: &str) -> String {
+    format!("setpriv --reuid={user} --regid=nogroup --clear-groups")
+}
+
+/// Waits until the job with these labels is on exactly these GPUs, by NVML's index.
 #[track_caller]
 pub fn wait_for_gpus(agent: &Agent, labels: &str, expected: &[u32]) {
     agent.scrape_until(&format!("{labels} on {expected:?}"), |scrape| {
-        let series = scrape.all(&format!("gpu_job_info{{{labels}}}"));
-        series
-            .iter()
-            .map(|own| own.labels["gpu"].parse::<u32>().unwrap())
-            .eq(expected.iter().copied())
+        let jobs = scrape.all(&format!("gpu_job_info{{{labels}}}"));
+        let gpus: Vec<u32> = jobs.iter().map(|job| job.labels["gpu"].parse().unwrap()).collect();
+        gpus == expected
     });
 }
 
-/// The job in the status that has this text in that field.
+/// The job in the agent's status that has this text in that field.
 #[track_caller]
-pub fn job_status(agent: &Agent, field: &str, text: &str) -> serde_json::Value {
+pub fn job_status(agent: &Agent, field: &str, text: &str) -> Value {
     let status = agent.get("/api/v1/status").json();
-    status["jobs"].as_array().unwrap().iter().find(|job| job[field] == text).expect(text).clone()
+    let jobs = status["jobs"].as_array().unwrap();
+    jobs.iter().find(|job| job[field] == text).expect(text).clone()
 }

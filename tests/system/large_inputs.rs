@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixListener;
 use std::path::Path;
 
@@ -37,17 +37,18 @@ fn pod(name: &str, variables: usize) -> Value {
     })
 }
 
-/// kubectl would send them one at a time. The first `finished` of them then succeed.
-fn create(lab: &Lab, pods: impl Iterator<Item = Value>, finished: usize) {
+/// Creates the pods eight at a time, which kubectl cannot. The first `finished_count` then succeed.
+fn create_pods(lab: &Lab, pods: impl Iterator<Item = Value>, finished_count: usize) {
     runtime().block_on(async {
-        let file = Kubeconfig::read_from(lab.path().join("api/admin.kubeconfig")).unwrap();
+        let file = Kubeconfig::read_from(lab.kubeconfig()).unwrap();
         let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
         let client = kube::Client::try_from(config.unwrap()).unwrap();
         let api = Request::new("/api/v1/namespaces/default/pods");
-        let create = async |(place, pod): (usize, Value)| {
+
+        let create = async |(index, pod): (usize, Value)| {
             let request = api.create(&PostParams::default(), pod.to_string().into());
             client.request_text(request.unwrap()).await.unwrap();
-            if place < finished {
+            if index < finished_count {
                 let name = pod["metadata"]["name"].as_str().unwrap();
                 let patch = Patch::Merge(json!({"status": {"phase": "Succeeded"}}));
                 let request =
@@ -59,21 +60,27 @@ fn create(lab: &Lab, pods: impl Iterator<Item = Value>, finished: usize) {
     });
 }
 
+/// A length-delimited protobuf field.
 fn field(number: u32, value: impl Into<Vec<u8>>) -> Vec<u8> {
     let mut bytes = Vec::new();
     prost::encoding::bytes::encode(number, &value.into(), &mut bytes);
     bytes
 }
 
-/// A pod in the kubelet's list, with that GPU or with none.
-fn listed(name: &str, gpu: Option<usize>) -> Vec<u8> {
-    let device = |gpu| field(2, [field(1, "nvidia.com/gpu"), field(2, Node::uuid(gpu))].concat());
-    let container = [field(1, "main"), gpu.map(device).unwrap_or_default()].concat();
-    field(1, [field(1, name), field(2, "default"), field(3, container)].concat())
+/// A pod in the kubelet's `ListPodResourcesResponse`, with that GPU or with none.
+fn listed_pod(name: &str, gpu: Option<usize>) -> Vec<u8> {
+    let mut container = field(1, "main");
+    if let Some(gpu) = gpu {
+        let devices = [field(1, "nvidia.com/gpu"), field(2, Node::uuid(gpu))].concat();
+        container.extend(field(2, devices));
+    }
+    let pod = [field(1, name), field(2, "default"), field(3, container)].concat();
+    field(1, pod)
 }
 
 /// A real kubelet would not run this many pods here, so this stands in for its socket.
 fn serve_as_kubelet(socket: &Path, message: Vec<u8>) {
+    // A gRPC frame is a flag for compression, a length and the message.
     let length = u32::try_from(message.len()).unwrap().to_be_bytes();
     let frame = Bytes::from([&[0], &length[..], &message].concat());
     let answer = move |_| {
@@ -81,6 +88,7 @@ fn serve_as_kubelet(socket: &Path, message: Vec<u8>) {
         let body = Full::new(frame.clone()).with_trailers(std::future::ready(Some(Ok(status))));
         std::future::ready(Ok::<_, Infallible>(hyper::Response::new(body)))
     };
+
     let listener = UnixListener::bind(socket).unwrap();
     listener.set_nonblocking(true).unwrap();
     let serve = async move {
@@ -95,15 +103,19 @@ fn serve_as_kubelet(socket: &Path, message: Vec<u8>) {
 }
 
 #[test]
-#[ignore = "needs root and Kubernetes"]
+#[ignore = "needs root and Kubernetes: run tests/system/run"]
 fn kubernetes_with_thousands_of_pods_and_huge_ones_takes_little_memory() {
     let lab = Lab::api_server(1);
     let node = FakeNode::new(3);
     let small_names = || (0..SMALL_PODS).map(|number| format!("small-{number}"));
     let socket = node.path().join("kubelet.sock");
-    let mut pods: Vec<_> = small_names().skip(1).map(|name| listed(&name, None)).collect();
+    let mut pods: Vec<_> = small_names().skip(1).map(|name| listed_pod(&name, None)).collect();
     // An older kubelet still lists the GPU of a pod that has finished.
-    pods.extend([listed("small-0", Some(0)), listed("large-0", Some(1)), listed("last", Some(2))]);
+    pods.extend([
+        listed_pod("small-0", Some(0)),
+        listed_pod("large-0", Some(1)),
+        listed_pod("last", Some(2)),
+    ]);
     serve_as_kubelet(&socket, pods.concat());
 
     let settings = format!(
@@ -111,47 +123,47 @@ fn kubernetes_with_thousands_of_pods_and_huge_ones_takes_little_memory() {
     );
     let start = || {
         let mut command = node.run(BINARY, &settings);
-        Agent::start(command.env("KUBECONFIG", lab.path().join("api/admin.kubeconfig")))
-    };
-    let check = |agent: Agent| {
-        let is_placed =
-            |scrape: &gpuwarden_harness::Scrape| scrape.values("gpu_allocated") == [0.0, 1.0, 1.0];
-        let scrape = agent.scrape_until("the two holders", is_placed);
-        assert_eq!(scrape.values(r#"gpu_job_info{team="vision"}"#), [1.0, 1.0]);
-        agent.assert_little_memory(32.0);
+        Agent::start(command.env("KUBECONFIG", lab.kubeconfig()))
     };
 
     let watching = start();
     watching.wait_for(r#"gpuwarden_source_up{source="kubernetes"}"#, 1.0);
-    create(&lab, small_names().map(|name| pod(&name, 0)), FINISHED_PODS);
-    create(&lab, (0..LARGE_PODS).map(|number| pod(&format!("large-{number}"), 10_000)), 0);
-    create(&lab, [pod("last", 0)].into_iter(), 0);
-    check(watching);
+    create_pods(&lab, small_names().map(|name| pod(&name, 0)), FINISHED_PODS);
+    create_pods(&lab, (0..LARGE_PODS).map(|number| pod(&format!("large-{number}"), 10_000)), 0);
+    create_pods(&lab, [pod("last", 0)].into_iter(), 0);
+    assert_finds_the_two_running_pods_in_little_memory(&watching);
+    drop(watching);
 
     let listing = start();
-    check(listing);
+    assert_finds_the_two_running_pods_in_little_memory(&listing);
 }
 
-/// Stands in for an API server, since a real one would take minutes to fill this far. It sends a
-/// `piece` for each number for as long as it is read: in a watch, and after a `list_start` that is
-/// no whole list. Returns its kubeconfig.
+fn assert_finds_the_two_running_pods_in_little_memory(agent: &Agent) {
+    let scrape = agent.scrape_until("the two pods that hold a GPU", |scrape| {
+        scrape.values("gpu_allocated") == [0.0, 1.0, 1.0]
+    });
+    assert_eq!(scrape.values(r#"gpu_job_info{team="vision"}"#), [1.0, 1.0]);
+    agent.assert_little_memory(32.0);
+}
+
+/// The request whose answer never ends.
+#[derive(Clone, Copy, PartialEq)]
+enum EndlessAnswer {
+    List,
+    Watch,
+}
+
+/// Stands in for an API server, since a real one would take minutes to fill this far. The endless
+/// answer has a `chunk` for each number, for as long as it is read. Returns a kubeconfig.
 fn serve_without_end(
-    list_start: &'static str,
-    piece: impl Fn(usize) -> String + Send + 'static,
+    endless: EndlessAnswer,
+    chunk: impl Fn(usize) -> String + Send + 'static,
 ) -> Value {
     let server = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", server.local_addr().unwrap());
     std::thread::spawn(move || {
-        for mut stream in server.incoming().flatten() {
-            let mut head = String::new();
-            let mut reader = BufReader::new(&stream);
-            while reader.read_line(&mut head).unwrap() > 2 {}
-            let start = if head.contains("watch=true") { "" } else { list_start };
-            write!(stream, "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n{start}").unwrap();
-            let mut number = 0;
-            while !start.ends_with('}') && stream.write_all(piece(number).as_bytes()).is_ok() {
-                number += 1;
-            }
+        for stream in server.incoming().flatten() {
+            answer_request(stream, endless, &chunk);
         }
     });
     json!({
@@ -161,28 +173,62 @@ fn serve_without_end(
     })
 }
 
-#[test]
-fn pods_without_end_are_refused_in_little_memory() {
-    const EMPTY_LIST: &str = r#"{"metadata": {"resourceVersion": "1"}, "items": []}"#;
-    const TOO_MANY: &str = "the memory for this node's pods is over 16 MiB";
-    let item = |number| format!("{},", pod(&format!("pod-{number}"), 0));
-    let event = |number| {
-        format!("{}\n", json!({"type": "ADDED", "object": pod(&format!("pod-{number}"), 0)}))
-    };
-    for (kubeconfig, expected) in [
-        (serve_without_end(r#"{"items": ["#, item), TOO_MANY),
-        (serve_without_end(EMPTY_LIST, event), TOO_MANY),
-        (serve_without_end(EMPTY_LIST, |_| "x".repeat(1 << 16)), "one object is over 16 MiB"),
-    ] {
-        let node = FakeNode::new(1);
-        let socket = node.path().join("kubelet.sock");
-        serve_as_kubelet(&socket, Vec::new());
-        let settings = format!("owners.scheduler = 'kubernetes'\nhost.kubelet_socket = {socket:?}");
-        let kubeconfig = node.write("kubeconfig", &kubeconfig.to_string());
-        let agent = Agent::start(node.run(BINARY, &settings).env("KUBECONFIG", kubeconfig));
-        agent.wait_for_log(expected);
-        let scrape = agent.wait_for(r#"gpuwarden_source_up{source="kubernetes"}"#, 0.0);
-        scrape.assert(&[("gpu_allocated", None)]);
-        agent.assert_little_memory(32.0);
+fn answer_request(mut stream: TcpStream, endless: EndlessAnswer, chunk: impl Fn(usize) -> String) {
+    let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+    let head: String = lines.take_while(|line| !line.is_empty()).collect();
+    let is_list = !head.contains("watch=true");
+
+    write!(stream, "HTTP/1.1 200 OK\r\nconnection: close\r\n\r\n").unwrap();
+    if is_list && endless == EndlessAnswer::Watch {
+        stream.write_all(br#"{"metadata": {"resourceVersion": "1"}, "items": []}"#).unwrap();
+        return;
     }
+    if is_list {
+        stream.write_all(br#"{"items": ["#).unwrap();
+    }
+    for number in 0.. {
+        let written = stream.write_all(chunk(number).as_bytes());
+        if written.is_err() {
+            return;
+        }
+    }
+}
+
+fn assert_refused_in_little_memory(kubeconfig: &Value, message: &str) {
+    let node = FakeNode::new(1);
+    let socket = node.path().join("kubelet.sock");
+    serve_as_kubelet(&socket, Vec::new());
+    let settings = format!("owners.scheduler = 'kubernetes'\nhost.kubelet_socket = {socket:?}");
+    let kubeconfig = node.write("kubeconfig", &kubeconfig.to_string());
+    let agent = Agent::start(node.run(BINARY, &settings).env("KUBECONFIG", kubeconfig));
+
+    agent.wait_for_log(message);
+    let scrape = agent.wait_for(r#"gpuwarden_source_up{source="kubernetes"}"#, 0.0);
+    scrape.assert(&[("gpu_allocated", None)]);
+    agent.assert_little_memory(32.0);
+}
+
+const TOO_MANY_PODS: &str = "the memory for this node's pods is over 16 MiB";
+
+#[test]
+fn a_list_of_pods_without_end_is_refused_in_little_memory() {
+    let item = |number| format!("{},", pod(&format!("pod-{number}"), 0));
+    let kubeconfig = serve_without_end(EndlessAnswer::List, item);
+    assert_refused_in_little_memory(&kubeconfig, TOO_MANY_PODS);
+}
+
+#[test]
+fn a_watch_that_adds_pods_without_end_is_refused_in_little_memory() {
+    let event = |number| {
+        let pod = pod(&format!("pod-{number}"), 0);
+        format!("{}\n", json!({"type": "ADDED", "object": pod}))
+    };
+    let kubeconfig = serve_without_end(EndlessAnswer::Watch, event);
+    assert_refused_in_little_memory(&kubeconfig, TOO_MANY_PODS);
+}
+
+#[test]
+fn an_event_without_end_is_refused_in_little_memory() {
+    let kubeconfig = serve_without_end(EndlessAnswer::Watch, |_| "x".repeat(1 << 16));
+    assert_refused_in_little_memory(&kubeconfig, "one object is over 16 MiB");
 }

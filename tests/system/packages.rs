@@ -1,13 +1,16 @@
-//! The RPM and the deb in a scratch root, and what `cargo install` gives.
+//! Installs the RPM and the deb in a scratch root, and runs what `cargo install` has built.
 
+use std::path::Path;
 use std::process::Command;
 
 use gpuwarden_harness::{Agent, FakeNode, Signal};
 
+use crate::BINARY;
 use crate::artefacts::{self, artefact, sh};
 
+const UNIT: &str = "root/lib/systemd/system/gpuwarden.service";
 const CONFIG: &str = "root/etc/gpuwarden/config.toml";
-const ENABLED: &str = "root/etc/systemd/system/multi-user.target.wants/gpuwarden.service";
+const ENABLING_LINK: &str = "root/etc/systemd/system/multi-user.target.wants/gpuwarden.service";
 
 /// A root with a shell, glibc, systemctl and the fake driver.
 fn scratch_root() -> FakeNode {
@@ -26,61 +29,105 @@ fn scratch_root() -> FakeNode {
     node
 }
 
-/// With the unit's own command line and the shipped config.
-fn run_installed(node: &FakeNode) {
-    let line = sh(node.path(), "sed -n s/^ExecStart=//p root/lib/systemd/system/gpuwarden.service");
+/// Runs the unit's command line with the shipped config, and leaves an incident in the records.
+fn the_installed_agent_runs(node: &FakeNode) {
+    let line = sh(node.path(), &format!("sed -n s/^ExecStart=//p {UNIT}"));
     let mut command = gpuwarden_harness::command("chroot");
     command.arg(node.path().join("root")).args(line.split(' '));
     let mut agent = Agent::start(command.env("GPUWARDEN_LISTEN", "127.0.0.1:0"));
+
     node.gpus[1].remap_failed.set(1);
     agent.wait_for(r#"gpuwarden_incident_info{kind="row_remap_failed"}"#, 1.0);
     assert_eq!(agent.get("/api/v1/status").json()["cordon"]["mode"], "enforce");
     assert!(agent.stop(Signal::SIGTERM).success());
 }
 
-/// `install` takes a package's path, and `version` prints the one that is installed.
-fn lives(packages: [&str; 2], install: &str, version: &str, remove: &str) -> FakeNode {
-    let node = scratch_root();
-    let (sh, has) = (|script: &str| sh(node.path(), script), |path| node.path().join(path));
-    sh(&format!("{install} {}", artefact(packages[0])));
-    assert!(has(ENABLED).is_symlink() && sh(version).ends_with("-1"));
-    run_installed(&node);
-    assert!(sh("zcat root/usr/share/man/man1/gpuwarden-run.1.gz").contains(r"\-\-listen"));
+/// The command lines of a package tool, for the scratch root.
+struct PackageTool {
+    /// This takes a package's path.
+    install: String,
+    print_version: String,
+    remove: String,
+}
+
+/// `first` and `second` are parts of the file names of two revisions of a package.
+fn install_upgrade_and_remove(node: &FakeNode, tool: &PackageTool, first: &str, second: &str) {
+    installing_enables_the_unit(node.path(), tool, first);
+    the_installed_agent_runs(node);
+    the_man_pages_and_the_completion_are_installed(node.path());
+    the_binary_needs_no_glibc_newer_than_2_28(node.path());
+    an_upgrade_keeps_the_operators_choices(node.path(), tool, second);
+    removal_leaves_the_records(node.path(), tool);
+}
+
+fn installing_enables_the_unit(folder: &Path, tool: &PackageTool, package: &str) {
+    sh(folder, &format!("{} {}", tool.install, artefact(package)));
+    assert!(folder.join(ENABLING_LINK).is_symlink());
+    assert!(sh(folder, &tool.print_version).ends_with("-1"));
+}
+
+fn the_man_pages_and_the_completion_are_installed(folder: &Path) {
+    let man_page = sh(folder, "zcat root/usr/share/man/man1/gpuwarden-run.1.gz");
+    assert!(man_page.contains(r"\-\-listen"));
+
     let complete = ". root/usr/share/bash-completion/completions/gpuwarden
-        COMP_WORDS=(gpuwarden inc) COMP_CWORD=1; _gpuwarden gpuwarden inc gpuwarden; echo $COMPREPLY";
-    assert_eq!(sh(complete), "incidents");
-    let symbols = "objdump -T root/usr/bin/gpuwarden | grep -oP 'GLIBC_2\\.\\K[0-9]+' | sort -n";
-    assert!(sh(symbols).lines().last().unwrap().parse::<u32>().unwrap() <= 28);
+        COMP_WORDS=(gpuwarden inc) COMP_CWORD=1
+        _gpuwarden gpuwarden inc gpuwarden
+        echo $COMPREPLY";
+    assert_eq!(sh(folder, complete), "incidents");
+}
 
-    // The operator's choices outlast an upgrade.
-    sh(&format!("sed -i s/enforce/dry_run/ {CONFIG}; mv {ENABLED} link"));
-    sh(&format!("{install} {}", artefact(packages[1])));
-    assert!(!has(ENABLED).is_symlink() && sh(version).ends_with("-2"));
-    assert!(sh(&format!("cat {CONFIG}")).contains("mode = \"dry_run\""));
-    assert!(sh("chroot root gpuwarden incidents").contains("row_remap_failed"));
+fn the_binary_needs_no_glibc_newer_than_2_28(folder: &Path) {
+    let script = r"objdump -T root/usr/bin/gpuwarden | grep -oP 'GLIBC_2\.\K[0-9]+' | sort -n";
+    let minor_versions = sh(folder, script);
+    let newest: u32 = minor_versions.lines().last().unwrap().parse().unwrap();
+    assert!(newest <= 28, "the binary needs glibc 2.{newest}");
+}
 
-    sh(&format!("mv link {ENABLED}; {remove}"));
-    assert!(!has(ENABLED).is_symlink() && !has("root/usr/bin/gpuwarden").exists());
-    let incidents = format!("{} incidents --state-dir root/var/lib/gpuwarden", crate::BINARY);
-    assert!(sh(&incidents).contains("row_remap_failed"));
-    node
+fn an_upgrade_keeps_the_operators_choices(folder: &Path, tool: &PackageTool, package: &str) {
+    sh(folder, &format!("sed -i s/enforce/dry_run/ {CONFIG}; mv {ENABLING_LINK} link"));
+    sh(folder, &format!("{} {}", tool.install, artefact(package)));
+
+    assert!(!folder.join(ENABLING_LINK).is_symlink());
+    assert!(sh(folder, &tool.print_version).ends_with("-2"));
+    assert!(sh(folder, &format!("cat {CONFIG}")).contains("mode = \"dry_run\""));
+    assert!(sh(folder, "chroot root gpuwarden incidents").contains("row_remap_failed"));
+}
+
+fn removal_leaves_the_records(folder: &Path, tool: &PackageTool) {
+    sh(folder, &format!("mv link {ENABLING_LINK}; {}", tool.remove));
+    assert!(!folder.join(ENABLING_LINK).is_symlink());
+    assert!(!folder.join("root/usr/bin/gpuwarden").exists());
+
+    let incidents = sh(folder, &format!("{BINARY} incidents --state-dir root/var/lib/gpuwarden"));
+    assert!(incidents.contains("row_remap_failed"));
+}
+
+fn rpm_name(revision: u32) -> String {
+    format!("-{revision}.{}.rpm", std::env::consts::ARCH)
 }
 
 #[test]
 #[ignore = "needs root and the packages: run tests/system/run"]
 fn the_rpm_installs_runs_upgrades_and_leaves_the_records() {
     let rpm = "rpm --root $PWD/root --dbpath /var/lib/rpm";
-    let version = format!("{rpm} -q gpuwarden --qf '%{{VERSION}}-%{{RELEASE}}'");
-    let (install, remove) = (format!("{rpm} -U --nodeps"), format!("{rpm} -e gpuwarden"));
-    let arch = std::env::consts::ARCH;
-    let packages = [1, 2].map(|release| format!("-{release}.{arch}.rpm"));
-    let node = lives(packages.each_ref().map(|own| &**own), &install, &version, &remove);
+    let tool = PackageTool {
+        install: format!("{rpm} -U --nodeps"),
+        print_version: format!("{rpm} -q gpuwarden --qf '%{{VERSION}}-%{{RELEASE}}'"),
+        remove: format!("{rpm} -e gpuwarden"),
+    };
+    let node = scratch_root();
+    install_upgrade_and_remove(&node, &tool, &rpm_name(1), &rpm_name(2));
     assert!(node.path().join(format!("{CONFIG}.rpmsave")).exists());
+}
 
-    // Both revisions ship the same file, so only its flags tell what a later one would do.
-    let rpm = artefact(&packages[0]);
-    let files =
-        sh(node.path(), &format!("rpm -qp {rpm} --qf '[%{{FILEFLAGS:fflags}} %{{FILENAMES}}\\n]'"));
+/// Both revisions ship the same config, so only its flags tell what a later revision would do.
+#[test]
+#[ignore = "needs the packages: run tests/system/run"]
+fn the_rpm_marks_the_config_as_not_to_be_replaced() {
+    let query_format = r"[%{FILEFLAGS:fflags} %{FILENAMES}\n]";
+    let query = format!("rpm -qp {} --qf '{query_format}'", artefact(&rpm_name(1)));
+    let files = sh(&artefacts::folder(), &query);
     assert!(files.contains("cn /etc/gpuwarden/config.toml"), "{files}");
 }
 
@@ -88,39 +135,60 @@ fn the_rpm_installs_runs_upgrades_and_leaves_the_records() {
 #[ignore = "needs root and the packages: run tests/system/run"]
 fn the_deb_installs_runs_upgrades_and_leaves_the_records() {
     let dpkg = "dpkg --root $PWD/root --log /dev/null --force-depends";
-    let version = "dpkg-query --root $PWD/root -W gpuwarden";
-    lives(["-1_", "-2_"], &format!("{dpkg} -i"), version, &format!("{dpkg} --purge gpuwarden"));
+    let tool = PackageTool {
+        install: format!("{dpkg} -i"),
+        print_version: "dpkg-query --root $PWD/root -W gpuwarden".into(),
+        remove: format!("{dpkg} --purge gpuwarden"),
+    };
+    let node = scratch_root();
+    install_upgrade_and_remove(&node, &tool, "-1_", "-2_");
 }
 
 #[test]
 #[ignore = "needs systemd and the packages: run tests/system/run"]
 fn the_unit_is_valid_and_hardened_and_hides_nothing() {
     let node = scratch_root();
-    let unit = "root/lib/systemd/system/gpuwarden.service";
     let script = format!(
         "dpkg-deb --fsys-tarfile {} | tar -x --keep-directory-symlink -C root
-        systemd-analyze verify --root root --recursive-errors=no --man=no {unit}
-        systemd-analyze security --offline=true --threshold=40 {unit} | tail -1",
+        systemd-analyze verify --root root --recursive-errors=no --man=no {UNIT}
+        systemd-analyze security --offline=true --threshold=40 {UNIT} | tail -1",
         artefact("-1_")
     );
     println!("{}", sh(node.path(), &script));
-    let keys = sh(node.path(), &format!("grep -oP '^\\w+(?==)' {unit}"));
-    let blinding = "PrivateDevices DevicePolicy DeviceAllow ProtectClock ProtectProc ProcSubset \
-        PrivateUsers PrivatePIDs ProtectKernelLogs User DynamicUser";
-    assert_eq!(keys.lines().find(|&key| blinding.split(' ').any(|own| own == key)), None);
+
+    // These would hide the GPUs, other processes or the kernel log from the agent.
+    let forbidden_keys = [
+        "PrivateDevices",
+        "DevicePolicy",
+        "DeviceAllow",
+        "ProtectClock",
+        "ProtectProc",
+        "ProcSubset",
+        "PrivateUsers",
+        "PrivatePIDs",
+        "ProtectKernelLogs",
+        "User",
+        "DynamicUser",
+    ];
+    let keys = sh(node.path(), &format!("grep -oP '^\\w+(?==)' {UNIT}"));
+    for key in keys.lines() {
+        assert!(!forbidden_keys.contains(&key), "the unit sets {key}");
+    }
 }
 
 #[test]
 #[ignore = "needs what cargo has installed: run tests/system/run"]
 fn what_cargo_installs_runs_the_demo_without_the_checkout() {
-    for way in ["by-path", "by-git"] {
+    for install_root in ["by-path", "by-git"] {
         let folder = tempfile::tempdir().unwrap();
         let binary = folder.path().join("gpuwarden");
-        sh(&artefacts::folder(), &format!("cp {way}/bin/gpuwarden {binary:?}"));
+        sh(&artefacts::folder(), &format!("cp {install_root}/bin/gpuwarden {binary:?}"));
+
+        // An empty file system hides the checkout, in a private mount namespace.
         let script = r#"mount -t tmpfs tmpfs "$0" && exec "$1" demo --listen 127.0.0.1:0"#;
         let mut command = Command::new("unshare");
         command.args(["--mount", "sh", "-c", script]).args([artefacts::checkout(), &binary]);
-        let scrape = Agent::start(command.current_dir(&folder)).scrape();
-        assert_eq!(scrape.values("gpu_up"), [1.0; 8]);
+        let demo = Agent::start(command.current_dir(&folder));
+        assert_eq!(demo.scrape().values("gpu_up"), [1.0; 8]);
     }
 }

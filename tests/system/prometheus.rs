@@ -1,8 +1,8 @@
-//! promtool and Prometheus.
+//! Runs promtool and a real Prometheus for other tests, and checks the scrape with both.
 
 use std::fs::File;
 use std::net::SocketAddr;
-use std::process::Command;
+use std::process::{Command, Output};
 
 use gpuwarden_harness::{Agent, Authority, Child, FakeNode, ProcessKind, free_address, get, poll};
 use serde_json::{Value, json};
@@ -12,7 +12,7 @@ use crate::artefacts::checkout;
 
 const GOLDEN: &str = include_str!("../fixtures/scrape.snap");
 
-/// These are not in it. The tests of the reaper lint them.
+/// The golden scrape lacks these metrics, so the tests of the reaper lint them.
 pub const NEED_SLURM: [&str; 8] = [
     "gpu_job_nodes",
     "gpu_job_node_inactive_duration_seconds",
@@ -24,17 +24,21 @@ pub const NEED_SLURM: [&str; 8] = [
     "gpu_job_reap_deadline_timestamp_seconds",
 ];
 
-/// promtool's complaints, if it has any.
-pub fn promtool(arguments: &[&str], input: &str) -> Result<(), String> {
+fn promtool(arguments: &[&str], input: &str) -> Output {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, input).unwrap();
-    let mut promtool = Command::new("promtool");
-    let output = promtool.args(arguments).stdin(File::open(&file).unwrap()).output().unwrap();
-    if output.status.success() { Ok(()) } else { Err(String::from_utf8(output.stderr).unwrap()) }
+    Command::new("promtool").args(arguments).stdin(File::open(&file).unwrap()).output().unwrap()
 }
 
-pub fn lint(text: &str) -> Result<(), String> {
-    promtool(&["check", "metrics"], text)
+#[track_caller]
+pub fn assert_promtool_accepts(arguments: &[&str], input: &str) {
+    let output = promtool(arguments, input);
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[track_caller]
+pub fn assert_valid_metrics(scrape: &str) {
+    assert_promtool_accepts(&["check", "metrics"], scrape);
 }
 
 /// A server with our rules, which scrapes and evaluates every second.
@@ -61,64 +65,84 @@ impl Prometheus {
         Self::launch(address, tempfile::tempdir().unwrap(), &config, &json!({}))
     }
 
-    /// One that scrapes nothing, and has these samples in OpenMetrics' format. `web` is its web config.
-    pub fn with_past(samples: &str, web: &Value) -> Self {
+    /// Starts a server that scrapes nothing and already has `samples`, in OpenMetrics' format.
+    pub fn with_past(samples: &str, web_config: &Value) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let [past, tsdb] =
-            ["past", "tsdb"].map(|name| folder.path().join(name).display().to_string());
-        std::fs::write(&past, samples).unwrap();
-        promtool(
-            &[
-                "tsdb",
-                "create-blocks-from",
-                "--max-block-duration=999h",
-                "openmetrics",
-                &past,
-                &tsdb,
-            ],
-            "",
-        )
-        .unwrap();
-        Self::launch(free_address(), folder, &json!({}), web)
+        let samples_file = folder.path().join("past");
+        let tsdb_folder = folder.path().join("tsdb");
+        std::fs::write(&samples_file, samples).unwrap();
+
+        let import = [
+            "tsdb",
+            "create-blocks-from",
+            "--max-block-duration=999h",
+            "openmetrics",
+            samples_file.to_str().unwrap(),
+            tsdb_folder.to_str().unwrap(),
+        ];
+        assert_promtool_accepts(&import, "");
+        Self::launch(free_address(), folder, &json!({}), web_config)
     }
 
-    fn launch(address: SocketAddr, folder: tempfile::TempDir, config: &Value, web: &Value) -> Self {
-        for (name, content) in [("prometheus.yml", config), ("web.yml", web)] {
-            std::fs::write(folder.path().join(name), content.to_string()).unwrap();
-        }
+    fn launch(
+        address: SocketAddr,
+        folder: tempfile::TempDir,
+        config: &Value,
+        web_config: &Value,
+    ) -> Self {
+        std::fs::write(folder.path().join("prometheus.yml"), config.to_string()).unwrap();
+        std::fs::write(folder.path().join("web.yml"), web_config.to_string()).unwrap();
+
         let mut command = Command::new("prometheus");
-        command.args([
+        command.current_dir(&folder).args([
             "--web.config.file=web.yml",
             "--config.file=prometheus.yml",
             "--storage.tsdb.path=tsdb",
+            &format!("--web.listen-address={address}"),
         ]);
-        let child = Child::spawn(
-            command.arg(format!("--web.listen-address={address}")).current_dir(&folder),
-        );
+        let child = Child::spawn(&mut command);
         child.wait_for_log("Server is ready");
         Self { _child: child, _folder: folder, address }
     }
 
-    /// Waits for a series whose value is a number, and returns it.
+    /// Waits until the query's first series has a number for its value, and returns that series.
     #[track_caller]
-    pub fn ask(&self, query: &str) -> Value {
-        let encoded: String = query.bytes().map(|byte| format!("%{byte:02X}")).collect();
-        let first = || {
-            let reply = get(self.address, &format!("/api/v1/query?query={encoded}"), &[]).ok()?;
-            assert!(![400, 422].contains(&reply.status), "{query}: {}", reply.text());
-            let first = (reply.status == 200).then(|| reply.json()["data"]["result"][0].clone());
-            first.filter(|own| own["value"][1].as_str().is_some_and(|value| value != "NaN"))
-        };
-        poll(first).unwrap_or_else(|| panic!("no answer to {query}"))
+    pub fn wait_for(&self, query: &str) -> Value {
+        poll(|| self.first_series(query)).unwrap_or_else(|| panic!("no answer to {query}"))
     }
+
+    fn first_series(&self, query: &str) -> Option<Value> {
+        let encoded: String = query.bytes().map(|byte| format!("%{byte:02X}")).collect();
+        let reply = get(self.address, &format!("/api/v1/query?query={encoded}"), &[]).ok()?;
+        let is_bad_query = [400, 422].contains(&reply.status);
+        assert!(!is_bad_query, "{query}: {}", reply.text());
+        if reply.status != 200 {
+            return None;
+        }
+
+        let series = reply.json()["data"]["result"][0].clone();
+        let is_number = series["value"][1].as_str()? != "NaN";
+        is_number.then_some(series)
+    }
+}
+
+fn golden_scrape() -> &'static str {
+    GOLDEN.rsplit("---\n").next().unwrap()
 }
 
 #[test]
 #[ignore = "needs promtool: run tests/system/run"]
-fn promtool_accepts_the_golden_scrape_which_has_every_metric() {
-    let scrape = GOLDEN.rsplit("---\n").next().unwrap();
-    assert_eq!(lint(scrape), Ok(()));
-    assert!(lint(&scrape.replace("_seconds", "_minutes")).is_err(), "promtool lints nothing");
+fn promtool_accepts_the_golden_scrape() {
+    assert_valid_metrics(golden_scrape());
+
+    let with_wrong_units = golden_scrape().replace("_seconds", "_minutes");
+    let output = promtool(&["check", "metrics"], &with_wrong_units);
+    assert!(!output.status.success(), "promtool lints nothing");
+}
+
+#[test]
+fn the_golden_scrape_has_every_metric_of_the_reference() {
+    let scrape = golden_scrape();
 
     let reference = include_str!("../../docs/metrics.md");
     for name in reference.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next()) {
@@ -137,6 +161,7 @@ fn prometheus_scrapes_over_tls_and_answers_the_manuals_queries() {
     node.gpus[0].instant_milliwatts.set(700_000);
     node.start_process(7, 1, 0, "0::/system.slice/a\"b\\x2dc.service\n");
     node.gpus[1].add_process(ProcessKind::Compute, 7, 1 << 30);
+
     let authority = Authority::new("lab");
     let reader = authority.issue("prometheus");
     let web = json!({
@@ -158,12 +183,23 @@ fn prometheus_scrapes_over_tls_and_answers_the_manuals_queries() {
         },
     });
     let prometheus = Prometheus::start(&[agent.address], job);
-    let ask = |query: &str| prometheus.ask(query);
 
-    assert_eq!(ask(r#"max(gpu_power_window_watts{stat="max"})"#)["value"][1], "700");
-    assert_eq!(ask("gpu_job_idle == 1")["metric"]["job_id"], "a\"b\\x2dc.service");
-    assert_eq!(ask("abs(irate(gpu_busy_seconds_total[1m]) - 0.5) < 0.05")["metric"]["gpu"], "0");
+    values_and_odd_labels_arrive_unchanged(&prometheus);
+    every_query_in_the_manual_has_an_answer(&prometheus);
+}
 
+fn values_and_odd_labels_arrive_unchanged(prometheus: &Prometheus) {
+    let peak = prometheus.wait_for(r#"max(gpu_power_window_watts{stat="max"})"#);
+    assert_eq!(peak["value"][1], "700");
+
+    let idle_job = prometheus.wait_for("gpu_job_idle == 1");
+    assert_eq!(idle_job["metric"]["job_id"], "a\"b\\x2dc.service");
+
+    let half_busy = prometheus.wait_for("abs(irate(gpu_busy_seconds_total[1m]) - 0.5) < 0.05");
+    assert_eq!(half_busy["metric"]["gpu"], "0");
+}
+
+fn every_query_in_the_manual_has_an_answer(prometheus: &Prometheus) {
     let manual =
         concat!(include_str!("../../docs/monitoring.md"), include_str!("../../docs/accounting.md"));
     let queries: String =
@@ -171,5 +207,7 @@ fn prometheus_scrapes_over_tls_and_answers_the_manuals_queries() {
     let queries: Vec<_> =
         queries.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
     assert!(queries.len() >= 6);
-    queries.into_iter().for_each(|query| drop(ask(query)));
+    for query in queries {
+        prometheus.wait_for(query);
+    }
 }

@@ -11,10 +11,11 @@ use serde_json::json;
 
 use crate::lab::Lab;
 
+/// What the relay does with a request.
 pub enum Fate {
     Pass,
     Refuse,
-    /// The server acts on it, and the agent never hears.
+    /// The server acts on the request, but the agent gets no answer.
     LoseAnswer,
 }
 
@@ -28,28 +29,26 @@ pub struct Relay {
 
 impl Relay {
     pub fn new(lab: &Lab) -> Self {
-        // kubectl's own proxy takes the TLS off.
+        // `kubectl proxy` handles the TLS, so the relay sees plain HTTP.
         let server = free_address();
-        let proxy = Child::spawn(
-            lab.command("kubectl").args(["proxy", &format!("--port={}", server.port())]),
-        );
+        let port_flag = format!("--port={}", server.port());
+        let proxy = Child::spawn(lab.command("kubectl").args(["proxy", &port_flag]));
         wait_until("the proxy listens", || TcpStream::connect(server).is_ok());
+
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let cluster = json!({"name": "relay", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}});
-        let config = json!({"current-context": "relay", "clusters": [cluster], "contexts": [{"name": "relay", "context": {"cluster": "relay"}}]});
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let config = json!({
+            "current-context": "relay",
+            "clusters": [{"name": "relay", "cluster": {"server": url}}],
+            "contexts": [{"name": "relay", "context": {"cluster": "relay"}}],
+        });
         let kubeconfig = lab.path().join("relay.kubeconfig");
         std::fs::write(&kubeconfig, config.to_string()).unwrap();
 
-        let hook = Arc::new(Mutex::new(Box::new(|_: &str| Fate::Pass) as Hook));
-        let shared = hook.clone();
-        std::thread::spawn(move || {
-            for client in listener.incoming().flatten() {
-                let hook = shared.clone();
-                std::thread::spawn(move || {
-                    relay(&client, server, &hook).map_err(|_| client.shutdown(Shutdown::Both))
-                });
-            }
-        });
+        let pass_all: Hook = Box::new(|_| Fate::Pass);
+        let hook = Arc::new(Mutex::new(pass_all));
+        let shared_hook = hook.clone();
+        std::thread::spawn(move || accept_clients(&listener, server, &shared_hook));
         Self { kubeconfig, hook, _proxy: proxy }
     }
 
@@ -59,32 +58,59 @@ impl Relay {
     }
 }
 
-fn relay(mut client: &TcpStream, server: SocketAddr, hook: &Mutex<Hook>) -> io::Result<()> {
+fn accept_clients(listener: &TcpListener, server: SocketAddr, hook: &Arc<Mutex<Hook>>) {
+    for client in listener.incoming().flatten() {
+        let hook = hook.clone();
+        std::thread::spawn(move || {
+            if forward_requests(&client, server, &hook).is_err() {
+                let _ = client.shutdown(Shutdown::Both);
+            }
+        });
+    }
+}
+
+/// Returns an error once the connection is over, for whatever reason.
+fn forward_requests(
+    mut client: &TcpStream,
+    server: SocketAddr,
+    hook: &Mutex<Hook>,
+) -> io::Result<()> {
     let mut server = TcpStream::connect(server)?;
-    let (mut answers, back) =
-        (server.try_clone()?, Arc::new(Mutex::new(Some(client.try_clone()?))));
-    let shared = back.clone();
-    std::thread::spawn(move || {
-        let mut bytes = [0; 1 << 16];
-        while let Ok(length @ 1..) = answers.read(&mut bytes) {
-            let _ = shared.lock().unwrap().as_mut().map(|back| back.write_all(&bytes[..length]));
-        }
-    });
-    let mut bytes = [0; 1 << 16];
+    let answers = server.try_clone()?;
+    let recipient = Arc::new(Mutex::new(Some(client.try_clone()?)));
+    let shared_recipient = recipient.clone();
+    std::thread::spawn(move || forward_answers(answers, &shared_recipient));
+
+    let mut buffer = [0; 1 << 16];
     loop {
-        let length = Some(client.read(&mut bytes)?)
-            .filter(|&own| own > 0)
-            .ok_or(io::ErrorKind::UnexpectedEof)?;
-        let text = String::from_utf8_lossy(&bytes[..length]);
-        let head = text.lines().next().filter(|line| line.ends_with(" HTTP/1.1"));
-        match head.map_or(Fate::Pass, |head| hook.lock().unwrap()(head)) {
+        let length = client.read(&mut buffer)?;
+        if length == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+
+        let text = String::from_utf8_lossy(&buffer[..length]);
+        let fate = match text.lines().next() {
+            Some(line) if line.ends_with(" HTTP/1.1") => hook.lock().unwrap()(line),
+            _ => Fate::Pass,
+        };
+        match fate {
             Fate::Pass => {}
             Fate::Refuse => return Err(io::ErrorKind::ConnectionRefused.into()),
             Fate::LoseAnswer => {
-                *back.lock().unwrap() = None;
+                *recipient.lock().unwrap() = None;
                 client.set_read_timeout(Some(Duration::from_millis(300)))?;
             }
         }
-        server.write_all(&bytes[..length])?;
+        server.write_all(&buffer[..length])?;
+    }
+}
+
+/// Answers are thrown away once there is no recipient.
+fn forward_answers(mut server: TcpStream, recipient: &Mutex<Option<TcpStream>>) {
+    let mut buffer = [0; 1 << 16];
+    while let Ok(length @ 1..) = server.read(&mut buffer) {
+        if let Some(client) = recipient.lock().unwrap().as_mut() {
+            let _ = client.write_all(&buffer[..length]);
+        }
     }
 }

@@ -7,6 +7,7 @@ use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind, Signal};
 use serde_json::Value;
 
 use crate::BINARY;
+use crate::lab::copy_arguments_and_environment;
 
 const UID: u32 = 40_000;
 const ALICE: &str = "alice:x:40000:40000::/:/bin/sh\n";
@@ -15,11 +16,12 @@ fn start(node: &FakeNode, passwd: &Path) -> Agent {
     let agent = node.run(BINARY, "");
     let mut command = gpuwarden_harness::command("unshare");
     command.args(["--mount", "sh", "-c", r#"mount --bind "$0" /etc/passwd && exec "$@""#]);
-    command.arg(passwd).arg(BINARY).args(agent.get_args());
-    command.envs(agent.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    command.arg(passwd).arg(BINARY);
+    copy_arguments_and_environment(&agent, &mut command);
     Agent::start(&mut command)
 }
 
+/// Starts a job of `UID`, and waits until the agent shows it under the name `user`.
 fn start_job(node: &FakeNode, agent: &Agent, job: u32, user: &str) {
     let cgroup = format!("0::/system.slice/slurmstepd.scope/job_{job}/step_0/user/task_0\n");
     node.start_process(job, 1, UID, &cgroup);
@@ -43,6 +45,7 @@ fn a_user_whose_name_is_unknown_for_a_while_gets_one_bill_under_that_name() {
     start_job(&node, &agent, 1, "40000");
     node.gpus[0].remove_process(1);
     start_job(&node, &agent, 2, "40000");
+
     // One of job 2's rows closes with no name.
     agent.stop(Signal::SIGTERM);
     let mut agent = start(&node, &passwd);
@@ -54,7 +57,9 @@ fn a_user_whose_name_is_unknown_for_a_while_gets_one_bill_under_that_name() {
     start_job(&node, &agent, 3, "alice");
     agent.stop(Signal::SIGTERM);
 
-    assert_eq!(Vec::from_iter(report(&node, "user").iter().map(|row| &row["user"])), ["alice"]);
+    let rows = report(&node, "user");
+    let users: Vec<_> = rows.iter().map(|row| &row["user"]).collect();
+    assert_eq!(users, ["alice"]);
     assert_eq!(report(&node, "job").len(), 3);
 }
 

@@ -1,6 +1,7 @@
 //! `top` in tmux, and the node's page in Chromium.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -12,71 +13,127 @@ use serde_json::{Value, json};
 
 use crate::BINARY;
 
-const NAME: &str = "<img src=x>.service";
+const HOSTILE_NAME: &str = "<img src=x>.service";
 
-/// GPU 0 has a spike of 200 ms every 2 s, GPU 1 has an idle job with a hostile name, and GPU 2 has failed.
-fn eventful_node() -> (FakeNode, Agent) {
-    let node = FakeNode::new(8);
-    node.gpus[0].instant_milliwatts.pulse(
-        700_000,
-        Duration::from_millis(200),
-        Duration::from_secs(2),
-    );
-    node.start_process(7, 1, 0, &format!("0::/system.slice/{NAME}\n"));
+/// GPU 0 gets a spike of 200 ms every 2 s, GPU 1 an idle job with a hostile name, and GPU 2 a fault.
+fn start_with_events(node: &FakeNode) -> Agent {
+    let spike = Duration::from_millis(200);
+    let period = Duration::from_secs(2);
+    node.gpus[0].instant_milliwatts.pulse(700_000, spike, period);
+    node.start_process(7, 1, 0, &format!("0::/system.slice/{HOSTILE_NAME}\n"));
     node.gpus[1].add_process(ProcessKind::Compute, 7, 2_048 * MIB);
+
     let agent = Agent::start(&mut node.run(BINARY, "idle.after = '1s'\nfindings.after = '1s'"));
     agent.wait_for("gpu_job_idle", 1.0);
     node.log(&Node::xid_line(2, 48, "An uncorrectable double bit error"));
-    (node, agent)
+    agent
 }
 
+/// Waits until `read` gives a text that has all the parts, and returns that text.
 #[track_caller]
-fn wait_for(look: impl Fn() -> String, parts: &[&str]) -> String {
-    let found = poll(|| Some(look()).filter(|text| parts.iter().all(|part| text.contains(part))));
-    found.unwrap_or_else(|| panic!("{parts:?} are not all in:\n{}", look()))
+fn wait_for_text(read: impl Fn() -> String, parts: &[&str]) -> String {
+    let found = poll(|| {
+        let text = read();
+        let has_all = parts.iter().all(|part| text.contains(part));
+        has_all.then_some(text)
+    });
+    found.unwrap_or_else(|| panic!("{parts:?} are not all in:\n{}", read()))
+}
+
+struct Tmux {
+    socket: PathBuf,
+    _server: Child,
+}
+
+impl Tmux {
+    fn start(socket: PathBuf) -> Self {
+        let server =
+            Child::spawn(command("tmux").arg("-S").arg(&socket).args(["-f/dev/null", "-D"]));
+        wait_until("tmux listens", || socket.exists());
+        Self { socket, _server: server }
+    }
+
+    fn run(&self, arguments: &str) -> String {
+        bash(command("bash"), &format!("tmux -u -S {:?} {arguments}", self.socket))
+    }
+
+    /// Returns the screen with its escape sequences.
+    #[track_caller]
+    fn wait_for_screen(&self, parts: &[&str]) -> String {
+        wait_for_text(|| self.run("capture-pane -pe"), parts)
+    }
 }
 
 #[test]
 #[ignore = "needs tmux: run tests/system/run"]
 fn top_shows_a_remote_node_at_80_by_24_without_colour_and_gives_the_terminal_back() {
-    let (node, mut agent) = eventful_node();
-    let socket = node.path().join("tmux");
-    let _server = Child::spawn(command("tmux").arg("-S").arg(&socket).args(["-f/dev/null", "-D"]));
-    wait_until("tmux listens", || socket.exists());
-    let tmux = |words: &str| bash(command("bash"), &format!("tmux -u -S {socket:?} {words}"));
-    tmux(&format!(
-        "new-session -d -x 80 -y 24 'before=$(stty -g); NO_COLOR=1 {BINARY} top http://{} && [ $(stty -g) = $before ] && echo restored; sleep 99'",
-        agent.address
+    let node = FakeNode::new(8);
+    let mut agent = start_with_events(&node);
+    let tmux = Tmux::start(node.path().join("tmux"));
+    let top = format!("{BINARY} top http://{}", agent.address);
+    tmux.run(&format!(
+        "new-session -d -x 80 -y 24 'before=$(stty -g); \
+         NO_COLOR=1 {top} && [ $(stty -g) = $before ] && echo restored; sleep 99'"
     ));
-    let screen = || tmux("capture-pane -pe");
-    let text = wait_for(
-        screen,
-        &["▂█", "!! xid", "<img src=x>.ser", "/79.6 GiB", "idle", "Incident", "JOB", "q quit"],
-    );
-    assert!(!regex_lite::Regex::new(r"\x1b\[(3[0-8]|9[0-7])").unwrap().is_match(&text), "{text:?}");
-    tmux("send-keys -- - -");
-    wait_for(screen, &["400 ms a column", "█"]);
+
+    top_shows_the_events_without_colour(&tmux);
+    the_minus_key_changes_the_time_scale(&tmux);
+    top_follows_the_size_of_the_window(&tmux, &agent);
+    a_top_that_ignores_sighup_ends_with_its_terminal(&tmux, &top);
+    top_shows_no_old_readings_once_the_agent_is_gone(&tmux, &mut agent);
+
+    tmux.run("send-keys q");
+    tmux.wait_for_screen(&["restored"]);
+}
+
+fn top_shows_the_events_without_colour(tmux: &Tmux) {
+    let parts =
+        ["▂█", "!! xid", "<img src=x>.ser", "/79.6 GiB", "idle", "Incident", "JOB", "q quit"];
+    let screen = tmux.wait_for_screen(&parts);
+    let colour = regex_lite::Regex::new(r"\x1b\[(3[0-8]|9[0-7])").unwrap();
+    assert!(!colour.is_match(&screen), "{screen:?}");
+}
+
+fn the_minus_key_changes_the_time_scale(tmux: &Tmux) {
+    tmux.run("send-keys -- - -");
+    tmux.wait_for_screen(&["400 ms a column", "█"]);
+}
+
+fn top_follows_the_size_of_the_window(tmux: &Tmux, agent: &Agent) {
     for size in ["-x 8 -y 2", "-x 200 -y 60"] {
-        tmux(&format!("resize-window {size}"));
+        tmux.run(&format!("resize-window {size}"));
         agent.watch(80, |_| {});
     }
-    wait_for(screen, &[NAME]);
+    tmux.wait_for_screen(&[HOSTILE_NAME]);
+}
 
-    let pid = tmux(&format!(
-        "new-session -Pd -F '#{{pane_pid}}' -s lost 'trap \"\" HUP; exec {BINARY} top http://{}'",
-        agent.address
-    ));
-    wait_for(|| tmux("capture-pane -pt lost"), &["q quit"]);
-    tmux("kill-session -t lost");
+fn a_top_that_ignores_sighup_ends_with_its_terminal(tmux: &Tmux, top: &str) {
+    let pid = tmux
+        .run(&format!("new-session -Pd -F '#{{pane_pid}}' -s lost 'trap \"\" HUP; exec {top}'"));
+    wait_for_text(|| tmux.run("capture-pane -pt lost"), &["q quit"]);
+
+    tmux.run("kill-session -t lost");
     wait_until("it ends with its terminal", || {
         std::fs::read_link(format!("/proc/{pid}/exe")).is_err()
     });
-
-    agent.stop(Signal::SIGTERM);
-    assert!(!wait_for(screen, &["Trying again"]).contains("GiB"));
-    tmux("send-keys q");
-    wait_for(screen, &["restored"]);
 }
+
+fn top_shows_no_old_readings_once_the_agent_is_gone(tmux: &Tmux, agent: &mut Agent) {
+    agent.stop(Signal::SIGTERM);
+    let screen = tmux.wait_for_screen(&["Trying again"]);
+    assert!(!screen.contains("GiB"), "{screen}");
+}
+
+const CHROMIUM_FLAGS: [&str; 8] = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+];
 
 struct Browser {
     session: String,
@@ -86,31 +143,43 @@ struct Browser {
 
 fn webdriver(method: &str, url: &str, body: &Value) -> Value {
     let mut curl = Command::new("curl");
-    let output =
-        curl.args(["-sS", "--noproxy", "*", "-X", method, "-d", &body.to_string(), url]).output();
-    serde_json::from_slice::<Value>(&output.unwrap().stdout).unwrap_or_default()["value"].take()
+    curl.args(["-sS", "--noproxy", "*", "-X", method, "-d", &body.to_string(), url]);
+    let output = curl.output().unwrap();
+    let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    answer["value"].clone()
 }
 
 impl Browser {
     fn open(page: SocketAddr) -> Self {
-        let (address, home) = (free_address(), tempfile::tempdir().unwrap());
-        let mut driver = Command::new("chromedriver");
-        let driver = Child::spawn(
-            driver
-                .arg(format!("--port={}", address.port()))
-                .env("HOME", home.path())
-                .env("TMPDIR", home.path()),
-        );
+        let address = free_address();
+        let home = tempfile::tempdir().unwrap();
+        let mut chromedriver = Command::new("chromedriver");
+        chromedriver.arg(format!("--port={}", address.port()));
+        chromedriver.env("HOME", home.path()).env("TMPDIR", home.path());
+        let driver = Child::spawn(&mut chromedriver);
         wait_until("chromedriver listens", || get(address, "/status", &[]).is_ok());
-        let flags = "--headless --disable-gpu --disable-quic --no-first-run --no-proxy-server --disable-background-networking --disable-component-update --disable-sync";
-        let flags =
-            flags.split(' ').chain(nix::unistd::geteuid().is_root().then_some("--no-sandbox"));
-        let options = json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": Vec::from_iter(flags)}}}});
-        let made = webdriver("POST", &format!("http://{address}/session"), &options);
-        let id = made["sessionId"].as_str().unwrap_or_else(|| panic!("{made}"));
+
+        let mut flags = CHROMIUM_FLAGS.to_vec();
+        if nix::unistd::geteuid().is_root() {
+            flags.push("--no-sandbox");
+        }
+        let options =
+            json!({"capabilities": {"alwaysMatch": {"goog:chromeOptions": {"args": flags}}}});
+        let created = webdriver("POST", &format!("http://{address}/session"), &options);
+        let id = created["sessionId"].as_str().unwrap_or_else(|| panic!("{created}"));
+
         let session = format!("http://{address}/session/{id}");
         webdriver("POST", &format!("{session}/url"), &json!({"url": format!("http://{page}/")}));
         Self { session, _driver: driver, _home: home }
+    }
+
+    #[track_caller]
+    fn wait_for_text(&self, parts: &[&str]) {
+        let read = || {
+            let text = self.evaluate("document.body.innerText");
+            text.as_str().unwrap_or_default().to_owned()
+        };
+        wait_for_text(read, parts);
     }
 
     fn evaluate(&self, expression: &str) -> Value {
@@ -128,20 +197,36 @@ impl Drop for Browser {
 #[test]
 #[ignore = "needs Chromium: run tests/system/run"]
 fn the_page_draws_a_spike_follows_the_node_and_keeps_names_as_text() {
-    let (node, mut agent) = eventful_node();
+    let node = FakeNode::new(8);
+    let mut agent = start_with_events(&node);
     let browser = Browser::open(agent.address);
-    let text =
-        || browser.evaluate("document.body.innerText").as_str().unwrap_or_default().to_owned();
-    wait_for(text, &["peak 700 W", NAME, "Incident 1 is open", "xid critical"]);
-    let heights = "[...document.querySelectorAll('.power_watts path')].map((own) => own.getBoundingClientRect().height)";
-    let heights = browser.evaluate(heights);
-    assert!(heights[0].as_f64() > Some(30.0) && heights[1].as_f64() < Some(3.0), "{heights}");
-    assert_eq!(browser.evaluate("document.images.length"), 0);
-    let foreign = "performance.getEntriesByType('resource').filter((own) => !own.name.startsWith(location.origin + '/api/'))";
-    assert_eq!(browser.evaluate(foreign), json!([]));
+    browser.wait_for_text(&["peak 700 W", HOSTILE_NAME, "Incident 1 is open", "xid critical"]);
+
+    only_the_gpu_with_the_spike_has_a_tall_power_curve(&browser);
+    the_page_loads_no_image_and_nothing_but_the_api(&browser);
 
     node.gpus[5].utilization_percent.set(73);
-    wait_for(text, &["Utilization 73%"]);
+    browser.wait_for_text(&["Utilization 73%"]);
+
     agent.stop(Signal::SIGTERM);
-    wait_for(text, &["what is shown is old"]);
+    browser.wait_for_text(&["what is shown is old"]);
+}
+
+fn only_the_gpu_with_the_spike_has_a_tall_power_curve(browser: &Browser) {
+    let heights = browser.evaluate(
+        "[...document.querySelectorAll('.power_watts path')]\
+         .map((path) => path.getBoundingClientRect().height)",
+    );
+    assert!(heights[0].as_f64() > Some(30.0), "{heights}");
+    assert!(heights[1].as_f64() < Some(3.0), "{heights}");
+}
+
+fn the_page_loads_no_image_and_nothing_but_the_api(browser: &Browser) {
+    assert_eq!(browser.evaluate("document.images.length"), 0);
+
+    let other_resources = browser.evaluate(
+        "performance.getEntriesByType('resource')\
+         .filter((resource) => !resource.name.startsWith(location.origin + '/api/'))",
+    );
+    assert_eq!(other_resources, json!([]));
 }

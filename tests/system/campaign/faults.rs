@@ -1,10 +1,12 @@
-//! What is done to the node, and how it is undone.
+//! How each kind of fault is injected, and how it is undone.
 
 use std::time::Duration;
 
 use gpuwarden_harness::{Node, code};
 
-use super::site::{RESTING, Site};
+use super::fault_kind::FaultKind;
+use super::gpu_layout::IDLE_GPUS;
+use super::testbed::Testbed;
 
 const LOCK_DATABASE: &str = r#"setsid /usr/bin/python3 -c 'import sqlite3, time
 database = sqlite3.connect("gpuwarden.db", timeout=60)
@@ -19,170 +21,113 @@ UPDATE memory SET json = '{' WHERE name = 'clocks';
 """)
 END"#;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
-    Hang,
-    Loss,
-    DriverReload,
-    MigChange,
-    ClockStep,
-    SchedulerOutage,
-    FullDisk,
-    Kill,
-    /// A job's own Xid and a burst of corrected errors, which look like faults of the GPU.
-    Scare,
-    /// The agent is stopped for the fault's whole length.
-    Downtime,
-    /// One short run with the clock more than `state.retention` ahead.
-    WrongClockStart,
-    BlockedStderr,
-    BlockedLedgerLog,
-    LockedDatabase,
-    ReadOnlyStart,
-    NoInodesStart,
-    DeletedDatabase,
-    /// A start that finds a rule of a newer release, and one value that is no JSON.
-    OddValues,
-}
-
-impl Kind {
-    pub const ALL: [Self; 18] = [
-        Self::Hang,
-        Self::Loss,
-        Self::DriverReload,
-        Self::MigChange,
-        Self::ClockStep,
-        Self::SchedulerOutage,
-        Self::FullDisk,
-        Self::Kill,
-        Self::Scare,
-        Self::Downtime,
-        Self::WrongClockStart,
-        Self::BlockedStderr,
-        Self::BlockedLedgerLog,
-        Self::LockedDatabase,
-        Self::ReadOnlyStart,
-        Self::NoInodesStart,
-        Self::DeletedDatabase,
-        Self::OddValues,
-    ];
-
-    /// The test could not do or undo two of these at once.
-    fn changes_the_state_folder(self) -> bool {
-        use Kind::*;
-        [FullDisk, LockedDatabase, ReadOnlyStart, NoInodesStart, DeletedDatabase, OddValues]
-            .contains(&self)
-    }
-
-    pub fn must_wait_for(self, other: Self) -> bool {
-        self == other || (self.changes_the_state_folder() && other.changes_the_state_folder())
-    }
-
-    /// Whether the agent cannot tell who holds a GPU meanwhile.
-    pub fn blinds(self) -> bool {
-        use Kind::*;
-        [Hang, Loss, DriverReload, MigChange, SchedulerOutage].contains(&self)
-    }
-
-    pub fn stops_saving(self) -> bool {
-        use Kind::*;
-        [FullDisk, LockedDatabase, ReadOnlyStart, NoInodesStart].contains(&self)
-    }
-}
-
 #[derive(Clone, Copy, Debug)]
-pub struct Fault {
-    pub kind: Kind,
+pub struct InjectedFault {
+    pub kind: FaultKind,
     pub gpu: usize,
+    /// Picks between the two forms of some faults: a clock that steps forward or back, a newer or
+    /// an older driver, and a clean stop or a kill.
     pub is_forward: bool,
     pub length: Duration,
 }
 
-impl Fault {
-    /// Only a GPU that rests can change its MIG mode.
-    fn gpu(self) -> usize {
-        if self.kind == Kind::MigChange {
-            RESTING.start + self.gpu % RESTING.len()
+impl InjectedFault {
+    /// Only an idle GPU can change its MIG mode.
+    fn gpu_index(self) -> usize {
+        if self.kind == FaultKind::MigChange {
+            IDLE_GPUS.start + self.gpu % IDLE_GPUS.len()
         } else {
             self.gpu
         }
     }
 
-    pub fn begin(self, site: &mut Site) {
-        let (index, gpu) = (self.gpu(), &site.node.gpus[self.gpu()]);
+    pub fn begin(self, testbed: &mut Testbed) {
+        let index = self.gpu_index();
+        let gpu = &testbed.node.gpus[index];
         match self.kind {
-            Kind::Hang => gpu.hung.set(1),
-            Kind::Loss => {
-                site.witness.lost.insert(Node::uuid(index));
+            FaultKind::Hang => gpu.hung.set(1),
+            FaultKind::LostGpu => {
+                testbed.scrape_checks.lost_gpus.insert(Node::uuid(index));
                 gpu.error.set(code::GPU_IS_LOST.into());
             }
-            Kind::DriverReload => site.node.error.set(code::DRIVER_NOT_LOADED.into()),
-            Kind::MigChange => {
-                (0..2).for_each(|place| _ = gpu.create_instance(place, place as u64 + 1, 3));
+            FaultKind::DriverReload => testbed.node.error.set(code::DRIVER_NOT_LOADED.into()),
+            FaultKind::MigChange => {
+                gpu.create_instance(0, 1, 3);
+                gpu.create_instance(1, 2, 3);
                 gpu.mig_mode.set(1);
-                site.node.send_mig_change(index);
+                testbed.node.send_mig_change(index);
             }
-            Kind::ClockStep => site.set_clock(if self.is_forward { "+26h" } else { "-26h" }),
-            Kind::SchedulerOutage => site.set_outage(true),
-            Kind::FullDisk => site.in_state_folder("! cat /dev/zero >ballast"),
-            Kind::Kill => site.restart("KILL", |_| {}),
-            Kind::Downtime => {
+            FaultKind::ClockStep => {
+                testbed.set_clock(if self.is_forward { "+26h" } else { "-26h" })
+            }
+            FaultKind::SchedulerOutage => testbed.set_scheduler_outage(true),
+            FaultKind::FullDisk => testbed.in_state_folder("! cat /dev/zero >filler"),
+            FaultKind::Kill => testbed.restart("KILL", |_| {}),
+            FaultKind::Downtime => {
                 let signal = if self.is_forward { "TERM" } else { "KILL" };
-                site.restart(signal, |site| site.let_jobs_run(self.length));
+                testbed.restart(signal, |testbed| testbed.let_jobs_run(self.length));
             }
-            Kind::WrongClockStart => {
-                site.restart("TERM", |site| site.set_clock("+400d"));
-                site.let_jobs_run(Duration::from_secs(2));
-                site.restart("TERM", |site| site.set_clock("+0"));
+            FaultKind::WrongClockStart => {
+                testbed.restart("TERM", |testbed| testbed.set_clock("+400d"));
+                testbed.let_jobs_run(Duration::from_secs(2));
+                testbed.restart("TERM", |testbed| testbed.set_clock("+0"));
             }
-            Kind::BlockedStderr => site.block_collector("stderr"),
-            Kind::BlockedLedgerLog => site.block_collector("stdout"),
-            Kind::LockedDatabase => site.in_state_folder(LOCK_DATABASE),
-            Kind::ReadOnlyStart => site.restart("TERM", |site| {
-                site.in_state_folder("mount -o remount,ro \"$PWD\"");
+            FaultKind::BlockedStderr => testbed.block_collector("stderr"),
+            FaultKind::BlockedLedgerLog => testbed.block_collector("stdout"),
+            FaultKind::LockedDatabase => testbed.in_state_folder(LOCK_DATABASE),
+            FaultKind::ReadOnlyStart => testbed.restart("TERM", |testbed| {
+                testbed.in_state_folder("mount -o remount,ro \"$PWD\"");
             }),
-            Kind::NoInodesStart => site.restart("TERM", |site| {
-                site.in_state_folder("! touch ballast{1..999} 2>/dev/null");
+            FaultKind::NoInodesStart => testbed.restart("TERM", |testbed| {
+                testbed.in_state_folder("! touch filler{1..999} 2>/dev/null");
             }),
-            Kind::DeletedDatabase => site.delete_database(),
-            Kind::OddValues => site.restart("TERM", |site| site.in_state_folder(ADD_ODD_VALUES)),
-            Kind::Scare => {
-                site.node.send_xid(index, 31);
-                site.node.log(&Node::xid_line(index, 31, "Ch 00000008, MMU Fault"));
+            FaultKind::DeletedDatabase => testbed.delete_database(),
+            FaultKind::OddValues => {
+                testbed.restart("TERM", |testbed| testbed.in_state_folder(ADD_ODD_VALUES))
+            }
+            FaultKind::HarmlessErrors => {
+                testbed.node.send_xid(index, 31);
+                testbed.node.log(&Node::xid_line(index, 31, "Ch 00000008, MMU Fault"));
                 // Three bursts within a window would be a storm.
                 gpu.ecc_corrected.set(5_000);
             }
         }
     }
 
-    pub fn end(self, site: &mut Site) {
-        let gpu = &site.node.gpus[self.gpu()];
+    pub fn end(self, testbed: &mut Testbed) {
+        let index = self.gpu_index();
+        let gpu = &testbed.node.gpus[index];
         match self.kind {
-            Kind::Hang => gpu.hung.set(0),
-            Kind::Loss => gpu.error.set(0),
-            Kind::DriverReload => {
-                site.node.set_driver_version([if self.is_forward { 590 } else { 570 }, 48, 1]);
-                site.node.gpus.iter().for_each(|own| own.energy_millijoules.rise(500_000));
-                site.node.error.set(0);
+            FaultKind::Hang => gpu.hung.set(0),
+            FaultKind::LostGpu => gpu.error.set(0),
+            FaultKind::DriverReload => {
+                let major_version = if self.is_forward { 590 } else { 570 };
+                testbed.node.set_driver_version([major_version, 48, 1]);
+                for gpu in &testbed.node.gpus {
+                    gpu.energy_millijoules.rise(500_000);
+                }
+                testbed.node.error.set(0);
             }
-            Kind::MigChange => {
+            FaultKind::MigChange => {
                 gpu.mig_mode.set(0);
-                gpu.instances.iter().for_each(|own| own.destroy());
-                site.node.send_mig_change(self.gpu());
+                for instance in &gpu.instances {
+                    instance.destroy();
+                }
+                testbed.node.send_mig_change(index);
             }
-            Kind::ClockStep => site.set_clock("+0"),
-            Kind::SchedulerOutage => site.set_outage(false),
-            Kind::FullDisk | Kind::NoInodesStart => site.in_state_folder("rm ballast*"),
-            Kind::BlockedStderr => site.release_collector("stderr"),
-            Kind::BlockedLedgerLog => site.release_collector("stdout"),
-            Kind::LockedDatabase => site.in_state_folder("kill $(cat locker); rm locker"),
-            Kind::ReadOnlyStart => site.in_state_folder("mount -o remount,rw \"$PWD\""),
-            Kind::Kill
-            | Kind::Scare
-            | Kind::Downtime
-            | Kind::WrongClockStart
-            | Kind::DeletedDatabase
-            | Kind::OddValues => {}
+            FaultKind::ClockStep => testbed.set_clock("+0"),
+            FaultKind::SchedulerOutage => testbed.set_scheduler_outage(false),
+            FaultKind::FullDisk | FaultKind::NoInodesStart => testbed.in_state_folder("rm filler*"),
+            FaultKind::BlockedStderr => testbed.release_collector("stderr"),
+            FaultKind::BlockedLedgerLog => testbed.release_collector("stdout"),
+            FaultKind::LockedDatabase => testbed.in_state_folder("kill $(cat locker); rm locker"),
+            FaultKind::ReadOnlyStart => testbed.in_state_folder("mount -o remount,rw \"$PWD\""),
+            FaultKind::Kill
+            | FaultKind::HarmlessErrors
+            | FaultKind::Downtime
+            | FaultKind::WrongClockStart
+            | FaultKind::DeletedDatabase
+            | FaultKind::OddValues => {}
         }
     }
 }

@@ -1,42 +1,54 @@
-//! What differs between Slurm and Kubernetes. Each job writes its GPU and its pid to `jobs/ID.started`,
-//! and `CANCELLED` is in `jobs/ID.out` once it has been ended.
+//! The steps of the campaign that differ between Slurm and Kubernetes.
+//!
+//! Each job writes its GPU and its pid to `jobs/ID.started`. Once it has been ended, `CANCELLED` is
+//! in `jobs/ID.out`.
 
 use std::fs;
 
 use gpuwarden_harness::Node;
 use serde_json::{Value, json};
 
-use super::site::{GPUS, RESTING};
+use super::gpu_layout::{GPU_COUNT, IDLE_GPUS};
 use crate::kubernetes;
 use crate::lab::Lab;
 
-/// The length of each job in turn. Those on a GPU that rests all stay until they are ended.
+/// The length of each job in turn. A job on an idle GPU stays until it is ended.
 const JOB_SECONDS: [u32; 5] = [1, 45, 4, 90, 20];
 
-/// The lab's kinds of GPU in Kubernetes, each with how many pods get one. The last kind rests.
-const RESOURCES: [(&str, usize); 3] =
-    [("nvidia.com/gpu", 2), ("nvidia.com/gpu.shared", 1), ("nvidia.com/gpu.more", 4)];
+/// A kind of GPU that the lab offers in Kubernetes.
+struct GpuResource {
+    name: &'static str,
+    max_pods: usize,
+    is_idle: bool,
+}
+
+const RESOURCES: [GpuResource; 3] = [
+    GpuResource { name: "nvidia.com/gpu", max_pods: 2, is_idle: false },
+    GpuResource { name: "nvidia.com/gpu.shared", max_pods: 1, is_idle: false },
+    GpuResource { name: "nvidia.com/gpu.more", max_pods: 4, is_idle: true },
+];
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Scheduler {
+pub enum LabScheduler {
     Slurm,
     Kubernetes,
 }
 
-impl Scheduler {
+impl LabScheduler {
     pub fn start_lab(self) -> Lab {
         match self {
-            Self::Slurm => Lab::slurm_nodes("1", GPUS),
+            Self::Slurm => Lab::slurm_nodes("1", GPU_COUNT),
             Self::Kubernetes => {
-                let lab = Lab::up("kubelet", &[("LAB_GPUS", &GPUS.to_string())]);
+                let lab = Lab::up("kubelet", &[("LAB_GPUS", &GPU_COUNT.to_string())]);
                 kubernetes::prepare(&lab);
-                lab.sh("kubectl create clusterrolebinding all --clusterrole=cluster-admin --serviceaccount=default:warden");
+                lab.sh("kubectl create clusterrolebinding all --clusterrole=cluster-admin \
+                    --serviceaccount=default:warden");
                 lab
             }
         }
     }
 
-    /// What `env` needs so that the agent finds this scheduler.
+    /// The arguments of `env` with which the agent finds this scheduler.
     pub fn environment(self) -> &'static [&'static str] {
         match self {
             Self::Slurm => &[],
@@ -52,7 +64,9 @@ impl Scheduler {
     pub fn signal_controller(self, lab: &Lab, signal: &str) {
         match self {
             Self::Slurm => lab.signal("slurmctld", signal),
-            Self::Kubernetes => drop(lab.sh(&format!("kill -{signal} $(pgrep -x kube-apiserver)"))),
+            Self::Kubernetes => {
+                lab.sh(&format!("kill -{signal} $(pgrep -x kube-apiserver)"));
+            }
         }
     }
 
@@ -67,61 +81,80 @@ impl Scheduler {
     pub fn submit(self, lab: &Lab, number: usize) -> bool {
         let seconds = JOB_SECONDS[number % JOB_SECONDS.len()];
         match self {
-            Self::Slurm if lab.sh("squeue -ht PENDING").is_empty() => {
-                let resting = RESTING.len();
-                lab.sh(&format!(
-                    "sbatch --chdir=jobs --gres=gpu:1 --wrap 'echo $SLURM_JOB_GPUS $$ >$SLURM_JOB_ID.started; sleep $((SLURM_JOB_GPUS < {resting} ? 999 : {seconds}))'"
-                ));
-                true
-            }
-            Self::Slurm => false,
+            Self::Slurm => submit_batch_job(lab, seconds),
             Self::Kubernetes => submit_pod(lab, number, seconds),
         }
     }
 
-    /// NVML's index of the GPU of that job, which has written `said` about it.
-    pub fn gpu_of(self, lab: &Lab, job: &str, said: &str) -> usize {
+    /// NVML's index of the GPU of a job. `written_gpu` is what the job wrote as it started.
+    pub fn gpu_of(self, lab: &Lab, job_id: &str, written_gpu: &str) -> usize {
         match self {
             // Slurm goes by minor number, which the fake driver counts the other way.
-            Self::Slurm => GPUS - 1 - said.parse::<usize>().unwrap(),
-            Self::Kubernetes => {
-                let path =
-                    lab.path().join("var/lib/kubelet/device-plugins/kubelet_internal_checkpoint");
-                let checkpoint: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
-                let entries = checkpoint["Data"]["PodDeviceEntries"].as_array().unwrap();
-                let entry = entries.iter().find(|entry| entry["PodUID"] == job);
-                let devices = entry.expect(job)["DeviceIDs"].to_string();
-                (0..GPUS).find(|&gpu| devices.contains(&Node::uuid(gpu))).unwrap()
-            }
+            Self::Slurm => GPU_COUNT - 1 - written_gpu.parse::<usize>().unwrap(),
+            Self::Kubernetes => gpu_of_pod(lab, job_id),
         }
     }
 }
 
+/// A pod cannot tell which GPU it has, so this reads the kubelet's checkpoint.
+fn gpu_of_pod(lab: &Lab, uid: &str) -> usize {
+    let path = lab.path().join("var/lib/kubelet/device-plugins/kubelet_internal_checkpoint");
+    let checkpoint: Value = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    let entries = checkpoint["Data"]["PodDeviceEntries"].as_array().unwrap();
+    let entry = entries.iter().find(|entry| entry["PodUID"] == uid).expect(uid);
+
+    let devices = entry["DeviceIDs"].to_string();
+    (0..GPU_COUNT).find(|&gpu| devices.contains(&Node::uuid(gpu))).unwrap()
+}
+
+fn submit_batch_job(lab: &Lab, seconds: u32) -> bool {
+    if !lab.sh("squeue -ht PENDING").is_empty() {
+        return false;
+    }
+
+    // The idle GPUs have the lowest minor numbers.
+    let idle_count = IDLE_GPUS.len();
+    let script = format!(
+        "echo $SLURM_JOB_GPUS $$ >$SLURM_JOB_ID.started; \
+         sleep $((SLURM_JOB_GPUS < {idle_count} ? 999 : {seconds}))"
+    );
+    lab.sh(&format!("sbatch --chdir=jobs --gres=gpu:1 --wrap '{script}'"));
+    true
+}
+
 fn submit_pod(lab: &Lab, number: usize, seconds: u32) -> bool {
-    let live = lab.sh(
+    let limits_of_live_pods = lab.sh(
         "kubectl -n vision get pods --field-selector status.phase!=Succeeded,status.phase!=Failed \
          -o 'jsonpath={..limits}'",
     );
-    let has_room =
-        |(name, most): &(&str, usize)| live.matches(&format!("{name:?}")).count() < *most;
-    let mut in_turn = RESOURCES.into_iter().cycle().skip(number).take(RESOURCES.len());
-    let Some((resource, _)) = in_turn.find(has_room) else { return false };
-    let seconds = if resource == RESOURCES[2].0 { 999 } else { seconds };
+    let mut resources_in_turn = RESOURCES.iter().cycle().skip(number).take(RESOURCES.len());
+    let with_room = resources_in_turn.find(|resource| {
+        let pod_count = limits_of_live_pods.matches(&format!("{:?}", resource.name)).count();
+        pod_count < resource.max_pods
+    });
+    let Some(resource) = with_room else { return false };
 
+    let seconds = if resource.is_idle { 999 } else { seconds };
+    kubernetes::apply(lab, &job_pod(lab, number, resource.name, seconds));
+    true
+}
+
+fn job_pod(lab: &Lab, number: usize, resource: &str, seconds: u32) -> Value {
     let name = format!("job-{number}");
     let mut pod = kubernetes::pod(&name, json!({}), json!({"limits": {resource: 1}}));
     pod["metadata"]["annotations"] = json!({});
     pod["spec"]["volumes"] =
         json!([{"name": "jobs", "hostPath": {"path": lab.path().join("jobs")}}]);
+
     let container = &mut pod["spec"]["containers"][0];
     container["volumeMounts"] = json!([{"name": "jobs", "mountPath": "/jobs"}]);
     container["env"] =
         json!([{"name": "ID", "valueFrom": {"fieldRef": {"fieldPath": "metadata.uid"}}}]);
     // Kubernetes turns `$$` into `$`.
     let script = format!(
-        "trap 'echo CANCELLED >/jobs/$ID.out; exit' TERM; echo - $$$$ >/jobs/$ID.started; sleep {seconds} & wait"
+        "trap 'echo CANCELLED >/jobs/$ID.out; exit' TERM; \
+         echo - $$$$ >/jobs/$ID.started; sleep {seconds} & wait"
     );
     container["command"] = json!(["sh", "-c", script]);
-    kubernetes::apply(lab, &pod);
-    true
+    pod
 }

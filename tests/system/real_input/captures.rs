@@ -2,22 +2,31 @@
 
 use std::path::Path;
 
-use gpuwarden_harness::{Agent, FakeNode, Gpu, MIB, Profile, Reading, code};
+use gpuwarden_harness::{Agent, FakeNode, Gpu, MIB, Profile, Reading, Scrape, code};
 
-use super::{real_files, release_binary};
+use super::files::{real_files, release_binary};
 
-/// One GPU's description: each value under its path, as in `/pci/replay_counter`.
+/// The paths of a GPU's power draw in each format.
+const POWER_PATHS: &str = "instant_power_draw|power_draw|Instantaneous Power Draw";
+
+/// What `nvidia-smi` has said of one GPU.
 #[derive(Default)]
-struct Description(Vec<(String, String)>);
+struct CapturedGpu {
+    /// Each value with its path, such as `/pci/replay_counter`, in the report's order.
+    values: Vec<(String, String)>,
+}
 
-impl Description {
-    /// The first value whose path ends in one of `endings`, which `|` parts. `None` for `N/A`.
+impl CapturedGpu {
+    /// The first value whose path has one of the `endings`, which are separated by `|`. A value of
+    /// `N/A` gives `None`.
     fn get(&self, endings: &str) -> Option<&str> {
-        let matches = |path: &str| endings.split('|').any(|end| path.ends_with(&format!("/{end}")));
-        let (_, value) = self.0.iter().find(|(path, _)| matches(path))?;
-        Some(value.as_str()).filter(|&value| value != "N/A")
+        let matches =
+            |path: &str| endings.split('|').any(|ending| path.ends_with(&format!("/{ending}")));
+        let (_, value) = self.values.iter().find(|(path, _)| matches(path))?;
+        if value == "N/A" { None } else { Some(value) }
     }
 
+    /// The value as the number that NVML would give for it.
     fn number(&self, endings: &str) -> Option<f64> {
         let value = self.get(endings)?;
         Some(match value {
@@ -32,33 +41,38 @@ impl Description {
 struct Capture {
     name: String,
     driver: String,
-    gpus: Vec<Description>,
+    gpus: Vec<CapturedGpu>,
 }
 
-/// A line's name and value. Both of `nvidia-smi`'s formats show nesting by indentation.
+/// A line's name and value, in either the XML or the text format.
 fn name_and_value(line: &str) -> (&str, &str) {
     let line = line.trim();
-    match line.strip_prefix('<').and_then(|rest| rest.split_once('>')) {
-        Some((tag, rest)) => (tag, rest.split('<').next().unwrap()),
-        None => line.split_once(" : ").map_or((line, ""), |(name, value)| (name.trim(), value)),
+    if let Some((tag, rest)) = line.strip_prefix('<').and_then(|rest| rest.split_once('>')) {
+        return (tag, rest.split('<').next().unwrap());
+    }
+    match line.split_once(" : ") {
+        Some((name, value)) => (name.trim(), value),
+        None => (line, ""),
     }
 }
 
+/// Both of `nvidia-smi`'s formats show nesting by indentation.
 fn parse(name: String, text: &str) -> Capture {
     let mut capture = Capture { name, driver: String::new(), gpus: Vec::new() };
     let mut parents = Vec::<(usize, &str)>::new();
     for line in text.lines() {
         let (name, value) = name_and_value(line);
         let indent = line.len() - line.trim_start().len();
-        parents.retain(|&(outer, _)| outer < indent);
+        parents.retain(|&(parent_indent, _)| parent_indent < indent);
         parents.push((indent, name));
+
         if matches!(name, "driver_version" | "Driver Version") {
             capture.driver = value.into();
         } else if name.starts_with("gpu id=") || name.starts_with("GPU 0000") {
-            capture.gpus.push(Description::default());
+            capture.gpus.push(CapturedGpu::default());
         } else if let Some(gpu) = capture.gpus.last_mut() {
             let path = parents.iter().map(|(_, name)| format!("/{name}")).collect();
-            gpu.0.push((path, value.trim().into()));
+            gpu.values.push((path, value.trim().into()));
         }
     }
     capture
@@ -75,8 +89,8 @@ fn read_captures(path: &Path) -> Vec<Capture> {
     reports.map(|report| parse(name.clone(), report)).collect()
 }
 
-fn profile(description: &Description) -> Profile {
-    match description.get("product_architecture|Product Architecture").unwrap() {
+fn profile(captured: &CapturedGpu) -> Profile {
+    match captured.get("product_architecture|Product Architecture").unwrap() {
         "Turing" | "Ada Lovelace" => Profile::T4,
         "Ampere" => Profile::A100,
         "Hopper" => Profile::H100,
@@ -85,8 +99,17 @@ fn profile(description: &Description) -> Profile {
     }
 }
 
-fn load(gpu: &Gpu, description: &Description) {
+fn load(gpu: &Gpu, captured: &CapturedGpu) {
+    load_readings(gpu, captured);
+    load_fabric_and_throttling(gpu, captured);
+    if gpu.mig_mode.read() == Ok(1) {
+        gpu.create_instance(0, 1, 3);
+    }
+}
+
+fn load_readings(gpu: &Gpu, captured: &CapturedGpu) {
     let mebi = MIB as f64;
+    // Each row has a reading, the factor from `nvidia-smi`'s unit to NVML's, and the paths.
     #[rustfmt::skip]
     let readings: [(&Reading, f64, &str); 30] = [
         (&gpu.mig_mode, 1.0, "current_mig|MIG Mode/Current"),
@@ -115,20 +138,24 @@ fn load(gpu: &Gpu, description: &Description) {
         (&gpu.remap_failed, 1.0, "remapped_row_failure|Remapping Failure Occurred"),
         (&gpu.celsius, 1.0, "gpu_temp|GPU Current Temp"),
         (&gpu.memory_celsius, 1.0, "memory_temp|Memory Current Temp"),
-        (&gpu.instant_milliwatts, 1e3, "instant_power_draw|power_draw|Instantaneous Power Draw"),
+        (&gpu.instant_milliwatts, 1e3, POWER_PATHS),
         (&gpu.limit_milliwatts, 1e3, "current_power_limit|Current Power Limit"),
         (&gpu.sm_megahertz, 1.0, "clocks/sm_clock|Clocks/SM"),
         (&gpu.fabric_state, 1.0, "fabric/state|Fabric/State"),
     ];
-    for (reading, unit, endings) in readings {
-        match description.number(endings) {
-            Some(value) => reading.set((value * unit).round() as u64),
+    for (reading, factor, endings) in readings {
+        match captured.number(endings) {
+            Some(value) => reading.set((value * factor).round() as u64),
             None => reading.fail(code::NOT_SUPPORTED),
         }
     }
-    let or_zero = |endings| description.number(endings).unwrap_or(0.0) as u64;
+}
+
+fn load_fabric_and_throttling(gpu: &Gpu, captured: &CapturedGpu) {
+    let or_zero = |endings| captured.number(endings).unwrap_or(0.0) as u64;
     gpu.fabric_status.set(or_zero("fabric/status|Fabric/Status"));
     gpu.fabric_summary.set(or_zero("health/summary|Health/Summary"));
+
     let reasons = [
         (0x4, "clocks_event_reason_sw_power_cap|Clocks Event Reasons/SW Power Cap"),
         (0x8, "clocks_event_reason_hw_slowdown|Clocks Event Reasons/HW Slowdown"),
@@ -136,61 +163,72 @@ fn load(gpu: &Gpu, description: &Description) {
         (0x40, "clocks_event_reason_hw_thermal_slowdown|HW Slowdown/HW Thermal Slowdown"),
         (0x80, "clocks_event_reason_hw_power_brake_slowdown|HW Power Brake Slowdown"),
     ];
-    gpu.throttle_mask.set(reasons.into_iter().map(|(bit, endings)| bit * or_zero(endings)).sum());
-    if gpu.mig_mode.read() == Ok(1) {
-        gpu.create_instance(0, 1, 3);
-    }
+    let mask = reasons.into_iter().map(|(bit, endings)| bit * or_zero(endings)).sum();
+    gpu.throttle_mask.set(mask);
 }
 
-/// Returns the model's name.
-fn watch_capture(capture: &Capture, binary: &str) -> String {
-    let node = FakeNode::of(&Vec::from_iter(capture.gpus.iter().map(profile)));
-    let mut version = capture.driver.split('.').map(|part| part.parse().unwrap());
-    node.set_driver_version([(); 3].map(|()| version.next().unwrap_or(0)));
-    for (gpu, description) in node.gpus.iter().zip(&capture.gpus) {
-        load(gpu, description);
+fn node_from(capture: &Capture) -> FakeNode {
+    let profiles: Vec<_> = capture.gpus.iter().map(profile).collect();
+    let node = FakeNode::of(&profiles);
+
+    let mut version = [0; 3];
+    for (number, text) in version.iter_mut().zip(capture.driver.split('.')) {
+        *number = text.parse().unwrap();
     }
-    // With no time of grace, a fault would show while we watch.
+    node.set_driver_version(version);
+
+    for (gpu, captured) in node.gpus.iter().zip(&capture.gpus) {
+        load(gpu, captured);
+    }
+    node
+}
+
+/// Returns the last scrape.
+fn assert_no_anomaly_for(agent: &Agent, capture: &Capture, seconds: u32) -> Scrape {
+    let samples = 10 * seconds * capture.gpus.len() as u32;
+    agent.watch(samples, |scrape| {
+        let is_anomaly = |line: &&str| line.starts_with("gpu_") && line.contains("anomaly{");
+        let anomalies: Vec<_> = scrape.text.lines().filter(is_anomaly).collect();
+        assert_eq!(anomalies, [""; 0], "{}", capture.name);
+    })
+}
+
+fn assert_healthy_at_rest_and_under_load(capture: &Capture, binary: &str) {
+    let node = node_from(capture);
+    let gpu_count = capture.gpus.len();
+    // The grace periods are short, so that a fault would show while the test watches.
     let settings = "health.fabric_grace = '1s'\nhealth.unreadable_after = '1s'";
     let agent = Agent::start(&mut node.run(binary, settings));
-    let gpus = capture.gpus.len();
-    let watch = |seconds: u32| {
-        agent.watch(10 * seconds * gpus as u32, |scrape| {
-            let raised = scrape
-                .text
-                .lines()
-                .filter(|line| line.starts_with("gpu_") && line.contains("anomaly{"));
-            assert_eq!(Vec::from_iter(raised), [""; 0], "{}", capture.name);
-        })
-    };
-    let scrape = watch(12);
-    assert_eq!(scrape.values("gpu_health"), vec![0.0; gpus], "{}", capture.name);
-    let watts = capture
-        .gpus
-        .iter()
-        .map(|gpu| gpu.number("instant_power_draw|power_draw|Instantaneous Power Draw").unwrap());
-    assert_eq!(scrape.values("gpu_power_watts"), Vec::from_iter(watts), "{}", capture.name);
+
+    let scrape = assert_no_anomaly_for(&agent, capture, 12);
+    assert_eq!(scrape.values("gpu_health"), vec![0.0; gpu_count], "{}", capture.name);
+    let watts: Vec<_> = capture.gpus.iter().map(|gpu| gpu.number(POWER_PATHS).unwrap()).collect();
+    assert_eq!(scrape.values("gpu_power_watts"), watts, "{}", capture.name);
 
     // Most captures are of a GPU at rest, and a narrow link is judged only under load.
-    for gpu in &node.gpus[..gpus] {
+    for gpu in &node.gpus[..gpu_count] {
         gpu.utilization_percent.set(100);
     }
-    watch(33);
-    capture.gpus[0].get("product_name|Product Name").unwrap().into()
+    assert_no_anomaly_for(&agent, capture, 33);
 }
 
 #[test]
 #[ignore = "needs the packages and ../shared/data: run tests/system/run"]
 fn real_data_no_captured_gpu_raises_anything() {
-    let files =
-        [real_files("captures", ".xml"), real_files("captures/nvidia_gpu_exporter", ".txt")];
-    let captures = Vec::from_iter(files.concat().iter().flat_map(|path| read_captures(path)));
+    let mut files = real_files("captures", ".xml");
+    files.extend(real_files("captures/nvidia_gpu_exporter", ".txt"));
+    let captures: Vec<_> = files.iter().flat_map(|path| read_captures(path)).collect();
     assert_eq!(captures.len(), 20);
+
     let folder = tempfile::tempdir().unwrap();
     let binary = release_binary(folder.path());
     std::thread::scope(|scope| {
         for capture in &captures {
-            scope.spawn(|| println!("{}: {}", capture.name, watch_capture(capture, &binary)));
+            scope.spawn(|| {
+                assert_healthy_at_rest_and_under_load(capture, &binary);
+                let model = capture.gpus[0].get("product_name|Product Name").unwrap();
+                println!("{}: {model}", capture.name);
+            });
         }
     });
 }
