@@ -1,4 +1,4 @@
-//! A real scheduler in namespaces of its own, started by a script in `lab/`.
+//! A real scheduler in private namespaces, started by a script in `lab/`.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};

@@ -1,4 +1,4 @@
-//! The default address, in a network namespace of the test's own.
+//! The default address, in a private network namespace.
 
 use std::process::Command;
 

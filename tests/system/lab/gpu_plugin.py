@@ -13,8 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 KUBELET = "unix:///var/lib/kubelet/"
-GPUS = int(os.environ.get("LAB_GPUS", "16"))
-UUIDS = [b"GPU-fa4e0000-0000-4000-8000-%012x" % index for index in range(GPUS)]
+GPU_COUNT = int(os.environ.get("LAB_GPUS", "16"))
+UUIDS = [b"GPU-fa4e0000-0000-4000-8000-%012x" % index for index in range(GPU_COUNT)]
+
+# A gRPC server stops when nothing refers to it.
 servers = []
 
 
@@ -25,12 +27,18 @@ def field(number, data):
     return bytes([number << 3 | 2, *length]) + data
 
 
+def message(*values):
+    """A message whose fields are numbered from 1, in this order."""
+    return b"".join(field(number, value) for number, value in enumerate(values, 1))
+
+
 def serve(socket, service, streams=None, **calls):
-    handlers = {
-        name: grpc.unary_unary_rpc_method_handler(calls[name]) for name in calls
-    }
+    handlers = {}
+    for name, call in calls.items():
+        handlers[name] = grpc.unary_unary_rpc_method_handler(call)
     for name, stream in (streams or {}).items():
         handlers[name] = grpc.unary_stream_rpc_method_handler(stream)
+
     generic = grpc.method_handlers_generic_handler(service, handlers)
     server = grpc.server(ThreadPoolExecutor(4), [generic])
     server.add_insecure_port(KUBELET + socket)
@@ -38,11 +46,14 @@ def serve(socket, service, streams=None, **calls):
     servers.append(server)
 
 
-def offer(name, ids):
+def offer(name, device_ids):
+    """Registers a device plugin for the resource nvidia.com/NAME."""
+
     def list_and_watch(_request, context):
         done = threading.Event()
         context.add_callback(done.set)
-        yield b"".join(field(1, field(1, own) + field(2, b"Healthy")) for own in ids)
+        devices = [message(device_id, b"Healthy") for device_id in device_ids]
+        yield b"".join(field(1, device) for device in devices)
         done.wait()
 
     serve(
@@ -52,13 +63,13 @@ def offer(name, ids):
         GetDevicePluginOptions=lambda *_: b"",
         Allocate=lambda *_: field(1, b""),
     )
+
     options = [("grpc.default_authority", "localhost")]
     kubelet = grpc.insecure_channel(KUBELET + "device-plugins/kubelet.sock", options)
-    request = [b"v1beta1", f"{name}.sock".encode(), f"nvidia.com/{name}".encode()]
-    kubelet.unary_unary("/v1beta1.Registration/Register")(
-        b"".join(field(number, part) for number, part in enumerate(request, 1)),
-        wait_for_ready=True,
-    )
+    register = kubelet.unary_unary("/v1beta1.Registration/Register")
+    endpoint = f"{name}.sock".encode()
+    resource = f"nvidia.com/{name}".encode()
+    register(message(b"v1beta1", endpoint, resource), wait_for_ready=True)
 
 
 def answer_claims(device):
@@ -66,30 +77,32 @@ def answer_claims(device):
 
     def answer(request, _context):
         uids = re.findall(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", request)
-        return b"".join(field(1, field(1, uid) + field(2, device)) for uid in uids)
+        return b"".join(field(1, message(uid, device)) for uid in uids)
 
     return answer
 
 
 def offer_through_dra():
+    pool = field(2, b"node1")
+    device_name = field(3, b"gpu-a")
+    cdi_id = field(4, b"lab/gpu=a")
     serve(
         "dra.sock",
         "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin",
-        NodePrepareResources=answer_claims(
-            field(1, field(2, b"node1") + field(3, b"gpu-a") + field(4, b"lab/gpu=a"))
-        ),
+        NodePrepareResources=answer_claims(field(1, pool + device_name + cdi_id)),
         NodeUnprepareResources=answer_claims(b""),
     )
-    about = [
+
+    plugin_info = message(
         b"DRAPlugin",
         b"gpu.nvidia.com",
         b"/var/lib/kubelet/dra.sock",
         b"v1.DRAPlugin",
-    ]
+    )
     serve(
         "plugins_registry/dra.sock",
         "pluginregistration.Registration",
-        GetInfo=lambda *_: b"".join(field(n, part) for n, part in enumerate(about, 1)),
+        GetInfo=lambda *_: plugin_info,
         NotifyRegistrationStatus=lambda *_: b"",
     )
 

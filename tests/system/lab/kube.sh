@@ -6,7 +6,8 @@
 set -euo pipefail
 # shellcheck source-path=SCRIPTDIR source=lib.sh
 . "$(dirname "$0")/lib.sh"
-addr=${KUBE_ADDR:-127.0.0.1} port=${KUBE_PORT:-16443}
+addr=${KUBE_ADDR:-127.0.0.1}
+port=${KUBE_PORT:-16443}
 
 # identity NAME SUBJECT [SAN]: a certificate signed by the CA, and a kubeconfig that uses it.
 identity() {
@@ -21,22 +22,27 @@ identity() {
 END
 }
 
-down() { stop apiserver; stop etcd; }
+down() {
+  stop apiserver
+  stop etcd
+}
 
-up() {
-  down
-  trap down EXIT
-  cd "$dir"
-  rm -rf etcd etcd-client:0 etcd-peer:0
+create_certificates() {
   openssl req -x509 -newkey rsa:2048 -nodes -days 30 -subj /CN=lab-ca -keyout ca.key -out ca.crt 2>openssl.log
   openssl genrsa -out sa.key 2048
   identity server /CN=kube-apiserver "IP:$addr,DNS:localhost,DNS:kubernetes.default.svc"
   identity admin /O=system:masters/CN=admin
   identity node /O=system:nodes/CN=system:node:node1
+}
+
+start_etcd() {
   # etcd wants host:port even for unix sockets, which it creates in the working directory.
   spawn etcd etcd --data-dir etcd --listen-client-urls unix://etcd-client:0 \
     --advertise-client-urls unix://etcd-client:0 --listen-peer-urls unix://etcd-peer:0
   wait_for 20 test -S etcd-client:0
+}
+
+start_api_server() {
   spawn apiserver kube-apiserver --etcd-servers "unix://$dir/etcd-client:0" \
     --bind-address "$addr" --advertise-address "$addr" --secure-port "$port" \
     --endpoint-reconciler-type none --service-cluster-ip-range 10.96.0.0/24 \
@@ -47,7 +53,17 @@ up() {
     --service-account-key-file sa.key --service-account-signing-key-file sa.key
   export KUBECONFIG=$dir/admin.kubeconfig KUBECACHEDIR=$dir/cache
   wait_for 90 kubectl get --raw /readyz
-  # Normally the controller manager's job; pods are refused without it.
+}
+
+up() {
+  down
+  trap down EXIT
+  cd "$dir"
+  rm -rf etcd etcd-client:0 etcd-peer:0
+  create_certificates
+  start_etcd
+  start_api_server
+  # Pods are refused without this account, which the controller manager would normally create.
   wait_for 20 kubectl create serviceaccount default
   trap - EXIT
 }

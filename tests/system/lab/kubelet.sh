@@ -14,7 +14,9 @@ here=$(dirname "$(realpath "$0")")
 build_image() {
   mkdir -p rootfs/{bin,tmp}
   cp /bin/busybox rootfs/bin
-  for applet in $(/bin/busybox --list); do [[ -e rootfs/bin/$applet ]] || ln -s busybox "rootfs/bin/$applet"; done
+  for applet in $(/bin/busybox --list); do
+    [[ -e rootfs/bin/$applet ]] || ln -s busybox "rootfs/bin/$applet"
+  done
   umoci init --layout oci
   umoci new --image oci:1
   tar -C rootfs -cf layer.tar .
@@ -24,18 +26,14 @@ build_image() {
   tar -C oci -cf image.tar .
 }
 
+# Whether the node is ready, and offers every GPU of gpu_plugin.py.
 has_gpus() {
+  local more_count=$((${LAB_GPUS:-16} - 4))
   ./exec kubectl get node node1 -o 'jsonpath={.status.allocatable}{.spec.taints}' | grep -v not-ready |
-    grep 'gpu":"2".*more":"'$((${LAB_GPUS:-16} - 4))'".*shared":"2"'
+    grep 'gpu":"2".*more":"'"$more_count"'".*shared":"2"'
 }
 
-up() {
-  sandbox_down
-  trap sandbox_down EXIT
-  cd "$dir"
-  rm -rf var rootfs oci api
-  mkdir -p var/{lib,log} cni
-  build_image
+write_containerd_config() {
   cat >containerd.toml <<END
 version = 2
 disabled_plugins = ["io.containerd.internal.v1.opt", "io.containerd.snapshotter.v1.aufs"]
@@ -45,8 +43,11 @@ restrict_oom_score_adj = true
 disable_apparmor = true
 cni = {conf_dir = "$dir/cni", bin_dir = "$dir/cni"}
 END
-  # Never run: the node only turns Ready once some network is configured.
+  # This plugin is never run, but the node only turns Ready once some network is configured.
   echo '{"cniVersion": "0.3.1", "name": "none", "plugins": [{"type": "loopback"}]}' >cni/none.conflist
+}
+
+write_kubelet_config() {
   cat >kubelet.yaml <<END
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
@@ -63,25 +64,44 @@ protectKernelDefaults: true
 resolvConf: ""
 volumePluginDir: /var/lib/kubelet/volume-plugins
 END
-  sandbox_up node1 cpu cpuacct cpuset memory devices freezer pids blkio systemd
+}
+
+prepare_node() {
   ./exec bash -eu <<'END'
 mount --bind var/lib /var/lib
 mount --bind var/log /var/log
 # Kubelet would write these machine-wide sysctls. Show it private files with the values it wants.
-for s in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
+for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \
   kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
-  f=$(mktemp -p /run); echo "${s#*=}" >"$f"; mount --bind "$f" "/proc/sys/${s%=*}"
+  file=$(mktemp -p /run)
+  echo "${setting#*=}" >"$file"
+  mount --bind "$file" "/proc/sys/${setting%=*}"
 done
 mount --make-rshared /
 # The API listens on the `kubernetes` Service address, so in-cluster clients need no kube-proxy.
 ip addr add 10.96.0.1/32 dev lo
 END
+}
+
+up() {
+  sandbox_down
+  trap sandbox_down EXIT
+  cd "$dir"
+  rm -rf var rootfs oci api
+  mkdir -p var/{lib,log} cni
+  build_image
+  write_containerd_config
+  write_kubelet_config
+  sandbox_up node1 cpu cpuacct cpuset memory devices freezer pids blkio systemd
+  prepare_node
+
   # Without a memory hierarchy, runc leaves containers under the caller's memory limit.
   sandbox_spawn containerd unshare -m --propagation slave \
     sh -c 'umount /sys/fs/cgroup/memory && exec containerd -c containerd.toml'
   KUBE_ADDR=10.96.0.1 KUBE_PORT=443 ./exec "$here/kube.sh" up "$dir/api" >/dev/null
   export KUBECONFIG=$dir/api/admin.kubeconfig KUBECACHEDIR=$dir/api/cache
   ./exec ctr -n k8s.io images import --base-name localhost/lab image.tar
+
   sandbox_spawn controllers kube-controller-manager --kubeconfig "$KUBECONFIG" --secure-port 0 \
     --leader-elect=false --root-ca-file api/ca.crt --flex-volume-plugin-dir /var/lib/kubelet/volume-plugins
   sandbox_spawn scheduler kube-scheduler --kubeconfig "$KUBECONFIG" --secure-port 0 --leader-elect=false

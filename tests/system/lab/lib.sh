@@ -4,36 +4,60 @@
 
 PATH=$PATH:/usr/sbin
 
-die() { echo "${0##*/}: $*" >&2; exit 1; }
+die() {
+  echo "${0##*/}: $*" >&2
+  exit 1
+}
 
 # `up` wipes parts of $dir, so accept only an empty directory or one made by this script.
 use_dir() {
   dir=$(realpath -m "${1:?state directory required}")
-  [[ -e $dir/.${0##*/} || -z $(ls -A "$dir" 2>/dev/null) ]] || die "$dir is in use by something else"
-  mkdir -p "$dir"; touch "$dir/.${0##*/}"
+  local marker=$dir/.${0##*/}
+  [[ -e $marker || -z $(ls -A "$dir" 2>/dev/null) ]] || die "$dir is in use by something else"
+  mkdir -p "$dir"
+  touch "$marker"
 }
 
 # wait_for SECONDS COMMAND...: poll until COMMAND succeeds.
 wait_for() {
-  local end=$((SECONDS + $1)); shift
+  local end=$((SECONDS + $1))
+  shift
   until "$@" &>/dev/null; do
     ((SECONDS < end)) || die "timed out waiting for: $* (see $dir/*.log)"
     sleep 0.2
   done
 }
 
-# A pid file holds "PID START_TIME", so a recycled pid is never signalled.
+# start_time PID: prints nothing if the process is gone or is a zombie.
 start_time() { sed 's/.*) //' "/proc/$1/stat" 2>/dev/null | awk '$1 != "Z" {print $20}'; }
-record() { echo "$2 $(start_time "$2")" >"$dir/$1.pid"; }
+
+# write_pid_file NAME PID: the file also holds the start time, so a recycled pid is never signalled.
+write_pid_file() { echo "$2 $(start_time "$2")" >"$dir/$1.pid"; }
+
 pid_of() { cut -d' ' -f1 "$dir/$1.pid"; }
-alive() {
-  local pid t
-  [[ -f $dir/$1.pid ]] && read -r pid t <"$dir/$1.pid" && [[ $t && $(start_time "$pid") == "$t" ]]
+
+is_alive() {
+  local pid started_at
+  [[ -f $dir/$1.pid ]] || return 1
+  read -r pid started_at <"$dir/$1.pid" || return 1
+  [[ $started_at && $(start_time "$pid") == "$started_at" ]]
 }
-dead() { ! alive "$1"; }
-spawn() { local name=$1; shift; setsid "$@" </dev/null &>"$dir/$name.log" & record "$name" $!; }
+
+is_dead() { ! is_alive "$1"; }
+
+# spawn NAME COMMAND...: start a daemon, with its output in NAME.log.
+spawn() {
+  local name=$1
+  shift
+  setsid "$@" </dev/null &>"$dir/$name.log" &
+  write_pid_file "$name" $!
+}
+
 stop() {
-  if alive "$1"; then kill -KILL "$(pid_of "$1")"; wait_for 30 dead "$1"; fi
+  if is_alive "$1"; then
+    kill -KILL "$(pid_of "$1")"
+    wait_for 30 is_dead "$1"
+  fi
   rm -f "$dir/$1.pid"
 }
 
@@ -41,44 +65,75 @@ stop() {
 # cgroup namespaces. Inside, /sys/fs/cgroup holds only a fresh subtree of each named v1
 # hierarchy. No process joins the memory subtree, so all stay under the caller's memory limit.
 sandbox_up() {
-  local host=$1 h cg name; shift
+  local host=$1
+  shift
   ((EUID == 0)) || die "needs root"
-  name=gpuwarden-lab-$(cksum <<<"$dir" | cut -d' ' -f1)
-  for h; do
-    cg=/sys/fs/cgroup/$h/$name
-    [[ -f ${cg%/*}/cgroup.procs ]] || die "cgroup v1 hierarchy $h is not mounted"
-    mkdir -p "$cg"
-    echo "$h $cg" >>"$dir/cgroups"
-    [[ $h != cpuset ]] || cp "${cg%/*}"/cpuset.{cpus,mems} "$cg"
-  done
-  # exec COMMAND...: run a command inside the sandbox.
-  cat >"$dir/exec" <<END
-#!/bin/sh
-while read -r h cg; do [ "\$h" = memory ] || echo \$\$ >"\$cg/cgroup.procs" || exit; done <"$dir/cgroups"
-[ "\$1" != --outside ] || { shift; exec "\$@"; }
-read -r pid t <"$dir/init.pid" && [ "\$(cut -d' ' -f22 "/proc/\$pid/stat")" = "\$t" ] || exit
-exec nsenter -t "\$pid" -m -n -p -u -i -C --wdns="\$PWD" "\$@"
-END
-  chmod +x "$dir/exec"
+  create_cgroups "$@"
+  write_exec_script
+
   spawn unshare "$dir/exec" --outside unshare -mnpuiC --kill-child --mount-proc \
     bash -c 'while :; do sleep 3600 & wait; done'
   wait_for 10 pgrep -x -P "$(pid_of unshare)" bash
-  record init "$(pgrep -P "$(pid_of unshare)")"
+  write_pid_file init "$(pgrep -P "$(pid_of unshare)")"
+  set_up_network_and_mounts "$host"
+}
+
+# create_cgroups HIERARCHY...: make the sandbox's subtree of each, and list them in $dir/cgroups.
+create_cgroups() {
+  local name hierarchy cgroup
+  name=gpuwarden-lab-$(cksum <<<"$dir" | cut -d' ' -f1)
+  for hierarchy in "$@"; do
+    local root=/sys/fs/cgroup/$hierarchy
+    [[ -f $root/cgroup.procs ]] || die "cgroup v1 hierarchy $hierarchy is not mounted"
+    cgroup=$root/$name
+    mkdir -p "$cgroup"
+    echo "$hierarchy $cgroup" >>"$dir/cgroups"
+    if [[ $hierarchy == cpuset ]]; then
+      cp "$root"/cpuset.{cpus,mems} "$cgroup"
+    fi
+  done
+}
+
+# `$dir/exec COMMAND...` runs a command inside the sandbox. With --outside, it only joins the cgroups.
+write_exec_script() {
+  cat >"$dir/exec" <<END
+#!/bin/sh
+while read -r hierarchy cgroup; do
+  [ "\$hierarchy" = memory ] || echo \$\$ >"\$cgroup/cgroup.procs" || exit
+done <"$dir/cgroups"
+if [ "\$1" = --outside ]; then
+  shift
+  exec "\$@"
+fi
+read -r pid started_at <"$dir/init.pid" || exit
+[ "\$(cut -d' ' -f22 "/proc/\$pid/stat")" = "\$started_at" ] || exit
+exec nsenter -t "\$pid" -m -n -p -u -i -C --wdns="\$PWD" "\$@"
+END
+  chmod +x "$dir/exec"
+}
+
+set_up_network_and_mounts() {
+  local host=$1
   printf '127.0.0.1 localhost\n192.0.2.10 %s\n' "$host" >"$dir/hosts"
   "$dir/exec" bash -eu -s "$dir" "$host" <<'END'
 hostname "$2"
 mount -n -t tmpfs -o mode=755 tmpfs /run
 mount --bind "$1/hosts" /etc/hosts
+
 # Slurm and kubelet both want a non-loopback address. It leads nowhere.
 ip link add eth0 type veth peer name eth1
 ip addr add 192.0.2.10/24 dev eth0
-for i in lo eth0 eth1; do ip link set "$i" up; done
-mkdir /run/cg; mount -t tmpfs -o mode=755 tmpfs /run/cg
-while read -r h cg; do
-  mkdir "/run/cg/$h"
-  mount --bind "$cg" "/run/cg/$h"
+for link in lo eth0 eth1; do ip link set "$link" up; done
+
+mkdir /run/cg
+mount -t tmpfs -o mode=755 tmpfs /run/cg
+while read -r hierarchy cgroup; do
+  mkdir "/run/cg/$hierarchy"
+  mount --bind "$cgroup" "/run/cg/$hierarchy"
 done <"$1/cgroups"
-umount -l /sys; mount -t sysfs -o ro sysfs /sys; mount --move /run/cg /sys/fs/cgroup
+umount -l /sys
+mount -t sysfs -o ro sysfs /sys
+mount --move /run/cg /sys/fs/cgroup
 END
 }
 
@@ -90,14 +145,20 @@ sandbox_spawn() {
 
 # Killing a pid namespace's init ends every process and mount in it.
 sandbox_down() {
-  local cg
+  local freezer cgroup
   # The processes of a suspended job cannot die while they are frozen.
-  cg=$(sed -n 's/^freezer //p' "$dir/cgroups" 2>/dev/null) || true
-  [[ ! -d $cg ]] || find "$cg" -name freezer.state -exec sh -c 'echo THAWED >"$1"' _ {} \; || true
-  stop init; stop unshare
+  freezer=$(sed -n 's/^freezer //p' "$dir/cgroups" 2>/dev/null) || true
+  if [[ -d $freezer ]]; then
+    find "$freezer" -name freezer.state -exec sh -c 'echo THAWED >"$1"' _ {} \; || true
+  fi
+  stop init
+  stop unshare
+
   [[ -f $dir/cgroups ]] || return 0
-  while read -r _ cg; do
-    [[ ! -d $cg ]] || wait_for 20 find "$cg" -depth -type d -exec rmdir {} +
+  while read -r _ cgroup; do
+    if [[ -d $cgroup ]]; then
+      wait_for 20 find "$cgroup" -depth -type d -exec rmdir {} +
+    fi
   done <"$dir/cgroups"
   rm -f "$dir/cgroups"
 }

@@ -14,9 +14,10 @@ holds() {
   done
   echo "ok: $1"
 }
+
 scraped() { curl -s localhost:9488/metrics | grep -E "$1"; }
-unit() { systemctl show gpuwarden --value --property "$1"; }
-unit_has() { [[ $(unit "$1") == "$2" ]]; }
+unit_property() { systemctl show gpuwarden --value --property "$1"; }
+unit_has() { [[ $(unit_property "$1") == "$2" ]]; }
 drained() { sinfo -hR | grep gpuwarden:; }
 
 systemctl --version | sed -n 1p
@@ -60,8 +61,8 @@ dpkg -i gpuwarden_*-1_*.deb
 holds "installing starts the unit" unit_has ActiveState active
 systemd-analyze security gpuwarden --threshold=40 --no-pager | tail -1
 holds "the unit reads the kernel log" scraped 'source_up.source="kernel_log". 1'
-holds "the unit sees the GPUs' files" test -c "/proc/$(unit MainPID)/root/dev/nvidia0"
-holds "the unit has no device rules" test "$(unit DevicePolicy)$(unit DeviceAllow)" = auto
+holds "the unit sees the GPUs' files" test -c "/proc/$(unit_property MainPID)/root/dev/nvidia0"
+holds "the unit has no device rules" test "$(unit_property DevicePolicy)$(unit_property DeviceAllow)" = auto
 holds "there is a man page" man gpuwarden
 
 useradd -m ann
@@ -79,7 +80,7 @@ printf '[idle]\nafter = "20s"\n[reaper]\nmode = "enforce"\ngrace = "10s"\n' >>/e
 systemctl reload gpuwarden
 holds "the idle job is ended" scraped 'actions_total.action="end",mode="enforce",outcome="done"'
 holds "a reload is taken" journalctl -u gpuwarden --grep 'reloaded the config'
-pid=$(unit MainPID)
+pid=$(unit_property MainPID)
 ./steer $driver hang 3
 holds "a hung GPU outlasts the watchdog's limit" scraped 'stuck_call_seconds.* ([5-9][0-9])\.'
 holds "and restarts nothing" unit_has MainPID "$pid"
@@ -87,10 +88,10 @@ kill -STOP "$pid"
 holds "a frozen agent is restarted" unit_has NRestarts 1
 holds "and still has its incident" scraped 'incident_info.*id="1"'
 
-pid=$(unit MainPID)
+pid=$(unit_property MainPID)
 dpkg -i gpuwarden_*-2_*.deb
-holds "an upgrade restarts the unit" test "$(unit MainPID)" != "$pid" -a "$(unit ActiveState)" = active
-echo "peak memory of the unit: $(unit MemoryPeak) bytes"
+holds "an upgrade restarts the unit" test "$(unit_property MainPID)" != "$pid" -a "$(unit_property ActiveState)" = active
+echo "peak memory of the unit: $(unit_property MemoryPeak) bytes"
 dpkg --purge gpuwarden
 holds "removal stops it" unit_has ActiveState inactive
 holds "and leaves the records" test -s /var/lib/gpuwarden/gpuwarden.db
