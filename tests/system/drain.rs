@@ -195,7 +195,8 @@ fn a_resume_ends_the_incident_although_slurm_has_put_its_own_reason_in_place_of_
     agent.wait_for(CORDONED, 1.0);
 
     // Slurm does this from 23.02 on, when a drained node registers with a GPU missing.
-    lab.sh("scontrol update NodeName=node1 State=DRAIN Reason='gres/gpu count reported lower than configured (3 < 4)'");
+    let reason = "gres/gpu count reported lower than configured (3 < 4)";
+    lab.sh(&format!("scontrol update NodeName=node1 State=DRAIN Reason='{reason}'"));
     let before = node_requests(&lab);
     wait_until("the agent has looked", || node_requests(&lab) != before);
 

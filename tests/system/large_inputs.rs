@@ -31,8 +31,13 @@ fn pod(name: &str, variables: usize) -> Value {
     let variable = |number| json!({"name": format!("VARIABLE_{number}"), "value": "x".repeat(40)});
     let env: Vec<_> = (0..variables).map(variable).collect();
     json!({
-        "apiVersion": "v1", "kind": "Pod",
-        "metadata": {"name": name, "labels": {"team": "vision"}, "annotations": {"gpuwarden/idle-after": "3h"}},
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": name,
+            "labels": {"team": "vision"},
+            "annotations": {"gpuwarden/idle-after": "3h"},
+        },
         "spec": {"nodeName": "n0", "containers": [{"name": "main", "image": "none", "env": env}]},
     })
 }
