@@ -21,6 +21,7 @@ mod jobs;
 mod ledger;
 mod lifecycle;
 mod limits;
+mod manual;
 mod mig;
 mod outputs;
 mod pause;

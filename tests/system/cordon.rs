@@ -192,7 +192,7 @@ fn a_cordon_outlasts_an_outage_and_a_conflict_and_a_node_at_rest_asks_nothing() 
 #[ignore = "needs root and Kubernetes: run tests/system/run"]
 fn the_manuals_rights_are_enough_and_a_rotated_token_is_picked_up() {
     let (lab, node) = (Lab::api_server(2), FakeNode::new(1));
-    let rules = include_str!("../../docs/cordon.md")
+    let rules = include_str!("../../docs/guides/cordon.md")
         .split("```yaml\n")
         .nth(1)
         .unwrap()

@@ -40,7 +40,10 @@ fn every_rule_is_tested_and_reads_real_metrics_and_every_alert_has_a_runbook() {
         let metrics = metric.find_iter(rule["expr"].as_str().unwrap()).map(|own| own.as_str());
         for metric in metrics.filter(|own| own.contains('_')) {
             let row = format!("| `{metric}` |");
-            assert!(include_str!("../../docs/metrics.md").contains(&row), "{name} reads {metric}");
+            assert!(
+                include_str!("../../docs/reference/metrics.md").contains(&row),
+                "{name} reads {metric}"
+            );
         }
     }
 }

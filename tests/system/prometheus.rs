@@ -120,7 +120,7 @@ fn promtool_accepts_the_golden_scrape_which_has_every_metric() {
     assert_eq!(lint(scrape), Ok(()));
     assert!(lint(&scrape.replace("_seconds", "_minutes")).is_err(), "promtool lints nothing");
 
-    let reference = include_str!("../../docs/metrics.md");
+    let reference = include_str!("../../docs/reference/metrics.md");
     for name in reference.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next()) {
         assert!(
             NEED_SLURM.contains(&name) || scrape.contains(&format!("# TYPE {name} ")),
@@ -164,8 +164,10 @@ fn prometheus_scrapes_over_tls_and_answers_the_manuals_queries() {
     assert_eq!(ask("gpu_job_idle == 1")["metric"]["job_id"], "a\"b\\x2dc.service");
     assert_eq!(ask("abs(irate(gpu_busy_seconds_total[1m]) - 0.5) < 0.05")["metric"]["gpu"], "0");
 
-    let manual =
-        concat!(include_str!("../../docs/monitoring.md"), include_str!("../../docs/accounting.md"));
+    let manual = concat!(
+        include_str!("../../docs/guides/monitoring.md"),
+        include_str!("../../docs/reference/accounting.md")
+    );
     let queries: String =
         manual.split("```promql\n").skip(1).flat_map(|rest| rest.split("```").next()).collect();
     let queries: Vec<_> =

@@ -206,7 +206,7 @@ fn a_job_on_two_nodes_is_ended_only_while_prometheus_shows_the_other_to_be_idle(
 #[ignore = "needs root and Kubernetes: run tests/system/run"]
 fn in_kubernetes_a_lone_idle_pod_is_evicted_and_every_other_lives() {
     let (lab, node) = (Lab::up("kubelet", &[]), FakeNode::new(16));
-    let rights = include_str!("../../docs/reaper.md")
+    let rights = include_str!("../../docs/guides/reaper.md")
         .split("```yaml\n")
         .find(|own| own.starts_with("rules:"));
     let rights = rights.unwrap().split("```").next().unwrap();

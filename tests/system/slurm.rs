@@ -208,7 +208,8 @@ fn a_job_is_in_startup_until_it_marks_a_phase_and_cannot_mark_anothers() {
     let agent =
         start(&lab, &node, &format!("server.job_socket = {:?}", lab.path().join("job.sock")));
     let (silent, _) = sbatch(&lab, "--uid=nobody --gres=gpu:1 --wrap 'sleep 99'");
-    let manual = include_str!("../../docs/phases.md").split("```python\n").nth(1).unwrap();
+    let manual =
+        include_str!("../../docs/guides/researchers.md").split("```python\n").nth(1).unwrap();
     let script = manual.split("```").next().unwrap().replace("/run/gpuwarden/", "");
     std::fs::write(lab.path().join("mark.py"), script).unwrap();
     let mark = format!("SLURM_JOB_ID={silent} /usr/bin/python3 mark.py; sleep 99");

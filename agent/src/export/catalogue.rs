@@ -1,6 +1,6 @@
 //! One row per metric: its name, labels and help, and how to read it from a snapshot.
 //!
-//! The exposition and `docs/metrics.md` both derive from these rows. The name gives the type and
+//! The exposition and `docs/reference/metrics.md` both derive from these rows. The name gives the type and
 //! the unit: a counter ends in `_total`, and before that comes the base unit.
 
 /// A row that shows the latest reading of one signal, or of one for each value of a label.

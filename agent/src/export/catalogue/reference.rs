@@ -56,16 +56,19 @@ fn the_reference_page_matches_the_catalogue() {
         + &section("Teams", "Each series also has `team`, and outlives the team's jobs.\n\n", TEAM)
         + &section(
             "Incidents and actions",
-            "See [Cordon](cordon.md) and [Reaper](reaper.md).\n\n",
+            "See [Cordon](../guides/cordon.md) and [Reaper](../guides/reaper.md).\n\n",
             CORDON,
         )
         + &section("The agent", "", AGENT);
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/metrics.md");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/reference/metrics.md");
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(path, &page).unwrap();
     }
     let current = std::fs::read_to_string(path).unwrap() == page;
-    assert!(current, "docs/metrics.md is out of date: run UPDATE_DOCS=1 cargo test reference");
+    assert!(
+        current,
+        "docs/reference/metrics.md is out of date: run UPDATE_DOCS=1 cargo test reference"
+    );
 }
 
 #[test]
