@@ -10,7 +10,7 @@ use gpuwarden_harness::{Agent, FakeNode, command, wait_until};
 use regex_lite::Regex;
 use tempfile::TempDir;
 
-use crate::{BINARY, finish, gpuwarden, start};
+use crate::{BINARY, gpuwarden, start};
 
 const HOW_TO_UPDATE: &str = "If the program is right, run `UPDATE_DOCS=1 cargo test --test e2e \
     manual`, read the difference, and correct the text that explains the output.";
@@ -346,8 +346,8 @@ fn the_demo_prints_what_the_manual_shows() {
 
     // The manual has the reader wait until the incident and the findings are in the database.
     wait_until("the notebook is reported as abandoned", || {
-        let (report, _) = finish(gpuwarden(["report", "--state-dir"]).arg(&state_folder), 0);
-        report.contains("abandoned")
+        let report = gpuwarden(["report", "--state-dir"]).arg(&state_folder).output().unwrap();
+        String::from_utf8_lossy(&report.stdout).contains("abandoned")
     });
 
     let placeholders = vec![
@@ -364,6 +364,7 @@ fn the_demo_prints_what_the_manual_shows() {
 #[test]
 fn a_node_with_the_fake_driver_prints_what_the_manual_shows() {
     let node = FakeNode::new(1);
+    fs::create_dir(node.sys_folder()).unwrap();
     let _agent = start(&node, "");
 
     let placeholders = vec![
