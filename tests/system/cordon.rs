@@ -325,7 +325,7 @@ fn a_person_who_cordons_between_our_read_and_write_keeps_the_cordon(
 
 /// The role `warden`, with the rights that the manual lists.
 fn role_from_the_manual() -> String {
-    let rules = include_str!("../../docs/cordon.md")
+    let rules = include_str!("../../docs/guides/cordon.md")
         .split("```yaml\n")
         .nth(1)
         .unwrap()

@@ -70,7 +70,10 @@ fn every_rule_reads_only_metrics_of_the_reference() {
         let words = gpu_word.find_iter(rule["expr"].as_str().unwrap()).map(|word| word.as_str());
         for metric in words.filter(|word| word.contains('_')) {
             let row = format!("| `{metric}` |");
-            assert!(include_str!("../../docs/metrics.md").contains(&row), "{name} reads {metric}");
+            assert!(
+                include_str!("../../docs/reference/metrics.md").contains(&row),
+                "{name} reads {metric}"
+            );
         }
     }
 }

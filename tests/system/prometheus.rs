@@ -144,7 +144,7 @@ fn promtool_accepts_the_golden_scrape() {
 fn the_golden_scrape_has_every_metric_of_the_reference() {
     let scrape = golden_scrape();
 
-    let reference = include_str!("../../docs/metrics.md");
+    let reference = include_str!("../../docs/reference/metrics.md");
     for name in reference.lines().filter_map(|row| row.strip_prefix("| `")?.split('`').next()) {
         assert!(
             NEED_SLURM.contains(&name) || scrape.contains(&format!("# TYPE {name} ")),
@@ -201,7 +201,7 @@ fn values_and_odd_labels_arrive_unchanged(prometheus: &Prometheus) {
 
 fn every_query_in_the_manual_has_an_answer(prometheus: &Prometheus) {
     let manual =
-        concat!(include_str!("../../docs/monitoring.md"), include_str!("../../docs/accounting.md"));
+        concat!(include_str!("../../docs/guides/monitoring.md"), include_str!("../../docs/reference/accounting.md"));
     let queries: String =
         manual.split("```promql\n").skip(1).flat_map(|rest| rest.split("```").next()).collect();
     let queries: Vec<_> =

@@ -270,7 +270,7 @@ fn a_warned_job_is_not_ended_once_its_other_node_is_silent(lab: &Lab, node1: &Fa
 }
 
 fn grant_the_manuals_rights(lab: &Lab, node: &FakeNode) {
-    let rights = include_str!("../../docs/reaper.md")
+    let rights = include_str!("../../docs/guides/reaper.md")
         .split("```yaml\n")
         .find(|block| block.starts_with("rules:"));
     let rights = rights.unwrap().split("```").next().unwrap();
