@@ -12,11 +12,14 @@ use nix::sys::stat::Mode;
 
 use crate::{BINARY, finish, gpuwarden, records, report_rows, slurm_cgroup, start};
 
+const STDOUT: u8 = 1;
+const STDERR: u8 = 2;
+
 fn source_up(name: &str) -> String {
     format!(r#"gpuwarden_source_up{{source="{name}"}}"#)
 }
 
-/// Opening it blocks, as on a mount that hangs.
+/// Opening a FIFO blocks, as opening a file on a mount that hangs does.
 fn make_fifo(path: &Path) {
     nix::unistd::mkfifo(path, Mode::S_IRWXU).unwrap();
 }
@@ -24,7 +27,8 @@ fn make_fifo(path: &Path) {
 /// A pipe that is read only when the test says so.
 struct Pipe {
     path: PathBuf,
-    end: File,
+    /// It is open for both reading and writing, and never blocks.
+    file: File,
 }
 
 impl Pipe {
@@ -33,22 +37,22 @@ impl Pipe {
         make_fifo(&path);
         let mut options = File::options();
         options.read(true).write(true).custom_flags(OFlag::O_NONBLOCK.bits());
-        Self { end: options.open(&path).unwrap(), path }
+        Self { file: options.open(&path).unwrap(), path }
     }
 
     fn fill(&mut self) {
-        while self.end.write(b"\n").is_ok() {}
+        while self.file.write(b"\n").is_ok() {}
     }
 
-    /// What it holds now.
+    /// Takes out all that the pipe holds now.
     fn drain(&mut self) -> String {
         let mut text = Vec::new();
-        self.end.read_to_end(&mut text).expect_err("it has a writer");
+        self.file.read_to_end(&mut text).expect_err("it has a writer");
         String::from_utf8(text).unwrap()
     }
 
-    /// `command`, with that file descriptor led into this pipe.
-    fn receive(&self, descriptor: u8, command: &Command) -> Command {
+    /// Wraps `command` so that its file descriptor is redirected into this pipe.
+    fn redirect(&self, descriptor: u8, command: &Command) -> Command {
         let mut shell = gpuwarden_harness::command("sh");
         shell.arg("-c").arg(format!(r#"exec "$@" {descriptor}>"$0""#)).arg(&self.path);
         shell.arg(command.get_program()).args(command.get_args());
@@ -59,9 +63,11 @@ impl Pipe {
 
 fn start_with_full_stderr(node: &FakeNode) -> (Agent, Pipe) {
     let mut pipe = Pipe::new(node);
-    let child = Child::spawn(&mut pipe.receive(2, &node.run(BINARY, "")));
+    let child = Child::spawn(&mut pipe.redirect(STDERR, &node.run(BINARY, "")));
     let mut lines = BufReader::new(File::open(&pipe.path).unwrap()).lines().map(Result::unwrap);
-    let agent = Agent::announced(child, &lines.find(|line| line.contains("serving http")).unwrap());
+    let address_line = lines.find(|line| line.contains("serving http")).unwrap();
+    let agent = Agent::announced(child, &address_line);
+
     agent.wait_for(&source_up("store"), 1.0);
     agent.wait_for(r#"gpu_up{gpu="0"}"#, 1.0);
     pipe.fill();
@@ -72,27 +78,31 @@ fn start_with_full_stderr(node: &FakeNode) -> (Agent, Pipe) {
 fn a_full_stderr_holds_up_neither_an_incident_nor_the_exit() {
     let node = FakeNode::new(1);
     let (mut agent, _pipe) = start_with_full_stderr(&node);
+
     node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
     agent.wait_for("gpuwarden_incident_info", 1.0);
     wait_until("the incident is stored", || records(&node, "incidents")[0]["id"] == 1);
     agent.wait_for(&source_up("log"), 0.0);
     assert_eq!(agent.get("/healthz").status, 200);
+
     assert!(agent.stop(Signal::SIGTERM).success());
     assert_eq!(agent.stdout(), "");
 }
 
 #[test]
-fn lines_that_stderr_had_no_room_for_are_counted_and_owned_up_to() {
+fn lines_that_stderr_had_no_room_for_are_counted_and_reported() {
     let node = FakeNode::new(1);
     let (agent, mut pipe) = start_with_full_stderr(&node);
+
     wait_until("lines are dropped", || {
-        // Each reload logs a line.
+        // Each reload logs a line. The kernel merges signals that come with no gap between them.
         for _ in 0..100 {
             agent.signal(Signal::SIGHUP);
             std::thread::sleep(std::time::Duration::from_millis(1));
         }
         agent.scrape().get("gpuwarden_log_lines_dropped_total") > Some(0.0)
     });
+
     let mut log = String::new();
     wait_until("the log says so", || {
         log += &pipe.drain();
@@ -108,12 +118,14 @@ fn run_jobs(node: &FakeNode, agent: &Agent, first_job: u32) {
         node.start_process(job, 1, 0, &slurm_cgroup(job));
         gpu.add_process(ProcessKind::Compute, job, 500 * MIB);
     }
+
     agent.scrape_until("each job has held its GPU", |scrape| {
         jobs().all(|(job, _)| {
             let held = scrape.values(&format!(r#"gpu_job_seconds_total{{job_id="{job}"}}"#));
             held.iter().sum::<f64>() > 0.0
         })
     });
+
     for (job, gpu) in jobs() {
         gpu.remove_process(job);
     }
@@ -125,7 +137,9 @@ fn the_database_goes_on_while_the_ledgers_log_is_a_full_pipe_and_the_log_catches
     let node = FakeNode::new(8);
     let mut pipe = Pipe::new(&node);
     pipe.fill();
-    let mut command = pipe.receive(1, &node.run(BINARY, "state.ledger_log = '-'"));
+    let mut command = pipe.redirect(STDOUT, &node.run(BINARY, "state.ledger_log = '-'"));
+
+    // Jobs that end before and after the log is seen to be stuck all reach the database.
     let mut agent = Agent::start(&mut command);
     run_jobs(&node, &agent, 100);
     agent.wait_for(&source_up("ledger_log"), 0.0);
@@ -136,6 +150,7 @@ fn the_database_goes_on_while_the_ledgers_log_is_a_full_pipe_and_the_log_catches
     let stored = report_rows(node.command(BINARY, "report"), "");
     assert_eq!(stored.len(), 16);
 
+    // The next run writes the backlog once the pipe is read.
     let agent = Agent::start(&mut command);
     agent.wait_for(&source_up("ledger_log"), 0.0);
     let mut log = String::new();
@@ -144,6 +159,8 @@ fn the_database_goes_on_while_the_ledgers_log_is_a_full_pipe_and_the_log_catches
         scrape.get("gpuwarden_ledger_log_backlog_rows") == Some(0.0)
     });
     agent.wait_for(&source_up("ledger_log"), 1.0);
+
+    // The log now gives the same report as the database.
     let mut from_log = gpuwarden(["report", "--from"]);
     from_log.arg(node.write("collected.jsonl", &log));
     assert_eq!(report_rows(from_log, ""), stored);
@@ -155,6 +172,7 @@ fn a_ledger_log_that_cannot_even_be_opened_holds_up_nothing() {
     let log = node.path().join("ledger.jsonl");
     make_fifo(&log);
     let mut agent = start(&node, &format!("state.ledger_log = {log:?}"));
+
     run_jobs(&node, &agent, 100);
     agent.wait_for(&source_up("ledger_log"), 0.0);
     assert!(agent.stop(Signal::SIGTERM).success());
@@ -167,10 +185,12 @@ fn a_state_folder_that_hangs_from_the_start_is_used_once_it_answers() {
     fs::create_dir(node.state_folder()).unwrap();
     let lock = node.state_folder().join("lock");
     make_fifo(&lock);
+
     let mut agent = start(&node, "");
     node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
     agent.wait_for_all(&[("gpuwarden_incident_info", 1.0), (&source_up("store"), 0.0)]);
 
+    // Opening the FIFO's other end lets the agent's call return.
     let _other_end = File::open(&lock).unwrap();
     agent.wait_for(&source_up("store"), 1.0);
     finish(&mut node.command(BINARY, "uncordon"), 0);
@@ -193,6 +213,7 @@ fn a_config_file_that_hangs_on_a_reload_holds_up_neither_a_scrape_nor_the_exit()
     let config = node.path().join("config.toml");
     fs::remove_file(&config).unwrap();
     make_fifo(&config);
+
     agent.signal(Signal::SIGHUP);
     // This returns once the agent has opened the file, and then leaves its read waiting.
     let _writer = File::options().write(true).open(&config).unwrap();
@@ -206,6 +227,7 @@ fn a_pci_device_that_hangs_in_sysfs_holds_up_no_verdict() {
     let device = node.sys_folder().join("bus/pci/devices/0000:ee:00.0");
     fs::create_dir_all(&device).unwrap();
     make_fifo(&device.join("vendor"));
+
     let agent = start(&node, "");
     node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
     agent.wait_for_all(&[("gpuwarden_incident_info", 1.0), (&source_up("sysfs"), 0.0)]);

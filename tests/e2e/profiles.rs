@@ -6,17 +6,17 @@ use gpuwarden_harness::{Agent, FakeNode, Profile, code};
 
 use crate::{real_data, start};
 
-fn has(agent: &Agent, reading: &str) -> bool {
+/// Whether the first GPU has a reading. One that it lacks must be listed as unsupported.
+fn has_reading(agent: &Agent, reading: &str) -> bool {
     let status = agent.get("/api/v1/status").json();
     let gpu = &status["gpus"][0];
-    assert!(
-        gpu["readings"][reading].is_number() || gpu["unavailable"][reading] == "unsupported",
-        "{reading} in {gpu}"
-    );
-    gpu["readings"][reading].is_number()
+    let is_present = gpu["readings"][reading].is_number();
+    assert!(is_present || gpu["unavailable"][reading] == "unsupported", "{reading} in {gpu}");
+    is_present
 }
 
-fn settled(profile: Profile) -> (Agent, FakeNode) {
+/// An agent that has run for long enough to have tried every reading of its one GPU.
+fn start_and_settle(profile: Profile) -> (Agent, FakeNode) {
     let node = FakeNode::of(&[profile]);
     let agent = start(&node, "");
     agent.watch(25, |_| {});
@@ -24,9 +24,9 @@ fn settled(profile: Profile) -> (Agent, FakeNode) {
 }
 
 #[test]
-fn each_generation_has_its_own_readings() {
-    let agents = Profile::ALL.map(settled);
-    // T4, A100, A100 MIG, H100, GB200.
+fn each_generation_has_its_set_of_readings() {
+    let agents = Profile::ALL.map(start_and_settle);
+    // The signs stand for T4, A100, A100 with MIG, H100 and GB200, in that order.
     for (reading, expected) in [
         ("utilization_ratio", "++-++"),
         ("tensor_active_ratio", "---++"),
@@ -40,40 +40,54 @@ fn each_generation_has_its_own_readings() {
         ("fabric_ready", "---++"),
         ("fabric_health", "----+"),
     ] {
-        let sign = |(agent, _): &(Agent, _)| if has(agent, reading) { '+' } else { '-' };
-        assert_eq!(agents.iter().map(sign).collect::<String>(), expected, "{reading}");
+        let signs: String = agents
+            .iter()
+            .map(|(agent, _node)| if has_reading(agent, reading) { '+' } else { '-' })
+            .collect();
+        assert_eq!(signs, expected, "{reading}");
     }
+}
+
+/// Measures what the agent asks of eight busy GPUs, for each GPU and second.
+fn assert_within_budget(profile: Profile, field_values_error: u64) {
+    const GPUS: usize = 8;
+    let node = FakeNode::of(&[profile; GPUS]);
+    node.field_values_error.set(field_values_error);
+    node.work(&[7; 2 * GPUS]);
+    let agent = start(&node, "");
+    // The calls of the start are not counted.
+    agent.watch(20 * GPUS as u32, |_| {});
+
+    let began = Instant::now();
+    let calls_before = node.calls.get();
+    let locks_before = node.costs.driver_wide_calls.get();
+    let scrape = agent.watch(200 * GPUS as u32, |_| {});
+    let calls = node.calls.get() - calls_before;
+    let locks = node.costs.driver_wide_calls.get() - locks_before;
+
+    // A slow machine skips ticks, so it can only lower these figures.
+    let gpu_seconds = GPUS as f64 * began.elapsed().as_secs_f64();
+    let call_rate = calls as f64 / gpu_seconds;
+    let lock_rate = locks as f64 / gpu_seconds;
+    let series = scrape.all(r#"{gpu="0"}"#).len();
+    let found = format!("{profile:?}: {call_rate:.1} calls, {lock_rate:.2} locks, {series} series");
+    println!("{found}");
+    assert!(call_rate <= 36.0, "{found}");
+    assert!(lock_rate <= 1.0, "{found}");
+    assert!(series <= 100, "{found}");
 }
 
 #[test]
 fn the_defaults_stay_within_36_calls_one_driver_wide_lock_and_100_series_per_gpu() {
-    const GPUS: usize = 8;
-    let whole = Profile::ALL.into_iter().filter(|&profile| profile != Profile::A100Mig);
-    // No driver that knows Hopper lacks field values.
-    let cases =
-        whole.map(|profile| (profile, 0)).chain([(Profile::A100, code::FUNCTION_NOT_FOUND)]);
+    // Each case takes 20 s, so they run side by side.
     std::thread::scope(|scope| {
-        for (profile, field_values) in cases {
-            scope.spawn(move || {
-                let node = FakeNode::of(&[profile; GPUS]);
-                node.field_values_error.set(field_values.into());
-                node.work(&[7; 2 * GPUS]);
-                let agent = start(&node, "");
-                agent.watch(20 * GPUS as u32, |_| {});
-                let counts = || [node.calls.get(), node.costs.driver_wide_calls.get()];
-                let (began, before) = (Instant::now(), counts());
-                let scrape = agent.watch(200 * GPUS as u32, |_| {});
-                let after = counts();
-                // A slow machine skips ticks, so it can only lower these figures.
-                let gpu_seconds = GPUS as f64 * began.elapsed().as_secs_f64();
-                let [calls, locks] = [0, 1].map(|n| (after[n] - before[n]) as f64 / gpu_seconds);
-                let series = scrape.all(r#"{gpu="0"}"#).len();
-                let found =
-                    format!("{profile:?}: {calls:.1} calls, {locks:.2} locks, {series} series");
-                println!("{found}");
-                assert!(calls <= 36.0 && locks <= 1.0 && series <= 100, "{found}");
-            });
+        for profile in Profile::ALL {
+            if profile != Profile::A100Mig {
+                scope.spawn(move || assert_within_budget(profile, 0));
+            }
         }
+        // No driver that knows Hopper lacks field values, so the A100 stands for those that do.
+        scope.spawn(|| assert_within_budget(Profile::A100, code::FUNCTION_NOT_FOUND.into()));
     });
 }
 
@@ -92,6 +106,12 @@ const TAGS: [(&str, &str); 11] = [
     ("recovery_action", "gpu_recovery_action"),
 ];
 
+/// The text of the first element with this tag.
+fn element_text<'a>(xml: &'a str, tag: &str) -> Option<&'a str> {
+    let (_, rest) = xml.split_once(&format!("<{tag}>"))?;
+    rest.split('<').next()
+}
+
 #[test]
 #[ignore = "needs ../shared/data"]
 fn real_data_the_fake_gpus_lack_what_their_captures_lack() {
@@ -104,17 +124,16 @@ fn real_data_the_fake_gpus_lack_what_their_captures_lack() {
     ];
     for (profile, name) in Profile::ALL.into_iter().zip(captures) {
         let capture = std::fs::read_to_string(real_data(&format!("captures/{name}.xml"))).unwrap();
-        let value = |tag: &str| capture.split(&format!("<{tag}>")).nth(1)?.split('<').next();
-        let (agent, _node) = settled(profile);
-        let info = format!(
-            r#"gpu_info{{model="{}",driver_version="{}"}}"#,
-            value("product_name").unwrap(),
-            value("driver_version").unwrap()
-        );
+        let (agent, _node) = start_and_settle(profile);
+
+        let model = element_text(&capture, "product_name").unwrap();
+        let driver = element_text(&capture, "driver_version").unwrap();
+        let info = format!(r#"gpu_info{{model="{model}",driver_version="{driver}"}}"#);
         agent.scrape().assert(&[(&info, Some(1.0))]);
+
         for (reading, tag) in TAGS {
-            let captured = value(tag).is_some_and(|text| text.trim() != "N/A");
-            assert_eq!(has(&agent, reading), captured, "{reading} of {profile:?}");
+            let captured = element_text(&capture, tag).is_some_and(|text| text.trim() != "N/A");
+            assert_eq!(has_reading(&agent, reading), captured, "{reading} of {profile:?}");
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpuwarden_harness::{FakeNode, MIB, ProcessKind, Profile, Scrape, code};
+use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind, Profile, Scrape, code};
 
 use crate::{assert_contains, slurm_cgroup, start};
 
@@ -76,18 +76,24 @@ fn every_driver_since_470_gives_the_same_readings_or_its_fallback() {
         [580, 65, 6],
         [580, 82, 7],
     ];
-    let started = drivers.map(|version| {
+    let agents = drivers.map(|version| {
         let node = busy_node();
         node.set_driver_version(version);
-        (version, start(&node, ""), node)
+        let agent = start(&node, "");
+        (agent, node)
     });
-    for ([major, ..], agent, _node) in &started {
+
+    for ([major, ..], (agent, _node)) in drivers.into_iter().zip(&agents) {
         println!("driver {major}");
-        let counted = |seconds| Some(if *major >= 575 { seconds } else { 0.0 });
-        let used = if *major >= 510 { 70_000 } else { 70_480 };
+        // Older drivers count reserved memory as used, give only the average power, and have no
+        // counters for these reasons of throttling.
+        let used_mebibytes = if major >= 510 { 70_000 } else { 70_480 };
+        let watts = if major >= 530 { 642.25 } else { 630.0 };
+        let counted = |seconds| Some(if major >= 575 { seconds } else { 0.0 });
+
         agent.wait_for("gpu_job_info", 1.0).assert(&[
-            (r#"gpu_power_watts{gpu="0"}"#, Some(if *major >= 530 { 642.25 } else { 630.0 })),
-            (r#"gpu_memory_used_bytes{gpu="0"}"#, Some((used * MIB) as f64)),
+            (r#"gpu_power_watts{gpu="0"}"#, Some(watts)),
+            (r#"gpu_memory_used_bytes{gpu="0"}"#, Some((used_mebibytes * MIB) as f64)),
             (r#"gpu_temperature_celsius{gpu="0",sensor="gpu"}"#, Some(64.0)),
             (r#"gpu_temperature_celsius{gpu="0",sensor="memory"}"#, Some(72.0)),
             (r#"gpu_throttled{gpu="0",reason="power_cap"}"#, Some(1.0)),
@@ -114,8 +120,8 @@ fn counters_are_read_one_by_one_where_field_values_are_missing() {
     ]);
 }
 
-#[test]
-fn what_a_gpu_lacks_or_garbles_is_left_out_and_logged_once() {
+/// Its GPU lacks two readings, is denied one, and gives an impossible power.
+fn start_with_bad_readings() -> (FakeNode, Agent) {
     let node = FakeNode::new(1);
     let gpu = &node.gpus[0];
     gpu.ecc_corrected.fail(code::NOT_SUPPORTED);
@@ -123,6 +129,12 @@ fn what_a_gpu_lacks_or_garbles_is_left_out_and_logged_once() {
     gpu.encoder_percent.fail(code::NO_PERMISSION);
     gpu.instant_milliwatts.set(u32::MAX.into());
     let agent = start(&node, "");
+    (node, agent)
+}
+
+#[test]
+fn what_a_gpu_lacks_or_garbles_is_left_out_and_logged_once() {
+    let (_node, agent) = start_with_bad_readings();
     agent.watch(25, |scrape| {
         scrape.assert(&[
             ("gpu_up", Some(1.0)),
@@ -134,16 +146,24 @@ fn what_a_gpu_lacks_or_garbles_is_left_out_and_logged_once() {
             ("gpu_power_window_watts", None),
         ]);
     });
+
     let log = agent.log();
     assert_contains(&log, "does not report ecc_corrected_errors, memory_temperature_celsius");
     assert!(agent.scrape().get("gpuwarden_readings_discarded_total").unwrap() >= 25.0);
     assert_eq!(log.matches("cannot read power_watts: out of range").count(), 1);
-    assert_eq!(
-        agent.get("/api/v1/status").json()["gpus"][0]["unavailable"]["encoder_utilization_ratio"],
-        "denied"
-    );
-    gpu.instant_milliwatts.set(300_000);
-    gpu.ecc_corrected.set(4);
+
+    let status = agent.get("/api/v1/status").json();
+    assert_eq!(status["gpus"][0]["unavailable"]["encoder_utilization_ratio"], "denied");
+}
+
+#[test]
+fn a_reading_that_was_left_out_comes_back_when_the_gpu_gives_it() {
+    let (node, agent) = start_with_bad_readings();
+    agent.wait_for_log("does not report ecc_corrected_errors");
+    agent.wait_for_log("cannot read power_watts");
+
+    node.gpus[0].instant_milliwatts.set(300_000);
+    node.gpus[0].ecc_corrected.set(4);
     agent.wait_for_all(&[
         ("gpu_power_watts", 300.0),
         (r#"gpu_ecc_errors_total{type="corrected"}"#, 4.0),
@@ -160,8 +180,11 @@ fn a_spike_of_200_ms_is_seen_whole_and_outlasts_scrapes() {
         Duration::from_millis(200),
         Duration::from_secs(10),
     );
+
     let maximum = r#"gpu_power_window_watts{stat="max"}"#;
     agent.wait_for(maximum, 700.0);
+
+    // The maximum stays after the spike, however often it is scraped.
     node.gpus[0].instant_milliwatts.set(100_000);
     let later = agent.watch(30, |scrape| assert_eq!(scrape.get(maximum), Some(700.0)));
     later.assert(&[
@@ -170,31 +193,38 @@ fn a_spike_of_200_ms_is_seen_whole_and_outlasts_scrapes() {
     ]);
 }
 
+fn link_bytes(scrape: &Scrape, gpu: usize, link: &str, direction: &str) -> Option<f64> {
+    scrape.get(&format!(r#"gpu_{link}_bytes_total{{gpu="{gpu}",direction="{direction}"}}"#))
+}
+
 #[test]
 fn bytes_on_links_are_counted_with_profiling_counters_and_without() {
     let node = FakeNode::of(&[Profile::H100, Profile::A100]);
     for gpu in &node.gpus[..2] {
-        let links =
-            [&gpu.pcie_tx_bytes, &gpu.pcie_rx_bytes, &gpu.nvlink_tx_bytes, &gpu.nvlink_rx_bytes];
-        links.iter().zip(1..).for_each(|(link, share)| link.rise(share * 100 * MIB));
+        gpu.pcie_tx_bytes.rise(100 * MIB);
+        gpu.pcie_rx_bytes.rise(200 * MIB);
+        gpu.nvlink_tx_bytes.rise(300 * MIB);
+        gpu.nvlink_rx_bytes.rise(400 * MIB);
     }
     let agent = start(&node, "");
-    let of = |scrape: &Scrape, gpu, link, direction| {
-        scrape.get(&format!(r#"gpu_{link}_bytes_total{{gpu="{gpu}",direction="{direction}"}}"#))
-    };
     let scrape = agent.scrape_until("4 s of traffic", |scrape| {
-        (0..2).all(|gpu| of(scrape, gpu, "nvlink", "tx") > Some(12e8))
+        (0..2).all(|gpu| link_bytes(scrape, gpu, "nvlink", "tx") > Some(12e8))
     });
-    let shares = |gpu| {
-        let unit = of(&scrape, gpu, "nvlink", "tx").unwrap() / 3.0;
-        [("pcie", "tx"), ("pcie", "rx"), ("nvlink", "rx")]
-            .map(|(link, direction)| Some((of(&scrape, gpu, link, direction)? / unit).round()))
+
+    // The time that has passed is not known, so each count is compared with NVLink's sent bytes.
+    let hundreds_of_mebibytes_a_second = |gpu, link, direction| {
+        let unit = link_bytes(&scrape, gpu, "nvlink", "tx").unwrap() / 3.0;
+        link_bytes(&scrape, gpu, link, direction).map(|bytes| (bytes / unit).round())
     };
-    assert_eq!(shares(0), [Some(1.0), Some(2.0), Some(4.0)]);
-    assert_eq!(shares(1), [None, None, Some(4.0)]);
-    assert!(
-        of(&scrape, 0, "pcie", "tx") <= Some(node.gpus[0].pcie_tx_bytes.read().unwrap() as f64)
-    );
+    assert_eq!(hundreds_of_mebibytes_a_second(0, "pcie", "tx"), Some(1.0));
+    assert_eq!(hundreds_of_mebibytes_a_second(0, "pcie", "rx"), Some(2.0));
+    assert_eq!(hundreds_of_mebibytes_a_second(0, "nvlink", "rx"), Some(4.0));
+    assert_eq!(hundreds_of_mebibytes_a_second(1, "pcie", "tx"), None);
+    assert_eq!(hundreds_of_mebibytes_a_second(1, "pcie", "rx"), None);
+    assert_eq!(hundreds_of_mebibytes_a_second(1, "nvlink", "rx"), Some(4.0));
+
+    let sent_bytes = node.gpus[0].pcie_tx_bytes.read().unwrap() as f64;
+    assert!(link_bytes(&scrape, 0, "pcie", "tx") <= Some(sent_bytes));
 }
 
 #[test]
@@ -233,6 +263,7 @@ fn the_fabric_is_ready_only_when_its_training_has_succeeded_on_any_driver() {
     for driver in [535, 550, 580] {
         let node = FakeNode::new(3);
         node.set_driver_version([driver, 129, 3]);
+        // GPU 1 is still training, and the training of GPU 2 has failed.
         node.gpus[1].fabric_state.set(2);
         node.gpus[2].fabric_status.set(code::UNKNOWN.into());
         let agent = start(&node, "");
@@ -245,14 +276,15 @@ fn the_fabric_is_ready_only_when_its_training_has_succeeded_on_any_driver() {
 #[test]
 fn the_sharing_mode_is_followed() {
     let node = FakeNode::of(&[Profile::H100, Profile::H100, Profile::H100, Profile::A100Mig]);
+    // This is NVML's code for a vGPU guest.
     node.gpus[2].virtualization_mode.set(2);
     let agent = start(&node, "");
     node.gpus[1].add_process(ProcessKind::Mps, 7, MIB);
-    agent
-        .wait_for_all(&[
-            (r#"gpu_sharing_mode{gpu="1",mode="mps"}"#, 1.0),
-            (r#"gpu_sharing_mode{gpu="2",mode="vgpu"}"#, 1.0),
-            (r#"gpu_sharing_mode{gpu="3",mode="mig"}"#, 1.0),
-        ])
-        .assert(&[(r#"gpu_sharing_mode{gpu="0"}"#, None)]);
+
+    let scrape = agent.wait_for_all(&[
+        (r#"gpu_sharing_mode{gpu="1",mode="mps"}"#, 1.0),
+        (r#"gpu_sharing_mode{gpu="2",mode="vgpu"}"#, 1.0),
+        (r#"gpu_sharing_mode{gpu="3",mode="mig"}"#, 1.0),
+    ]);
+    scrape.assert(&[(r#"gpu_sharing_mode{gpu="0"}"#, None)]);
 }

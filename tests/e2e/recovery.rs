@@ -1,7 +1,7 @@
 //! A database that is locked, deleted or damaged, and an agent that is down. Nothing may be lost.
 
 use std::fs;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gpuwarden_harness::{Agent, FakeNode, MIB, Node, ProcessKind, Signal, wait_until};
 use rusqlite::Connection;
@@ -18,6 +18,18 @@ fn open_database(node: &FakeNode) -> Connection {
     Connection::open(node.state_folder().join("gpuwarden.db")).unwrap()
 }
 
+fn edit_database(node: &FakeNode, sql: &str) {
+    open_database(node).execute_batch(sql).unwrap();
+}
+
+/// Keeps readers and writers out of the database until the connection is dropped.
+fn lock_database(node: &FakeNode) -> Connection {
+    let connection = open_database(node);
+    connection.execute_batch("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE").unwrap();
+    connection
+}
+
+/// Starts a job on GPU 1, and waits until it has been billed for a second.
 fn start_job(node: &FakeNode, agent: &Agent, job: u32) {
     node.start_process(job, 1, 0, &slurm_cgroup(job));
     node.gpus[1].add_process(ProcessKind::Compute, job, 500 * MIB);
@@ -43,7 +55,22 @@ fn stored_jobs(node: &FakeNode) -> Vec<u32> {
     ids
 }
 
-/// Its database has job 7 and an open incident, and no agent runs.
+fn stored_held_seconds(node: &FakeNode) -> f64 {
+    sum(&report_rows(node.command(BINARY, "report"), ""), "held_seconds")
+}
+
+/// How many records `incidents` or `actions` lists.
+fn count_records(node: &FakeNode, command: &str) -> usize {
+    records(node, command).as_array().unwrap().len()
+}
+
+#[track_caller]
+fn assert_has_recording(node: &FakeNode, incident: u32) {
+    let details = records(node, &format!("incidents {incident}")).to_string();
+    assert!(details.len() > 2_000, "there is no recording in {details}");
+}
+
+/// A node with no running agent, whose database has job 7 and an open incident.
 fn node_with_history() -> FakeNode {
     let node = FakeNode::new(2);
     let mut agent = start(&node, "");
@@ -73,12 +100,13 @@ fn a_start_with_the_clock_a_year_ahead_deletes_nothing() {
     // To the agent, that is the same as rows that are a year older.
     let sql = "UPDATE ledger SET started_at = started_at - 4e7, ended_at = ended_at - 4e7;
                UPDATE actions SET at = at - 4e7";
-    open_database(&node).execute_batch(sql).unwrap();
+    edit_database(&node, sql);
+
     let mut agent = start(&node, "");
     agent.wait_for(STORE_UP, 1.0);
     agent.stop(Signal::SIGTERM);
     assert_eq!(stored_jobs(&node), [7]);
-    assert_eq!(records(&node, "actions").as_array().unwrap().len(), 1);
+    assert_eq!(count_records(&node, "actions"), 1);
 }
 
 #[test]
@@ -86,9 +114,10 @@ fn rows_that_are_old_by_both_clocks_are_deleted_and_that_is_logged() {
     let node = node_with_history();
     let sql = "UPDATE ledger SET started_at = started_at - 4e7, ended_at = ended_at - 4e7,
                stored_at = stored_at - 4e7 WHERE job_id = '7'";
-    open_database(&node).execute_batch(sql).unwrap();
+    edit_database(&node, sql);
+
     start(&node, "").wait_for_log("deleted 1 rows of the table ledger");
-    assert_eq!(stored_jobs(&node), [0; 0]);
+    assert_eq!(stored_jobs(&node), Vec::<u32>::new());
 }
 
 #[test]
@@ -98,7 +127,7 @@ fn a_rule_of_a_newer_release_is_skipped_and_is_still_there_afterwards() {
         UPDATE memory SET json = json_insert(json, '$.repair', 'reset', '$.anomalies[#]',
             json(replace(json -> '$.anomalies[0]', 'xid:79', 'port_down'))) WHERE name = 'facts';
         UPDATE incidents SET causes_json = json_set(causes_json, '$[0].port', 3)"#;
-    open_database(&node).execute_batch(sql).unwrap();
+    edit_database(&node, sql);
 
     let mut agent = start(&node, "");
     assert_contains(&agent.wait_for_log("skipping a stored value"), "port_down");
@@ -106,11 +135,12 @@ fn a_rule_of_a_newer_release_is_skipped_and_is_still_there_afterwards() {
     finish(&mut node.command(BINARY, "uncordon"), 0);
     agent.stop(Signal::SIGTERM);
 
-    assert_eq!(files_set_aside(&node), [""; 0]);
+    assert_eq!(files_set_aside(&node), Vec::<String>::new());
     let facts = stored_facts(&node);
     assert_eq!(facts["repair"], "reset");
     assert_eq!(facts["anomalies"].as_array().unwrap().len(), 1);
     assert_eq!(facts["anomalies"][0][1]["rule"], "port_down");
+
     let query = "SELECT resolution, causes_json ->> '$[0].port' FROM incidents";
     let incident = open_database(&node).query_row(query, [], |row| row.try_into());
     assert_eq!(incident, Ok(("acknowledged".to_owned(), 3)));
@@ -127,43 +157,45 @@ fn damaged_json_anywhere_costs_neither_the_open_incident_nor_a_row() {
         "UPDATE ledger SET findings_json = 'x', phases_json = '[', job_name = CAST(x'ff' AS TEXT)",
     ] {
         let node = node_with_history();
-        open_database(&node).execute_batch(damage).unwrap();
+        edit_database(&node, damage);
+
         let mut agent = start(&node, "");
         agent.wait_for_all(&[(STORE_UP, 1.0), (FIRST_INCIDENT, 1.0)]);
         agent.stop(Signal::SIGTERM);
 
-        assert_eq!(files_set_aside(&node), [""; 0], "{damage}");
+        assert_eq!(files_set_aside(&node), Vec::<String>::new(), "{damage}");
         assert_eq!(stored_jobs(&node), [7], "{damage}");
-        assert_eq!(records(&node, "incidents").as_array().unwrap().len(), 1, "{damage}");
-        let report = finish(&mut node.command(BINARY, "report"), 0).1;
-        assert_contains(&(agent.log() + &report), "skipping a stored value");
+        assert_eq!(count_records(&node, "incidents"), 1, "{damage}");
+        let (_, warnings) = finish(&mut node.command(BINARY, "report"), 0);
+        assert_contains(&(agent.log() + &warnings), "skipping a stored value");
     }
 }
 
 #[test]
 fn a_corrupt_page_costs_only_what_was_on_it() {
+    const PAGE_BYTES: usize = 4_096;
     let node = node_with_history();
     let query = "SELECT rootpage FROM sqlite_schema WHERE name = 'actions'";
     let page: u32 = open_database(&node).query_row(query, [], |row| row.get(0)).unwrap();
     let path = node.state_folder().join("gpuwarden.db");
     let mut bytes = fs::read(&path).unwrap();
-    bytes[(page as usize - 1) * 4_096..][..4_096].fill(0xa5);
+    let page_start = (page as usize - 1) * PAGE_BYTES;
+    bytes[page_start..page_start + PAGE_BYTES].fill(0xa5);
     fs::write(&path, bytes).unwrap();
 
     let agent = start(&node, "");
     agent.wait_for_log("rows of the table actions could not be read");
     agent.wait_for_all(&[(STORE_UP, 1.0), (FIRST_INCIDENT, 1.0)]);
     assert_eq!(stored_jobs(&node), [7]);
-    assert!(records(&node, "incidents 1").to_string().len() > 2_000, "it has its recording");
+    assert_has_recording(&node, 1);
 }
 
 #[test]
-fn a_database_that_another_program_has_locked_at_the_start_is_joined_with_what_happened_meanwhile()
-{
+fn what_happens_while_the_database_is_locked_from_the_start_is_added_to_it_later() {
     let node = node_with_history();
-    let other_program = open_database(&node);
-    other_program.execute_batch("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE").unwrap();
+    let other_program = lock_database(&node);
 
+    // Under the lock, commands work, a job runs and a second GPU fails.
     let mut agent = start(&node, "");
     agent.wait_for(STORE_UP, 0.0);
     finish(&mut node.command(BINARY, "resume"), 0);
@@ -173,6 +205,7 @@ fn a_database_that_another_program_has_locked_at_the_start_is_joined_with_what_h
     agent
         .scrape_until("rows wait", |scrape| scrape.get("gpuwarden_store_backlog_rows") > Some(0.0));
 
+    // Once the lock goes, the job is stored and the fault joins the stored incident.
     drop(other_program);
     agent.wait_for_all(&[(STORE_UP, 1.0), ("gpuwarden_store_backlog_rows", 0.0)]);
     agent.stop(Signal::SIGTERM);
@@ -180,7 +213,8 @@ fn a_database_that_another_program_has_locked_at_the_start_is_joined_with_what_h
     let incidents = records(&node, "incidents");
     assert_eq!(incidents.as_array().unwrap().len(), 1);
     let causes = incidents[0]["causes"].as_array().unwrap();
-    assert_eq!(Vec::from_iter(causes.iter().map(|cause| &cause["xid"])), [79, 95]);
+    let xids: Vec<_> = causes.iter().map(|cause| &cause["xid"]).collect();
+    assert_eq!(xids, [79, 95]);
 }
 
 #[test]
@@ -189,22 +223,25 @@ fn an_incident_from_while_the_database_could_not_be_read_overwrites_no_stored_on
     let mut agent = start(&node, "");
     finish(&mut node.command(BINARY, "uncordon"), 0);
     agent.stop(Signal::SIGTERM);
-    let other_program = open_database(&node);
-    other_program.execute_batch("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE").unwrap();
 
+    // The next run cannot read which incident ids are taken.
+    let other_program = lock_database(&node);
     fs::write(node.kernel_log(), "").unwrap();
     let mut agent = start(&node, "");
     node.log(&Node::xid_line(1, 95, "Uncontained"));
     agent.wait_for(r#"gpuwarden_incident_info{xid="95"}"#, 1.0);
+
+    // Once it can, its incident gets the next free id.
     drop(other_program);
     agent.wait_for_all(&[(STORE_UP, 1.0), (r#"gpuwarden_incident_info{id="2",xid="95"}"#, 1.0)]);
     agent.stop(Signal::SIGTERM);
 
     let incidents = records(&node, "incidents");
-    assert_eq!([0, 1].map(|place| &incidents[place]["causes"][0]["xid"]), [95, 79]);
+    assert_eq!(incidents[0]["causes"][0]["xid"], 95);
+    assert_eq!(incidents[1]["causes"][0]["xid"], 79);
     let actions = records(&node, "actions");
     assert_eq!(actions.as_array().unwrap().last().unwrap()["incident"], 2);
-    assert!(records(&node, "incidents 2").to_string().len() > 2_000, "it has its recording");
+    assert_has_recording(&node, 2);
 }
 
 #[test]
@@ -235,7 +272,10 @@ fn whatever_is_deleted_of_the_state_while_the_agent_runs_is_written_again() {
         agent.wait_for_log("was deleted");
         wait_until("the socket is back", || node.state_folder().join("control.sock").exists());
         assert_eq!(stored_jobs(&node), [7, 8], "{files}");
-        assert_contains(&finish(&mut node.run(BINARY, ""), 1).1, "another gpuwarden is using");
+        let (_, error) = finish(&mut node.run(BINARY, ""), 1);
+        assert_contains(&error, "another gpuwarden is using");
+
+        // The open incident has been written again too.
         agent.stop(Signal::SIGKILL);
         start(&node, "").scrape().assert(&[(FIRST_INCIDENT, Some(1.0))]);
     }
@@ -252,22 +292,26 @@ fn a_job_is_billed_for_the_time_in_which_the_agent_was_down_as_unknown() {
         wait_until("the job is stored", || stored_jobs(&node) == [7]);
         agent.stop(signal);
 
+        // The test is about this time, in which no agent runs.
         let down_since = Instant::now();
-        std::thread::sleep(std::time::Duration::from_secs(5));
-        let down = down_since.elapsed().as_secs_f64();
+        std::thread::sleep(Duration::from_secs(5));
+        let down_seconds = down_since.elapsed().as_secs_f64();
+
         let mut agent = start(&node, "");
         wait_for_time_held(&agent, 7, 3.0);
-        let least = started_by.elapsed().as_secs_f64();
+        let least_seconds = started_by.elapsed().as_secs_f64();
         agent.stop(Signal::SIGTERM);
-        let most = started_after.elapsed().as_secs_f64();
+        let most_seconds = started_after.elapsed().as_secs_f64();
 
         let rows = report_rows(node.command(BINARY, "report"), "");
         let gpus = report_rows(node.command(BINARY, "report"), "--by=gpu");
         let gpu = gpus.iter().find(|row| row["gpu"] == 1).unwrap();
+        let held = sum(&rows, "held_seconds");
         // Until the new run has listed the processes, nobody is known to hold the GPU.
-        let held = sum(&rows, "held_seconds") + gpu["unaccounted_seconds"].as_f64().unwrap();
-        assert!(sum(&rows, "held_seconds") <= most && held >= least, "{held} of {least} s");
-        assert!(sum(&rows, "unknown_seconds") >= down, "{rows:?}");
+        let unaccounted = gpu["unaccounted_seconds"].as_f64().unwrap();
+        assert!(held <= most_seconds, "{held} s of at most {most_seconds} s");
+        assert!(held + unaccounted >= least_seconds, "{held} + {unaccounted} of {least_seconds} s");
+        assert!(sum(&rows, "unknown_seconds") >= down_seconds, "{rows:?}");
     }
 }
 
@@ -276,9 +320,10 @@ fn an_impossible_figure_in_the_database_is_not_billed() {
     let node = node_with_history();
     let sql =
         "UPDATE ledger SET inactive_seconds = 1e9, unknown_seconds = -500, active_seconds = 2";
-    open_database(&node).execute_batch(sql).unwrap();
-    assert_eq!(sum(&report_rows(node.command(BINARY, "report"), ""), "held_seconds"), 2.0);
-    let warnings = finish(&mut node.command(BINARY, "report"), 0).1;
+    edit_database(&node, sql);
+
+    assert_eq!(stored_held_seconds(&node), 2.0);
+    let (_, warnings) = finish(&mut node.command(BINARY, "report"), 0);
     assert_contains(&warnings, "ledger.inactive_seconds");
 }
 
@@ -286,9 +331,11 @@ fn an_impossible_figure_in_the_database_is_not_billed() {
 fn a_bill_names_the_time_that_a_wrong_clock_has_put_beyond_its_period() {
     let node = node_with_history();
     let sql = "UPDATE ledger SET started_at = started_at + 4e7, ended_at = ended_at + 4e7";
-    open_database(&node).execute_batch(sql).unwrap();
-    let bill = finish(node.command(BINARY, "report").args(["--until=1s", "--format=csv"]), 0);
-    assert_contains(&bill.1, "are dated in the future");
+    edit_database(&node, sql);
+
+    let (_, warnings) =
+        finish(node.command(BINARY, "report").args(["--until=1s", "--format=csv"]), 0);
+    assert_contains(&warnings, "are dated in the future");
 }
 
 #[test]
@@ -297,12 +344,15 @@ fn a_stop_while_the_database_is_locked_loses_neither_a_job_nor_an_incident() {
     let mut agent = start(&node, "");
     agent.wait_for(STORE_UP, 1.0);
     let other_program = open_database(&node);
-    other_program.busy_timeout(std::time::Duration::from_secs(60)).unwrap();
+    other_program.busy_timeout(Duration::from_secs(60)).unwrap();
     other_program.execute_batch("BEGIN IMMEDIATE").unwrap();
+
+    // A job runs and a GPU fails, and neither can be saved before the stop.
     run_job(&node, &agent, 7);
     node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
     agent.wait_for_all(&[(FIRST_INCIDENT, 1.0), (STORE_UP, 0.0)]);
-    assert_contains(&finish(&mut node.command(BINARY, "report"), 0).0, "could not save");
+    let (table, _) = finish(&mut node.command(BINARY, "report"), 0);
+    assert_contains(&table, "could not save");
     agent.stop(Signal::SIGTERM);
 
     // The next run is stopped before the lock goes, too.
@@ -311,18 +361,22 @@ fn a_stop_while_the_database_is_locked_loses_neither_a_job_nor_an_incident() {
     run_job(&node, &agent, 8);
     agent.stop(Signal::SIGTERM);
 
+    // The third run saves what both have left.
     drop(other_program);
     start(&node, "").wait_for(STORE_UP, 1.0);
     assert_eq!(stored_jobs(&node), [7, 8]);
-    assert_eq!(records(&node, "actions").as_array().unwrap().len(), 1);
+    assert_eq!(count_records(&node, "actions"), 1);
     assert!(!node.state_folder().join("unsaved.json").exists());
 }
 
 #[test]
 fn a_restored_backup_has_no_time_counted_twice_in_the_ledgers_log() {
     let node = FakeNode::new(2);
-    let [log, backup] = ["ledger.jsonl", "backup.db"].map(|name| node.path().join(name));
+    let log = node.path().join("ledger.jsonl");
+    let backup = node.path().join("backup.db");
     let settings = format!("state.ledger_log = {log:?}");
+
+    // A backup is taken early in the job, which then runs on.
     let mut agent = start(&node, &settings);
     let began = Instant::now();
     start_job(&node, &agent, 7);
@@ -332,11 +386,14 @@ fn a_restored_backup_has_no_time_counted_twice_in_the_ledgers_log() {
     wait_for_time_held(&agent, 7, 9.0);
     agent.stop(Signal::SIGTERM);
 
+    // The backup is restored, so the database has forgotten time that the log holds.
     fs::copy(backup, node.state_folder().join("gpuwarden.db")).unwrap();
     let mut agent = start(&node, &settings);
     wait_for_time_held(&agent, 7, 2.0);
     agent.stop(Signal::SIGTERM);
-    let possible = seen.elapsed().as_secs_f64() - 3.0..began.elapsed().as_secs_f64();
+    let least_seconds = seen.elapsed().as_secs_f64() - 3.0;
+    let most_seconds = began.elapsed().as_secs_f64();
+    let possible = least_seconds..most_seconds;
 
     let text = fs::read_to_string(&log).unwrap();
     let newest_first: String = text.split_inclusive('\n').rev().collect();
@@ -349,14 +406,16 @@ fn a_restored_backup_has_no_time_counted_twice_in_the_ledgers_log() {
 }
 
 #[test]
-fn the_open_port_shows_only_the_present_run_of_a_job_whose_id_has_come_round() {
+fn the_open_port_shows_only_the_present_run_of_a_job_whose_id_is_reused() {
     let node = FakeNode::new(2);
     let agent = start(&node, "");
     run_job(&node, &agent, 7);
-    let past = sum(&report_rows(node.command(BINARY, "report"), ""), "held_seconds");
+    let past = stored_held_seconds(&node);
+
     start_job(&node, &agent, 7);
-    let both = || sum(&report_rows(node.command(BINARY, "report"), ""), "held_seconds");
-    wait_until("the second run is stored", || both() > past);
+    wait_until("the second run is stored", || stored_held_seconds(&node) > past);
+
     let shown = agent.get("/api/v1/jobs/7").json()["held_seconds"].as_f64().unwrap();
-    assert!(shown <= both() - past + 1e-6, "{shown} s are shown, and {past} s are past");
+    let present = stored_held_seconds(&node) - past;
+    assert!(shown <= present + 1e-6, "{shown} s are shown, and {past} s are past");
 }
