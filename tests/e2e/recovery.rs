@@ -97,7 +97,7 @@ fn stored_facts(node: &FakeNode) -> Value {
 #[test]
 fn a_start_with_the_clock_a_year_ahead_deletes_nothing() {
     let node = node_with_history();
-    // To the agent, that is the same as rows that are a year older.
+    // To the agent, a clock that is ahead looks the same as rows that are older.
     let sql = "UPDATE ledger SET started_at = started_at - 4e7, ended_at = ended_at - 4e7;
                UPDATE actions SET at = at - 4e7";
     edit_database(&node, sql);
