@@ -1,4 +1,4 @@
-//! Outputs and files that block, which must hold up neither a verdict, a save, a scrape nor an exit.
+//! Outputs and files that block, which must not hold up a verdict, a save, a scrape or an exit.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Read, Write};

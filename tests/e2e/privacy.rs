@@ -177,7 +177,7 @@ fn a_password_or_a_client_certificate_shows_everything_and_tls_alone_does_not() 
 
 const PRIVATE_JOBS: &str = "echo 'PrivateData = accounts,jobs'";
 
-/// Starts an agent that detects Slurm, and checks that the port shows no name from the first scrape.
+/// Starts an agent that detects Slurm, and checks that the port never shows a name.
 fn assert_names_are_hidden(node: &FakeNode, more_settings: &str) {
     fs::create_dir_all(node.path().join("system.slice/slurmstepd.scope")).unwrap();
     let cgroup_root = node.path();

@@ -250,7 +250,12 @@ fn the_agent_does_not_start_with_a_bad_web_config() {
 fn a_web_config_with_empty_sections_or_saved_on_windows_is_accepted() {
     let node = FakeNode::new(0);
     write_certificates(&node);
-    let suites = "  max_version: TLS12\n  cipher_suites:\n  - TLS_RSA_WITH_AES_128_CBC_SHA\n  - TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256\n";
+    let suites = concat!(
+        "  max_version: TLS12\n",
+        "  cipher_suites:\n",
+        "  - TLS_RSA_WITH_AES_128_CBC_SHA\n",
+        "  - TLS_ECDHE_ECDSA_WITH_AES_128_GCM_SHA256\n"
+    );
     let from_windows = format!("\u{feff}{TLS}{suites}basic_auth_users:\n").replace('\n', "\r\n");
     for text in ["{}", "tls_server_config:\n", &from_windows] {
         finish(&mut config_check(&node, text), 0);
