@@ -1,8 +1,10 @@
 //! The sampler that the settings ask for, and beside it one for what that source lacks.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpuwarden_sampler::{Clock, DcgmOptions, Fields, Notice, Options, Sampler, Source, StuckCall};
+use gpuwarden_nvidia::{DcgmConnector, NvmlConnector};
+use gpuwarden_sampler::{Clock, Connector, Fields, Notice, Options, Sampler, Simulator, StuckCall};
 
 use crate::config::{Config, SourceName};
 use crate::engine::Role;
@@ -26,11 +28,12 @@ pub(crate) fn supplement(config: &Config) -> Option<SourceName> {
 pub(crate) fn adds(supplement: SourceName) -> &'static str {
     match supplement {
         SourceName::Dcgm => "profiling counters from DCGM",
-        _ => "processes and Xid events from NVML",
+        SourceName::Nvml | SourceName::Sim => "processes and Xid events from NVML",
     }
 }
 
-/// They share no thread, so that neither library can hold up the other.
+/// The main sampler and any supplement. They share no thread, so that neither library can hold up
+/// the other.
 pub(crate) struct Samplers(Vec<Sampler>);
 
 impl Samplers {
@@ -41,31 +44,32 @@ impl Samplers {
         fields: &Fields,
         notify: impl Fn(Role, Notice) + Clone + Send + 'static,
     ) -> std::io::Result<Self> {
-        let start = |(role, name)| {
-            let mut options = Options::new(source(name, config), config.sampling.interval);
-            (options.driver_budget, options.paused) = (config.sampling.driver_budget, paused);
-            options.give_up_after = config.sampling.stale_after;
-            options.driver_roots.clone_from(&config.host.driver_roots);
+        let mut sources = vec![(Role::Main, config.sampling.source)];
+        if let Some(source) = supplement(config) {
+            sources.push((Role::Supplement, source));
+        }
+
+        let mut samplers = Vec::new();
+        for (role, source) in sources {
+            let mut options = options(role, source, config);
+            options.paused |= paused;
             options.fields = fields.clone();
-            if role == Role::Supplement {
-                options.paused |= name == SourceName::Dcgm && config.dcgm.on_demand;
-                (options.supplement, options.interval) =
-                    (true, options.interval.max(SUPPLEMENT_INTERVAL));
-            }
             let notify = notify.clone();
-            Sampler::start(options, clock, move |notice| notify(role, notice))
-        };
-        let supplement = supplement(config).map(|name| (Role::Supplement, name));
-        let all = [(Role::Main, config.sampling.source)].into_iter().chain(supplement);
-        all.map(start).collect::<Result<_, _>>().map(Self)
+            samplers.push(Sampler::start(options, clock, move |notice| notify(role, notice))?);
+        }
+        Ok(Self(samplers))
     }
 
     pub(crate) fn pause(&self) {
-        self.0.iter().for_each(Sampler::pause);
+        for sampler in &self.0 {
+            sampler.pause();
+        }
     }
 
     pub(crate) fn resume(&self) {
-        self.0.iter().for_each(Sampler::resume);
+        for sampler in &self.0 {
+            sampler.resume();
+        }
     }
 
     pub(crate) fn hold_driver(&self) -> bool {
@@ -76,23 +80,42 @@ impl Samplers {
         self.0.iter().flat_map(|sampler| sampler.stuck_calls(after)).collect()
     }
 
-    /// False if a call is still stuck after `patience`.
-    pub(crate) fn stop(&self, patience: Duration) -> bool {
+    /// False if a call is still stuck after `timeout`.
+    pub(crate) fn stop(&self, timeout: Duration) -> bool {
         let began = Instant::now();
-        self.0.iter().for_each(|sampler| _ = sampler.stop(Duration::ZERO));
-        self.0
-            .iter()
-            .for_each(|sampler| _ = sampler.stop(patience.saturating_sub(began.elapsed())));
+        // All are told to stop before any is waited for.
+        for sampler in &self.0 {
+            sampler.stop(Duration::ZERO);
+        }
+        for sampler in &self.0 {
+            sampler.stop(timeout.saturating_sub(began.elapsed()));
+        }
         !self.hold_driver()
     }
 }
 
-fn source(name: SourceName, config: &Config) -> Source {
-    let mut dcgm = DcgmOptions::default();
-    (dcgm.host_engine, dcgm.profiling) = (config.dcgm.host_engine.clone(), config.dcgm.profiling);
-    match name {
-        SourceName::Nvml => Source::Nvml,
-        SourceName::Dcgm => Source::Dcgm(dcgm),
-        SourceName::Sim => Source::Sim,
+fn options(role: Role, source: SourceName, config: &Config) -> Options {
+    let mut options = Options::new(connector(role, source, config), config.sampling.interval);
+    options.driver_budget = config.sampling.driver_budget;
+    options.give_up_after = config.sampling.stale_after;
+    if role == Role::Supplement {
+        options.paused = source == SourceName::Dcgm && config.dcgm.on_demand;
+        options.interval = options.interval.max(SUPPLEMENT_INTERVAL);
+    }
+    options
+}
+
+fn connector(role: Role, source: SourceName, config: &Config) -> Arc<dyn Connector> {
+    let is_supplement = role == Role::Supplement;
+    let driver_roots = config.host.driver_roots.clone();
+    match source {
+        SourceName::Nvml => Arc::new(NvmlConnector { library: None, driver_roots, is_supplement }),
+        SourceName::Dcgm => Arc::new(DcgmConnector {
+            host_engine: config.dcgm.host_engine.clone(),
+            profiling: config.dcgm.profiling,
+            driver_roots,
+            is_supplement,
+        }),
+        SourceName::Sim => Arc::new(Simulator),
     }
 }

@@ -18,13 +18,13 @@ const BISECTIONS: u32 = 16;
 
 /// What one query usually costs.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Cost {
+pub(crate) struct QueryCost {
     last: Duration,
     /// The share of the wall clock that it would take at its full rate.
     pub(crate) load: f64,
 }
 
-impl Cost {
+impl QueryCost {
     /// The lesser of two calls counts, so one hang or one preemption slows nothing.
     pub(crate) fn record(&mut self, took: Duration, full_rate_period: Duration) {
         self.load = self.last.min(took).div_duration_f64(full_rate_period);

@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::Duration;
 
-use crate::reader::{Slot, Turn};
-use crate::sampler::{Control, Wanted};
-use crate::session::{RETRY, Session};
+use crate::control::{Epoch, SamplerControl, Wanted};
+use crate::reader::GpuSlot;
+use crate::session::{RETRY, Session, SessionError};
 use crate::threads::Task;
+use crate::turn::Turn;
 use crate::{Clock, Notice, lister, supervisor};
 
 /// How often threads that are ending are looked at.
@@ -18,7 +19,7 @@ const POLL: Duration = Duration::from_millis(10);
 /// holds is not loaded afresh.
 const HANDOVER: Duration = Duration::from_millis(600);
 
-/// The session's own, and one that is stuck.
+/// The present session's thread, and one of an earlier session that is stuck.
 const MAX_EVENT_THREADS: usize = 2;
 
 /// The library remembers that a GPU would not open until it is shut down. So it is started anew
@@ -34,21 +35,24 @@ struct AbandonedTurn {
 }
 
 pub(crate) struct Discovery {
-    control: Arc<Control>,
+    control: Arc<SamplerControl>,
     session: Option<Arc<Session>>,
+    /// The present session's GPUs.
+    slots: Arc<[GpuSlot]>,
     opened_at: Duration,
     restart_wait: Duration,
     abandoned_turns: Vec<AbandonedTurn>,
     relays_events: bool,
-    /// With the epoch in which it was told.
-    last_failure: Option<(u64, String)>,
+    /// The last reason that was reported, and its epoch. It is not reported twice.
+    last_failure: Option<(Epoch, String)>,
 }
 
 impl Discovery {
-    pub(crate) fn new(control: Arc<Control>) -> Self {
+    pub(crate) fn new(control: Arc<SamplerControl>) -> Self {
         Self {
             control,
             session: None,
+            slots: Arc::default(),
             opened_at: Duration::ZERO,
             restart_wait: RETRY,
             abandoned_turns: Vec::new(),
@@ -58,19 +62,19 @@ impl Discovery {
     }
 
     pub(crate) fn run(mut self) {
-        self.control.watchdog.enrol(self.control.clock);
+        self.control.watchdog.watch_this_thread(self.control.clock);
         loop {
             let holds_driver = !self.control.threads.is_empty() || self.session.is_some();
             match self.control.check_in(holds_driver) {
                 (Wanted::Running, epoch) => {
-                    if let Err(reason) = self.look(epoch) {
+                    if let Err(error) = self.maintain_session(epoch) {
                         self.close_session();
-                        self.tell_failure(epoch, reason);
+                        self.report_failure(epoch, &error);
                     }
                     let now = self.control.clock.now();
                     thread::park_timeout(Clock::next_deadline(now, RETRY) - now);
                 }
-                _ if holds_driver => {
+                (Wanted::Paused | Wanted::Stopped, _) if holds_driver => {
                     self.close_session();
                     thread::park_timeout(POLL);
                 }
@@ -80,29 +84,31 @@ impl Discovery {
         }
     }
 
-    fn tell_failure(&mut self, epoch: u64, reason: String) {
+    fn report_failure(&mut self, epoch: Epoch, error: &SessionError) {
+        let reason = error.to_string();
         let failure = Some((epoch, reason.clone()));
         if self.last_failure != failure {
             self.last_failure = failure;
-            self.control.tell(Notice::DriverDown { reason }, || self.control.epoch() == epoch);
+            self.control.notify(Notice::DriverDown { reason }, || self.control.epoch() == epoch);
         }
     }
 
-    fn look(&mut self, epoch: u64) -> Result<(), String> {
+    fn maintain_session(&mut self, epoch: Epoch) -> Result<(), SessionError> {
         if let Some(session) = &self.session {
             if session.epoch != epoch
                 || session.is_renumbered.load(Relaxed)
-                || session.count()? != session.gpus()
+                || session.count_gpus()? != session.gpus()
             {
                 self.restart_wait = RETRY;
                 self.close_session();
             } else if !session.is_open() {
-                return Err("the driver was unloaded".into());
-            } else if self.is_restart_due(session) {
+                return Err(SessionError::Unloaded);
+            } else if self.is_restart_due() {
                 self.restart_wait = (self.restart_wait * 2).min(MAX_RESTART_WAIT);
                 self.close_session();
             }
         }
+
         let session = match &self.session {
             Some(session) => session.clone(),
             None => self.open_session(epoch)?,
@@ -118,45 +124,55 @@ impl Discovery {
     }
 
     /// A library in which a call is stuck cannot be shut down, so a restart would gain nothing.
-    fn is_restart_due(&self, session: &Session) -> bool {
-        session.slots.iter().any(Slot::has_never_opened)
+    fn is_restart_due(&self) -> bool {
+        self.slots.iter().any(GpuSlot::has_never_opened)
             && self.control.clock.now() >= self.opened_at + self.restart_wait
             && !self.control.watchdog.has_stuck_call()
     }
 
-    fn open_session(&mut self, epoch: u64) -> Result<Arc<Session>, String> {
+    fn open_session(&mut self, epoch: Epoch) -> Result<Arc<Session>, SessionError> {
         let until = self.control.clock.now() + HANDOVER;
         while !self.control.threads.is_empty() && self.control.clock.now() < until {
             thread::sleep(POLL);
         }
         if self.control.epoch() != epoch {
-            return Err("no longer wanted".into());
+            return Err(SessionError::Cancelled);
         }
+
         self.abandoned_turns.retain(|abandoned| abandoned.turn.began().is_some());
-        let slot = |gpus, index| {
-            let all = self.abandoned_turns.iter();
-            let same_gpu = all.filter(|turn| turn.gpus == gpus && turn.index == index);
-            Slot::new(index, same_gpu.map(|abandoned| abandoned.turn.clone()).collect())
-        };
-        let session = Arc::new(Session::open(self.control.clone(), epoch, slot)?);
-        session.tell(Notice::DriverUp { version: session.driver.version(), gpus: session.gpus() });
+        let session = Arc::new(Session::open(self.control.clone(), epoch)?);
+        self.slots = (0..session.gpus()).map(|index| self.new_slot(&session, index)).collect();
+        session
+            .notify(Notice::DriverUp { version: session.driver.version(), gpus: session.gpus() });
         self.session = Some(session.clone());
         self.opened_at = self.control.clock.now();
         self.last_failure = None;
         self.relays_events = false;
+
         if session.driver.has_processes() {
             session.spawn(Task::Lister, |session| lister::run(session))?;
         }
-        session.spawn(Task::Supervisor, supervisor::run)?;
+        let slots = self.slots.clone();
+        session.spawn(Task::Supervisor, move |session| supervisor::run(session, &slots))?;
         Ok(session)
+    }
+
+    fn new_slot(&self, session: &Session, index: u32) -> GpuSlot {
+        let earlier_turns = self
+            .abandoned_turns
+            .iter()
+            .filter(|abandoned| abandoned.gpus == session.gpus() && abandoned.index == index)
+            .map(|abandoned| abandoned.turn.clone())
+            .collect();
+        GpuSlot::new(index, session.turns[index as usize].clone(), earlier_turns)
     }
 
     fn close_session(&mut self) {
         let Some(session) = self.session.take() else { return };
         session.close();
         self.control.threads.wake_all();
-        for (index, slot) in (0..).zip(&session.slots) {
-            let turn = slot.turn.clone();
+        self.slots = Arc::default();
+        for (index, turn) in (0..).zip(session.turns.iter().cloned()) {
             self.abandoned_turns.push(AbandonedTurn { gpus: session.gpus(), index, turn });
         }
     }

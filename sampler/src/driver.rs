@@ -1,155 +1,174 @@
-//! Where samples come from, and what the sampler needs of such a place.
+//! What the sampler needs from a GPU vendor's library.
+//!
+//! A [`Connector`] loads the library and gives a [`Driver`], which opens a [`Device`] for each GPU.
+//! The sampler decides what is read, when, and on which thread. Any call into the library may hang,
+//! so make each inside [`watch_call`](crate::watch_call), which lets the sampler name it.
 
-#[allow(unsafe_code)]
-mod dcgm;
-mod library;
-#[allow(unsafe_code)]
-mod nvml;
-pub(crate) mod sim;
-pub(crate) mod trace;
-
-use std::path::PathBuf;
+use std::fmt::Debug;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub(crate) use self::nvml::is_in_nvml;
-use crate::fields::FieldReading;
-use crate::poller::Scope;
-use crate::signal::{Signal, SignalSet};
-use crate::{Clock, GpuInfo, MigInfo, Notice, Options, Readings, Unknown};
+use crate::{Clock, FieldReading, GpuInfo, MigInfo, Readings, Signal, SignalSet, Unknown};
 
-/// A live source of samples.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Source {
-    /// NVIDIA's driver, through `libnvidia-ml.so.1` on the ordinary library path.
-    Nvml,
-    /// NVIDIA's driver, through the library at this path.
-    NvmlAt(PathBuf),
-    /// DCGM, through `libdcgm.so.4` or `libdcgm.so.3` on the ordinary library path.
-    Dcgm(DcgmOptions),
-    /// A simulated node with eight H100s.
-    Sim,
+/// Why a driver cannot be reached. The operator sees its text, so that should say what to do.
+pub type ConnectError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A way to reach a driver. The sampler uses it again after a failure, and after a pause.
+pub trait Connector: Debug + Send + Sync {
+    /// Loads and starts the library. `interval` is the time between the sampler's ticks.
+    fn connect(&self, clock: Clock, interval: Duration) -> Result<Arc<dyn Driver>, ConnectError>;
 }
 
-/// How DCGM is used.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct DcgmOptions {
-    /// `HOST[:PORT]`, or the path of a socket. With none, DCGM runs inside this process.
-    pub host_engine: Option<String>,
-    /// Read the profiling counters of GPUs before Hopper too, which locks out profilers.
-    pub profiling: bool,
-}
-
-impl Source {
-    /// The error says what failed and what to do about it.
-    pub(crate) fn connect(
-        &self,
-        options: &Options,
-        clock: Clock,
-    ) -> Result<Arc<dyn Driver>, String> {
-        Ok(match self {
-            Self::Nvml => Arc::new(nvml::Nvml::connect(None, options)?),
-            Self::NvmlAt(path) => Arc::new(nvml::Nvml::connect(Some(path), options)?),
-            Self::Dcgm(dcgm) => Arc::new(dcgm::Dcgm::connect(dcgm, options)?),
-            Self::Sim => Arc::new(sim::Node(clock)),
-        })
-    }
-
-    /// The signals to read.
-    pub(crate) fn scope(&self, options: &Options) -> Scope {
-        match self {
-            _ if !options.supplement => Scope::ALL,
-            Self::Dcgm(_) => Scope {
-                published: SignalSet::PROFILING | SignalSet::LAYOUT,
-                hidden: SignalSet::default(),
-            },
-            Self::Nvml | Self::NvmlAt(_) | Self::Sim => Scope {
-                published: SignalSet::LISTED
-                    | SignalSet::LAYOUT
-                    | SignalSet::NVLINK_ERRORS.and(&[Signal::Nvlinks, Signal::NvlinksUp]),
-                hidden: SignalSet::of(&[Signal::MemoryUsed, Signal::MemoryTotal, Signal::Energy]),
-            },
-        }
-    }
-
-    /// DCGM answers from its cache, so asking less often would spare the driver nothing.
-    pub(crate) fn has_budget(&self) -> bool {
-        matches!(self, Self::Nvml | Self::NvmlAt(_))
-    }
-}
-
-pub(crate) type Opened = (GpuInfo, Box<dyn Gpu>);
-pub(crate) type Instance = (MigInfo, Box<dyn Gpu>);
-
-pub(crate) trait Driver: Send + Sync {
+/// A started library. It must shut down once it and all of its devices have been dropped.
+pub trait Driver: Send + Sync {
+    /// The driver's version, if it tells.
     fn version(&self) -> Option<String>;
-    fn gpu_count(&self) -> Result<u32, Unknown>;
-    fn open(self: Arc<Self>, index: u32) -> Result<Opened, Unknown>;
 
+    /// How many GPUs it lists now. The sampler connects again when this changes.
+    fn gpu_count(&self) -> Result<u32, Unknown>;
+
+    /// Opens a GPU. `index` is less than the count.
+    fn open(&self, index: u32) -> Result<OpenedGpu, Unknown>;
+
+    /// The signals to read from its devices.
+    fn scope(&self) -> SignalScope {
+        SignalScope::ALL
+    }
+
+    /// Whether each query costs the driver time. If so, queries are slowed to fit the budget.
+    fn has_budget(&self) -> bool {
+        true
+    }
+
+    /// Whether its devices have a [`ProcessSource`].
     fn has_processes(&self) -> bool {
         false
     }
 
+    /// Whether [`Self::next_event`] is worth a thread.
     fn has_events(&self) -> bool {
         false
     }
 
     /// Waits for an event on any GPU that has been opened.
-    fn next_event(&self, _patience: Duration) -> Option<Notice> {
+    fn next_event(&self, _timeout: Duration) -> Option<DriverEvent> {
         None
     }
 }
 
-pub(crate) trait Gpu: Send {
-    /// In order of preference: where two offer a signal, the later is the fallback.
+/// A GPU, or one instance of a divided GPU. Only one thread calls it at a time.
+pub trait Device: Send {
+    /// The queries in order of preference. Where two offer a signal, the later is the fallback.
     fn queries(&self) -> Vec<Query>;
 
-    /// Makes the query at that place in `queries`, and records a reading for each wanted signal
-    /// but those that have no value yet. Must not lock or allocate while all is well.
-    fn read(&mut self, query: usize, wanted: SignalSet, into: &mut Harvest);
+    /// Makes the query at that position in [`Self::queries`], and records a reading for each wanted
+    /// signal, except those that have no value yet. It must not lock or allocate while all is well.
+    ///
+    /// [`Signal::MemoryUsed`] must fail when the GPU is dead, because the other readings are
+    /// believed only while it succeeds.
+    fn read(&mut self, query: usize, wanted: SignalSet, output: &mut TickOutput);
 
-    /// Reads those of DCGM's fields that are this source's to read. It is called every `period`.
+    /// Reads those of the [`Fields`](crate::Fields) that this library has. It is called every `period`.
     fn fields(&mut self, _ids: &[u16], _period: Duration) -> Vec<(u16, FieldReading)> {
         Vec::new()
     }
 
-    /// Opens the MIG instances. Called whenever a query has found a new layout.
-    fn instances(&mut self) -> Result<Vec<Instance>, Unknown> {
+    /// Opens the GPU's instances. It is called whenever a query has found a new layout.
+    fn instances(&mut self) -> Result<Vec<OpenedInstance>, Unknown> {
         Ok(Vec::new())
     }
 
-    /// A way to list the processes of the board in its present MIG layout, on another thread.
+    /// A way to list the GPU's processes, in its present layout, from another thread. It is called
+    /// once [`Signal::MigInstances`] has been asked for, so some query must offer that signal.
     fn process_source(&self) -> Option<Box<dyn ProcessSource>> {
         None
     }
 }
 
-/// The calls that lock the whole driver. Neither may allocate.
-pub(crate) trait ProcessSource: Send {
-    /// Whether the board is in MIG mode.
+/// The calls that lock the whole driver. None of them may allocate.
+pub trait ProcessSource: Send {
+    /// Whether the GPU is divided into instances.
     fn is_divided(&self) -> bool;
 
-    /// Adds one of the driver's lists to `into`. Returns the number of calls that it made, too.
-    fn list(&mut self, kind: ListKind, into: &mut Vec<Listed>) -> (u32, Result<(), Unknown>);
+    /// Adds one of the driver's lists to `processes`, which has room for
+    /// [`ProcessList::CAPACITY`](crate::ProcessList::CAPACITY) entries.
+    fn list(&mut self, kind: ListKind, processes: &mut Vec<ListedProcess>) -> ListAnswer;
 
-    /// Adds the pid and the utilization of each process that has worked since the last call.
-    fn utilization(&mut self, into: &mut Vec<(u32, f64)>) -> Result<(), Unknown>;
+    /// Adds each process that has worked since the last call to `samples`.
+    fn utilization(&mut self, samples: &mut Vec<ProcessUtilization>) -> Result<(), Unknown>;
 }
 
+/// A GPU that has just been opened.
+pub struct OpenedGpu {
+    /// What it is.
+    pub info: GpuInfo,
+    /// How it is read.
+    pub device: Box<dyn Device>,
+}
+
+/// An instance that has just been opened.
+pub struct OpenedInstance {
+    /// What it is.
+    pub info: MigInfo,
+    /// How it is read.
+    pub device: Box<dyn Device>,
+}
+
+/// Which signals are read from a device.
+#[derive(Clone, Copy, Debug)]
+pub struct SignalScope {
+    /// These appear in samples.
+    pub published: SignalSet,
+    /// These are read only to learn that the GPU lives, and when its memory use changes.
+    pub hidden: SignalSet,
+}
+
+impl SignalScope {
+    /// Everything that the device offers.
+    pub const ALL: Self = Self { published: SignalSet::ALL, hidden: SignalSet::of(&[]) };
+
+    pub(crate) fn of_instance(self) -> Self {
+        Self {
+            published: self.published & SignalSet::INSTANCE,
+            hidden: self.hidden & SignalSet::INSTANCE,
+        }
+    }
+}
+
+/// Something that the driver reports without being asked.
+#[derive(Debug)]
+pub enum DriverEvent {
+    /// A GPU has had a fault.
+    Fault {
+        /// The GPU's UUID.
+        uuid: Arc<str>,
+        /// The vendor's number for the fault, which operators look up.
+        code: u32,
+    },
+    /// A GPU's layout or the recovery that it needs has changed.
+    Changed {
+        /// The GPU's UUID.
+        uuid: Arc<str>,
+    },
+}
+
+/// One of the driver's lists of processes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ListKind {
+pub enum ListKind {
+    /// Processes with a compute context.
     Compute,
+    /// Processes with a graphics context.
     Graphics,
+    /// Clients of a server that runs their work in its own context.
     Mps,
 }
 
 impl ListKind {
-    pub(crate) const ALL: [Self; 3] = [Self::Compute, Self::Graphics, Self::Mps];
+    /// Every list. A list's position here is `kind as usize`.
+    pub const ALL: [Self; 3] = [Self::Compute, Self::Graphics, Self::Mps];
 
     /// The signal that counts this list.
-    pub(crate) fn signal(self) -> Signal {
+    pub fn signal(self) -> Signal {
         match self {
             Self::Compute => Signal::ComputeProcesses,
             Self::Graphics => Signal::GraphicsProcesses,
@@ -158,35 +177,58 @@ impl ListKind {
     }
 }
 
+/// How the reading of a list of processes went.
+#[derive(Clone, Copy, Debug)]
+pub struct ListAnswer {
+    /// How many times the driver's lock was taken.
+    pub calls: u32,
+    /// Whether the list is complete.
+    pub result: Result<(), Unknown>,
+}
+
 /// An entry in one of the driver's lists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Listed {
-    pub(crate) pid: u32,
-    pub(crate) memory_bytes: Option<u64>,
-    /// The id of its MIG instance.
-    pub(crate) instance: Option<u32>,
+pub struct ListedProcess {
+    /// Its id in our PID namespace.
+    pub pid: u32,
+    /// The GPU memory that it holds, where the driver tells.
+    pub memory_bytes: Option<u64>,
+    /// The id of the instance that it runs on.
+    pub instance: Option<u32>,
+}
+
+/// How hard one process has worked.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ProcessUtilization {
+    /// Its id in our PID namespace.
+    pub pid: u32,
+    /// Its utilization of the busiest engine, from 0 to 1.
+    pub ratio: f64,
 }
 
 /// One call to the driver, and the signals that it can answer.
-#[derive(Clone, Copy)]
-pub(crate) struct Query {
-    #[cfg_attr(not(feature = "internals"), expect(dead_code))]
-    pub(crate) name: &'static str,
-    pub(crate) signals: SignalSet,
-    /// It is made once in this many of its tier's periods.
-    pub(crate) every: u8,
+#[derive(Clone, Copy, Debug)]
+pub struct Query {
+    /// Its name in a table of timings.
+    pub name: &'static str,
+    /// The signals that it can answer.
+    pub signals: SignalSet,
+    /// It is made once in this many of its signals' periods.
+    pub every: u8,
 }
 
 impl Query {
-    pub(crate) const fn new(name: &'static str, signals: SignalSet) -> Self {
+    /// A query that is made at its signals' full rate.
+    pub const fn new(name: &'static str, signals: SignalSet) -> Self {
         Self { name, signals, every: 1 }
     }
 }
 
 /// What the queries of one tick fill in.
-#[derive(Default)]
-pub(crate) struct Harvest {
-    pub(crate) readings: Readings,
-    /// A fingerprint of the MIG instances.
-    pub(crate) layout: Option<u64>,
+#[derive(Debug, Default)]
+pub struct TickOutput {
+    /// The answers.
+    pub readings: Readings,
+    /// A fingerprint of the GPU's instances. When it changes, they are opened again.
+    pub layout: Option<u64>,
 }

@@ -12,6 +12,9 @@ use crate::{ProcessList, Readings, Sample, Signal, Unknown};
 /// How long the reader may stay away before samples are dropped.
 const BACKLOG: Duration = Duration::from_secs(5);
 
+/// Two lists are used in turn, so that one can be written while the other is read.
+const PROCESS_LISTS: usize = 2;
+
 /// One GPU's samples, oldest first. A full ring drops its oldest sample and counts it.
 #[derive(Clone, Debug)]
 pub struct Feed(Arc<Rings>);
@@ -20,7 +23,6 @@ pub struct Feed(Arc<Rings>);
 struct Rings {
     samples: ArrayQueue<Sample>,
     processes: ArrayQueue<ProcessList>,
-    /// Two lists go round: one can be written while the other is read.
     spare: ArrayQueue<ProcessList>,
     /// These wait for the next sample, so that samples have one writer and stay in order.
     process_counts: ArrayQueue<ProcessCounts>,
@@ -39,10 +41,13 @@ pub(crate) struct ProcessCounts {
 }
 
 impl Feed {
-    pub(crate) fn new(interval: Duration) -> Self {
+    /// An empty feed, with room for some seconds of samples that come every `interval`.
+    pub fn new(interval: Duration) -> Self {
         let capacity = (BACKLOG.div_duration_f64(interval) as usize).clamp(8, 1024);
-        let spare = ArrayQueue::new(2);
-        while spare.push(ProcessList::with_room()).is_ok() {}
+        let spare = ArrayQueue::new(PROCESS_LISTS);
+        for _ in 0..PROCESS_LISTS {
+            spare.force_push(ProcessList::with_room());
+        }
         Self(Arc::new(Rings {
             spare,
             samples: ArrayQueue::new(capacity),
@@ -56,7 +61,8 @@ impl Feed {
     }
 
     pub(crate) fn push(&self, sample: Sample) {
-        if self.0.samples.force_push(sample).is_some() {
+        let oldest = self.0.samples.force_push(sample);
+        if oldest.is_some() {
             self.0.dropped.fetch_add(1, Relaxed);
         }
     }
@@ -65,7 +71,9 @@ impl Feed {
         let Rings { processes, spare, .. } = &*self.0;
         if let Some(mut free) = spare.pop().or_else(|| processes.pop()) {
             free.copy_from(list);
-            drop(processes.force_push(free).map(|unread| spare.push(unread)));
+            if let Some(unread) = processes.force_push(free) {
+                spare.force_push(unread);
+            }
         }
     }
 
@@ -100,7 +108,11 @@ impl Feed {
     }
 
     pub(crate) fn take_recheck(&self) -> bool {
-        self.0.recheck.load(Relaxed) && self.0.recheck.swap(false, Relaxed)
+        // Most ticks find no request, and a load is cheaper than a swap.
+        if !self.0.recheck.load(Relaxed) {
+            return false;
+        }
+        self.0.recheck.swap(false, Relaxed)
     }
 
     /// Asks for the slow signals to be read soon, as after a fault.
@@ -122,7 +134,7 @@ impl Feed {
     pub fn take_processes(&self) -> Option<ProcessList> {
         let list = self.0.processes.pop()?;
         let copy = list.clone();
-        drop(self.0.spare.push(list));
+        self.0.spare.force_push(list);
         Some(copy)
     }
 
@@ -142,7 +154,8 @@ mod tests {
         for second in 0..53 {
             feed.push(Sample { at: Duration::from_secs(second), ..Sample::default() });
         }
-        assert_eq!((feed.take_dropped(), feed.take_dropped()), (3, 0));
+        assert_eq!(feed.take_dropped(), 3);
+        assert_eq!(feed.take_dropped(), 0);
         assert_eq!(feed.take_sample().unwrap().at, Duration::from_secs(3));
     }
 }

@@ -2,17 +2,16 @@
 
 /// What a GPU is. Only the UUID identifies it: index and minor differ, and both can change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct GpuInfo {
-    /// NVML's index.
+    /// The driver's index for it.
     pub index: u32,
     /// As in `GPU-5f3c…`. Empty in a trace that does not record it.
     pub uuid: String,
     /// The product's name.
     pub model: Option<String>,
-    /// The PCI address, as `nvidia-smi` prints it.
+    /// The PCI address, as in `00000000:53:00.0`.
     pub pci_bus_id: Option<String>,
-    /// The `N` of `/dev/nvidiaN`.
+    /// The minor number of its device file, such as the `N` of `/dev/nvidiaN`.
     pub minor: Option<u32>,
     /// The board's serial number.
     pub serial: Option<String>,
@@ -28,9 +27,8 @@ pub struct GpuInfo {
 
 /// One GPU instance of a GPU in MIG mode.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct MigInfo {
-    /// NVML's GPU instance id. A later instance may have it again.
+    /// The driver's id for it. A later instance may have it again.
     pub id: u32,
     /// As in `1g.10gb`.
     pub profile: Option<String>,
@@ -40,15 +38,4 @@ pub struct MigInfo {
     pub board_slices: Option<u32>,
     /// As in `MIG-0b1c…`: one for each of its compute instances.
     pub uuids: Vec<String>,
-}
-
-/// The GPU instance's profile in a name such as `NVIDIA H100 80GB HBM3 MIG 1c.3g.40gb`.
-pub(crate) fn mig_profile(name: &str) -> Option<String> {
-    let word = name.rsplit(' ').next().filter(|word| word.contains("g."))?;
-    Some(word.split_once("c.").map_or(word, |(_, profile)| profile).into())
-}
-
-/// Both libraries give the mode as NVML's code.
-pub(crate) fn is_vgpu(virtualization_mode: u64) -> bool {
-    matches!(virtualization_mode, 2 | 3)
 }

@@ -1,47 +1,66 @@
-//! GPUs in, samples out.
+//! Reads GPUs of any vendor at sub-second rates.
 //!
 //! A [`Sampler`] reads every GPU on threads of its own, and fills a [`Feed`] of fixed-size
-//! [`Sample`]s for each. A [`Trace`] yields the same samples from a recorded `nvidia-smi` log.
+//! [`Sample`]s for each. It reaches the GPUs through a [`Connector`], which a vendor's crate
+//! supplies together with a [`Driver`] and a [`Device`]. The [`Simulator`] is the smallest example.
 
+#![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
 mod budget;
 mod clock;
+mod conditions;
+mod control;
 mod discovery;
+mod driver;
 mod feed;
+mod field_value;
 mod fields;
 mod identity;
-#[cfg(feature = "internals")]
-#[doc(hidden)]
-pub mod internals;
 mod lister;
 mod meter;
 mod notice;
+mod options;
 mod pace;
 mod poller;
+mod process;
 mod reader;
+mod readings;
 mod sample;
+mod sampled_gpu;
 mod sampler;
 mod session;
 mod signal;
-mod source;
+mod simulator;
 mod supervisor;
 mod threads;
 mod throttle;
+mod turn;
+mod unknown;
 mod watchdog;
 mod worker;
 
 pub use clock::Clock;
+pub use conditions::{FabricCondition, RecoveryRequest};
+pub use driver::{
+    ConnectError, Connector, Device, Driver, DriverEvent, ListAnswer, ListKind, ListedProcess,
+    OpenedGpu, OpenedInstance, ProcessSource, ProcessUtilization, Query, SignalScope, TickOutput,
+};
 pub use feed::Feed;
-pub use fields::{FieldValue, Fields};
+pub use field_value::{FieldReading, FieldValue};
+pub use fields::Fields;
 pub use identity::{GpuInfo, MigInfo};
+pub use meter::{Meter, Meters};
 pub use notice::Notice;
+pub use options::Options;
 pub use pace::Pace;
-pub use sample::{Process, ProcessList, Readings, Sample, Unknown};
-pub use sampler::{Options, Sampler};
-pub use signal::Signal;
-pub use source::sim::SimWorkload;
-pub use source::trace::{Trace, TraceError, TraceRow, TraceWarning};
-pub use source::{DcgmOptions, Source};
-pub use throttle::ThrottleReason;
-pub use watchdog::StuckCall;
+pub use poller::{Allowed, Poller, TickOutcome};
+pub use process::{Process, ProcessList};
+pub use readings::Readings;
+pub use sample::Sample;
+pub use sampler::Sampler;
+pub use signal::{Signal, SignalSet};
+pub use simulator::{SimWorkload, Simulator};
+pub use throttle::{ThrottleReason, ThrottleReasonSet};
+pub use unknown::Unknown;
+pub use watchdog::{StuckCall, watch_call};

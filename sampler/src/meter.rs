@@ -10,24 +10,28 @@ const MAX_BYTES_PER_SECOND: f64 = 1e13;
 /// What that would carry in the longest time between two readings.
 const MAX_RISE: f64 = MAX_BYTES_PER_SECOND * 600.0;
 
+/// The bytes that one link has carried in one direction.
 #[derive(Default)]
-pub(crate) struct Meter {
+pub struct Meter {
     total: f64,
     last_count: Option<u64>,
 }
 
-/// One for each of [`Signal::TRAFFIC`].
+/// A meter for each of [`Signal::TRAFFIC`].
 #[derive(Default)]
-pub(crate) struct Meters([Meter; Signal::TRAFFIC.len()]);
+pub struct Meters([Meter; Signal::TRAFFIC.len()]);
 
 impl Meters {
-    pub(crate) fn of(&mut self, signal: Signal) -> Option<&mut Meter> {
-        Some(&mut self.0[Signal::TRAFFIC.iter().position(|&own| own == signal)?])
+    /// The signal's meter, or `None` if the signal does not count traffic.
+    pub fn of(&mut self, signal: Signal) -> Option<&mut Meter> {
+        let position = Signal::TRAFFIC.iter().position(|&traffic| traffic == signal)?;
+        Some(&mut self.0[position])
     }
 }
 
 impl Meter {
-    pub(crate) fn add_rate(&mut self, per_second: f64, span: Duration) -> Result<f64, Unknown> {
+    /// Adds what a rate in bytes per second carries in `span`, and returns the total.
+    pub fn add_rate(&mut self, per_second: f64, span: Duration) -> Result<f64, Unknown> {
         if !(0.0..=MAX_BYTES_PER_SECOND).contains(&per_second) {
             return Err(Unknown::OutOfRange);
         }
@@ -36,8 +40,9 @@ impl Meter {
         Ok(self.total)
     }
 
-    /// A counter that falls has been reset.
-    pub(crate) fn add_count(&mut self, count: u64, unit: f64) -> Result<f64, Unknown> {
+    /// Adds the rise of a counter that counts in `unit` bytes, and returns the total. A counter
+    /// that falls has been reset.
+    pub fn add_count(&mut self, count: u64, unit: f64) -> Result<f64, Unknown> {
         let rise = self.last_count.map_or(0, |last| count.saturating_sub(last));
         self.last_count = Some(count);
         let bytes = rise as f64 * unit;

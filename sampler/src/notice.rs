@@ -6,10 +6,8 @@ use crate::{Feed, GpuInfo, MigInfo, Unknown};
 
 /// A fault, or a change in what can be sampled. Notices are never dropped.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum Notice {
     /// The driver answers. Every earlier feed has ended, or is about to be replaced.
-    #[non_exhaustive]
     DriverUp {
         /// Its version.
         version: Option<String>,
@@ -17,7 +15,6 @@ pub enum Notice {
         gpus: u32,
     },
     /// The driver is absent, or has gone, and every earlier feed has ended.
-    #[non_exhaustive]
     DriverDown {
         /// What failed, and what to do about it.
         reason: String,
@@ -27,18 +24,16 @@ pub enum Notice {
     /// The sampler is looking for the driver again.
     Resumed,
     /// A GPU is being sampled. This replaces any earlier feed for its UUID.
-    #[non_exhaustive]
     GpuFound {
         /// What it is.
         info: GpuInfo,
         /// Where its samples arrive.
         feed: Feed,
     },
-    /// A GPU cannot be read. This is told once for each cause and each start of the library. If the
+    /// A GPU cannot be read. This is reported once for each cause and each start of the library. If the
     /// GPU returns, so do its samples.
-    #[non_exhaustive]
     GpuFailed {
-        /// NVML's index.
+        /// The driver's index for it.
         index: u32,
         /// Its UUID, if it ever told us.
         uuid: Option<String>,
@@ -46,25 +41,22 @@ pub enum Notice {
         cause: Unknown,
     },
     /// A GPU has these MIG instances, in place of any that it had.
-    #[non_exhaustive]
     MigLayout {
-        /// The GPU's.
+        /// The GPU's UUID.
         uuid: String,
-        /// Each with where its samples arrive.
+        /// Each instance, and where its samples arrive.
         instances: Vec<(MigInfo, Feed)>,
     },
-    /// The driver reports an Xid. These can come by the thousand.
-    #[non_exhaustive]
+    /// The driver reports a fault, which NVIDIA calls an Xid. These can come by the thousand.
     Xid {
-        /// The GPU's.
+        /// The GPU's UUID.
         uuid: Arc<str>,
-        /// The Xid.
+        /// The vendor's number for the fault.
         code: u32,
     },
     /// The driver says that a GPU's MIG layout or its recovery action has changed.
-    #[non_exhaustive]
     GpuChanged {
-        /// The GPU's.
+        /// The GPU's UUID.
         uuid: Arc<str>,
     },
 }

@@ -5,6 +5,9 @@ use std::time::Duration;
 use crate::Signal;
 use crate::signal::SignalSet;
 
+/// A GPU's processes are published again within this many seconds, unless something is wrong.
+pub(crate) const MAX_SECONDS_BETWEEN_LISTS: u8 = 10;
+
 /// The rates at which a GPU is being read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Pace {

@@ -3,18 +3,19 @@
 //! Nothing here takes a lock or allocates after `Poller::new`.
 
 mod ecc_watch;
-mod life;
+mod liveness;
 mod step;
 
 use std::time::Duration;
 
 use self::ecc_watch::EccWatch;
-use self::life::Life;
+use self::liveness::Liveness;
 use self::step::Step;
 use crate::budget::{Demand, Pressure};
+use crate::driver::{Device, SignalScope, TickOutput};
+use crate::pace::MAX_SECONDS_BETWEEN_LISTS;
 use crate::signal::{Signal, SignalSet, Tier};
-use crate::source::{Gpu, Harvest};
-use crate::{Feed, Pace, Readings, Sample, Unknown, lister};
+use crate::{Feed, Pace, Readings, Sample, Unknown};
 
 /// A tick ends once it has lasted this long, and the next goes on where it stopped. So what was
 /// read before a stall is not taken for fresh, and ECC never waits behind a row of slow calls.
@@ -27,47 +28,46 @@ const MIN_RECHECK: Duration = Duration::from_secs(2);
 const PROBE_PERIOD: Duration = Duration::from_secs(10);
 const STRETCHED_PROBE_PERIOD: Duration = Duration::from_secs(60);
 
-/// What a poller reads.
-#[derive(Clone, Copy)]
-pub(crate) struct Scope {
-    pub(crate) published: SignalSet,
-    /// These are read only to learn that the GPU lives, and when its memory use changes.
-    pub(crate) hidden: SignalSet,
-}
-
-impl Scope {
-    pub(crate) const ALL: Self = Self { published: SignalSet::ALL, hidden: SignalSet::of(&[]) };
-
-    pub(crate) fn of_instance(self) -> Self {
-        Self {
-            published: self.published & SignalSet::INSTANCE,
-            hidden: self.hidden & SignalSet::INSTANCE,
-        }
-    }
-}
-
 /// Which queries a tick may make.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Allowed {
+pub enum Allowed {
+    /// Every query that is due.
     All,
     /// The driver-wide lock is taken, so the others wait for the next tick.
     FastTier,
 }
 
+/// What a tick has learned about its device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Outcome {
+pub struct TickOutcome {
     /// Whether the kernel has lately answered. If not, no value was published.
-    pub(crate) is_alive: bool,
+    pub is_alive: bool,
     /// Why it has not, and since when.
-    pub(crate) failure: Option<(Unknown, Duration)>,
+    pub failure: Option<(Unknown, Duration)>,
     /// Whether a signal that had a value has lost it.
-    pub(crate) has_lost_a_signal: bool,
+    pub has_lost_a_signal: bool,
     /// Whether a process may have come or gone.
-    pub(crate) memory_has_changed: bool,
+    pub memory_has_changed: bool,
 }
 
-pub(crate) struct Poller {
-    pub(crate) gpu: Box<dyn Gpu>,
+/// How the steps of one tick went.
+struct StepsRun {
+    /// When the last step that did not stall ended.
+    ended: Duration,
+    stalled_step: Option<StalledStep>,
+    memory_has_changed: bool,
+}
+
+/// The step during which a tick ran out of time.
+#[derive(Clone, Copy)]
+struct StalledStep {
+    place: usize,
+    ended: Duration,
+}
+
+/// Reads one device on the caller's thread. A [`Sampler`](crate::Sampler) has one for each device.
+pub struct Poller {
+    pub(crate) device: Box<dyn Device>,
     /// The vital steps, the fast tier's, and then the slow tiers'.
     steps: Vec<Step>,
     vital_steps: usize,
@@ -83,21 +83,26 @@ pub(crate) struct Poller {
     working: SignalSet,
     has_served_values: bool,
     memory_used: Option<f64>,
-    life: Life,
+    liveness: Liveness,
     ecc_watch: EccWatch,
-    harvest: Harvest,
+    output: TickOutput,
 }
 
 impl Poller {
     /// `place` tells this GPU from the others on the node, whose slow queries come at other times.
-    pub(crate) fn new(gpu: Box<dyn Gpu>, scope: Scope, interval: Duration, place: u32) -> Self {
+    pub fn new(
+        device: Box<dyn Device>,
+        scope: SignalScope,
+        interval: Duration,
+        place: u32,
+    ) -> Self {
         let signals = scope.published | scope.hidden;
-        let steps = Step::plan(&gpu.queries(), signals, interval, place);
+        let steps = Step::plan(&device.queries(), signals, interval, place);
         let vital_steps = steps.iter().filter(|step| step.is_vital()).count();
         let first_slow_step = steps.iter().filter(|step| !step.tier.is_slow()).count();
         let reads_memory = steps.iter().any(|step| step.signals.contains(Signal::MemoryUsed));
         let mut poller = Self {
-            gpu,
+            device,
             steps,
             vital_steps,
             first_slow_step,
@@ -109,25 +114,48 @@ impl Poller {
             working: SignalSet::default(),
             has_served_values: false,
             memory_used: None,
-            life: if reads_memory { Life::unproven() } else { Life::assumed() },
+            liveness: if reads_memory { Liveness::unproven() } else { Liveness::assumed() },
             ecc_watch: EccWatch::default(),
-            harvest: Harvest::default(),
+            output: TickOutput::default(),
         };
         poller.slow_down(Pressure::default());
         poller
     }
 
     /// Reads what is due into `feed`. Fails when the GPU or its driver has gone.
-    pub(crate) fn tick(
+    pub fn tick(
         &mut self,
         now: impl Fn() -> Duration,
         allowed: Allowed,
         feed: &Feed,
-    ) -> Result<Outcome, Unknown> {
+    ) -> Result<TickOutcome, Unknown> {
         let began = now();
         self.probe_if_due(began, feed);
         let worked = self.working;
-        let mut outcome = Outcome::default();
+        let run = self.run_due_steps(began, &now, allowed, feed)?;
+
+        let is_alive = self.liveness.is_proven(began);
+        if is_alive {
+            self.publish_run(began, &run, feed);
+        } else {
+            self.withdraw(worked, began, feed);
+        }
+        Ok(TickOutcome {
+            is_alive,
+            failure: if is_alive { None } else { self.liveness.failure() },
+            has_lost_a_signal: !(worked - self.working).is_empty(),
+            memory_has_changed: run.memory_has_changed,
+        })
+    }
+
+    fn run_due_steps(
+        &mut self,
+        began: Duration,
+        now: impl Fn() -> Duration,
+        allowed: Allowed,
+        feed: &Feed,
+    ) -> Result<StepsRun, Unknown> {
+        let mut memory_has_changed = false;
         let mut step_began = began;
         let mut stalled_step = None;
 
@@ -140,40 +168,38 @@ impl Poller {
             }
             let ended = self.read(place, step_began, &now, feed)?;
             if self.steps[place].tier == Tier::Memory {
-                outcome.memory_has_changed = self.note_memory_use();
+                memory_has_changed = self.note_memory_use();
             }
             if ended - began > MAX_TICK {
-                stalled_step = Some((place, ended));
+                stalled_step = Some(StalledStep { place, ended });
                 break;
             }
             step_began = ended;
         }
+
         self.resume_at = match stalled_step {
-            Some((place, _)) if place >= self.vital_steps => place + 1,
+            Some(StalledStep { place, .. }) if place >= self.vital_steps => place + 1,
             Some(_) => self.resume_at,
             None => self.vital_steps,
         };
         if has_slow_steps {
             self.find_slow_deadline();
         }
+        Ok(StepsRun { ended: step_began, stalled_step, memory_has_changed })
+    }
 
-        outcome.is_alive = self.life.is_proven(began);
-        if outcome.is_alive {
-            self.has_served_values = true;
-            let late = stalled_step.map(|(place, _)| self.steps[place].signals);
-            let mut readings = self.harvest.readings.take_except(late.unwrap_or_default());
-            let listing_time = feed.take_process_counts(&mut readings);
-            self.publish(began, readings, step_began - began + listing_time, feed);
-            if let Some((_, ended)) = stalled_step {
-                let readings = self.harvest.readings.take_except(SignalSet::default());
-                self.publish(ended, readings, ended - step_began, feed);
-            }
-        } else {
-            outcome.failure = self.life.failure();
-            self.withdraw(worked, began, feed);
+    /// A stalled step's readings are later than the others, so they get a sample of their own.
+    fn publish_run(&mut self, began: Duration, run: &StepsRun, feed: &Feed) {
+        self.has_served_values = true;
+        let late = run.stalled_step.map(|stalled| self.steps[stalled.place].signals);
+        let mut readings = self.output.readings.take_except(late.unwrap_or_default());
+        let listing_time = feed.take_process_counts(&mut readings);
+        self.publish(began, readings, run.ended - began + listing_time, feed);
+
+        if let Some(stalled) = run.stalled_step {
+            let readings = self.output.readings.take_except(SignalSet::default());
+            self.publish(stalled.ended, readings, stalled.ended - run.ended, feed);
         }
-        outcome.has_lost_a_signal = !(worked - self.working).is_empty();
-        Ok(outcome)
     }
 
     fn find_slow_deadline(&mut self) {
@@ -185,11 +211,11 @@ impl Poller {
         if step.due_at > now || (allowed == Allowed::FastTier && step.tier != Tier::EveryTick) {
             return false;
         }
-        if step.tier == Tier::Memory || !self.life.relies_on_memory() {
+        if step.tier == Tier::Memory || !self.liveness.relies_on_memory() {
             return true;
         }
         let is_only_a_proof = (step.signals - self.hidden).is_empty();
-        self.life.is_proven(now) && !is_only_a_proof
+        self.liveness.is_proven(now) && !is_only_a_proof
     }
 
     /// Makes one step's queries, and returns the time at which they ended.
@@ -208,14 +234,14 @@ impl Poller {
             if wanted.is_empty() {
                 continue;
             }
-            self.harvest.readings.remove(wanted);
-            self.gpu.read(attempt.query, wanted, &mut self.harvest);
+            self.output.readings.remove(wanted);
+            self.device.read(attempt.query, wanted, &mut self.output);
             let call_began = ended;
             ended = now();
             for signal in wanted.iter() {
                 feed.record_call(signal, ended - call_began);
-                let Some(reading) = self.harvest.readings.get(signal) else { continue };
-                self.working = self.working - SignalSet::of(&[signal]);
+                let Some(reading) = self.output.readings.get(signal) else { continue };
+                self.working.remove(signal);
                 match reading {
                     Ok(_) => self.working.insert(signal),
                     Err(cause) if cause.ends_sampling() => return Err(cause),
@@ -231,9 +257,9 @@ impl Poller {
         }
 
         step.finish(began, ended);
-        self.life.observe(step.signals, &self.harvest.readings, ended, step.due_at);
+        self.liveness.observe(step.signals, &self.output.readings, ended, step.due_at);
         if step.tier == Tier::Ecc
-            && let Some(errors) = self.harvest.readings.value(Signal::EccCorrected)
+            && let Some(errors) = self.output.readings.value(Signal::EccCorrected)
         {
             self.ecc_watch.observe(ended, errors);
             if self.ecc_watch.wants_follow_up() {
@@ -246,7 +272,7 @@ impl Poller {
     /// Tells whether it has changed. Where it cannot be read, it always may have.
     fn note_memory_use(&mut self) -> bool {
         let before = self.memory_used;
-        self.memory_used = self.harvest.readings.value(Signal::MemoryUsed);
+        self.memory_used = self.output.readings.value(Signal::MemoryUsed);
         self.memory_used.is_none() || self.memory_used != before
     }
 
@@ -260,8 +286,8 @@ impl Poller {
     /// Discards what was read with no proof of life. If the proof has failed, the latest values are
     /// replaced by its error, so that none is served while it waits to go stale.
     fn withdraw(&mut self, worked: SignalSet, at: Duration, feed: &Feed) {
-        self.harvest.readings.remove(SignalSet::ALL);
-        if let Some((cause, _)) = self.life.failure()
+        self.output.readings.remove(SignalSet::ALL);
+        if let Some((cause, _)) = self.liveness.failure()
             && self.has_served_values
         {
             self.has_served_values = false;
@@ -273,7 +299,8 @@ impl Poller {
 
     /// Has the unsupported queries tried again, and after a fault the slowest tier too.
     fn probe_if_due(&mut self, now: Duration, feed: &Feed) {
-        let is_recheck = now >= self.probed_at + MIN_RECHECK && feed.take_recheck();
+        let may_recheck = now >= self.probed_at + MIN_RECHECK;
+        let is_recheck = if may_recheck { feed.take_recheck() } else { false };
         let period = if self.pace.is_stretched() { STRETCHED_PROBE_PERIOD } else { PROBE_PERIOD };
         if !is_recheck && now < self.probed_at + period {
             return;
@@ -292,7 +319,7 @@ impl Poller {
 
     /// The MIG layout's fingerprint, once after each time that it was read.
     pub(crate) fn take_layout(&mut self) -> Option<u64> {
-        self.harvest.layout.take()
+        self.output.layout.take()
     }
 
     /// Whether the signal has been asked for, whatever the answer was.
@@ -315,7 +342,7 @@ impl Poller {
             self.pace.set_multiple(step.signals, step.multiple());
         }
         self.find_slow_deadline();
-        self.pace.set_multiple(SignalSet::LISTED, lister::PROMISED_SECONDS);
+        self.pace.set_multiple(SignalSet::LISTED, MAX_SECONDS_BETWEEN_LISTS);
         self.pace.set_stretched(self.steps.iter().any(Step::is_slowed));
     }
 }

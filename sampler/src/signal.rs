@@ -6,7 +6,7 @@ use std::time::Duration;
 /// How often a signal is read, which follows from what its call costs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Tier {
-    /// From R550 these come from a shared page, with no system call.
+    /// Recent drivers answer these from a page of shared memory, with no system call.
     EveryTick,
     /// Twice a second, from the same page.
     Ecc,
@@ -58,7 +58,6 @@ macro_rules! signals {
     ($($variant:ident $name:literal $tier:ident $range:ident $doc:literal,)*) => {
         /// One quantity that a GPU reports, in base units.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-        #[non_exhaustive]
         pub enum Signal {
             $(#[doc = $doc] $variant,)*
         }
@@ -92,7 +91,7 @@ signals! {
     Energy "energy_joules" Second JOULES "Energy since the driver loaded.",
     EccCorrected "ecc_corrected_errors" Ecc COUNT "Corrected errors since the driver loaded.",
     EccUncorrected "ecc_uncorrected_errors" Ecc COUNT "Uncorrected errors since the driver loaded.",
-    ThrottleReasons "throttle_reasons_mask" Second MASK "The reasons now holding the clocks down, as NVML's bit mask.",
+    ThrottleReasons "throttle_reasons_mask" Second MASK "The reasons now holding the clocks down, as the value of a `ThrottleReasonSet`.",
     PowerCapTime "throttle_power_cap_seconds" Second SECONDS "Time held at the power cap.",
     SyncBoostTime "throttle_sync_boost_seconds" Second SECONDS "Time held to a sync boost group's clock.",
     SwThermalTime "throttle_sw_thermal_seconds" Second SECONDS "Time slowed by the driver for heat.",
@@ -131,10 +130,10 @@ signals! {
     RetiredUncorrected "retired_uncorrected_pages" TenSeconds FEW "Pages retired after uncorrected errors.",
     RetirementPending "page_retirement_pending" TenSeconds FLAG "Whether a retirement waits for a reset.",
     SramUncorrected "sram_lifetime_uncorrected_errors" TenSeconds COUNT "Uncorrected SRAM errors in the board's life.",
-    SramThresholdExceeded "sram_threshold_exceeded" TenSeconds FLAG "Whether SRAM errors have passed NVIDIA's limit.",
+    SramThresholdExceeded "sram_threshold_exceeded" TenSeconds FLAG "Whether SRAM errors have passed the vendor's limit.",
     MemoryUnrepairable "memory_unrepairable" TenSeconds FLAG "Whether memory has errors that can no longer be repaired.",
     EccEnabled "ecc_enabled" TenSeconds FLAG "Whether ECC is on.",
-    RecoveryAction "recovery_action" TenSeconds FEW "What the driver asks for, as NVML's code. Zero is nothing.",
+    RecoveryAction "recovery_action" TenSeconds FEW "What the driver asks for, as the value of a `RecoveryRequest`.",
     PcieGeneration "pcie_generation" TenSeconds FEW "The PCIe link's present generation.",
     PcieMaxGeneration "pcie_max_generation" TenSeconds FEW "The highest generation that GPU and slot allow.",
     PcieWidth "pcie_width_lanes" TenSeconds FEW "The PCIe link's present width.",
@@ -148,7 +147,7 @@ signals! {
     NvlinkRecoveries "nvlink_recovery_errors" TenSeconds COUNT "Times that a link had to recover.",
     NvlinkEffectiveErrors "nvlink_effective_errors" TenSeconds COUNT "Errors left after correction, from NVLink 5.",
     FabricReady "fabric_ready" TenSeconds FLAG "Whether the GPU has joined its NVLink fabric.",
-    FabricHealth "fabric_health" TenSeconds FEW "NVML's summary: 1 healthy, 2 unhealthy, 3 limited.",
+    FabricHealth "fabric_health" TenSeconds FEW "How well the fabric works, as the value of a `FabricCondition`.",
     MigMode "mig_enabled" TenSeconds FLAG "Whether MIG mode is on.",
     MigInstances "mig_instances" TenSeconds FEW "Number of GPU instances that can run work.",
     PcieActive "pcie_active" Second FLAG "Whether data moves over PCIe, on a GPU that cannot tell how much.",
@@ -171,53 +170,62 @@ impl Signal {
     pub const TRAFFIC: &[Self] = &[Self::PcieTx, Self::PcieRx, Self::NvlinkTx, Self::NvlinkRx];
 }
 
+/// A set of signals that fits in two words.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct SignalSet(u128);
+pub struct SignalSet(u128);
 
 const _: () = assert!(Signal::ALL.len() <= u128::BITS as usize);
 
 impl SignalSet {
-    pub(crate) const ALL: Self = Self::of(Signal::ALL);
+    /// Every signal.
+    pub const ALL: Self = Self::of(Signal::ALL);
     pub(crate) const ENGINES: Self = Self::of(Signal::ENGINES);
-    pub(crate) const PROFILING: Self = Self::ENGINES.and(Signal::TRAFFIC);
+    /// The profiling counters and the counters of traffic.
+    pub const PROFILING: Self = Self::ENGINES.and(Signal::TRAFFIC);
     pub(crate) const PROCESSES: Self =
         Self::of(&[Signal::ComputeProcesses, Signal::GraphicsProcesses, Signal::MpsProcesses]);
     /// What the calls that lock the whole driver answer.
-    pub(crate) const LISTED: Self = Self::PROCESSES.and(&[Signal::ActiveProcesses]);
+    pub const LISTED: Self = Self::PROCESSES.and(&[Signal::ActiveProcesses]);
     /// These reach the GPU, and so prove that it lives where memory use cannot be read: on a GPU
     /// that shares the host's memory, or without root on one in MIG mode.
-    pub(crate) const OTHER_PROOFS: Self = Self::of(&[
+    pub const OTHER_PROOFS: Self = Self::of(&[
         Signal::Energy,
         Signal::ThrottleReasons,
         Signal::Encoder,
         Signal::Decoder,
         Signal::GraphicsActive,
     ]);
-    pub(crate) const NVLINK_ERRORS: Self = Self::of(&[
+    /// The counters of errors on the links between GPUs.
+    pub const NVLINK_ERRORS: Self = Self::of(&[
         Signal::NvlinkFlitErrors,
         Signal::NvlinkDataErrors,
         Signal::NvlinkReplays,
         Signal::NvlinkRecoveries,
         Signal::NvlinkEffectiveErrors,
     ]);
-    pub(crate) const LAYOUT: Self = Self::of(&[Signal::MigMode, Signal::MigInstances]);
+    /// Whether and how the GPU is divided.
+    pub const LAYOUT: Self = Self::of(&[Signal::MigMode, Signal::MigInstances]);
     /// What a MIG instance has of its own. All else is the board's.
-    pub(crate) const INSTANCE: Self =
+    pub const INSTANCE: Self =
         Self::PROCESSES.and(Signal::ENGINES).and(&[Signal::MemoryUsed, Signal::MemoryTotal]);
 
-    pub(crate) const fn and(self, signals: &[Signal]) -> Self {
+    /// This set with those signals added.
+    pub const fn and(self, signals: &[Signal]) -> Self {
         Self(self.0 | Self::of(signals).0)
     }
 
-    pub(crate) fn contains(self, signal: Signal) -> bool {
+    /// Whether the signal is in the set.
+    pub fn contains(self, signal: Signal) -> bool {
         self.0 & 1 << signal as u32 != 0
     }
 
-    pub(crate) const fn of(signals: &[Signal]) -> Self {
-        let (mut bits, mut i) = (0, 0);
-        while i < signals.len() {
-            bits |= 1 << signals[i] as u32;
-            i += 1;
+    /// The set of those signals.
+    pub const fn of(signals: &[Signal]) -> Self {
+        let mut bits = 0;
+        let mut position = 0;
+        while position < signals.len() {
+            bits |= 1 << signals[position] as u32;
+            position += 1;
         }
         Self(bits)
     }
@@ -226,11 +234,17 @@ impl SignalSet {
         self.0 |= 1 << signal as u32;
     }
 
-    pub(crate) fn is_empty(self) -> bool {
+    pub(crate) fn remove(&mut self, signal: Signal) {
+        self.0 &= !(1 << signal as u32);
+    }
+
+    /// Whether the set has no signal.
+    pub fn is_empty(self) -> bool {
         self.0 == 0
     }
 
-    pub(crate) fn iter(mut self) -> impl Iterator<Item = Signal> + use<> {
+    /// The signals, in the order of [`Signal::ALL`].
+    pub fn iter(mut self) -> impl Iterator<Item = Signal> + use<> {
         std::iter::from_fn(move || {
             let signal = *Signal::ALL.get(self.0.trailing_zeros() as usize)?;
             self.0 &= self.0 - 1;

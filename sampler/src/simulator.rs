@@ -5,10 +5,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Driver, Gpu, Harvest, ListKind, Listed, Opened, ProcessSource, Query};
-use crate::fields::FieldReading;
-use crate::signal::{Signal, SignalSet};
-use crate::{Clock, GpuInfo, Unknown};
+use crate::{
+    Clock, ConnectError, Connector, Device, Driver, FieldReading, GpuInfo, ListAnswer, ListKind,
+    ListedProcess, OpenedGpu, ProcessSource, ProcessUtilization, Query, Signal, SignalSet,
+    ThrottleReason, ThrottleReasonSet, TickOutput, Unknown,
+};
 
 const DRIVER_VERSION: &str = "580.105.08";
 const MIB: f64 = 1024.0 * 1024.0;
@@ -33,7 +34,6 @@ const ECC_STORM_AT: f64 = 15.0;
 
 /// What runs on a simulated GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum SimWorkload {
     /// Four GPUs near their power cap, with a pause for each checkpoint.
     Training,
@@ -59,7 +59,7 @@ impl SimWorkload {
 
     /// The indexes of the GPUs that it runs on.
     pub fn gpus(self) -> impl Iterator<Item = u32> {
-        (0..).zip(WORKLOADS).filter_map(move |(index, own)| (own == Some(self)).then_some(index))
+        (0..WORKLOADS.len() as u32).filter(move |&index| WORKLOADS[index as usize] == Some(self))
     }
 
     fn memory_bytes(self) -> f64 {
@@ -71,21 +71,33 @@ impl SimWorkload {
         }
     }
 
-    /// Utilization at `t` seconds. `noise` is between 0 and 1.
-    fn load(self, t: f64, noise: f64) -> f64 {
+    /// Utilization at that time. `noise` is between 0 and 1.
+    fn load(self, seconds: f64, noise: f64) -> f64 {
         match self {
-            Self::Training if t % 45.0 > 42.0 => 0.04 * noise,
+            Self::Training if seconds % 45.0 > 42.0 => 0.04 * noise,
             Self::Training => 0.94 + 0.06 * noise,
-            Self::Bursty if t % 4.0 < 0.25 => 1.0,
+            Self::Bursty if seconds % 4.0 < 0.25 => 1.0,
             Self::Bursty | Self::Notebook => 0.0,
-            Self::Inference => 0.45 + 0.15 * (t / 7.0).sin() + 0.1 * noise,
+            Self::Inference => 0.45 + 0.15 * (seconds / 7.0).sin() + 0.1 * noise,
         }
     }
 }
 
-pub(crate) struct Node(pub(crate) Clock);
+/// Connects to a simulated node with eight H100s.
+#[derive(Clone, Copy, Debug)]
+pub struct Simulator;
 
-impl Driver for Node {
+impl Connector for Simulator {
+    fn connect(&self, clock: Clock, _: Duration) -> Result<Arc<dyn Driver>, ConnectError> {
+        Ok(Arc::new(SimDriver { clock }))
+    }
+}
+
+struct SimDriver {
+    clock: Clock,
+}
+
+impl Driver for SimDriver {
     fn version(&self) -> Option<String> {
         Some(DRIVER_VERSION.into())
     }
@@ -94,11 +106,15 @@ impl Driver for Node {
         Ok(WORKLOADS.len() as u32)
     }
 
+    fn has_budget(&self) -> bool {
+        false
+    }
+
     fn has_processes(&self) -> bool {
         true
     }
 
-    fn open(self: Arc<Self>, index: u32) -> Result<Opened, Unknown> {
+    fn open(&self, index: u32) -> Result<OpenedGpu, Unknown> {
         let info = GpuInfo {
             index,
             uuid: format!("GPU-51300000-0000-4000-8000-{index:012x}"),
@@ -112,16 +128,16 @@ impl Driver for Node {
             vgpu: Some(false),
         };
         let gpu = SimGpu {
-            clock: self.0,
+            clock: self.clock,
             pid: FIRST_PID + index,
             noise: fastrand::Rng::with_seed(index.into()),
-            t: self.0.now().as_secs_f64(),
+            read_at_seconds: self.clock.now().as_secs_f64(),
             joules: 0.0,
             busy_seconds: 0.0,
             capped_seconds: 0.0,
             celsius: 31.0 + f64::from(index % 3),
         };
-        Ok((info, Box::new(gpu)))
+        Ok(OpenedGpu { info, device: Box::new(gpu) })
     }
 }
 
@@ -135,17 +151,17 @@ impl ProcessSource for SimProcess {
         false
     }
 
-    fn list(&mut self, kind: ListKind, into: &mut Vec<Listed>) -> (u32, Result<(), Unknown>) {
+    fn list(&mut self, kind: ListKind, processes: &mut Vec<ListedProcess>) -> ListAnswer {
         if let Some(workload) = SimWorkload::of_pid(self.pid)
             && kind == ListKind::Compute
         {
             let memory_bytes = Some(workload.memory_bytes() as u64);
-            into.push(Listed { pid: self.pid, memory_bytes, instance: None });
+            processes.push(ListedProcess { pid: self.pid, memory_bytes, instance: None });
         }
-        (1, Ok(()))
+        ListAnswer { calls: 1, result: Ok(()) }
     }
 
-    fn utilization(&mut self, _: &mut Vec<(u32, f64)>) -> Result<(), Unknown> {
+    fn utilization(&mut self, _: &mut Vec<ProcessUtilization>) -> Result<(), Unknown> {
         Err(Unknown::Unsupported)
     }
 }
@@ -154,14 +170,14 @@ struct SimGpu {
     clock: Clock,
     pid: u32,
     noise: fastrand::Rng,
-    t: f64,
+    read_at_seconds: f64,
     joules: f64,
     busy_seconds: f64,
     capped_seconds: f64,
     celsius: f64,
 }
 
-impl Gpu for SimGpu {
+impl Device for SimGpu {
     fn queries(&self) -> Vec<Query> {
         vec![Query::new("simulate", SignalSet::ALL - SignalSet::LISTED)]
     }
@@ -174,12 +190,13 @@ impl Gpu for SimGpu {
         ids.iter().map(|&id| (id, Err(Unknown::Unsupported))).collect()
     }
 
-    fn read(&mut self, _: usize, wanted: SignalSet, into: &mut Harvest) {
+    fn read(&mut self, _: usize, wanted: SignalSet, output: &mut TickOutput) {
         let workload = SimWorkload::of_pid(self.pid);
-        let t = self.clock.now().as_secs_f64();
-        let elapsed = t - std::mem::replace(&mut self.t, t);
+        let seconds = self.clock.now().as_secs_f64();
+        let elapsed = seconds - self.read_at_seconds;
+        self.read_at_seconds = seconds;
 
-        let load = workload.map_or(0.0, |workload| workload.load(t, self.noise.f64()));
+        let load = workload.map_or(0.0, |workload| workload.load(seconds, self.noise.f64()));
         let resting = if workload.is_some() { IDLE_WATTS + 48.0 } else { IDLE_WATTS };
         let watts = (resting + 590.0 * load + 3.0 * self.noise.f64()).min(LIMIT_WATTS);
         let capped = watts >= LIMIT_WATTS;
@@ -192,11 +209,12 @@ impl Gpu for SimGpu {
         let memory = workload.map_or(0.0, SimWorkload::memory_bytes);
         let ecc_errors = match workload {
             Some(SimWorkload::Inference) => {
-                3.0 * (t - ECC_TRICKLE_AT).max(0.0) + 2_500.0 * (t - ECC_STORM_AT).max(0.0)
+                3.0 * (seconds - ECC_TRICKLE_AT).max(0.0)
+                    + 2_500.0 * (seconds - ECC_STORM_AT).max(0.0)
             }
             _ => 0.0,
         };
-        into.readings.fail(wanted & LACKING, Unknown::Unsupported);
+        output.readings.fail(wanted & LACKING, Unknown::Unsupported);
         for signal in (wanted - LACKING).iter() {
             let value = match signal {
                 Signal::Utilization => (load * 100.0).round() / 100.0,
@@ -207,7 +225,9 @@ impl Gpu for SimGpu {
                 Signal::MemoryUsed => memory,
                 Signal::MemoryTotal => 81_559.0 * MIB,
                 Signal::EccCorrected | Signal::LifetimeEccCorrected => ecc_errors.floor(),
-                Signal::ThrottleReasons if capped => 4.0,
+                Signal::ThrottleReasons if capped => {
+                    ThrottleReasonSet::from_iter([ThrottleReason::PowerCap]).value()
+                }
                 Signal::PowerCapTime => self.capped_seconds,
                 Signal::Temperature => self.celsius.round(),
                 Signal::MemoryTemperature => self.celsius.round() + 8.0,
@@ -230,7 +250,7 @@ impl Gpu for SimGpu {
                 Signal::FabricReady | Signal::EccEnabled => 1.0,
                 _ => 0.0,
             };
-            into.readings.set(signal, Ok(value));
+            output.readings.set(signal, Ok(value));
         }
     }
 }

@@ -9,62 +9,72 @@ use std::thread;
 use std::time::Duration;
 
 use crate::Clock;
-use crate::reader::{self, ReaderId, Slot};
+use crate::reader::{self, GpuSlot};
 use crate::session::Session;
-use crate::threads::Task;
+use crate::threads::{SpawnError, Task};
+use crate::turn::{ReaderId, STUCK_AFTER};
 
-/// A turn that has lasted this long is stuck.
-pub(crate) const STUCK_AFTER: Duration = Duration::from_millis(200);
-
-/// Each look comes half a period after the readers have entered the kernel for memory use, which is
+/// Each check comes half a period after the readers have entered the kernel for memory use, which is
 /// where a hang first shows.
-const LOOK_PERIOD: Duration = Duration::from_millis(500);
+const CHECK_PERIOD: Duration = Duration::from_millis(500);
 
-/// After a move the next GPU may prove stuck too, so the next look comes as soon as that can show.
-const LOOK_AFTER_MOVE: Duration = Duration::from_millis(220);
+/// After a move the next GPU may prove stuck too, so the next check comes as soon as that can show.
+const CHECK_AFTER_MOVE: Duration = Duration::from_millis(220);
 
 const RETURN_AFTER: Duration = Duration::from_secs(5);
 
-pub(crate) fn run(session: &Arc<Session>) {
-    let clock = session.control.clock;
-    let mut plan = Plan::new(session.slots.len());
+pub(crate) fn run(session: &Arc<Session>, slots: &Arc<[GpuSlot]>) {
+    let mut plan = ReaderPlan::new(slots.len());
     let mut started = BTreeSet::new();
     while session.is_open() {
-        let now = clock.now();
-        for (gpu, slot) in session.slots.iter().enumerate() {
-            plan.update(gpu, Condition::of(slot, now), now);
+        let now = session.control.clock.now();
+        for (gpu, slot) in slots.iter().enumerate() {
+            plan.update(gpu, Responsiveness::of(slot, now), now);
         }
-        for (slot, gpu) in session.slots.iter().zip(&plan.gpus) {
+        for (slot, gpu) in slots.iter().zip(&plan.gpus) {
             slot.assign(gpu.reader);
         }
+
         // A reader with no GPU ends by itself, and its id is never used again.
         started.retain(|reader| plan.gpus.iter().any(|gpu| gpu.reader == *reader));
-        let mut pause =
-            Clock::next_deadline(now + LOOK_PERIOD / 2, LOOK_PERIOD) - LOOK_PERIOD / 2 - now;
+        let mut pause = time_to_next_check(now);
         for &GpuPlan { reader, .. } in &plan.gpus {
-            // If a thread cannot be started, the next look tries again.
-            if !started.contains(&reader) && start(session, reader).is_ok() {
+            if started.contains(&reader) {
+                continue;
+            }
+            // If a thread cannot be started, the next check tries again.
+            let spawned = start_reader(session, slots.clone(), reader);
+            if spawned.is_ok() {
                 started.insert(reader);
-                pause = LOOK_AFTER_MOVE;
+                pause = CHECK_AFTER_MOVE;
             }
         }
         thread::park_timeout(pause);
     }
 }
 
-fn start(session: &Arc<Session>, reader: ReaderId) -> Result<(), String> {
-    session.spawn(Task::Reader, move |session| reader::run(session, reader))
+fn time_to_next_check(now: Duration) -> Duration {
+    let offset = CHECK_PERIOD / 2;
+    Clock::next_deadline(now + offset, CHECK_PERIOD) - offset - now
+}
+
+fn start_reader(
+    session: &Arc<Session>,
+    slots: Arc<[GpuSlot]>,
+    reader: ReaderId,
+) -> Result<(), SpawnError> {
+    session.spawn(Task::Reader, move |session| reader::run(session, &slots, reader))
 }
 
 #[derive(Clone, Copy)]
-enum Condition {
+enum Responsiveness {
     Quick,
     Slow,
     StuckOn(ReaderId),
 }
 
-impl Condition {
-    fn of(slot: &Slot, now: Duration) -> Self {
+impl Responsiveness {
+    fn of(slot: &GpuSlot, now: Duration) -> Self {
         match slot.turn.began() {
             Some(began) if now >= began + STUCK_AFTER => Self::StuckOn(slot.turn.reader()),
             _ if slot.is_slow() => Self::Slow,
@@ -73,7 +83,7 @@ impl Condition {
     }
 }
 
-struct Plan {
+struct ReaderPlan {
     gpus: Vec<GpuPlan>,
     /// The reader of the healthy GPUs.
     shared: ReaderId,
@@ -83,36 +93,36 @@ struct Plan {
 #[derive(Clone, Copy, Default)]
 struct GpuPlan {
     reader: ReaderId,
-    troubled_at: Duration,
+    last_slow_at: Duration,
 }
 
-impl Plan {
+impl ReaderPlan {
     fn new(gpus: usize) -> Self {
         let first = ReaderId::default();
         Self { gpus: vec![GpuPlan::default(); gpus], shared: first, newest: first }
     }
 
-    fn update(&mut self, gpu: usize, condition: Condition, now: Duration) {
+    fn update(&mut self, gpu: usize, responsiveness: Responsiveness, now: Duration) {
         let is_on_shared = self.gpus[gpu].reader == self.shared;
-        match condition {
-            Condition::StuckOn(reader) => {
-                self.gpus[gpu].troubled_at = now;
+        match responsiveness {
+            Responsiveness::StuckOn(reader) => {
+                self.gpus[gpu].last_slow_at = now;
                 if reader == self.shared {
                     self.move_all_but(gpu);
                 }
             }
-            Condition::Slow => {
-                self.gpus[gpu].troubled_at = now;
+            Responsiveness::Slow => {
+                self.gpus[gpu].last_slow_at = now;
                 if is_on_shared {
                     self.move_all_but(gpu);
                 }
             }
-            Condition::Quick if !is_on_shared => {
-                if now >= self.gpus[gpu].troubled_at + RETURN_AFTER {
+            Responsiveness::Quick if !is_on_shared => {
+                if now >= self.gpus[gpu].last_slow_at + RETURN_AFTER {
                     self.gpus[gpu].reader = self.shared;
                 }
             }
-            Condition::Quick => {}
+            Responsiveness::Quick => {}
         }
     }
 
@@ -133,37 +143,37 @@ impl Plan {
 mod tests {
     use super::*;
 
-    fn readers(plan: &Plan) -> Vec<u32> {
+    fn readers(plan: &ReaderPlan) -> Vec<u32> {
         plan.gpus.iter().map(|gpu| gpu.reader.0).collect()
     }
 
     #[test]
     fn a_stuck_gpu_keeps_its_reader_and_the_others_move_once() {
-        let mut plan = Plan::new(3);
+        let mut plan = ReaderPlan::new(3);
         for second in 0..10 {
-            plan.update(1, Condition::StuckOn(ReaderId(0)), Duration::from_secs(second));
+            plan.update(1, Responsiveness::StuckOn(ReaderId(0)), Duration::from_secs(second));
         }
         assert_eq!(readers(&plan), [1, 0, 1]);
     }
 
     #[test]
     fn each_slow_gpu_has_one_reader_of_its_own() {
-        let mut plan = Plan::new(3);
+        let mut plan = ReaderPlan::new(3);
         for gpu in [0, 1, 2, 0, 1, 2] {
-            plan.update(gpu, Condition::Slow, Duration::ZERO);
+            plan.update(gpu, Responsiveness::Slow, Duration::ZERO);
         }
         assert_eq!(readers(&plan), [0, 1, 2]);
     }
 
     #[test]
     fn gpus_share_a_reader_again_after_five_quick_seconds() {
-        let mut plan = Plan::new(2);
-        plan.update(0, Condition::Slow, Duration::from_secs(10));
-        plan.update(1, Condition::Slow, Duration::from_secs(10));
-        plan.update(0, Condition::Quick, Duration::from_secs(14));
+        let mut plan = ReaderPlan::new(2);
+        plan.update(0, Responsiveness::Slow, Duration::from_secs(10));
+        plan.update(1, Responsiveness::Slow, Duration::from_secs(10));
+        plan.update(0, Responsiveness::Quick, Duration::from_secs(14));
         assert_eq!(readers(&plan), [0, 1]);
-        plan.update(0, Condition::Quick, Duration::from_secs(15));
-        plan.update(1, Condition::Quick, Duration::from_secs(15));
+        plan.update(0, Responsiveness::Quick, Duration::from_secs(15));
+        plan.update(1, Responsiveness::Quick, Duration::from_secs(15));
         assert_eq!(readers(&plan), [2, 2]);
     }
 }

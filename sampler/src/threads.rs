@@ -3,23 +3,24 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// What a thread does. Its name is the thread's name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub(crate) enum Task {
+    #[strum(serialize = "supervisor")]
     Supervisor,
+    #[strum(serialize = "gpus")]
     Reader,
+    #[strum(serialize = "processes")]
     Lister,
+    #[strum(serialize = "events")]
     Events,
 }
 
-impl Task {
-    fn thread_name(self) -> &'static str {
-        match self {
-            Self::Supervisor => "supervisor",
-            Self::Reader => "gpus",
-            Self::Lister => "processes",
-            Self::Events => "events",
-        }
-    }
+#[derive(Debug, thiserror::Error)]
+#[error("cannot start the thread {task}: {source}")]
+pub(crate) struct SpawnError {
+    task: Task,
+    source: std::io::Error,
 }
 
 #[derive(Debug, Default)]
@@ -37,12 +38,9 @@ impl Threads {
         &self,
         task: Task,
         work: impl FnOnce() + Send + 'static,
-    ) -> Result<(), String> {
-        let name = task.thread_name();
-        let thread = thread::Builder::new()
-            .name(name.into())
-            .spawn(work)
-            .map_err(|error| format!("cannot start the thread {name}: {error}"))?;
+    ) -> Result<(), SpawnError> {
+        let builder = thread::Builder::new().name(task.to_string());
+        let thread = builder.spawn(work).map_err(|source| SpawnError { task, source })?;
         self.running().push((task, thread));
         Ok(())
     }

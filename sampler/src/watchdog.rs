@@ -20,13 +20,12 @@ const NO_GPU: u32 = u32::MAX;
 /// Longer than a wait for events, which is the longest call that is meant to last.
 const SURELY_STUCK: Duration = Duration::from_secs(1);
 
-/// A longer time between two looks means that the whole program was stopped, as by SIGSTOP or a
+/// A longer time between two checks means that the whole program was stopped, as by SIGSTOP or a
 /// frozen cgroup. The driver is not to blame for that time.
-const MAX_LOOK_GAP: Duration = Duration::from_millis(1_500);
+const MAX_CHECK_GAP: Duration = Duration::from_millis(1_500);
 
 /// A call that has not returned.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct StuckCall {
     /// The library's function.
     pub call: &'static str,
@@ -37,14 +36,14 @@ pub struct StuckCall {
 }
 
 #[derive(Debug)]
-struct Slot {
+struct WatchedThread {
     clock: Clock,
     gpu: AtomicU32,
     call: AtomicCell<Option<Name>>,
     since_microseconds: AtomicU64,
 }
 
-impl Slot {
+impl WatchedThread {
     fn current_call(&self) -> Option<StuckCall> {
         // In this order, a call that ends in between can only look younger.
         let now = self.clock.now();
@@ -55,7 +54,7 @@ impl Slot {
     }
 
     /// Takes the time from `stopped_at` to `now` off the age of the call under way.
-    fn excuse(&self, stopped_at: Duration, now: Duration) {
+    fn discount_stop(&self, stopped_at: Duration, now: Duration) {
         let gap = (now - stopped_at).as_micros() as u64;
         let later = |since: u64| Some((since + gap).min(now.as_micros() as u64).max(since));
         let _ = self.since_microseconds.fetch_update(SeqCst, SeqCst, later);
@@ -63,26 +62,27 @@ impl Slot {
 }
 
 thread_local! {
-    static SLOT: OnceCell<Arc<Slot>> = const { OnceCell::new() };
+    static THIS_THREAD: OnceCell<Arc<WatchedThread>> = const { OnceCell::new() };
 }
 
-/// Makes a call under its name. Takes no lock and does not allocate.
-pub(crate) fn during<T>(name: Name, call: impl FnOnce() -> T) -> T {
-    SLOT.with(|slot| {
-        let Some(slot) = slot.get() else { return call() };
-        slot.since_microseconds.store(slot.clock.now().as_micros() as u64, SeqCst);
-        slot.call.store(Some(name));
+/// Makes a call into a driver under its name, so that it can be reported as a [`StuckCall`]. This
+/// takes no lock and does not allocate. Calls must not be nested.
+pub fn watch_call<T>(name: Name, call: impl FnOnce() -> T) -> T {
+    THIS_THREAD.with(|thread| {
+        let Some(thread) = thread.get() else { return call() };
+        thread.since_microseconds.store(thread.clock.now().as_micros() as u64, SeqCst);
+        thread.call.store(Some(name));
         let answer = call();
-        slot.call.store(None);
+        thread.call.store(None);
         answer
     })
 }
 
 /// Says which GPU this thread's calls are about from now on.
 pub(crate) fn set_gpu(gpu: u32) {
-    SLOT.with(|slot| {
-        if let Some(slot) = slot.get() {
-            slot.gpu.store(gpu, Relaxed);
+    THIS_THREAD.with(|thread| {
+        if let Some(thread) = thread.get() {
+            thread.gpu.store(gpu, Relaxed);
         }
     });
 }
@@ -92,8 +92,8 @@ pub(crate) struct Watchdog(Mutex<Watched>);
 
 #[derive(Debug, Default)]
 struct Watched {
-    slots: Vec<Weak<Slot>>,
-    looked_at: Option<Duration>,
+    threads: Vec<Weak<WatchedThread>>,
+    checked_at: Option<Duration>,
 }
 
 impl Watchdog {
@@ -102,31 +102,36 @@ impl Watchdog {
     }
 
     /// Watches the calling thread until it ends.
-    pub(crate) fn enrol(&self, clock: Clock) {
-        let slot =
-            Slot { clock, gpu: NO_GPU.into(), call: None.into(), since_microseconds: 0.into() };
-        let slot = SLOT.with(|cell| Arc::downgrade(cell.get_or_init(|| slot.into())));
+    pub(crate) fn watch_this_thread(&self, clock: Clock) {
+        let thread = WatchedThread {
+            clock,
+            gpu: NO_GPU.into(),
+            call: None.into(),
+            since_microseconds: 0.into(),
+        };
+        let thread = THIS_THREAD.with(|cell| Arc::downgrade(cell.get_or_init(|| thread.into())));
         let mut watched = self.watched();
-        watched.slots.retain(|slot| slot.strong_count() > 0);
-        watched.slots.push(slot);
+        watched.threads.retain(|thread| thread.strong_count() > 0);
+        watched.threads.push(thread);
     }
 
     pub(crate) fn has_stuck_call(&self) -> bool {
         let watched = self.watched();
-        let mut calls = watched.slots.iter().filter_map(|slot| slot.upgrade()?.current_call());
+        let mut calls =
+            watched.threads.iter().filter_map(|thread| thread.upgrade()?.current_call());
         calls.any(|call| call.duration >= SURELY_STUCK)
     }
 
     pub(crate) fn stuck(&self, after: Duration, now: Duration) -> Vec<StuckCall> {
         let mut watched = self.watched();
-        let stopped_at = watched.looked_at.filter(|&then| now > then + MAX_LOOK_GAP);
-        watched.looked_at = Some(now);
+        let stopped_at = watched.checked_at.filter(|&then| now > then + MAX_CHECK_GAP);
+        watched.checked_at = Some(now);
         let mut stuck = Vec::new();
-        for slot in watched.slots.iter().filter_map(Weak::upgrade) {
+        for thread in watched.threads.iter().filter_map(Weak::upgrade) {
             if let Some(stopped_at) = stopped_at {
-                slot.excuse(stopped_at, now);
+                thread.discount_stop(stopped_at, now);
             }
-            stuck.extend(slot.current_call().filter(|call| call.duration >= after));
+            stuck.extend(thread.current_call().filter(|call| call.duration >= after));
         }
         stuck
     }

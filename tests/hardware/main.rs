@@ -1,14 +1,14 @@
 //! The agent on a physical GPU. Run these with `tests/hardware/run`. They only read.
 
 mod compare;
+mod timing;
 
 use std::collections::BTreeSet;
 use std::process::Command;
 use std::time::Duration;
 
 use gpuwarden_harness::{Agent, command};
-use gpuwarden_sampler::Source;
-use gpuwarden_sampler::internals::time_calls;
+use gpuwarden_nvidia::NvmlConnector;
 
 /// `run` may carry the binaries to a machine that has no Rust.
 fn binary() -> String {
@@ -63,7 +63,7 @@ fn every_process_that_nvidia_smi_lists_has_an_owner() {
 #[test]
 #[ignore = "needs a GPU: run tests/hardware/run"]
 fn every_call_is_timed() {
-    let calls = time_calls(&Source::Nvml, 40, Duration::from_millis(10)).unwrap();
+    let calls = timing::time_calls(&NvmlConnector::default(), 40);
     assert!(calls.iter().any(|call| call.readings.iter().any(|(_, reading)| reading.is_ok())));
     println!("| GPU | Call | Median µs | Longest µs | Answer |\n|---|---|---|---|---|");
     for call in calls {

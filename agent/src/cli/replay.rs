@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use clap::Args;
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use gpuwarden_sampler::{Trace, TraceWarning};
+use gpuwarden_nvidia::{Trace, TraceWarning};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use tracing::{info, warn};
 

@@ -1,7 +1,7 @@
 //! Which field each name means, in which unit, and where we have its value.
 
+use gpuwarden_sampler::GpuInfo;
 use gpuwarden_sampler::Signal::{self, *};
-use gpuwarden_sampler::{Fields, GpuInfo};
 
 use super::list::Dialect;
 
@@ -224,7 +224,7 @@ impl Field {
     }
 
     pub(super) fn needs_dcgm(&self) -> bool {
-        self.asked().is_some_and(|id| !Fields::is_in_nvml(id))
+        self.asked().is_some_and(|id| !gpuwarden_nvidia::is_in_nvml(id))
     }
 
     /// Before Hopper, only DCGM has these.

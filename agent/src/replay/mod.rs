@@ -5,7 +5,8 @@ mod incident;
 use std::io::Read;
 use std::time::Duration;
 
-use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Trace, TraceError, Unknown};
+use gpuwarden_nvidia::{Trace, TraceError};
+use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Unknown};
 use serde::Serialize;
 
 pub(crate) use self::incident::replay_incident;

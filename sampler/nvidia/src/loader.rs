@@ -3,41 +3,42 @@
 use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
 
-use crate::watchdog;
-
 /// A root's folders cannot simply go on `LD_LIBRARY_PATH`, since they hold another libc too.
-fn folders(root: &Path) -> [PathBuf; 6] {
+fn folders_under(root: &Path) -> [PathBuf; 6] {
     let debian = format!("usr/lib/{ARCH}-linux-gnu");
-    // In Debian's own packages the usual name is an absolute link, which leads out of the root.
+    // In Debian's packages the usual name is an absolute link, which leads out of the root.
     let alternative = format!("{debian}/nvidia/current");
     ["usr/lib64", &debian, &alternative, "lib64", "usr/lib", "usr/local/lib"]
         .map(|folder| root.join(folder))
 }
 
-/// Opens the first of `names` that the loader finds, or that is under one of `roots`.
-pub(super) fn load<Library>(
+/// `LD_LIBRARY_PATH` is searched here too. glibc never looks again in a folder that was missing at
+/// start-up, and driver containers create theirs later.
+fn folders_to_search(roots: &[PathBuf]) -> Vec<PathBuf> {
+    let library_path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let listed = std::env::split_paths(&library_path).filter(|folder| folder.is_absolute());
+    listed.chain(roots.iter().flat_map(|root| folders_under(root))).collect()
+}
+
+/// Opens the first of `names` that the system's loader finds, or that is under one of `roots`.
+pub(crate) fn load<Library>(
     names: &[&str],
     roots: &[PathBuf],
     open: impl Fn(&Path) -> Result<Library, libloading::Error>,
 ) -> Result<Library, libloading::Error> {
-    let open = |path: PathBuf| watchdog::during(&"dlopen", || open(&path));
-    // glibc never looks again in a folder that was missing at start-up, and driver containers
-    // create theirs later.
-    let listed = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let listed = std::env::split_paths(&listed).filter(|folder| folder.is_absolute());
-    let folders: Vec<_> = listed.chain(roots.iter().flat_map(|root| folders(root))).collect();
+    let folders = folders_to_search(roots);
     let mut failure = None;
     for name in names {
         let files = folders.iter().map(|folder| folder.join(name)).filter(|file| file.exists());
-        for path in [name.into()].into_iter().chain(files) {
+        for path in std::iter::once(PathBuf::from(name)).chain(files) {
             // Why a file that is there does not load says more than that a name was not found.
             let says_more = failure.is_none() || path.is_absolute();
-            match open(path) {
+            match open(&path) {
                 Ok(library) => return Ok(library),
                 Err(error) if says_more => failure = Some(error),
                 Err(_) => {}
             }
         }
     }
-    Err(failure.expect("a name"))
+    Err(failure.expect("at least one name is given"))
 }

@@ -2,11 +2,13 @@
 //! because the allocator counts for the whole process.
 
 use std::alloc::System;
-use std::sync::mpsc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use gpuwarden_harness::{FakeNode, ProcessKind, Profile, code, wait_until};
-use gpuwarden_sampler::{Clock, Feed, Notice, Options, Sampler, Signal, Source, Unknown};
+use gpuwarden_nvidia::NvmlConnector;
+use gpuwarden_sampler::{Clock, Feed, Notice, Options, Sampler, Signal, Unknown};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
 #[global_allocator]
@@ -25,14 +27,15 @@ fn the_sampling_loop_does_not_allocate() {
     node.gpus[2].mig_mode.set(1);
     let instance = node.gpus[2].create_instance(3, 5, 2);
     let (notify, notices) = mpsc::channel();
-    let (source, interval) = (Source::NvmlAt(node.library()), Duration::from_millis(2));
+    let connector = NvmlConnector { library: Some(node.library()), ..NvmlConnector::default() };
+    let options = Options::new(Arc::new(connector), Duration::from_millis(2));
     let starting = Region::new(ALLOCATOR);
-    let sampler = Sampler::start(Options::new(source, interval), Clock::start(), move |n| {
-        drop(notify.send(n))
-    })
-    .unwrap();
-    let (mut feeds, mut instance_feeds, mut layouts) =
-        (std::collections::BTreeMap::new(), Vec::new(), 0);
+    let sampler =
+        Sampler::start(options, Clock::start(), move |notice| drop(notify.send(notice))).unwrap();
+
+    let mut feeds = BTreeMap::new();
+    let mut instance_feeds = Vec::new();
+    let mut layouts = 0;
     while layouts < 3 {
         match notices.recv().unwrap() {
             Notice::DriverUp { .. } => {}
@@ -49,8 +52,11 @@ fn the_sampling_loop_does_not_allocate() {
 
     // The fake library has an allocator of its own, so only the sampler's allocations count.
     let running = Region::new(ALLOCATOR);
-    let (gpu, feed) = (&node.gpus[0], &feeds[&0]);
-    (1..=100).for_each(|pid| gpu.add_process(ProcessKind::Compute, pid, 1));
+    let gpu = &node.gpus[0];
+    let feed = &feeds[&0];
+    for pid in 1..=100 {
+        gpu.add_process(ProcessKind::Compute, pid, 1);
+    }
     wait_for(feed, Signal::ComputeProcesses, Ok(100.0));
     gpu.instant_milliwatts.fail(code::NOT_SUPPORTED);
     wait_for(feed, Signal::Power, Ok(99.0));

@@ -4,11 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
-use super::Subscription;
-use super::queue::ROUND;
+use super::subscription::Subscription;
+use crate::driver::{ListAnswer, ListKind, ListedProcess, ProcessSource, ProcessUtilization};
 use crate::feed::ProcessCounts;
-use crate::source::{ListKind, Listed, ProcessSource};
 use crate::{Clock, Feed, ProcessList, Signal, Unknown};
+
+/// The readers enter the kernel for every GPU at these times, which makes them the safest for us.
+pub(super) const ROUND: Duration = Duration::from_millis(500);
 
 const PERIOD: Duration = Duration::from_secs(5);
 
@@ -31,16 +33,16 @@ pub(super) enum Call {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Request {
+pub(super) struct CallRequest {
     pub(super) call: Call,
     pub(super) due_at: Duration,
-    /// Whether it goes before the others, and on credit.
+    /// Whether it goes before the others, and may borrow from the rate limit.
     pub(super) is_urgent: bool,
 }
 
 struct List {
     kind: ListKind,
-    processes: Vec<Listed>,
+    processes: Vec<ListedProcess>,
     /// `None` before the first call.
     answer: Option<Result<(), Unknown>>,
     due_at: Duration,
@@ -50,10 +52,10 @@ struct List {
 
 #[derive(Default)]
 struct Utilization {
-    /// The driver's samples of the processes that have worked, by pid.
-    samples: Vec<(u32, f64)>,
-    /// Of every process that was listed at the time, if the samples explained all the work.
-    by_pid: Vec<(u32, f64)>,
+    /// The driver's samples of the processes that have worked.
+    samples: Vec<ProcessUtilization>,
+    /// The utilization of every process that was listed at the time, if the samples explained all the work.
+    by_pid: Vec<ProcessUtilization>,
     answer: Option<Result<(), Unknown>>,
     read_at: Duration,
     /// Whether a process has appeared since.
@@ -75,7 +77,7 @@ pub(super) struct GpuLists {
     republish_at: Duration,
     driver_time: Duration,
     /// Room to work in, so that nothing is allocated later.
-    previous: Vec<Listed>,
+    previous: Vec<ListedProcess>,
     merged: ProcessList,
 }
 
@@ -131,7 +133,7 @@ impl GpuLists {
         self.subscription.is_alive.load(Relaxed)
     }
 
-    pub(super) fn take_news(&mut self, now: Duration) {
+    pub(super) fn note_memory_change(&mut self, now: Duration) {
         let memory_has_changed = self.subscription.memory_has_changed.swap(false, SeqCst);
         let has_been_listed = self.lists[ListKind::Compute as usize].answer.is_some();
         if memory_has_changed && has_been_listed {
@@ -139,10 +141,10 @@ impl GpuLists {
         }
     }
 
-    pub(super) fn requests(&self) -> impl Iterator<Item = Request> {
+    pub(super) fn requests(&self) -> impl Iterator<Item = CallRequest> {
         let lists = self.lists.iter().map(|list| {
             let urgent_at = self.urgent_at.filter(|_| list.kind == ListKind::Compute);
-            Request {
+            CallRequest {
                 call: Call::List(list.kind),
                 due_at: urgent_at.unwrap_or(list.due_at),
                 is_urgent: urgent_at.is_some() || list.is_suspected,
@@ -151,7 +153,7 @@ impl GpuLists {
         lists.chain(self.utilization_request()).filter(|_| self.is_alive())
     }
 
-    fn utilization_request(&self) -> Option<Request> {
+    fn utilization_request(&self) -> Option<CallRequest> {
         // The driver cannot tell it under MIG.
         if self.source.is_divided() || self.processes().next().is_none() {
             return None;
@@ -160,19 +162,19 @@ impl GpuLists {
         let is_shared = self.board.is_shared() && answer != Some(Err(Unknown::Unsupported));
         let period = if is_shared { SHARED_PERIOD } else { PERIOD };
         let due_at = if is_incomplete { read_at } else { after(read_at, period) };
-        Some(Request { call: Call::Utilization, due_at, is_urgent: is_incomplete && is_shared })
+        Some(CallRequest { call: Call::Utilization, due_at, is_urgent: is_incomplete && is_shared })
     }
 
     pub(super) fn due_at(&self) -> Option<Duration> {
         self.requests().map(|request| request.due_at).min()
     }
 
-    fn processes(&self) -> impl Iterator<Item = &Listed> + Clone {
+    fn processes(&self) -> impl Iterator<Item = &ListedProcess> + Clone {
         self.lists.iter().flat_map(|list| &list.processes)
     }
 
     /// Returns how many times it took the driver's lock.
-    pub(super) fn call(&mut self, request: Request, now: Duration) -> u32 {
+    pub(super) fn call(&mut self, request: CallRequest, now: Duration) -> u32 {
         self.has_unpublished_call = true;
         match request.call {
             Call::List(kind) => self.read_list(kind, now),
@@ -187,7 +189,7 @@ impl GpuLists {
         let list = &mut self.lists[kind as usize];
         std::mem::swap(&mut list.processes, &mut self.previous);
         list.processes.clear();
-        let (calls, answer) = self.source.list(kind, &mut list.processes);
+        let ListAnswer { calls, result: answer } = self.source.list(kind, &mut list.processes);
         if answer.is_err() {
             list.processes.clear();
         }
@@ -197,6 +199,7 @@ impl GpuLists {
         if kind == ListKind::Mps && !list.processes.is_empty() {
             self.utilization.by_pid.clear();
         }
+
         let is_usually_empty = kind != ListKind::Compute && list.processes.is_empty();
         let period = match answer {
             Ok(()) | Err(Unknown::Unsupported) if is_usually_empty => EMPTY_LIST_PERIOD,
@@ -204,26 +207,33 @@ impl GpuLists {
         };
         list.due_at = after(now, period);
 
-        let was_listed = |process: &Listed| self.previous.iter().any(|old| old.pid == process.pid);
+        let was_listed =
+            |process: &ListedProcess| self.previous.iter().any(|old| old.pid == process.pid);
         let has_new_process = !list.processes.iter().all(was_listed);
         self.utilization.is_incomplete |= has_new_process;
         let has_same_pids = !has_new_process && list.processes.len() == self.previous.len();
         let explains_change = has_same_pids && list.processes != self.previous;
 
         if kind == ListKind::Compute && self.urgent_at.is_some() {
-            // On a restless GPU, three urgent calls at every change would leave none for the others.
-            let was_quiet = now >= self.next_urgent_from + PERIOD;
-            self.urgent_at = None;
-            self.next_urgent_from = after(now, MIN_URGENT_GAP);
-            // The memory may be a graphics process's, and a new process may be an MPS server.
-            if !explains_change {
-                for other in &mut self.lists[1..] {
-                    other.due_at = other.due_at.min(now);
-                    other.is_suspected = was_quiet;
-                }
-            }
+            self.finish_urgent_call(explains_change, now);
         }
         calls
+    }
+
+    /// `explains_change` says whether the compute list accounts for the change of memory use.
+    fn finish_urgent_call(&mut self, explains_change: bool, now: Duration) {
+        // Where memory use changes all the time, three urgent calls at every change would
+        // leave none for the other GPUs.
+        let was_quiet = now >= self.next_urgent_from + PERIOD;
+        self.urgent_at = None;
+        self.next_urgent_from = after(now, MIN_URGENT_GAP);
+        // The memory may be a graphics process's, and a new process may be an MPS server.
+        if !explains_change {
+            for other in &mut self.lists[1..] {
+                other.due_at = other.due_at.min(now);
+                other.is_suspected = was_quiet;
+            }
+        }
     }
 
     fn read_utilization(&mut self, now: Duration) {
@@ -235,18 +245,21 @@ impl GpuLists {
         let is_listed = |pid| listed.clone().any(|process| process.pid == pid);
         // An MPS server is credited with its clients' work.
         let has_mps_clients = !self.lists[ListKind::Mps as usize].processes.is_empty();
-        if answer.is_ok() && !has_mps_clients && samples.iter().all(|&(pid, _)| is_listed(pid)) {
+        if answer.is_ok() && !has_mps_clients && samples.iter().all(|sample| is_listed(sample.pid))
+        {
             for process in listed.clone().take(ProcessList::CAPACITY) {
-                let of_process = samples.iter().filter(|(pid, _)| *pid == process.pid);
-                by_pid.push((process.pid, of_process.map(|&(_, ratio)| ratio).fold(0.0, f64::max)));
+                let of_process = samples.iter().filter(|sample| sample.pid == process.pid);
+                let ratio = of_process.map(|sample| sample.ratio).fold(0.0, f64::max);
+                by_pid.push(ProcessUtilization { pid: process.pid, ratio });
             }
         }
+
         self.utilization.answer = Some(answer);
         self.utilization.read_at = now;
         self.utilization.is_incomplete = false;
     }
 
-    pub(super) fn record_time(&mut self, request: Request, took: Duration) {
+    pub(super) fn record_time(&mut self, request: CallRequest, took: Duration) {
         let signal = match request.call {
             Call::List(kind) => kind.signal(),
             Call::Utilization => Signal::ActiveProcesses,
@@ -286,7 +299,7 @@ impl GpuLists {
         now: Duration,
         driver_time: Duration,
     ) {
-        let is_here = |process: &&Listed| instance.is_none() || process.instance == instance;
+        let is_here = |process: &&ListedProcess| instance.is_none() || process.instance == instance;
         let count = |list: &List| {
             Some(list.answer?.map(|()| list.processes.iter().filter(is_here).count() as f64))
         };
@@ -295,8 +308,8 @@ impl GpuLists {
         let is_fresh = now <= self.utilization.read_at + MAX_UTILIZATION_AGE;
         self.merged.clear(now);
         for process in self.lists.iter().flat_map(|list| &list.processes).filter(is_here) {
-            let credited = self.utilization.by_pid.iter().find(|(pid, _)| *pid == process.pid);
-            let utilization = credited.filter(|_| is_fresh).map(|&(_, ratio)| ratio);
+            let credited = self.utilization.by_pid.iter().find(|share| share.pid == process.pid);
+            let utilization = credited.filter(|_| is_fresh).map(|share| share.ratio);
             if let Err(cause) = self.merged.add(process.pid, process.memory_bytes, utilization) {
                 compute = Some(Err(cause));
             }

@@ -1,13 +1,10 @@
-//! Which GPU's call is made next.
+//! Decides which GPU's call is made next.
 
 use std::time::Duration;
 
-use super::allowance::Allowance;
-use super::gpu_lists::{GpuLists, Request};
+use super::gpu_lists::{CallRequest, GpuLists, ROUND};
+use super::rate_limit::RateLimit;
 use crate::Clock;
-
-/// The readers enter the kernel for every GPU at these times, which makes them the safest for us.
-pub(super) const ROUND: Duration = Duration::from_millis(500);
 
 /// The clock, and the permission to lock the driver.
 pub(super) trait Gate {
@@ -17,16 +14,16 @@ pub(super) trait Gate {
     fn pass<T>(&self, call: impl FnOnce() -> T) -> Option<T>;
 }
 
-pub(super) struct Queue {
+pub(super) struct CallQueue {
     gpus: Vec<GpuLists>,
-    allowance: Allowance,
+    rate_limit: RateLimit,
 }
 
-impl Queue {
+impl CallQueue {
     pub(super) fn new(gpus: u32, driver_budget: f64) -> Self {
         Self {
             gpus: Vec::with_capacity(gpus as usize),
-            allowance: Allowance::new(gpus, driver_budget),
+            rate_limit: RateLimit::new(gpus, driver_budget),
         }
     }
 
@@ -37,10 +34,10 @@ impl Queue {
     /// Makes the calls that are due and allowed, publishes the lists, and tells when to come again.
     pub(super) fn serve(&mut self, gate: &impl Gate) -> Duration {
         let began = gate.now();
-        self.allowance.advance(began);
+        self.rate_limit.advance(began);
         self.gpus.retain(GpuLists::is_subscribed);
         for gpu in &mut self.gpus {
-            gpu.take_news(began);
+            gpu.note_memory_change(began);
         }
 
         let mut is_held_off = false;
@@ -53,7 +50,7 @@ impl Queue {
             };
             let took = gate.now() - call_began;
             gpu.record_time(request, took);
-            self.allowance.charge(calls, took);
+            self.rate_limit.charge(calls, took);
         }
 
         let now = gate.now();
@@ -69,7 +66,7 @@ impl Queue {
     }
 
     /// The urgent ones first, and then the one that has waited longest.
-    fn next_request(&self, now: Duration) -> Option<(usize, Request)> {
+    fn next_request(&self, now: Duration) -> Option<(usize, CallRequest)> {
         let requests = self
             .gpus
             .iter()
@@ -78,6 +75,6 @@ impl Queue {
         requests
             .filter(|(_, request)| request.due_at <= now)
             .min_by_key(|(_, request)| (!request.is_urgent, request.due_at))
-            .filter(|(_, request)| self.allowance.covers(request.is_urgent))
+            .filter(|(_, request)| self.rate_limit.covers(request.is_urgent))
     }
 }

@@ -1,16 +1,20 @@
 use std::cell::Cell;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
 
-use super::queue::ROUND;
-use super::*;
-use crate::source::{ListKind, Listed};
-use crate::{ProcessList, Readings, Signal, Unknown};
+use super::gpu_lists::ROUND;
+use super::queue::{CallQueue, Gate};
+use super::{Lister, Subscription};
+use crate::{
+    Feed, ListAnswer, ListKind, ListedProcess, ProcessList, ProcessSource, ProcessUtilization,
+    Readings, Signal, TickOutcome, Unknown,
+};
 
 /// What the driver would say of one GPU.
 #[derive(Default)]
 struct Script {
-    processes: Vec<(ListKind, Listed)>,
-    working: Vec<(u32, f64)>,
+    processes: Vec<(ListKind, ListedProcess)>,
+    working: Vec<ProcessUtilization>,
     mps_error: Option<Unknown>,
     /// Of each list, and then of utilization.
     calls: [u32; 4],
@@ -21,15 +25,16 @@ impl ProcessSource for Arc<Mutex<Script>> {
         false
     }
 
-    fn list(&mut self, kind: ListKind, into: &mut Vec<Listed>) -> (u32, Result<(), Unknown>) {
+    fn list(&mut self, kind: ListKind, into: &mut Vec<ListedProcess>) -> ListAnswer {
         let mut script = self.lock().unwrap();
         script.calls[kind as usize] += 1;
         let of_kind = script.processes.iter().filter(|(listed_as, _)| *listed_as == kind);
         into.extend(of_kind.map(|&(_, process)| process));
-        (1, script.mps_error.filter(|_| kind == ListKind::Mps).map_or(Ok(()), Err))
+        let error = script.mps_error.filter(|_| kind == ListKind::Mps);
+        ListAnswer { calls: 1, result: error.map_or(Ok(()), Err) }
     }
 
-    fn utilization(&mut self, into: &mut Vec<(u32, f64)>) -> Result<(), Unknown> {
+    fn utilization(&mut self, into: &mut Vec<ProcessUtilization>) -> Result<(), Unknown> {
         let mut script = self.lock().unwrap();
         script.calls[3] += 1;
         into.extend(&script.working);
@@ -69,7 +74,9 @@ impl TestGpu {
     }
 
     fn start_process(&mut self, kind: ListKind, pid: u32) {
-        self.script().processes.push((kind, Listed { pid, memory_bytes: Some(1), instance: None }));
+        self.script()
+            .processes
+            .push((kind, ListedProcess { pid, memory_bytes: Some(1), instance: None }));
         self.has_changed = true;
     }
 
@@ -85,7 +92,7 @@ impl TestGpu {
 
 struct Rig {
     lister: Lister,
-    queue: Queue,
+    queue: CallQueue,
     gate: TestGate,
     gpus: Vec<TestGpu>,
 }
@@ -94,7 +101,7 @@ impl Rig {
     /// Each GPU has run the process 1 for a while.
     fn new(count: u32) -> Self {
         let lister = Lister::default();
-        let mut queue = Queue::new(count, 0.05);
+        let mut queue = CallQueue::new(count, 0.05);
         let mut gpus = Vec::new();
         for _ in 0..count {
             let script = Arc::<Mutex<Script>>::default();
@@ -121,8 +128,11 @@ impl Rig {
     fn run_round(&mut self) {
         self.gate.now.set(self.gate.now() + ROUND);
         for gpu in &mut self.gpus {
-            let has_changed = std::mem::take(&mut gpu.has_changed) || gpu.is_restless;
-            gpu.subscription.report(true, has_changed, &self.lister);
+            let memory_has_changed = gpu.has_changed || gpu.is_restless;
+            gpu.has_changed = false;
+            let outcome =
+                TickOutcome { is_alive: true, memory_has_changed, ..TickOutcome::default() };
+            self.lister.report(&gpu.subscription, outcome);
         }
         self.queue.serve(&self.gate);
         for gpu in &mut self.gpus {
@@ -243,10 +253,10 @@ fn once_an_mps_client_is_listed_no_process_keeps_its_utilization() {
 #[test]
 fn work_by_a_process_that_is_not_listed_leaves_every_utilization_unknown() {
     let mut rig = Rig::new(1);
-    rig.gpus[0].script().working = vec![(1, 0.5)];
+    rig.gpus[0].script().working = vec![ProcessUtilization { pid: 1, ratio: 0.5 }];
     rig.run_seconds(5);
     assert_eq!(rig.gpus[0].utilizations(), [Some(0.5)]);
-    rig.gpus[0].script().working.push((9, 0.2));
+    rig.gpus[0].script().working.push(ProcessUtilization { pid: 9, ratio: 0.2 });
     rig.run_seconds(5);
     assert_eq!(rig.gpus[0].utilizations(), [None]);
 }

@@ -1,4 +1,4 @@
-//! Asks for ECC counts at the full rate when they take off, whatever the budget says.
+//! Asks for ECC counts at the full rate when they rise sharply, whatever the budget says.
 //!
 //! A storm of errors slows the driver, and it takes three rises in a row to tell it from a burst.
 
@@ -15,7 +15,10 @@ pub(super) struct EccWatch {
 
 impl EccWatch {
     pub(super) fn observe(&mut self, at: Duration, corrected_errors: f64) {
-        let Some((then, before)) = self.last.replace((at, corrected_errors)) else { return };
+        let last = self.last;
+        self.last = Some((at, corrected_errors));
+        let Some((then, before)) = last else { return };
+
         let errors_per_second = (corrected_errors - before).max(0.0) / (at - then).as_secs_f64();
         if self.follow_ups_left > 0 {
             self.follow_ups_left -= 1;

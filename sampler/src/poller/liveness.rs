@@ -1,6 +1,6 @@
 //! Whether the kernel has lately answered for a GPU.
 //!
-//! From R550 the library reads utilization, power, ECC counts, temperatures and clocks from a page
+//! A recent library reads utilization, power, ECC counts, temperatures and clocks from a page
 //! that it shares with the GPU. Those calls go on succeeding, with old values, when the GPU is dead.
 //! The call for memory use enters the kernel, so it is the proof that the others still mean anything.
 
@@ -12,14 +12,14 @@ use crate::{Readings, Signal, Unknown};
 /// How long a proof stands after the next one was due.
 const GRACE: Duration = Duration::from_secs(1);
 
-pub(super) struct Life {
+pub(super) struct Liveness {
     proven_until: Option<Duration>,
     has_memory_reading: bool,
     /// Why the proof has been failing, and since when.
     failure: Option<(Unknown, Duration)>,
 }
 
-impl Life {
+impl Liveness {
     pub(super) fn unproven() -> Self {
         Self { proven_until: None, has_memory_reading: true, failure: None }
     }

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use crate::Clock;
-use crate::budget::{Cost, Demand, Pressure};
+use crate::budget::{Demand, Pressure, QueryCost};
+use crate::driver::Query;
 use crate::signal::{SignalSet, Tier};
-use crate::source::Query;
 
 /// Each GPU's slow queries come this much before those of the one before it. That is a tick apart
 /// within every second, and a second apart within every ten.
@@ -24,7 +24,7 @@ pub(super) struct Step {
     slowdown: u8,
     tier_period: Duration,
     offset: Duration,
-    cost: Cost,
+    cost: QueryCost,
 }
 
 pub(super) struct Attempt {
@@ -63,7 +63,7 @@ impl Step {
                     slowdown: 1,
                     tier_period: tier.period(interval),
                     offset: if tier.is_slow() { STAGGER * place } else { Duration::ZERO },
-                    cost: Cost::default(),
+                    cost: QueryCost::default(),
                 });
             }
         }

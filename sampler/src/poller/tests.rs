@@ -2,7 +2,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::*;
 use crate::Clock;
-use crate::source::Query;
+use crate::driver::Query;
 
 const INTERVAL: Duration = Duration::from_millis(100);
 const FAILURE: Result<f64, Unknown> = Err(Unknown::Error(999));
@@ -24,13 +24,13 @@ struct Script {
     calls: Vec<Call>,
 }
 
-impl Gpu for Arc<Mutex<Script>> {
+impl Device for Arc<Mutex<Script>> {
     fn queries(&self) -> Vec<Query> {
         let query = |call: &Call| Query::new("", SignalSet::of(&[call.signal]));
         self.lock().unwrap().calls.iter().map(query).collect()
     }
 
-    fn read(&mut self, query: usize, _: SignalSet, into: &mut Harvest) {
+    fn read(&mut self, query: usize, _: SignalSet, into: &mut TickOutput) {
         let script = &mut *self.lock().unwrap();
         let call = &mut script.calls[query];
         call.count += 1;
@@ -45,7 +45,7 @@ struct Rig {
     poller: Poller,
     feed: Feed,
     allowed: Allowed,
-    outcome: Outcome,
+    outcome: TickOutcome,
 }
 
 impl Rig {
@@ -64,11 +64,11 @@ impl Rig {
         let script = Script { calls: answers.iter().map(call).collect(), ..Script::default() };
         let script = Arc::new(Mutex::new(script));
         Self {
-            poller: Poller::new(Box::new(script.clone()), Scope::ALL, INTERVAL, place),
+            poller: Poller::new(Box::new(script.clone()), SignalScope::ALL, INTERVAL, place),
             script,
             feed: Feed::new(INTERVAL),
             allowed: Allowed::All,
-            outcome: Outcome::default(),
+            outcome: TickOutcome::default(),
         }
     }
 
@@ -240,7 +240,7 @@ fn however_slow_the_calls_three_rises_of_ecc_are_read_within_ten_calls_time() {
             let began = rig.script().now;
             let samples = rig.run(30).unwrap();
             let mut rises =
-                samples.iter().filter(|s| s.readings.get(Signal::EccCorrected).is_some());
+                samples.iter().filter(|sample| sample.readings.get(Signal::EccCorrected).is_some());
             let took = rises.nth(2).unwrap().at - began;
             assert!(took <= 9 * call, "{took:?} with calls of {call:?}");
         }

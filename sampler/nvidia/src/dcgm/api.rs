@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use crate::Unknown;
+use gpuwarden_sampler::{FieldValue, Unknown, watch_call};
 
 /// The engine's handle, or a group's id.
 pub(super) type Handle = usize;
@@ -10,6 +10,8 @@ pub(super) type Handle = usize;
 pub(super) const MAX_GPUS: usize = 32;
 pub(super) const AUTOMATIC: c_int = 1;
 pub(super) const EMPTY_GROUP: c_int = 1;
+/// Read from the cache.
+pub(super) const CACHED: u32 = 0;
 /// Read from the driver, and not from the cache.
 pub(super) const LIVE: u32 = 1;
 
@@ -17,6 +19,7 @@ pub(super) const GPU: u32 = 1;
 pub(super) const GPU_INSTANCE: u32 = 4;
 pub(super) const COMPUTE_INSTANCE: u32 = 5;
 
+pub(super) const BAD_PARAMETER: Unknown = Unknown::Error(1);
 pub(super) const NO_DATA: c_int = -14;
 pub(super) const STALE_DATA: c_int = -15;
 
@@ -25,6 +28,11 @@ pub(super) const STALE_DATA: c_int = -15;
 pub(super) struct Entity {
     pub(super) kind: u32,
     pub(super) id: u32,
+}
+
+impl Entity {
+    /// For the fields that are about the whole node.
+    pub(super) const NONE: Self = Self { kind: 0, id: 0 };
 }
 
 #[repr(C)]
@@ -37,7 +45,7 @@ pub(super) struct ConnectParams {
 
 #[repr(C)]
 #[derive(Clone)]
-pub(super) struct FieldValue {
+pub(super) struct RawValue {
     version: u32,
     entity: Entity,
     pub(super) field: u16,
@@ -76,9 +84,9 @@ pub(super) const fn version<T>(number: u32) -> u32 {
 const _: () = {
     use std::mem::offset_of;
     assert!(version::<ConnectParams>(2) == 0x0200_0010);
-    assert!(version::<FieldValue>(2) == 0x0200_1020);
-    assert!(offset_of!(FieldValue, field) == 12 && offset_of!(FieldValue, status) == 16);
-    assert!(offset_of!(FieldValue, timestamp) == 24 && offset_of!(FieldValue, value) == 32);
+    assert!(version::<RawValue>(2) == 0x0200_1020);
+    assert!(offset_of!(RawValue, field) == 12 && offset_of!(RawValue, status) == 16);
+    assert!(offset_of!(RawValue, timestamp) == 24 && offset_of!(RawValue, value) == 32);
     assert!(version::<Hierarchy>(2) == 0x0201_1f08);
     assert!(offset_of!(MigEntry, instance_id) == 148 && offset_of!(MigEntry, slices) == 160);
 };
@@ -98,10 +106,10 @@ pub(super) fn status(code: c_int) -> Result<(), Unknown> {
     })
 }
 
-impl FieldValue {
+impl RawValue {
     pub(super) const EMPTY: Self = Self {
         version: version::<Self>(2),
-        entity: Entity { kind: 0, id: 0 },
+        entity: Entity::NONE,
         field: 0,
         kind: 0,
         status: NO_DATA,
@@ -110,11 +118,15 @@ impl FieldValue {
         value: [0; _],
     };
 
+    fn first_word(&self) -> [u8; 8] {
+        *self.value.first_chunk().expect("eight of 4096 bytes")
+    }
+
     /// A blank is one of the values from a marker near the top of the type, and tells why.
     pub(super) fn number(&self) -> Result<f64, Unknown> {
         status(self.status)?;
-        let bits = *self.value.first_chunk().expect("eight of 4096 bytes");
-        let (integer, double) = (i64::from_ne_bytes(bits), f64::from_ne_bytes(bits));
+        let integer = i64::from_ne_bytes(self.first_word());
+        let double = f64::from_ne_bytes(self.first_word());
         let blank = match (self.kind as u8, integer) {
             (b'i', 0x7fff_fff0..=0x7fff_ffff | 0x7fff_ffff_ffff_fff0..) => integer & 0xf,
             (b'i', _) => return Ok(integer as f64),
@@ -129,24 +141,26 @@ impl FieldValue {
         })
     }
 
-    pub(super) fn any(&self) -> Result<crate::FieldValue, Unknown> {
+    pub(super) fn field_value(&self) -> Result<FieldValue, Unknown> {
         match self.kind as u8 {
-            b's' => self.text().map(crate::FieldValue::Text),
-            b'd' => self.number().map(crate::FieldValue::Double),
-            _ => self.number().map(crate::FieldValue::Integer),
+            b's' => self.text().map(FieldValue::Text),
+            b'd' => self.number().map(FieldValue::Double),
+            _ => self.number().map(FieldValue::Integer),
         }
     }
 
     /// The bits of an integer, which a double could not all hold.
     pub(super) fn mask(&self) -> Result<u64, Unknown> {
-        self.number().map(|_| u64::from_ne_bytes(*self.value.first_chunk().expect("eight bytes")))
+        self.number().map(|_| u64::from_ne_bytes(self.first_word()))
     }
 
     pub(super) fn text(&self) -> Result<String, Unknown> {
         status(self.status)?;
-        let text =
-            CStr::from_bytes_until_nul(&self.value).ok().filter(|_| self.kind == u16::from(b's'));
-        match &*text.ok_or(Unknown::OutOfRange)?.to_string_lossy() {
+        if self.kind != u16::from(b's') {
+            return Err(Unknown::OutOfRange);
+        }
+        let text = CStr::from_bytes_until_nul(&self.value).map_err(|_| Unknown::OutOfRange)?;
+        match &*text.to_string_lossy() {
             "<<<NOT_PERM>>>" => Err(Unknown::Denied),
             blank if blank.is_empty() || blank.starts_with("<<<") => Err(Unknown::Unsupported),
             text => Ok(text.into()),
@@ -162,7 +176,8 @@ impl Hierarchy {
 
     /// The engine's answer zeroes the version, so each call needs it anew.
     pub(super) fn emptied(&mut self) -> &mut Self {
-        (self.version, self.count) = (version::<Self>(2), 0);
+        self.version = version::<Self>(2);
+        self.count = 0;
         self
     }
 
@@ -200,7 +215,7 @@ macro_rules! functions {
                 pub(super) unsafe fn $name(&self, $($argument: $type),*) -> Result<(), Unknown> {
                     let function = self.$name.ok_or(Unknown::Unsupported)?;
                     // SAFETY: by this function's contract, and the library is still loaded.
-                    status(crate::watchdog::during(&stringify!($name), || unsafe { function($($argument),*) }))
+                    status(watch_call(&stringify!($name), || unsafe { function($($argument),*) }))
                 }
             )*
         }
@@ -226,7 +241,7 @@ functions! {
     dcgmUpdateAllFields(engine: Handle, wait: c_int);
     dcgmEntitiesGetLatestValues(
         engine: Handle, entities: *const Entity, entity_count: u32,
-        ids: *const u16, id_count: u32, flags: u32, values: *mut FieldValue
+        ids: *const u16, id_count: u32, flags: u32, values: *mut RawValue
     );
 }
 
@@ -234,12 +249,13 @@ functions! {
 #[test]
 fn a_blank_of_either_width_is_no_number() {
     let read = |integer: i64| {
-        let mut value = FieldValue { kind: b'i'.into(), status: 0, ..FieldValue::EMPTY };
+        let mut value = RawValue { kind: b'i'.into(), status: 0, ..RawValue::EMPTY };
         value.value[..8].copy_from_slice(&integer.to_ne_bytes());
         value.number().ok()
     };
-    assert!(
-        (0..16).all(|below| read(i64::from(i32::MAX) - below).or(read(i64::MAX - below)).is_none())
-    );
+    for below in 0..16 {
+        assert_eq!(read(i64::from(i32::MAX) - below), None);
+        assert_eq!(read(i64::MAX - below), None);
+    }
     assert_eq!(read(1 << 31), Some(2f64.powi(31)));
 }

@@ -4,16 +4,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
+use gpuwarden_sampler::{Device, Meters, Pace, Query, Signal, SignalSet, TickOutput, Unknown};
 
-use super::Dcgm;
-use super::api::{self, Entity, FieldValue};
-use super::fields::{self, Field};
-use crate::meter::Meters;
-use crate::signal::{Signal, SignalSet};
-use crate::source::{Gpu, Harvest, Query};
-use crate::{Pace, Unknown};
+use super::api::{self, Entity, RawValue};
+use super::connection::DcgmConnection;
+use super::fields::{self, DcgmField};
+use super::watch::RefusedField;
 
-pub(super) const TABLES: [&[Field]; 2] = [fields::PREFERRED, fields::FALLBACKS];
+/// The fields of each query.
+const TABLES: [&[DcgmField]; 2] = [fields::PREFERRED, fields::FALLBACKS];
 
 /// Each value takes 4 KiB, so they are fetched a few at a time.
 const BATCH: usize = 16;
@@ -28,45 +27,51 @@ pub(super) fn watch_period(signal: Signal, interval: Duration) -> Duration {
     if SignalSet::PROFILING.contains(signal) { period + period / 4 } else { period }
 }
 
-pub(super) struct Cache {
-    pub(super) dcgm: Arc<Dcgm>,
+pub(super) struct CacheReader {
+    pub(super) dcgm: Arc<DcgmConnection>,
     pub(super) entity: Entity,
     /// The fields that are not watched, and why.
-    pub(super) refused: Vec<(u16, Unknown)>,
-    values: Vec<FieldValue>,
-    seen: [Option<Seen>; Signal::ALL.len()],
+    pub(super) refused: Vec<RefusedField>,
+    values: Vec<RawValue>,
+    last_values: [Option<LastValue>; Signal::ALL.len()],
     meters: Meters,
 }
 
 #[derive(Clone, Copy)]
-struct Seen {
-    /// The engine's, which is on a wall clock and perhaps another machine's.
+struct LastValue {
+    /// The engine's timestamp, which is on a wall clock, and perhaps on another machine's.
     timestamp: i64,
     /// When we found that timestamp new.
     renewed_at: Option<Instant>,
     read_at: Instant,
 }
 
-impl Cache {
-    pub(super) fn new(dcgm: Arc<Dcgm>, entity: Entity, refused: Vec<(u16, Unknown)>) -> Self {
-        let values = vec![FieldValue::EMPTY; BATCH];
-        Self { dcgm, entity, refused, values, seen: [None; _], meters: Meters::default() }
+impl CacheReader {
+    pub(super) fn new(
+        dcgm: Arc<DcgmConnection>,
+        entity: Entity,
+        refused: Vec<RefusedField>,
+    ) -> Self {
+        let values = vec![RawValue::EMPTY; BATCH];
+        Self { dcgm, entity, refused, values, last_values: [None; _], meters: Meters::default() }
     }
 
-    fn read_batch(&mut self, batch: &[Field], into: &mut Harvest) {
+    fn read_batch(&mut self, batch: &[DcgmField], output: &mut TickOutput) {
         let ids: ArrayVec<_, BATCH> = batch.iter().map(|field| field.id).collect();
-        let done = self.dcgm.fetch(self.entity, &ids, 0, &mut self.values);
+        let result = self.dcgm.fetch(self.entity, &ids, api::CACHED, &mut self.values);
         for field in batch {
-            let reading = match done {
+            let reading = match result {
                 Ok(()) => self.decode(field, batch.len()),
                 Err(cause) => Some(Err(cause)),
             };
-            reading.into_iter().for_each(|reading| into.readings.set(field.signal, reading));
+            if let Some(reading) = reading {
+                output.readings.set(field.signal, reading);
+            }
         }
     }
 
     /// `None` before the first value, and once the engine has stopped renewing it.
-    fn decode(&mut self, field: &Field, fetched: usize) -> Option<Result<f64, Unknown>> {
+    fn decode(&mut self, field: &DcgmField, fetched: usize) -> Option<Result<f64, Unknown>> {
         let value = self.values[..fetched].iter().find(|value| value.field == field.id)?;
         if matches!(value.status, api::NO_DATA | api::STALE_DATA) {
             return None;
@@ -79,46 +84,55 @@ impl Cache {
             }
             Err(cause) => return Some(Err(cause)),
         };
+
+        let span = self.note_reading(field.signal, value.timestamp)?;
+        Some(match self.meters.of(field.signal) {
+            Some(meter) => meter.add_rate(number, span),
+            None => Ok(number),
+        })
+    }
+
+    /// Returns the time since the signal was last read, or `None` if its value is not fresh.
+    fn note_reading(&mut self, signal: Signal, timestamp: i64) -> Option<Duration> {
         let now = Instant::now();
         // The first value may be hours old, so a proof of life counts only once it is renewed.
-        let is_proof = SignalSet::OTHER_PROOFS.and(&[Signal::MemoryUsed]).contains(field.signal);
-        let first = Seen {
-            timestamp: value.timestamp,
-            renewed_at: (!is_proof).then_some(now),
-            read_at: now,
-        };
-        let seen = self.seen[field.signal as usize].get_or_insert(first);
-        if seen.timestamp != value.timestamp {
-            seen.timestamp = value.timestamp;
-            seen.renewed_at = Some(now);
+        let is_proof = SignalSet::OTHER_PROOFS.and(&[Signal::MemoryUsed]).contains(signal);
+        let first = LastValue { timestamp, renewed_at: (!is_proof).then_some(now), read_at: now };
+        let last = self.last_values[signal as usize].get_or_insert(first);
+        if last.timestamp != timestamp {
+            last.timestamp = timestamp;
+            last.renewed_at = Some(now);
         }
-        let span = now - seen.read_at;
-        seen.read_at = now;
-        let period = watch_period(field.signal, self.dcgm.interval);
-        (now - seen.renewed_at? <= period + period / 2 + Duration::from_millis(250)).then(|| {
-            self.meters.of(field.signal).map_or(Ok(number), |meter| meter.add_rate(number, span))
-        })
+        let span = now - last.read_at;
+        last.read_at = now;
+
+        let period = watch_period(signal, self.dcgm.interval);
+        let max_age = period + period / 2 + Duration::from_millis(250);
+        (now - last.renewed_at? <= max_age).then_some(span)
     }
 }
 
-impl Gpu for Cache {
+impl Device for CacheReader {
     fn queries(&self) -> Vec<Query> {
-        let fallbacks = TABLES[1].iter().map(|field| field.signal).collect();
+        let fallbacks = fields::FALLBACKS.iter().map(|field| field.signal).collect();
         let all = SignalSet::ALL - SignalSet::of(&[Signal::MigInstances]);
         [all, fallbacks].map(|signals| Query::new("dcgmEntitiesGetLatestValues", signals)).into()
     }
 
-    fn read(&mut self, query: usize, wanted: SignalSet, into: &mut Harvest) {
-        let mut watched = ArrayVec::<Field, { Signal::ALL.len() }>::new();
+    fn read(&mut self, query: usize, wanted: SignalSet, output: &mut TickOutput) {
+        let mut watched = ArrayVec::<DcgmField, { Signal::ALL.len() }>::new();
         for signal in wanted.iter() {
-            let field = TABLES[query].iter().find(|field| field.signal == signal);
-            let refusal = |id| self.refused.iter().find(|(own, _)| *own == id);
-            match field.map(|field| (field, refusal(field.id))) {
-                Some((field, None)) => watched.push(*field),
-                Some((_, Some(&(_, cause)))) => into.readings.set(signal, Err(cause)),
-                None => into.readings.set(signal, Err(Unknown::Unsupported)),
+            let Some(field) = TABLES[query].iter().find(|field| field.signal == signal) else {
+                output.readings.set(signal, Err(Unknown::Unsupported));
+                continue;
+            };
+            match self.refused.iter().find(|refused| refused.id == field.id) {
+                Some(refused) => output.readings.set(signal, Err(refused.cause)),
+                None => watched.push(*field),
             }
         }
-        watched.chunks(BATCH).for_each(|batch| self.read_batch(batch, into));
+        for batch in watched.chunks(BATCH) {
+            self.read_batch(batch, output);
+        }
     }
 }

@@ -1,24 +1,31 @@
 //! Has the engine keep fields fresh in its cache, for as long as we need them.
 
 use std::ffi::CString;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Dcgm;
+use gpuwarden_sampler::Unknown;
+
 use super::api::{self, Entity, Handle};
-use crate::Unknown;
+use super::connection::{DcgmConnection, FieldGroup};
 
 /// We need only the last value. But before 4.1.1 an engine keeps the least that any client asks
 /// for, and its health checks look back a minute. Before 4.6 a profiling value needs its predecessor.
 const KEEP_SECONDS: f64 = 120.0;
 
 /// Some entities, and the fields that are watched on them.
-pub(super) struct Watch {
-    dcgm: Arc<Dcgm>,
+pub(super) struct FieldWatch {
+    dcgm: Arc<DcgmConnection>,
     group: Handle,
     field_groups: Vec<Handle>,
-    /// The fields that the engine would not watch, and why.
-    pub(super) refused: Vec<(u16, Unknown)>,
+    pub(super) refused: Vec<RefusedField>,
+}
+
+/// A field that is not watched, and why.
+#[derive(Clone, Copy, Hash)]
+pub(super) struct RefusedField {
+    pub(super) id: u16,
+    pub(super) cause: Unknown,
 }
 
 /// Names are shared by all clients of a host engine, which may each be pid 1 of a container.
@@ -28,8 +35,10 @@ fn unique_name() -> CString {
     CString::new(format!("gpuwarden-{random:x}")).expect("no NUL")
 }
 
-fn create_field_group(dcgm: &Dcgm, ids: &[u16]) -> Result<Handle, Unknown> {
-    let (name, count, mut fields) = (unique_name(), ids.len() as i32, 0);
+fn create_field_group(dcgm: &DcgmConnection, ids: &[u16]) -> Result<Handle, Unknown> {
+    let name = unique_name();
+    let count = ids.len() as i32;
+    let mut fields = 0;
     // SAFETY: the pointers are to `count` ids, a C string and a local of the declared type.
     unsafe {
         dcgm.api.dcgmFieldGroupCreate(dcgm.engine, count, ids.as_ptr(), name.as_ptr(), &mut fields)
@@ -37,39 +46,38 @@ fn create_field_group(dcgm: &Dcgm, ids: &[u16]) -> Result<Handle, Unknown> {
     Ok(fields)
 }
 
-fn destroy_field_group(dcgm: &Dcgm, fields: Handle) {
-    // SAFETY: takes no pointers.
-    let _ = unsafe { dcgm.api.dcgmFieldGroupDestroy(dcgm.engine, fields) };
+fn find_field_group(groups: &[FieldGroup], ids: &[u16]) -> Option<Handle> {
+    groups.iter().find(|group| group.ids == ids).map(|group| group.handle)
 }
 
-fn shared_field_group(dcgm: &Dcgm, ids: &[u16]) -> Result<Handle, Unknown> {
-    let groups = || dcgm.field_groups.lock().unwrap_or_else(PoisonError::into_inner);
-    let find =
-        |known: &[(Vec<u16>, Handle)]| known.iter().find(|(own, _)| own == ids).map(|own| own.1);
-    if let Some(fields) = find(&groups()) {
-        return Ok(fields);
+fn shared_field_group(dcgm: &DcgmConnection, ids: &[u16]) -> Result<Handle, Unknown> {
+    if let Some(existing) = find_field_group(&dcgm.field_groups(), ids) {
+        return Ok(existing);
     }
-    let new = create_field_group(dcgm, ids)?;
-    let mut known = groups();
-    let Some(fields) = find(&known) else {
-        known.push((ids.into(), new));
-        return Ok(new);
-    };
-    drop(known);
-    destroy_field_group(dcgm, new);
-    Ok(fields)
+    let created = create_field_group(dcgm, ids)?;
+
+    // Another GPU's thread may have created the same group in the meantime.
+    let mut groups = dcgm.field_groups();
+    if let Some(existing) = find_field_group(&groups, ids) {
+        drop(groups);
+        dcgm.destroy_field_group(created);
+        return Ok(existing);
+    }
+    groups.push(FieldGroup { ids: ids.into(), handle: created });
+    Ok(created)
 }
 
-impl Watch {
-    pub(super) fn new(dcgm: Arc<Dcgm>, entities: &[Entity]) -> Result<Self, Unknown> {
-        let (name, mut group) = (unique_name(), 0);
+impl FieldWatch {
+    pub(super) fn new(dcgm: Arc<DcgmConnection>, entities: &[Entity]) -> Result<Self, Unknown> {
+        let name = unique_name();
+        let mut group = 0;
         // SAFETY: the pointers are to a C string and a local of the declared type.
         unsafe {
             dcgm.api.dcgmGroupCreate(dcgm.engine, api::EMPTY_GROUP, name.as_ptr(), &mut group)
         }?;
         let watch = Self { dcgm, group, field_groups: Vec::new(), refused: Vec::new() };
         for Entity { kind, id } in entities {
-            // SAFETY: takes no pointers.
+            // SAFETY: it takes no pointers.
             unsafe { watch.dcgm.api.dcgmGroupAddEntity(watch.dcgm.engine, group, *kind, *id) }?;
         }
         Ok(watch)
@@ -77,17 +85,31 @@ impl Watch {
 
     /// One field that the engine lacks fails a whole watch, so then each is tried alone.
     pub(super) fn add(&mut self, mut ids: Vec<u16>, period: Duration) -> Result<(), Unknown> {
-        let mut done = self.start_shared(&ids, period);
-        if done.is_err_and(|cause| !matches!(cause, Unknown::InUse | Unknown::Denied)) {
-            let refused = ids.iter().filter_map(|&id| Some((id, self.probe(id, period).err()?)));
-            let refused: Vec<_> = refused.collect();
-            ids.retain(|id| refused.iter().all(|(own, _)| own != id));
-            self.refused.extend(refused);
-            done = self.start_shared(&ids, period);
+        let mut result = self.start_shared(&ids, period);
+        if result.is_err_and(|cause| !matches!(cause, Unknown::InUse | Unknown::Denied)) {
+            ids = self.probe_each(ids, period);
+            result = self.start_shared(&ids, period);
         }
-        self.refused.extend(ids.into_iter().filter_map(|id| Some((id, done.err()?))));
-        let gone = |&(_, cause): &(_, Unknown)| cause.ends_sampling().then_some(cause);
-        self.refused.iter().find_map(gone).map_or(Ok(()), Err)
+        if let Err(cause) = result {
+            self.refused.extend(ids.into_iter().map(|id| RefusedField { id, cause }));
+        }
+
+        match self.refused.iter().find(|field| field.cause.ends_sampling()) {
+            Some(field) => Err(field.cause),
+            None => Ok(()),
+        }
+    }
+
+    /// Records the fields that the engine refuses, and returns the others.
+    fn probe_each(&mut self, ids: Vec<u16>, period: Duration) -> Vec<u16> {
+        let mut accepted = Vec::new();
+        for id in ids {
+            match self.probe(id, period) {
+                Ok(()) => accepted.push(id),
+                Err(cause) => self.refused.push(RefusedField { id, cause }),
+            }
+        }
+        accepted
     }
 
     fn start_shared(&mut self, ids: &[u16], period: Duration) -> Result<(), Unknown> {
@@ -95,37 +117,45 @@ impl Watch {
             return Ok(());
         }
         let fields = shared_field_group(&self.dcgm, ids)?;
-        self.start(fields, period).map(|()| self.field_groups.push(fields))
+        self.start(fields, period)?;
+        self.field_groups.push(fields);
+        Ok(())
     }
 
     fn probe(&self, id: u16, period: Duration) -> Result<(), Unknown> {
         // An engine that is older than the field calls its id a bad parameter.
         let fields = create_field_group(&self.dcgm, &[id]).map_err(|cause| {
-            if cause == Unknown::Error(1) { Unknown::Unsupported } else { cause }
+            if cause == api::BAD_PARAMETER { Unknown::Unsupported } else { cause }
         })?;
-        let done = self.start(fields, period).map(|()| self.stop(fields));
-        destroy_field_group(&self.dcgm, fields);
-        done
+        let result = self.start(fields, period);
+        if result.is_ok() {
+            self.stop(fields);
+        }
+        self.dcgm.destroy_field_group(fields);
+        result
     }
 
     fn start(&self, fields: Handle, period: Duration) -> Result<(), Unknown> {
-        let (dcgm, microseconds) = (&self.dcgm, period.as_micros() as i64);
-        // SAFETY: takes no pointers.
+        let dcgm = &self.dcgm;
+        let microseconds = period.as_micros() as i64;
+        // SAFETY: it takes no pointers.
         unsafe {
             dcgm.api.dcgmWatchFields(dcgm.engine, self.group, fields, microseconds, KEEP_SECONDS, 0)
         }
     }
 
     fn stop(&self, fields: Handle) {
-        // SAFETY: takes no pointers.
+        // SAFETY: it takes no pointers.
         let _ = unsafe { self.dcgm.api.dcgmUnwatchFields(self.dcgm.engine, self.group, fields) };
     }
 }
 
-impl Drop for Watch {
+impl Drop for FieldWatch {
     fn drop(&mut self) {
-        self.field_groups.iter().for_each(|&fields| self.stop(fields));
-        // SAFETY: takes no pointers.
+        for &fields in &self.field_groups {
+            self.stop(fields);
+        }
+        // SAFETY: it takes no pointers.
         let _ = unsafe { self.dcgm.api.dcgmGroupDestroy(self.dcgm.engine, self.group) };
     }
 }

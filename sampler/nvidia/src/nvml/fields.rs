@@ -1,22 +1,36 @@
 //! Field values: many signals in one NVML call, each with its own type and return code.
 
 use arrayvec::ArrayVec;
+use gpuwarden_sampler::{Signal, SignalSet, TickOutput, Unknown};
 use nvml_wrapper_sys::bindings::{self as sys, field_id::*};
 
+use super::library::{call, status};
+use super::state::NvmlDevice;
 use super::version::Version;
-use super::{Device, status};
-use crate::Unknown;
-use crate::signal::{Signal, SignalSet};
-use crate::source::Harvest;
+use crate::codes;
 
 const MAX_FIELDS: usize = 16;
+
+/// The scope that stands for the sum over all NVLinks.
 pub(super) const ALL_LINKS: u32 = u32::MAX;
 
-/// A field's id and scope, and what its value is divided by to give base units.
-type Field = (u32, u32, f64);
+#[derive(Clone, Copy)]
+pub(super) struct NvmlField {
+    id: u32,
+    scope: u32,
+    /// The value is divided by this to give base units.
+    divisor: f64,
+}
 
-fn field(signal: Signal, version: Option<Version>) -> Option<Field> {
-    let scaled = |id, divisor| Some((id, 0, divisor));
+impl NvmlField {
+    pub(super) fn count(id: u32, scope: u32) -> Self {
+        Self { id, scope, divisor: 1.0 }
+    }
+}
+
+fn field_of(signal: Signal, version: Option<Version>) -> Option<NvmlField> {
+    let scaled = |id, divisor| Some(NvmlField { id, scope: 0, divisor });
+    let link_kibibytes = |id| Some(NvmlField { id, scope: ALL_LINKS, divisor: 1.0 / 1024.0 });
     let plain = |id| scaled(id, 1.0);
     let slowdown = |offset| scaled(version?.first_slowdown_field()? + offset, 1e9);
     match signal {
@@ -32,8 +46,8 @@ fn field(signal: Signal, version: Option<Version>) -> Option<Field> {
         Signal::SwThermalTime => slowdown(0),
         Signal::HwThermalTime => slowdown(1),
         Signal::PowerBrakeTime => slowdown(2),
-        Signal::NvlinkTx => Some((NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, ALL_LINKS, 1.0 / 1024.0)),
-        Signal::NvlinkRx => Some((NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, ALL_LINKS, 1.0 / 1024.0)),
+        Signal::NvlinkTx => link_kibibytes(NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX),
+        Signal::NvlinkRx => link_kibibytes(NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX),
         Signal::RetiredCorrected => plain(NVML_FI_DEV_RETIRED_SBE),
         Signal::RetiredUncorrected => plain(NVML_FI_DEV_RETIRED_DBE),
         Signal::RetirementPending => plain(NVML_FI_DEV_RETIRED_PENDING),
@@ -45,30 +59,32 @@ fn field(signal: Signal, version: Option<Version>) -> Option<Field> {
     }
 }
 
-pub(super) fn read(gpu: &mut Device, wanted: SignalSet, into: &mut Harvest) {
+pub(super) fn read(gpu: &mut NvmlDevice, wanted: SignalSet, output: &mut TickOutput) {
     let version = gpu.version;
-    read_by(gpu, wanted, into, |signal| field(signal, version));
+    read_by(gpu, wanted, output, |signal| field_of(signal, version));
 }
 
+/// Reads in one call the field that `field_of` gives for each wanted signal.
 pub(super) fn read_by(
-    gpu: &mut Device,
+    gpu: &mut NvmlDevice,
     wanted: SignalSet,
-    into: &mut Harvest,
-    field: impl Fn(Signal) -> Option<Field>,
+    output: &mut TickOutput,
+    field_of: impl Fn(Signal) -> Option<NvmlField>,
 ) {
     let mut asked = ArrayVec::<(Signal, f64), MAX_FIELDS>::new();
     let mut values = ArrayVec::<sys::nvmlFieldValue_t, MAX_FIELDS>::new();
     for signal in wanted.iter() {
-        let Some((id, scope, divisor)) = field(signal) else {
-            into.readings.set(signal, Err(Unknown::Unsupported));
+        let Some(NvmlField { id, scope, divisor }) = field_of(signal) else {
+            output.readings.set(signal, Err(Unknown::Unsupported));
             continue;
         };
         asked.push((signal, divisor));
         values.push(request(id, scope));
     }
-    let done = fetch(gpu, &mut values);
+
+    let result = fetch(gpu, &mut values);
     for ((signal, divisor), value) in asked.into_iter().zip(&values) {
-        into.readings.set(signal, done.and_then(|()| decode(gpu, signal, value, divisor)));
+        output.readings.set(signal, result.and_then(|()| decode(gpu, signal, value, divisor)));
     }
 }
 
@@ -85,17 +101,18 @@ pub(super) const fn request(id: u32, scope: u32) -> sys::nvmlFieldValue_t {
     }
 }
 
-pub(super) fn fetch(gpu: &Device, values: &mut [sys::nvmlFieldValue_t]) -> Result<(), Unknown> {
+pub(super) fn fetch(gpu: &NvmlDevice, values: &mut [sys::nvmlFieldValue_t]) -> Result<(), Unknown> {
     if values.is_empty() {
         return Ok(());
     }
-    let (count, first) = (values.len() as i32, values.as_mut_ptr());
+    let count = values.len() as i32;
+    let first = values.as_mut_ptr();
     // SAFETY: the handle is live, and `first` points to `count` initialised values.
-    unsafe { call!(gpu.nvml, nvmlDeviceGetFieldValues(gpu.handle, count, first)) }
+    unsafe { call!(gpu.handle.library, nvmlDeviceGetFieldValues(gpu.handle.raw(), count, first)) }
 }
 
 fn decode(
-    gpu: &mut Device,
+    gpu: &mut NvmlDevice,
     signal: Signal,
     field: &sys::nvmlFieldValue_t,
     divisor: f64,
@@ -107,10 +124,14 @@ fn decode(
         // SAFETY: all eight bytes were initialised, and any bits are valid.
         return nonzero(unsafe { field.value.uiVal }.into());
     }
+
     let value = number(field)?;
     if signal == Signal::Nvlinks {
         gpu.nvlinks = value as u32;
         return nonzero(value);
+    }
+    if signal == Signal::RecoveryAction {
+        return Ok(codes::recovery_request(codes::checked(value)?).value());
     }
     match gpu.meters.of(signal) {
         Some(meter) => meter.add_count(value as u64, divisor.recip()),

@@ -1,76 +1,75 @@
 //! The calls that tell of a GPU's memory repairs and its fabric.
 
+use gpuwarden_sampler::Signal::*;
+use gpuwarden_sampler::{FabricCondition, SignalSet, TickOutput, Unknown, watch_call};
 use nvml_wrapper_sys::bindings as sys;
 
-use super::{Device, struct_version};
-use crate::Signal::*;
-use crate::Unknown;
-use crate::signal::SignalSet;
-use crate::source::Harvest;
+use super::handle::GpuHandle;
+use super::library::{call, status, struct_version};
+use super::state::NvmlDevice;
+use crate::codes;
 
-pub(super) fn remapped_rows(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
-    let mut values = [0; 4];
-    let [corrected, uncorrected, pending, failed] = &mut values;
+pub(super) fn remapped_rows(gpu: &mut NvmlDevice, _: SignalSet, output: &mut TickOutput) {
+    let mut corrected = 0;
+    let mut uncorrected = 0;
+    let mut pending = 0;
+    let mut failed = 0;
+    let raw = gpu.handle.raw();
     // SAFETY: the handle is live, and the pointers are to locals of the declared types.
-    let done = unsafe {
+    let result = unsafe {
         call!(
-            gpu.nvml,
-            nvmlDeviceGetRemappedRows(gpu.handle, corrected, uncorrected, pending, failed)
+            gpu.handle.library,
+            nvmlDeviceGetRemappedRows(
+                raw,
+                &mut corrected,
+                &mut uncorrected,
+                &mut pending,
+                &mut failed
+            )
         )
     };
-    for (signal, value) in
-        [RemappedCorrected, RemappedUncorrected, RemapPending, RemapFailed].into_iter().zip(values)
-    {
-        into.readings.set(signal, done.map(|()| value.into()));
-    }
+    output.readings.set(RemappedCorrected, result.map(|()| corrected.into()));
+    output.readings.set(RemappedUncorrected, result.map(|()| uncorrected.into()));
+    output.readings.set(RemapPending, result.map(|()| pending.into()));
+    output.readings.set(RemapFailed, result.map(|()| failed.into()));
 }
 
-pub(super) fn sram(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
+pub(super) fn sram(gpu: &mut NvmlDevice, _: SignalSet, output: &mut TickOutput) {
     // SAFETY: it holds only numbers.
     let mut sram: sys::nvmlEccSramErrorStatus_t = unsafe { std::mem::zeroed() };
     sram.version = struct_version::<sys::nvmlEccSramErrorStatus_t>(1);
     // SAFETY: the handle is live, and the pointer is to a local of the declared type.
-    let done = unsafe { call!(gpu.nvml, nvmlDeviceGetSramEccErrorStatus(gpu.handle, &mut sram)) };
+    let result = unsafe {
+        call!(gpu.handle.library, nvmlDeviceGetSramEccErrorStatus(gpu.handle.raw(), &mut sram))
+    };
     let uncorrected = sram.aggregateUncParity as f64 + sram.aggregateUncSecDed as f64;
-    into.readings.set(SramUncorrected, done.map(|()| uncorrected));
-    into.readings.set(SramThresholdExceeded, done.map(|()| sram.bThresholdExceeded.into()));
+    output.readings.set(SramUncorrected, result.map(|()| uncorrected));
+    output.readings.set(SramThresholdExceeded, result.map(|()| sram.bThresholdExceeded.into()));
 }
 
-/// It is newer than the bindings, and has had two forms: with a version before the flag, and without.
-pub(super) struct UnrepairableCall {
-    function: unsafe extern "C" fn(sys::nvmlDevice_t, *mut [u32; 2]) -> sys::nvmlReturn_t,
-    has_version: bool,
+pub(super) fn unrepairable(gpu: &mut NvmlDevice, _: SignalSet, output: &mut TickOutput) {
+    output.readings.set(MemoryUnrepairable, unrepairable_flag(&gpu.handle));
 }
 
-impl UnrepairableCall {
-    pub(super) fn find(library: &sys::NvmlLib) -> Option<Self> {
-        let find = |name: &[u8], has_version| {
-            // SAFETY: either form takes a handle and a struct of at most two words.
-            Some(Self { function: *unsafe { library.__library.get(name) }.ok()?, has_version })
-        };
-        find(b"nvmlDeviceGetUnrepairableMemoryFlag_v1\0", false)
-            .or_else(|| find(b"nvmlDeviceGetUnrepairableMemoryFlag\0", true))
-    }
-}
-
-pub(super) fn unrepairable(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
-    let flag = gpu.nvml.unrepairable.as_ref().ok_or(Unknown::Unsupported).and_then(|own| {
-        let mut words = [struct_version::<[u32; 2]>(1), 0];
-        // SAFETY: the library and the handle are live, and the pointer is to a local of that size.
-        let call = || unsafe { (own.function)(gpu.handle, &mut words) };
-        super::status(crate::watchdog::during(&"nvmlDeviceGetUnrepairableMemoryFlag", call))?;
-        Ok(words[usize::from(own.has_version)].into())
-    });
-    into.readings.set(MemoryUnrepairable, flag);
+fn unrepairable_flag(handle: &GpuHandle) -> Result<f64, Unknown> {
+    let entry = handle.library.unrepairable_call.as_ref().ok_or(Unknown::Unsupported)?;
+    let mut words = [struct_version::<[u32; 2]>(1), 0];
+    // SAFETY: the library and the handle are live, and the pointer is to a local of that size.
+    let call = || unsafe { (entry.function)(handle.raw(), &mut words) };
+    status(watch_call(&"nvmlDeviceGetUnrepairableMemoryFlag", call))?;
+    let flag = if entry.has_version { words[1] } else { words[0] };
+    Ok(flag.into())
 }
 
 /// The only form that R535 has. It tells nothing of the fabric's health.
-pub(super) fn fabric_v1(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
+pub(super) fn fabric_v1(gpu: &mut NvmlDevice, _: SignalSet, output: &mut TickOutput) {
     // SAFETY: it holds only numbers.
     let mut info: sys::nvmlGpuFabricInfo_t = unsafe { std::mem::zeroed() };
     // SAFETY: the handle is live, and the pointer is to a local of the declared type.
-    let done = unsafe { call!(gpu.nvml, nvmlDeviceGetGpuFabricInfo(gpu.handle, &mut info)) };
-    into.readings.set(FabricReady, done.and_then(|()| fabric_ready(info.state, info.status)));
+    let result = unsafe {
+        call!(gpu.handle.library, nvmlDeviceGetGpuFabricInfo(gpu.handle.raw(), &mut info))
+    };
+    output.readings.set(FabricReady, result.and_then(|()| fabric_ready(info.state, info.status)));
 }
 
 /// Training can end with an error, so the state alone does not say that the fabric is up.
@@ -82,7 +81,11 @@ fn fabric_ready(state: u8, status: sys::nvmlReturn_t) -> Result<f64, Unknown> {
 }
 
 /// Version 2 of the struct is version 3 without its last member, which is the summary.
-pub(super) fn fabric<const VERSION: u32>(gpu: &mut Device, wanted: SignalSet, into: &mut Harvest) {
+pub(super) fn fabric<const VERSION: u32>(
+    gpu: &mut NvmlDevice,
+    wanted: SignalSet,
+    output: &mut TickOutput,
+) {
     // SAFETY: it holds only numbers.
     let mut info: sys::nvmlGpuFabricInfo_v3_t = unsafe { std::mem::zeroed() };
     info.version = match VERSION {
@@ -90,24 +93,36 @@ pub(super) fn fabric<const VERSION: u32>(gpu: &mut Device, wanted: SignalSet, in
         _ => struct_version::<sys::nvmlGpuFabricInfo_v3_t>(3),
     };
     // SAFETY: the handle is live, and the pointer is to a local at least as long as its version says.
-    let done = unsafe { call!(gpu.nvml, nvmlDeviceGetGpuFabricInfoV(gpu.handle, &mut info)) };
-    let ready = done.and_then(|()| fabric_ready(info.state, info.status));
+    let result = unsafe {
+        call!(gpu.handle.library, nvmlDeviceGetGpuFabricInfoV(gpu.handle.raw(), &mut info))
+    };
+    let ready = result.and_then(|()| fabric_ready(info.state, info.status));
     if wanted.contains(FabricReady) {
-        into.readings.set(FabricReady, ready);
+        output.readings.set(FabricReady, ready);
     }
     if wanted.contains(FabricHealth) {
-        into.readings.set(FabricHealth, ready.and(summary(info.healthSummary, info.healthMask)));
+        let condition = ready.and(fabric_condition(info.healthSummary, info.healthMask));
+        output.readings.set(FabricHealth, condition.map(FabricCondition::value));
     }
 }
 
-/// Before the driver had a summary, it had two bits for each fault: 1 for yes and 2 for no.
-fn summary(own: u8, mask: u32) -> Result<f64, Unknown> {
-    let (degraded_bandwidth, unhealthy_route) = (mask & 3, mask >> 4 & 3);
-    match (own, unhealthy_route, degraded_bandwidth) {
-        (1.., ..) => Ok(own.into()),
-        (_, 1, _) => Ok(2.0),
-        (_, _, 1) => Ok(3.0),
-        (_, 2, _) | (_, _, 2) => Ok(1.0),
-        _ => Err(Unknown::Unsupported),
+fn fabric_condition(summary: u8, mask: u32) -> Result<FabricCondition, Unknown> {
+    const YES: u32 = 1;
+    const NO: u32 = 2;
+    if let Some(condition) = codes::fabric_condition(summary.into()) {
+        return Ok(condition);
+    }
+
+    // Before the driver had a summary, it had two bits for each fault.
+    let degraded_bandwidth = mask & 0b11;
+    let unhealthy_route = (mask >> 4) & 0b11;
+    if unhealthy_route == YES {
+        Ok(FabricCondition::Unhealthy)
+    } else if degraded_bandwidth == YES {
+        Ok(FabricCondition::Limited)
+    } else if unhealthy_route == NO || degraded_bandwidth == NO {
+        Ok(FabricCondition::Healthy)
+    } else {
+        Err(Unknown::Unsupported)
     }
 }

@@ -3,105 +3,93 @@
 //! NVML has a handle for each compute instance. Those of one GPU instance share its memory and
 //! its profiling counters, so they are one device here.
 
+use std::ffi::c_char;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use arrayvec::ArrayVec;
+use gpuwarden_sampler::{MigInfo, OpenedInstance, Signal, SignalSet, TickOutput, Unknown};
 use nvml_wrapper_sys::bindings as sys;
 
-use super::{Device, text};
-use crate::identity::mig_profile;
-use crate::signal::{Signal, SignalSet};
-use crate::source::{Harvest, Instance};
-use crate::{MigInfo, Unknown};
+use super::handle::{GpuHandle, read_integer};
+use super::library::{NOT_FOUND, call};
+use super::state::{ComputeInstance, ComputeInstances, MAX_COMPUTE_INSTANCES, MigRole, NvmlDevice};
+use crate::codes::mig_profile;
 
-const MAX_HANDLES: usize = 16;
+const UUID_LENGTH: u32 = sys::NVML_DEVICE_UUID_V2_BUFFER_SIZE;
 
-pub(super) type Handles<T> = ArrayVec<T, MAX_HANDLES>;
+pub(super) fn read_layout(gpu: &mut NvmlDevice, _: SignalSet, output: &mut TickOutput) {
+    let mode =
+        gpu.handle.ask(&"nvmlDeviceGetMigMode", |gpu| gpu.mig_mode()).map(|mode| mode.current);
+    output.readings.set(Signal::MigMode, mode.map(f64::from));
 
-#[expect(clippy::large_enum_variant, reason = "reading the layout must not allocate")]
-pub(super) enum Role {
-    Whole,
-    /// A board in MIG mode, with each compute instance's handle and GPU instance id.
-    Divided(Handles<(sys::nvmlDevice_t, u32)>),
-    Instance {
-        board: sys::nvmlDevice_t,
-        id: u32,
-    },
-}
-
-pub(super) fn read_layout(gpu: &mut Device, _: SignalSet, into: &mut Harvest) {
-    let (mut mode, mut pending) = (0, 0);
-    // SAFETY: the handle is live, and the pointers are to locals of the declared types.
-    let done =
-        unsafe { call!(gpu.nvml, nvmlDeviceGetMigMode(gpu.handle, &mut mode, &mut pending)) };
-    into.readings.set(Signal::MigMode, done.map(|()| mode.into()));
     let mut fingerprint = DefaultHasher::new();
-    let count = match done {
-        Ok(()) if mode == sys::NVML_DEVICE_MIG_ENABLE => list(gpu, &mut fingerprint),
-        Ok(()) | Err(Unknown::Unsupported) => {
-            gpu.mig = Role::Whole;
-            done.map(|()| 0.0)
+    let count = match mode {
+        Ok(sys::NVML_DEVICE_MIG_ENABLE) => update_instances(gpu, &mut fingerprint),
+        Ok(_) | Err(Unknown::Unsupported) => {
+            gpu.mig = MigRole::Whole;
+            mode.map(|_| 0.0)
         }
         Err(cause) => Err(cause),
     };
-    if count.is_ok() || done == Err(Unknown::Unsupported) {
-        into.layout = Some(fingerprint.finish());
+    if count.is_ok() || mode == Err(Unknown::Unsupported) {
+        output.layout = Some(fingerprint.finish());
     }
-    into.readings.set(Signal::MigInstances, count);
+    output.readings.set(Signal::MigInstances, count);
 }
 
-/// Ids and handles are both used again, so the fingerprint takes in the UUIDs.
-fn list(gpu: &mut Device, fingerprint: &mut DefaultHasher) -> Result<f64, Unknown> {
-    const EMPTY: Result<(), Unknown> =
-        Err(Unknown::Error(sys::nvmlReturn_enum_NVML_ERROR_NOT_FOUND));
-    let (nvml, mut places, mut found) = (&gpu.nvml, 0, ArrayVec::<_, MAX_HANDLES>::new());
-    // SAFETY: the handles are this library's, and the pointers are to locals of the declared
-    // types and lengths.
-    unsafe {
-        call!(nvml, nvmlDeviceGetMaxMigDeviceCount(gpu.handle, &mut places))?;
-        for place in 0..places.min(MAX_HANDLES as u32) {
-            let (mut handle, mut id, mut uuid) = (std::ptr::null_mut(), 0, [0; 96]);
-            match call!(nvml, nvmlDeviceGetMigDeviceHandleByIndex(gpu.handle, place, &mut handle)) {
-                EMPTY => continue,
-                other => other?,
-            }
-            call!(nvml, nvmlDeviceGetGpuInstanceId(handle, &mut id))?;
-            call!(nvml, nvmlDeviceGetUUID(handle, uuid.as_mut_ptr(), 96))?;
-            (handle, id, uuid).hash(fingerprint);
-            found.push((handle, id));
-        }
-    }
-    found.sort_unstable_by_key(|&(handle, id)| (id, handle));
-    let instances = found.chunk_by(|a, b| a.1 == b.1).count();
-    gpu.mig = Role::Divided(found);
-    Ok(instances as f64)
-}
-
-pub(super) fn instances(gpu: &Device) -> Result<Vec<Instance>, Unknown> {
-    let Role::Divided(found) = &gpu.mig else { return Ok(Vec::new()) };
-    let open = |parts: &[(sys::nvmlDevice_t, u32)]| -> Result<Instance, Unknown> {
-        let (nvml, (first, id)) = (&gpu.nvml, parts[0]);
-        // SAFETY: the handles are this library's. `text` passes a buffer and its length, and
-        // zeroes are valid attributes.
-        let info = unsafe {
-            let uuid =
-                |&(handle, _): &_| text(|to, n| call!(nvml, nvmlDeviceGetUUID(handle, to, n)));
-            let name = text(|to, n| call!(nvml, nvmlDeviceGetName(first, to, n)));
-            let mut attributes: sys::nvmlDeviceAttributes_t = std::mem::zeroed();
-            let described = call!(nvml, nvmlDeviceGetAttributes_v2(first, &mut attributes));
-            let mut most = 0;
-            let counted = call!(nvml, nvmlDeviceGetMaxMigDeviceCount(gpu.handle, &mut most));
-            MigInfo {
-                id,
-                board_slices: counted.map(|()| most).ok(),
-                profile: name.ok().and_then(|name| mig_profile(&name)),
-                slices: described.map(|()| attributes.gpuInstanceSliceCount).ok(),
-                uuids: parts.iter().map(uuid).collect::<Result<_, _>>()?,
-            }
+/// Returns the number of GPU instances. Ids and handles are both used again, so the fingerprint
+/// takes in the UUIDs.
+fn update_instances(gpu: &mut NvmlDevice, fingerprint: &mut DefaultHasher) -> Result<f64, Unknown> {
+    let mut parts = ComputeInstances::new();
+    for slot in 0..slot_count(&gpu.handle)?.min(MAX_COMPUTE_INSTANCES as u32) {
+        let handle = match gpu.handle.mig_device(slot) {
+            Err(NOT_FOUND) => continue,
+            answer => answer?,
         };
-        let mut device = Device::new(nvml.clone(), first, gpu.architecture);
-        device.mig = Role::Instance { board: gpu.handle, id };
-        Ok((info, Box::new(device)))
+        let gpu_instance_id = read_integer!(handle, nvmlDeviceGetGpuInstanceId())?;
+        (handle.raw(), gpu_instance_id, uuid_bytes(&handle)?).hash(fingerprint);
+        parts.push(ComputeInstance { handle, gpu_instance_id });
+    }
+
+    parts.sort_unstable_by_key(|part| (part.gpu_instance_id, part.handle.raw()));
+    let count = by_gpu_instance(&parts).count();
+    gpu.mig = MigRole::Divided(parts);
+    Ok(count as f64)
+}
+
+/// The most MIG devices that the board can have, which is also its number of compute slices.
+fn slot_count(board: &GpuHandle) -> Result<u32, Unknown> {
+    board.ask(&"nvmlDeviceGetMaxMigDeviceCount", |gpu| gpu.mig_device_count())
+}
+
+/// The UUID, read with no allocation.
+fn uuid_bytes(handle: &GpuHandle) -> Result<[c_char; UUID_LENGTH as usize], Unknown> {
+    let mut uuid = [0; _];
+    // SAFETY: the handle is live, and the buffer has that length.
+    unsafe {
+        call!(handle.library, nvmlDeviceGetUUID(handle.raw(), uuid.as_mut_ptr(), UUID_LENGTH))
+    }?;
+    Ok(uuid)
+}
+
+fn by_gpu_instance(parts: &[ComputeInstance]) -> impl Iterator<Item = &[ComputeInstance]> {
+    parts.chunk_by(|left, right| left.gpu_instance_id == right.gpu_instance_id)
+}
+
+pub(super) fn open_instances(board: &NvmlDevice) -> Result<Vec<OpenedInstance>, Unknown> {
+    let MigRole::Divided(parts) = &board.mig else { return Ok(Vec::new()) };
+    by_gpu_instance(parts).map(|parts| open_instance(board, parts)).collect()
+}
+
+fn open_instance(board: &NvmlDevice, parts: &[ComputeInstance]) -> Result<OpenedInstance, Unknown> {
+    let first = &parts[0];
+    let name = first.handle.name();
+    let attributes = first.handle.ask(&"nvmlDeviceGetAttributes_v2", |gpu| gpu.attributes());
+    let info = MigInfo {
+        id: first.gpu_instance_id,
+        profile: name.ok().and_then(|name| mig_profile(&name)),
+        slices: attributes.map(|attributes| attributes.gpu_instance_slice_count).ok(),
+        board_slices: slot_count(&board.handle).ok(),
+        uuids: parts.iter().map(|part| part.handle.uuid()).collect::<Result<_, _>>()?,
     };
-    found.chunk_by(|a, b| a.1 == b.1).map(open).collect()
+    Ok(OpenedInstance { info, device: Box::new(board.instance(first)) })
 }

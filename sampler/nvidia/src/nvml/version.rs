@@ -1,5 +1,6 @@
 //! The driver versions at which NVML changed the meaning of something without renaming it.
 
+/// The first two parts of a driver's version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Version(u32, u32);
 
@@ -14,10 +15,12 @@ impl Version {
     /// They arrived as 251 in CUDA 12.9's header (driver 575) and moved to 269 in 13.0 update 1.
     /// Before and after that span, 251 to 253 are power smoothing settings.
     pub(super) fn first_slowdown_field(self) -> Option<u32> {
-        match self {
-            _ if self >= Self(580, 82) => Some(269),
-            _ if self >= Self(575, 0) => Some(251),
-            _ => None,
+        if self >= Self(580, 82) {
+            Some(269)
+        } else if self >= Self(575, 0) {
+            Some(251)
+        } else {
+            None
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::lines::Cells;
 use super::number::Unit;
-use crate::Signal::{self, *};
+use gpuwarden_sampler::Signal::{self, *};
 
 /// nvidia-smi's names, as `normal` spells them. Of several for one signal, the first wins.
 const READINGS: &[(&str, Signal, Unit)] = &[

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use self::rows::{Row, Rows};
 use self::timeline::Timeline;
-use crate::{GpuInfo, Sample};
+use gpuwarden_sampler::{GpuInfo, Sample};
 
 /// Rows read ahead to learn the trace's rhythm.
 const LOOKAHEAD: usize = 1024;

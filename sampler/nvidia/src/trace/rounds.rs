@@ -3,7 +3,7 @@
 
 use super::rows::Row;
 use super::stamp::Stamp;
-use crate::Signal;
+use gpuwarden_sampler::Signal;
 
 const MAX_GPUS: usize = 16;
 

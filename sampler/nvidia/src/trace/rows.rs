@@ -7,7 +7,7 @@ use super::lines::{Cells, Lines};
 use super::number::{self, Unit};
 use super::stamp::Stamp;
 use super::{TraceError, Warnings};
-use crate::{GpuInfo, Readings, Unknown};
+use gpuwarden_sampler::{GpuInfo, Readings, Unknown};
 
 /// How far down the header may be.
 const MAX_TITLE_LINES: u64 = 100;

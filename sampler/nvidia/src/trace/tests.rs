@@ -1,7 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::Signal;
+use gpuwarden_sampler::Signal;
 
 const LOG: &str = "\
 timestamp, index, name, utilization.gpu [%], power.draw [W]

@@ -6,7 +6,7 @@ use super::rounds::{self, Rounds};
 use super::rows::Row;
 use super::stamp::{SECOND, Stamp};
 use super::{TraceError, Warnings};
-use crate::GpuInfo;
+use gpuwarden_sampler::GpuInfo;
 
 const MAX_GPUS: usize = 1024;
 
