@@ -200,8 +200,10 @@ fn values_and_odd_labels_arrive_unchanged(prometheus: &Prometheus) {
 }
 
 fn every_query_in_the_manual_has_an_answer(prometheus: &Prometheus) {
-    let manual =
-        concat!(include_str!("../../docs/guides/monitoring.md"), include_str!("../../docs/reference/accounting.md"));
+    let manual = concat!(
+        include_str!("../../docs/guides/monitoring.md"),
+        include_str!("../../docs/reference/accounting.md")
+    );
     let queries: String =
         manual.split("```promql\n").skip(1).flat_map(|rest| rest.split("```").next()).collect();
     let queries: Vec<_> =

@@ -10,7 +10,7 @@ use clap::Args;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use gpuwarden_config::{Config, MAX_ACTIVITY_GAP};
 use gpuwarden_model::format::{cell, percent, span, watts};
-use gpuwarden_sampler::{Trace, TraceWarning};
+use gpuwarden_nvidia::{Trace, TraceWarning};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use tracing::{info, warn};
 

@@ -1,8 +1,8 @@
 //! Which field each name means, in which unit, and where we have its value.
 
 use gpuwarden_config::dcgm_exporter::Dialect;
+use gpuwarden_sampler::GpuInfo;
 use gpuwarden_sampler::Signal::{self, *};
-use gpuwarden_sampler::{Fields, GpuInfo};
 
 const NAMES: &str = include_str!("names.txt");
 const PREFIX: &str = "DCGM_FI_";
@@ -223,7 +223,7 @@ impl Field {
     }
 
     pub(super) fn needs_dcgm(&self) -> bool {
-        self.asked().is_some_and(|id| !Fields::is_in_nvml(id))
+        self.asked().is_some_and(|id| !gpuwarden_nvidia::is_in_nvml(id))
     }
 
     /// Before Hopper, only DCGM has these.

@@ -9,7 +9,8 @@ use gpuwarden_config::Config;
 use gpuwarden_engine::{
     Distribution, DriverRole, Engine, FlagSubject, Input, Resolution, Severity, Stats, reach,
 };
-use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Trace, TraceError, Unknown};
+use gpuwarden_nvidia::{Trace, TraceError};
+use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Unknown};
 use serde::Serialize;
 
 pub(crate) use self::incident::replay_incident;
