@@ -18,4 +18,9 @@ conda() {
   micromamba create -yq -p "$target/$1" --override-channels -c conda-forge "${@:2}"
 }
 
+need_cargo_deny() {
+  PATH=$target/cargo-deny/bin:$PATH
+  [[ -x $target/cargo-deny/bin/cargo-deny ]] || conda cargo-deny cargo-deny=0.19
+}
+
 need_helm() { command -v helm >/dev/null || conda helm kubernetes-helm; }

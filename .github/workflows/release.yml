@@ -20,6 +20,7 @@ jobs:
         if: github.ref_type == 'tag'
         run: grep -Fx "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
       - run: rustup toolchain install 1.95 --profile minimal && rustup default 1.95
+      - run: cargo install --locked cargo-deny@0.19.0 && cargo deny --locked check
       # This is what runs the FFI where `char` is unsigned.
       - run: cargo test --locked
       # buildah needs user namespaces, which this Ubuntu withholds.
