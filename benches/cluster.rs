@@ -1,5 +1,5 @@
-//! What one node with a job on each of 8 GPUs asks of a real Kubernetes, a real Slurm and Prometheus.
-//! Run it with `benches/run cluster`.
+//! Measures the load that one node, with a job on each of 8 GPUs, puts on a real Kubernetes, a real
+//! Slurm and Prometheus. Run it with `benches/run cluster`.
 
 #[allow(dead_code, unused_imports)]
 #[path = "../tests/system/kubernetes.rs"]
@@ -11,7 +11,6 @@ mod lab;
 #[path = "../tests/system/relay.rs"]
 mod relay;
 
-use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -24,117 +23,189 @@ use self::relay::{Fate, Relay};
 const BINARY: &str = env!("CARGO_BIN_EXE_gpuwarden");
 const SETTINGS: &str = "idle.after = '1h'\ncordon.mode = 'enforce'\ncost.gpu_hour.H100 = 3.5";
 
-/// Long enough to fill the history, and for the watch to be renewed.
-const REST_SCRAPES: u32 = 124;
+const GPUS: usize = 8;
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(5);
 
-fn rest(agents: &[&Agent], scrapes: u32) {
+/// These take long enough to fill the history, and for the agent to renew its watch of the pods.
+const STEADY_STATE_SCRAPES: u32 = 124;
+
+/// Prints the number of each kind of request that reads from slurmctld, one to a line.
+const COUNT_SLURM_REQUESTS: &str =
+    r"sdiag | sed -nE 's/.*REQUEST_(JOB|NODE|BUILD|PARTITION)_INFO.* count:([0-9]+).*/\2/p'";
+
+/// Each job writes its pid twice, as `FakeNode::work` takes it, to a file named after its GPU.
+const SUBMIT_SLURM_JOBS: &str = "
+    mkdir jobs
+    for n in {1..8}; do
+        sbatch --account=team$((n % 2)) --gres=gpu:1 \
+            --wrap 'echo $$ $$ >jobs/$SLURM_JOB_GPUS; sleep 999'
+    done";
+
+/// The resource that each pod asks for.
+const POD_RESOURCES: [&str; GPUS] = [
+    "nvidia.com/gpu",
+    "nvidia.com/gpu",
+    "nvidia.com/gpu.shared",
+    "nvidia.com/gpu.shared",
+    "nvidia.com/gpu.more",
+    "nvidia.com/gpu.more",
+    "nvidia.com/gpu.more",
+    "nvidia.com/gpu.more",
+];
+
+/// Scrapes the agents as Prometheus would, while nothing else happens.
+fn scrape_regularly(agents: &[&Agent], scrapes: u32) {
     for _ in 0..scrapes {
         std::thread::sleep(SCRAPE_INTERVAL);
-        agents
-            .iter()
-            .for_each(|own| drop(get(own.address, "/metrics", PROMETHEUS_HEADERS).unwrap()));
+        for agent in agents {
+            get(agent.address, "/metrics", PROMETHEUS_HEADERS).unwrap();
+        }
     }
 }
 
 fn wait_for_jobs(agent: &Agent) {
-    agent.scrape_until("every job", |scrape| scrape.all("gpu_job_info").len() == 8);
+    agent.scrape_until("every job", |scrape| scrape.all("gpu_job_info").len() == GPUS);
 }
 
-fn slurm() {
-    let (lab, node) = (Lab::slurm_nodes("1", 8), FakeNode::new(8));
-    let mut counted = 0;
-    let mut tell = |when: &str| {
-        let counts = lab.sh("sdiag | sed -nE 's/.*REQUEST_(JOB|NODE|BUILD|PARTITION)_INFO.* count:([0-9]+).*/\\2/p'");
-        let all: u32 = counts.lines().map(|own| own.parse::<u32>().unwrap()).sum();
-        println!("Requests to slurmctld {when}: {}", all - std::mem::replace(&mut counted, all));
-    };
-    tell("before the agent's start");
-    let agent = Agent::start(&mut lab.gpuwarden(&node, "run", SETTINGS));
-    rest(&[&agent], 1);
-    tell("at its start");
-    let free = agent.scrape().series.len();
-    lab.sh("mkdir jobs; for n in {1..8}; do sbatch --account=team$((n % 2)) --gres=gpu:1 --wrap 'echo $$ $$ >jobs/$SLURM_JOB_GPUS; sleep 999'; done");
-    wait_until("the jobs run", || lab.sh("cat jobs/* 2>/dev/null | wc -l") == "8");
-    node.work(&Vec::from_iter(
-        lab.sh("tac <(cat jobs/*)").split_whitespace().map(|own| own.parse().unwrap()),
-    ));
-    wait_for_jobs(&agent);
-    rest(&[&agent], 2);
-    tell("for 8 jobs");
-    rest(&[&agent], 12);
-    tell("in a minute at rest");
-    let (scrape, gzipped) =
-        (agent.scrape(), get(agent.address, "/metrics", PROMETHEUS_HEADERS).unwrap().body.len());
-    let of_a_job = scrape.all(r#"{job_id="1"}"#).len();
+/// Counts the requests that slurmctld has served.
+struct SlurmRequestCounter<'a> {
+    lab: &'a Lab,
+    printed: u32,
+}
+
+impl SlurmRequestCounter<'_> {
+    /// Prints how many requests came since the last call.
+    fn print_new(&mut self, when: &str) {
+        let counts = self.lab.sh(COUNT_SLURM_REQUESTS);
+        let total: u32 = counts.lines().map(|count| count.parse::<u32>().unwrap()).sum();
+        println!("Requests to slurmctld {when}: {}", total - self.printed);
+        self.printed = total;
+    }
+}
+
+/// Starts a job on each GPU, and returns the pids for `FakeNode::work`.
+fn start_slurm_jobs(lab: &Lab) -> Vec<u32> {
+    lab.sh(SUBMIT_SLURM_JOBS);
+    wait_until("the jobs run", || lab.sh("cat jobs/* 2>/dev/null | wc -l") == GPUS.to_string());
+
+    // Slurm numbers GPUs by their minors, which on the fake node run opposite to the indexes.
+    let pids = lab.sh("tac <(cat jobs/*)");
+    pids.split_whitespace().map(|pid| pid.parse().unwrap()).collect()
+}
+
+fn print_scrape_size(agent: &Agent, series_without_jobs: usize) {
+    let scrape = agent.scrape();
+    let series = scrape.series.len();
+    let series_of_one_job = scrape.all(r#"{job_id="1"}"#).len();
+    let bytes = scrape.text.len();
+    let gzipped_bytes = get(agent.address, "/metrics", PROMETHEUS_HEADERS).unwrap().body.len();
     println!(
-        "Series: {free} with no job, {} with 8, and {of_a_job} of one job. A scrape is {} bytes, or {gzipped} gzipped",
-        scrape.series.len(),
-        scrape.text.len()
+        "Series: {series_without_jobs} with no job, {series} with 8, and {series_of_one_job} of \
+         one job. A scrape is {bytes} bytes, or {gzipped_bytes} gzipped"
     );
 }
 
-/// One agent is as in a pod, one has no scheduler, and the requests of a third are counted.
-fn kubernetes() {
-    let (lab, nodes) =
-        (Lab::up("kubelet", &[("LAB_GPUS", "8")]), [(); 3].map(|()| FakeNode::new(8)));
-    let (relay, requests) = (Relay::new(&lab), Arc::new(Mutex::new(Vec::new())));
-    let seen = requests.clone();
-    relay.on_request(move |line| {
-        let path = line.split(['?', ' ']).nth(1).unwrap_or_default();
-        seen.lock()
-            .unwrap()
-            .push(format!("{}{path}", if line.contains("watch=true") { "watch " } else { "" }));
-        Fate::Pass
-    });
-    let tell = |when: &str| {
-        println!(
-            "Requests to the API server {when}: {:?}",
-            std::mem::take(&mut *requests.lock().unwrap())
-        )
-    };
-    let start = |node, settings: &str, change: &dyn Fn(&mut Command)| {
-        let mut command = lab.gpuwarden(node, "run", settings);
-        change(&mut command);
-        Agent::start(&mut command)
-    };
-    let counted = start(&nodes[0], SETTINGS, &|own| _ = own.env("KUBECONFIG", &relay.kubeconfig));
-    let in_pod = kubernetes::start(&lab, &nodes[1], SETTINGS);
-    let alone = start(&nodes[2], "", &|_| {
-        _ = nodes[2].configure("server.listen = '127.0.0.1:0'\nhost.proc = '/proc'")
-    });
-    tell("at the agent's start");
-    let mut pids = Vec::new();
-    for (number, kind) in
-        ["", "", ".shared", ".shared", ".more", ".more", ".more", ".more"].iter().enumerate()
-    {
-        let name = format!("p{number}");
-        kubernetes::apply(
-            &lab,
-            &kubernetes::pod(
-                &name,
-                json!({}),
-                json!({"limits": {format!("nvidia.com/gpu{kind}"): 1}}),
-            ),
-        );
-        let pid = kubernetes::pid(&lab, &name);
-        pids.extend([pid; 2]);
+fn measure_slurm() {
+    let lab = Lab::slurm_nodes("1", GPUS);
+    let node = FakeNode::new(GPUS);
+    let mut requests = SlurmRequestCounter { lab: &lab, printed: 0 };
+    requests.print_new("before the agent's start");
+
+    let agent = Agent::start(&mut lab.gpuwarden(&node, "run", SETTINGS));
+    scrape_regularly(&[&agent], 1);
+    requests.print_new("at its start");
+    let series_without_jobs = agent.scrape().series.len();
+
+    node.work(&start_slurm_jobs(&lab));
+    wait_for_jobs(&agent);
+    scrape_regularly(&[&agent], 2);
+    requests.print_new("for 8 jobs");
+
+    scrape_regularly(&[&agent], 12);
+    requests.print_new("in a minute at rest");
+    print_scrape_size(&agent, series_without_jobs);
+}
+
+/// The paths of the requests that have passed through a relay to the API server.
+struct ApiRequestLog(Arc<Mutex<Vec<String>>>);
+
+impl ApiRequestLog {
+    fn attach(relay: &Relay) -> Self {
+        let requests = Arc::new(Mutex::new(Vec::new()));
+        let log = Self(requests.clone());
+        relay.on_request(move |request_line| {
+            let path = request_line.split(['?', ' ']).nth(1).unwrap_or_default();
+            let prefix = if request_line.contains("watch=true") { "watch " } else { "" };
+            requests.lock().unwrap().push(format!("{prefix}{path}"));
+            Fate::Pass
+        });
+        log
     }
-    wait_for_jobs(&counted);
-    nodes.iter().for_each(|node| node.work(&pids));
-    tell("for 8 pods");
-    rest(&[&counted, &in_pod, &alone], REST_SCRAPES);
-    tell(&format!("in {:?} at rest", SCRAPE_INTERVAL * REST_SCRAPES));
-    for (name, agent) in [("with Kubernetes", in_pod), ("with no scheduler", alone)] {
-        let [bytes, seconds] = ["process_resident_memory_bytes", "process_cpu_seconds_total"]
-            .map(|own| agent.scrape().get(own).unwrap());
-        println!("The agent {name}: {:.1} MiB, and {seconds} s of CPU", bytes / MIB as f64);
+
+    /// Prints the requests that came since the last call.
+    fn print_new(&self, when: &str) {
+        let mut requests = self.0.lock().unwrap();
+        println!("Requests to the API server {when}: {requests:?}");
+        requests.clear();
     }
 }
 
+/// Starts a pod for each GPU, and returns the pids for `FakeNode::work`.
+fn start_pods(lab: &Lab) -> Vec<u32> {
+    let mut pids = Vec::new();
+    for (number, resource) in POD_RESOURCES.into_iter().enumerate() {
+        let name = format!("p{number}");
+        let pod = kubernetes::pod(&name, json!({}), json!({"limits": {resource: 1}}));
+        kubernetes::apply(lab, &pod);
+        let pid = kubernetes::pid(lab, &name);
+        pids.extend([pid, pid]);
+    }
+    pids
+}
+
+fn print_memory_and_cpu(description: &str, agent: &Agent) {
+    let scrape = agent.scrape();
+    let mebibytes = scrape.get("process_resident_memory_bytes").unwrap() / MIB as f64;
+    let cpu_seconds = scrape.get("process_cpu_seconds_total").unwrap();
+    println!("The agent {description}: {mebibytes:.1} MiB, and {cpu_seconds} s of CPU");
+}
+
+/// Runs three agents. The requests of the first are logged, the second runs as it would in a pod,
+/// and the third has no scheduler, which shows what Kubernetes adds to the second.
+fn measure_kubernetes() {
+    let lab = Lab::up("kubelet", &[("LAB_GPUS", "8")]);
+    let relayed_node = FakeNode::new(GPUS);
+    let pod_node = FakeNode::new(GPUS);
+    let standalone_node = FakeNode::new(GPUS);
+    let relay = Relay::new(&lab);
+    let requests = ApiRequestLog::attach(&relay);
+
+    let mut relayed_command = lab.gpuwarden(&relayed_node, "run", SETTINGS);
+    let relayed_agent = Agent::start(relayed_command.env("KUBECONFIG", &relay.kubeconfig));
+    let pod_agent = kubernetes::start(&lab, &pod_node, SETTINGS);
+
+    // The second config file replaces the lab's, and turns the scheduler off.
+    let mut standalone_command = lab.gpuwarden(&standalone_node, "run", "");
+    standalone_node.configure("server.listen = '127.0.0.1:0'\nhost.proc = '/proc'");
+    let standalone_agent = Agent::start(&mut standalone_command);
+    requests.print_new("at the agent's start");
+
+    let pids = start_pods(&lab);
+    wait_for_jobs(&relayed_agent);
+    for node in [&relayed_node, &pod_node, &standalone_node] {
+        node.work(&pids);
+    }
+    requests.print_new("for 8 pods");
+
+    scrape_regularly(&[&relayed_agent, &pod_agent, &standalone_agent], STEADY_STATE_SCRAPES);
+    requests.print_new(&format!("in {:?} at rest", SCRAPE_INTERVAL * STEADY_STATE_SCRAPES));
+    print_memory_and_cpu("with Kubernetes", &pod_agent);
+    print_memory_and_cpu("with no scheduler", &standalone_agent);
+}
+
 fn main() {
-    // Each lab takes its thread into a network of its own.
-    for part in [slurm, kubernetes] {
-        std::thread::spawn(part).join().unwrap();
+    // A lab moves the thread that starts it into a new network namespace, so each needs a thread.
+    for measure in [measure_slurm, measure_kubernetes] {
+        std::thread::spawn(measure).join().unwrap();
     }
 }

@@ -1,4 +1,5 @@
-//! Half an hour at 100 Hz, with jobs that come and go. Run it with `benches/run soak`.
+//! Runs the agent for half an hour at 100 Hz while jobs come and go, and checks that nothing grows.
+//! Run it with `benches/run soak`.
 
 use std::collections::VecDeque;
 use std::process::ExitCode;
@@ -7,80 +8,158 @@ use std::time::{Duration, Instant};
 use gpuwarden_harness::{Agent, FakeNode, MIB, Node, ProcessKind, report_targets};
 
 const GPUS: usize = 8;
-const PARTS: usize = 6;
-const PART: Duration = Duration::from_mins(5);
+const MAX_RUNNING_JOBS: usize = 2 * GPUS;
+const PERIODS: u64 = 6;
+const PERIOD_MINUTES: u64 = 5;
 
-/// The history is full after two parts, so the third is the first that can be compared.
-const SETTLED: usize = 2;
+/// The history is full after two periods, so the third is the first that can be compared.
+const FIRST_SETTLED_PERIOD: usize = 2;
 
-const NAMES: [&str; 4] = ["resident MiB", "threads", "descriptors", "database log, MiB"];
+/// What the agent holds at one time.
+struct Resources {
+    resident_mebibytes: f64,
+    threads: f64,
+    descriptors: f64,
+    database_log_mebibytes: f64,
+}
+
+impl Resources {
+    fn read(agent: &Agent, node: &FakeNode) -> Self {
+        let database_log = node.state_folder().join("gpuwarden.db-wal");
+        let database_log_bytes = database_log.metadata().map_or(0, |metadata| metadata.len());
+        Self {
+            resident_mebibytes: agent.mebibytes("Rss"),
+            threads: agent.count("task") as f64,
+            descriptors: agent.count("fd") as f64,
+            database_log_mebibytes: database_log_bytes as f64 / MIB as f64,
+        }
+    }
+
+    fn medians(readings: &[Self]) -> Self {
+        let median = |field: fn(&Self) -> f64| {
+            let mut values: Vec<_> = readings.iter().map(field).collect();
+            values.sort_by(f64::total_cmp);
+            values[values.len() / 2]
+        };
+        Self {
+            resident_mebibytes: median(|reading| reading.resident_mebibytes),
+            threads: median(|reading| reading.threads),
+            descriptors: median(|reading| reading.descriptors),
+            database_log_mebibytes: median(|reading| reading.database_log_mebibytes),
+        }
+    }
+}
+
+/// A Slurm job of one process. Its id is also the process's pid.
+struct SoakJob {
+    id: u32,
+    gpu_index: usize,
+}
+
+/// Starts and ends jobs on the node, and makes requests as the agent's users would.
+struct Workload<'a> {
+    node: &'a FakeNode,
+    agent: &'a Agent,
+    running: VecDeque<SoakJob>,
+    jobs_started: u32,
+}
+
+impl Workload<'_> {
+    fn run_for_a_second(&mut self) {
+        self.jobs_started += 1;
+        let id = self.jobs_started;
+        let gpu_index = id as usize % GPUS;
+        self.start_job(SoakJob { id, gpu_index });
+        if self.running.len() > MAX_RUNNING_JOBS {
+            self.end_oldest_job();
+        }
+
+        if id.is_multiple_of(10) {
+            let message = format!("pid={id}, name=train, MMU Fault");
+            self.node.log(&Node::xid_line(gpu_index, 31, &message));
+
+            let job_route = format!("/api/v1/jobs/{}", id - 5);
+            for route in ["/api/v1/status", "/api/v1/traces", &job_route] {
+                assert_eq!(self.agent.get(route).status, 200, "{route}");
+            }
+        }
+
+        assert_eq!(self.agent.scrape().values("gpu_up"), [1.0; GPUS]);
+        std::thread::sleep(Duration::from_secs(1));
+    }
+
+    fn start_job(&mut self, job: SoakJob) {
+        let cgroup = format!("0::/system.slice/slurmstepd.scope/job_{}/step_0/user/task_0\n", job.id);
+        let uid = 40_000 + job.id % 50;
+        let memory_bytes = (500 + u64::from(job.id)) * MIB;
+        self.node.start_process(job.id, 1, uid, &cgroup);
+        self.node.gpus[job.gpu_index].add_process(ProcessKind::Compute, job.id, memory_bytes);
+        self.running.push_back(job);
+    }
+
+    fn end_oldest_job(&mut self) {
+        let job = self.running.pop_front().unwrap();
+        self.node.gpus[job.gpu_index].remove_process(job.id);
+        self.node.end_process(job.id);
+    }
+
+    /// Runs for one period, and returns the medians of what the agent held meanwhile.
+    fn run_for_a_period(&mut self) -> Resources {
+        let began = Instant::now();
+        let mut readings = Vec::new();
+        while began.elapsed() < Duration::from_mins(PERIOD_MINUTES) {
+            self.run_for_a_second();
+            readings.push(Resources::read(self.agent, self.node));
+        }
+        Resources::medians(&readings)
+    }
+}
 
 fn main() -> ExitCode {
+    // Pid 0 adds no process, so this only makes the readings change.
     let node = FakeNode::new(GPUS);
     node.work(&[0; 2 * GPUS]);
     for gpu in &node.gpus[..GPUS] {
-        // So that memory use follows the processes.
+        // With nothing set, the memory in use is the sum of what the processes hold.
         gpu.memory_used_bytes.set(0);
     }
     let agent =
         Agent::start(&mut node.run(env!("CARGO_BIN_EXE_gpuwarden"), "sampling.interval = '10ms'"));
-    let (mut running, mut jobs) = (VecDeque::new(), 0);
-    let mut second = || {
-        jobs += 1;
-        let (gpu, cgroup) = (
-            jobs as usize % GPUS,
-            format!("0::/system.slice/slurmstepd.scope/job_{jobs}/step_0/user/task_0\n"),
-        );
-        node.start_process(jobs, 1, 40_000 + jobs % 50, &cgroup);
-        node.gpus[gpu].add_process(ProcessKind::Compute, jobs, (500 + u64::from(jobs)) * MIB);
-        running.push_back((gpu, jobs));
-        if let Some((gpu, pid)) = running.pop_front_if(|(_, pid)| jobs - *pid >= 2 * GPUS as u32) {
-            node.gpus[gpu].remove_process(pid);
-            node.end_process(pid);
-        }
-        if jobs % 10 == 0 {
-            node.log(&Node::xid_line(gpu, 31, &format!("pid={jobs}, name=train, MMU Fault")));
-            for route in ["/api/v1/status", "/api/v1/traces", &format!("/api/v1/jobs/{}", jobs - 5)]
-            {
-                assert_eq!(agent.get(route).status, 200, "{route}");
-            }
-        }
-        assert_eq!(agent.scrape().values("gpu_up"), [1.0; GPUS]);
-        std::thread::sleep(Duration::from_secs(1));
-        let log =
-            node.state_folder().join("gpuwarden.db-wal").metadata().map_or(0, |own| own.len());
-        [
-            agent.mebibytes("Rss"),
-            agent.count("task") as f64,
-            agent.count("fd") as f64,
-            log as f64 / MIB as f64,
-        ]
-    };
+    let mut workload =
+        Workload { node: &node, agent: &agent, running: VecDeque::new(), jobs_started: 0 };
 
-    println!("Medians\n| Until minute | {} |\n|---|---|---|---|---|", NAMES.join(" | "));
-    let parts: [[f64; 4]; PARTS] = std::array::from_fn(|part| {
-        let began = Instant::now();
-        let mut seen =
-            Vec::from_iter(std::iter::from_fn(|| (began.elapsed() < PART).then(&mut second)));
-        let medians = std::array::from_fn(|place| {
-            seen.sort_by(|a, b| a[place].total_cmp(&b[place]));
-            seen[seen.len() / 2][place]
-        });
-        println!("| {} | {} |", 5 * (part + 1), medians.map(|own| format!("{own:.1}")).join(" | "));
-        medians
-    });
+    println!("Medians");
+    println!("| Until minute | resident MiB | threads | descriptors | database log, MiB |");
+    println!("|---|---|---|---|---|");
+    let mut periods = Vec::new();
+    for period in 1..=PERIODS {
+        let medians = workload.run_for_a_period();
+        println!(
+            "| {} | {:.1} | {:.1} | {:.1} | {:.1} |",
+            PERIOD_MINUTES * period,
+            medians.resident_mebibytes,
+            medians.threads,
+            medians.descriptors,
+            medians.database_log_mebibytes
+        );
+        periods.push(medians);
+    }
+
     let scrape = agent.scrape();
-    let [samples, dropped] = ["gpuwarden_samples_total", "gpuwarden_samples_dropped_total"]
-        .map(|own| scrape.get(own).unwrap());
+    let samples = scrape.get("gpuwarden_samples_total").unwrap();
+    let dropped = scrape.get("gpuwarden_samples_dropped_total").unwrap();
+    let jobs = workload.jobs_started;
     println!("{jobs} jobs, {samples} samples, and {} series at the end", scrape.series.len());
-    let growth =
-        |place: usize| (NAMES[place], parts[PARTS - 1][place] / parts[SETTLED][place], 0.0..=1.05);
+
+    let settled = &periods[FIRST_SETTLED_PERIOD];
+    let last = periods.last().unwrap();
+    let growth = |name, field: fn(&Resources) -> f64| (name, field(last) / field(settled), 0.0..=1.05);
     println!("The last five minutes over the third:");
     report_targets(&[
-        growth(0),
-        growth(1),
-        growth(2),
-        growth(3),
+        growth("resident MiB", |medians| medians.resident_mebibytes),
+        growth("threads", |medians| medians.threads),
+        growth("descriptors", |medians| medians.descriptors),
+        growth("database log, MiB", |medians| medians.database_log_mebibytes),
         ("samples dropped", dropped, 0.0..=0.0),
     ])
 }

@@ -1,5 +1,5 @@
-/* The floor for a sampler that outlives a hung GPU: a thread for each, with four NVML calls ten
- * times a second on shared deadlines, and nothing else. */
+/* The least that a sampler can cost if it is to survive a hung GPU. It has one thread for each GPU,
+ * which makes four NVML calls ten times a second on shared deadlines and does nothing else. */
 
 #include <dlfcn.h>
 #include <pthread.h>
@@ -22,11 +22,20 @@ static void *symbol(const char *name) {
     return found;
 }
 
+static void require_success(int code) {
+    if (code != 0) {
+        fprintf(stderr, "a call failed with code %d\n", code);
+        exit(1);
+    }
+}
+
 static void *sample(void *gpu) {
     for (struct timespec next = start;;) {
         unsigned long long answer[3];
-        for (int read = 0; read < READS; read++)
-            if (reads[read](gpu, answer)) exit(1);
+        for (int read = 0; read < READS; read++) {
+            require_success(reads[read](gpu, answer));
+        }
+
         next.tv_nsec += TICK_NANOSECONDS;
         next.tv_sec += next.tv_nsec / 1000000000;
         next.tv_nsec %= 1000000000;
@@ -45,12 +54,19 @@ int main(void) {
     reads[3] = symbol("nvmlDeviceGetTotalEnergyConsumption");
 
     unsigned count;
-    if (init() || count_gpus(&count) || !count) return 1;
+    require_success(init());
+    require_success(count_gpus(&count));
+    if (count == 0) {
+        fprintf(stderr, "no GPU was found\n");
+        return 1;
+    }
+
     clock_gettime(CLOCK_MONOTONIC, &start);
     pthread_t thread;
     for (unsigned index = 0; index < count; index++) {
         void *gpu;
-        if (open_gpu(index, &gpu) || pthread_create(&thread, NULL, sample, gpu)) return 1;
+        require_success(open_gpu(index, &gpu));
+        require_success(pthread_create(&thread, NULL, sample, gpu));
     }
     return pthread_join(thread, NULL);
 }

@@ -1,134 +1,178 @@
-//! One program under measurement, on a fake node of its own with two real processes for each GPU.
+//! Runs one program under measurement on a separate fake node, with two real processes for each GPU.
 
+use std::fs::{self, File};
 use std::io::Read;
 use std::net::SocketAddr;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use flate2::read::GzDecoder;
 use gpuwarden_harness::{
     Child, Client, FakeNode, PROMETHEUS_HEADERS, Scrape, free_address, wait_until,
 };
+use nix::sys::stat::Mode;
+use nix::unistd::mkfifo;
+
+use crate::settings::{Peer, Settings};
+
+pub const AGENT_BINARY: &str = env!("CARGO_BIN_EXE_gpuwarden");
+const NVITOP_SCRIPT: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/../benches/peers/start_nvitop.py");
+const PROCESSES_PER_GPU: usize = 2;
 
 /// What the fake driver's calls cost.
 #[derive(Clone, Copy)]
-pub enum Costs {
-    /// Nothing, so that only the program's own work is measured.
+pub enum CallCosts {
+    /// They cost nothing, so that only the program's work is measured.
     Free,
-    /// The CPU time that they take with the driver of this major version.
-    Of(u64),
+    /// They take as much CPU time as they do with the driver of this major version.
+    OfDriver(u64),
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Program {
+    /// The agent on 8 GPUs, with which the others are compared.
+    Agent,
+    Peer(Peer),
+}
+
+impl Program {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Agent => "gpuwarden, 10 Hz",
+            Self::Peer(Peer::Nvitop) => "nvitop-exporter, 1 Hz",
+            Self::Peer(Peer::AllSmi) => "all-smi, 1 Hz",
+            Self::Peer(Peer::BareLoop) => "A bare C loop on a thread per GPU, 10 Hz",
+            Self::Peer(Peer::LargeAgent) => "gpuwarden, 80 GPUs",
+        }
+    }
+
+    pub fn is_agent(self) -> bool {
+        matches!(self, Self::Agent | Self::Peer(Peer::LargeAgent))
+    }
+
+    fn gpus(self) -> usize {
+        if self == Self::Peer(Peer::LargeAgent) { 80 } else { 8 }
+    }
+
+    fn serves_metrics(self) -> bool {
+        self != Self::Peer(Peer::BareLoop)
+    }
+
+    fn command(self, node: &FakeNode, address: SocketAddr) -> Command {
+        match self {
+            Self::Agent | Self::Peer(Peer::LargeAgent) => agent_command(node, address),
+            Self::Peer(Peer::Nvitop) => nvitop_command(address),
+            Self::Peer(Peer::AllSmi) => all_smi_command(node, address),
+            Self::Peer(Peer::BareLoop) => Command::new(tool_path("PEERS_BARE_LOOP")),
+        }
+    }
+}
+
+fn tool_path(variable: &str) -> String {
+    std::env::var(variable)
+        .unwrap_or_else(|_| panic!("{variable} is not set: run this through benches/run"))
+}
+
+pub fn all_smi_binary() -> String {
+    tool_path("PEERS_ALL_SMI")
+}
+
+fn agent_command(node: &FakeNode, address: SocketAddr) -> Command {
+    // The agent polls a regular file, but sleeps on a pipe as it does on /dev/kmsg. The pipe is
+    // left open, so that it always has a writer.
+    let kernel_log = node.kernel_log();
+    fs::remove_file(&kernel_log).unwrap();
+    mkfifo(&kernel_log, Mode::S_IRWXU).unwrap();
+    let writer = File::options().read(true).write(true).open(&kernel_log).unwrap();
+    std::mem::forget(writer);
+
+    let mut command = node.run(AGENT_BINARY, "host.proc = '/proc'");
+    command.args(["--listen", &address.to_string()]);
+    command
+}
+
+fn nvitop_command(address: SocketAddr) -> Command {
+    let mut command = Command::new(tool_path("PEERS_PYTHON"));
+    command.args([NVITOP_SCRIPT, "--interval", "1", "--port", &address.port().to_string()]);
+    command
+}
+
+/// all-smi listens on every interface, so `benches/run` puts the benchmark in a network namespace.
+fn all_smi_command(node: &FakeNode, address: SocketAddr) -> Command {
+    // all-smi loads NVML only if `nvidia-smi -L` names a GPU.
+    let nvidia_smi = node.write("nvidia-smi", "#!/bin/sh\n[ \"$1\" = -L ] && echo 'GPU 0: fake'\n");
+    fs::set_permissions(nvidia_smi, PermissionsExt::from_mode(0o755)).unwrap();
+
+    let mut command = Command::new(all_smi_binary());
+    command.env("PATH", format!("{}:/usr/bin:/bin", node.path().display()));
+    command.env("HOME", node.path());
+    command.env("AWS_METADATA_CHECK_ENABLED", "0");
+    command.args(["api", "--processes", "--interval=1", "--port", &address.port().to_string()]);
+    command
+}
+
+/// A running program and its fake node.
 pub struct Contender {
-    pub name: &'static str,
+    pub program: Program,
     pub process: Child,
     pub node: FakeNode,
     pub address: SocketAddr,
-    /// With none, it serves nothing.
+    /// This is `None` for a program that serves nothing.
     client: Option<Client>,
-    /// A series that is above zero for each GPU, and one that is for each process.
-    proofs: [&'static str; 2],
+    /// The processes that the fake GPUs list. They end when the contender is dropped.
     _workers: Vec<Child>,
 }
 
-fn tool(variable: &str) -> Command {
-    Command::new(std::env::var(variable).expect("run this through benches/run"))
-}
-
 impl Contender {
-    fn start(
-        name: &'static str,
-        gpus: usize,
-        costs: Costs,
-        proofs: [&'static str; 2],
-        command: impl Fn(&FakeNode, SocketAddr) -> Command,
-    ) -> Self {
-        let workers =
-            Vec::from_iter((0..2 * gpus).map(|_| Child::spawn(Command::new("sleep").arg("3600"))));
-        let (node, address) = (FakeNode::new(gpus), free_address());
-        if let Costs::Of(driver) = costs {
-            node.set_driver_version([driver, 129, 3]);
+    /// Starts the agent, and after it those of `peers` that the settings ask for.
+    pub fn start_agent_and(peers: &[Peer], settings: &Settings, costs: CallCosts) -> Vec<Self> {
+        let mut contenders = vec![Self::start(Program::Agent, costs)];
+        for &peer in peers {
+            if settings.has_peer(peer) {
+                contenders.push(Self::start(Program::Peer(peer), costs));
+            }
+        }
+        contenders
+    }
+
+    /// Starts the program, and waits until it has called the driver and serves its metrics.
+    fn start(program: Program, costs: CallCosts) -> Self {
+        let workers: Vec<_> = (0..PROCESSES_PER_GPU * program.gpus())
+            .map(|_| Child::spawn(Command::new("sleep").arg("3600")))
+            .collect();
+        let pids: Vec<_> = workers.iter().map(Child::pid).collect();
+
+        let node = FakeNode::new(program.gpus());
+        if let CallCosts::OfDriver(major) = costs {
+            node.set_driver_version([major, 129, 3]);
             node.costs.are_spent.set(1);
         }
-        node.work(&Vec::from_iter(workers.iter().map(Child::pid)));
-        let process =
-            Child::spawn(command(&node, address).env("LD_LIBRARY_PATH", node.library_folder()));
-        let client = (proofs != [""; 2]).then(|| Client::plain(address));
-        wait_until(name, || {
-            node.calls.get() > 0
-                && client.as_ref().is_none_or(|own| own.get("/metrics", &[]).is_ok())
-        });
-        Self { name, process, node, address, client, proofs, _workers: workers }
-    }
+        node.work(&pids);
 
-    pub fn gpuwarden(name: &'static str, gpus: usize, costs: Costs) -> Self {
-        // The workers share a cgroup, so to the agent they are one job on every GPU.
-        Self::start(name, gpus, costs, ["gpu_power_watts", ""], |node, address| {
-            // As on /dev/kmsg, the agent sleeps on a pipe until something comes. A file is polled.
-            std::fs::remove_file(node.kernel_log()).unwrap();
-            nix::unistd::mkfifo(&node.kernel_log(), nix::sys::stat::Mode::S_IRWXU).unwrap();
-            std::mem::forget(
-                std::fs::File::options().read(true).write(true).open(node.kernel_log()).unwrap(),
-            );
-            let mut agent = node.run(env!("CARGO_BIN_EXE_gpuwarden"), "host.proc = '/proc'");
-            agent.args(["--listen", &address.to_string()]);
-            agent
-        })
-    }
+        let address = free_address();
+        let mut command = program.command(&node, address);
+        let process = Child::spawn(command.env("LD_LIBRARY_PATH", node.library_folder()));
 
-    pub fn nvitop(costs: Costs) -> Self {
-        Self::start(
-            "nvitop-exporter, 1 Hz",
-            8,
-            costs,
-            ["gpu_power_usage_W", "process_gpu_memory_MiB"],
-            |_, address| {
-                let mut nvitop = tool("PEERS_PYTHON");
-                nvitop
-                    .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../benches/peers/start_nvitop.py"));
-                nvitop.args(["--interval", "1", "--port", &address.port().to_string()]);
-                nvitop
-            },
-        )
-    }
-
-    /// It listens on every interface, so `benches/run` gives us a network of our own.
-    pub fn all_smi(costs: Costs) -> Self {
-        let proofs = ["all_smi_gpu_power_consumption_watts", "all_smi_process_memory_used_bytes"];
-        Self::start("all-smi, 1 Hz", 8, costs, proofs, |node, address| {
-            // It loads NVML only if this names a GPU.
-            let script =
-                node.write("nvidia-smi", "#!/bin/sh\n[ \"$1\" = -L ] && echo 'GPU 0: fake'\n");
-            std::fs::set_permissions(script, PermissionsExt::from_mode(0o755)).unwrap();
-            let mut all_smi = tool("PEERS_ALL_SMI");
-            all_smi
-                .env("PATH", format!("{}:/usr/bin:/bin", node.path().display()))
-                .env("HOME", node.path());
-            all_smi.env("AWS_METADATA_CHECK_ENABLED", "0");
-            all_smi.args([
-                "api",
-                "--processes",
-                "--interval=1",
-                "--port",
-                &address.port().to_string(),
-            ]);
-            all_smi
-        })
-    }
-
-    pub fn bare_loop() -> Self {
-        Self::start("A bare C loop on a thread per GPU, 10 Hz", 8, Costs::Free, [""; 2], |_, _| {
-            tool("PEERS_BARE_LOOP")
-        })
+        let client = program.serves_metrics().then(|| Client::plain(address));
+        wait_until(program.name(), || node.calls.get() > 0);
+        if let Some(client) = &client {
+            wait_until(program.name(), || client.get("/metrics", &[]).is_ok());
+        }
+        Self { program, process, node, address, client, _workers: workers }
     }
 
     pub fn gpus(&self) -> usize {
-        self.node.gpu_count.get() as usize
+        self.program.gpus()
     }
 
+    /// How long one scrape takes, or `None` if the program serves nothing.
     pub fn time_scrape(&self) -> Option<Duration> {
+        let client = self.client.as_ref()?;
         let began = Instant::now();
-        assert_eq!(self.client.as_ref()?.get("/metrics", PROMETHEUS_HEADERS).unwrap().status, 200);
+        let reply = client.get("/metrics", PROMETHEUS_HEADERS).unwrap();
+        assert_eq!(reply.status, 200);
         Some(began.elapsed())
     }
 
@@ -136,34 +180,51 @@ impl Contender {
         self.client.as_ref().unwrap().get(route, &[]).unwrap().json()
     }
 
+    /// The program's metrics, or `None` if it serves nothing.
     pub fn scrape(&self) -> Option<Scrape> {
         let reply = self.client.as_ref()?.get("/metrics", PROMETHEUS_HEADERS).unwrap();
+
         let mut text = String::new();
-        let is_gzipped =
-            flate2::read::GzDecoder::new(&reply.body[..]).read_to_string(&mut text).is_ok();
-        let text = if is_gzipped { &text } else { reply.text() };
-        // all-smi has a space after each comma.
+        if reply.headers.get("content-encoding").is_some_and(|encoding| encoding == "gzip") {
+            GzDecoder::new(&reply.body[..]).read_to_string(&mut text).unwrap();
+        } else {
+            text += reply.text();
+        }
+
+        // all-smi writes a space after each comma, and the parser takes no empty lines.
         Some(Scrape::parse(&text.replace("\", ", "\",").replace("\n\n", "\n")))
     }
 
-    /// A figure means nothing unless the program is doing the work.
-    pub fn check(&self) {
+    /// Fails unless the program reports the power of every GPU, and every process. A measurement
+    /// means nothing if the program is not doing the work.
+    pub fn assert_reports_everything(&self) {
         let Some(scrape) = self.scrape() else { return };
-        let positive = |name| scrape.values(name).iter().filter(|&&value| value > 0.0).count();
-        let processes = match self.proofs[1] {
-            "" => self.json("/api/v1/status")["gpus"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|gpu| gpu["processes"].as_array().unwrap().len())
-                .sum(),
-            name => positive(name),
+        let count_positive =
+            |metric| scrape.values(metric).into_iter().filter(|&value| value > 0.0).count();
+
+        let (gpus, processes) = match self.program {
+            // The workers share a cgroup, so the agent's metrics show them as a single job.
+            Program::Agent | Program::Peer(Peer::LargeAgent) => {
+                (count_positive("gpu_power_watts"), self.count_processes_in_status())
+            }
+            Program::Peer(Peer::Nvitop) => {
+                (count_positive("gpu_power_usage_W"), count_positive("process_gpu_memory_MiB"))
+            }
+            Program::Peer(Peer::AllSmi) => (
+                count_positive("all_smi_gpu_power_consumption_watts"),
+                count_positive("all_smi_process_memory_used_bytes"),
+            ),
+            Program::Peer(Peer::BareLoop) => unreachable!("the bare loop serves no metrics"),
         };
-        assert_eq!(
-            [positive(self.proofs[0]), processes],
-            [self.gpus(), 2 * self.gpus()],
-            "{}",
-            self.name
-        );
+
+        let name = self.program.name();
+        assert_eq!(gpus, self.gpus(), "the GPUs of {name}");
+        assert_eq!(processes, PROCESSES_PER_GPU * self.gpus(), "the processes of {name}");
+    }
+
+    fn count_processes_in_status(&self) -> usize {
+        let status = self.json("/api/v1/status");
+        let gpus = status["gpus"].as_array().unwrap();
+        gpus.iter().map(|gpu| gpu["processes"].as_array().unwrap().len()).sum()
     }
 }

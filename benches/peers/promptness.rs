@@ -1,4 +1,4 @@
-//! What the agent still sees, and how soon, although it takes the driver-wide lock so seldom.
+//! Measures how soon the agent sees a new process, and whether it sees a short spike of power.
 
 use std::process::Command;
 use std::thread::sleep;
@@ -9,15 +9,19 @@ use gpuwarden_harness::{Child, MIB, ProcessKind};
 use crate::contender::Contender;
 
 const TRIALS: u64 = 24;
-const SPIKE: Duration = Duration::from_millis(200);
+const SPIKE_LENGTH: Duration = Duration::from_millis(200);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Spreads the trials over every phase of the agent's periods.
-fn pause(trial: u64) {
+/// Sleeps for a different time in each trial, so that the trials meet every phase of the agent's
+/// periods.
+fn stagger(trial: u64) {
     sleep(Duration::from_millis(300 + trial * 137 % 1_000));
 }
 
-/// The longest time from a new process to its showing in the status. In the second half of the
-/// trials, every GPU's memory use changes all the time.
+/// Returns the longest time that a new process took to appear in the status.
+///
+/// In the second half of the trials every GPU's memory use changes all the time, so that a change
+/// of memory use tells the agent nothing.
 pub fn slowest_new_process(agent: &Contender) -> Duration {
     let mut slowest = Duration::ZERO;
     for trial in 0..TRIALS {
@@ -27,38 +31,52 @@ pub fn slowest_new_process(agent: &Contender) -> Duration {
                 gpu.memory_used_bytes.rise(10 * MIB);
             }
         }
-        pause(trial);
-        let index = trial as usize % agent.gpus();
-        let process = Child::spawn(Command::new("sleep").arg("60"));
-        let began = Instant::now();
-        agent.node.gpus[index].add_process(ProcessKind::Compute, process.pid(), 500 * MIB);
-        let is_seen = || {
-            let status = agent.json("/api/v1/status");
-            let processes = status["gpus"][index]["processes"].as_array();
-            processes.is_some_and(|all| all.iter().any(|seen| seen["pid"] == process.pid()))
-        };
-        while !is_seen() {
-            assert!(began.elapsed() < Duration::from_secs(30), "a new process was never seen");
-            sleep(Duration::from_millis(10));
-        }
-        slowest = slowest.max(began.elapsed());
-        agent.node.gpus[index].remove_process(process.pid());
+        stagger(trial);
+        let gpu_index = trial as usize % agent.gpus();
+        slowest = slowest.max(time_new_process(agent, gpu_index));
     }
     slowest
 }
 
-/// Of single spikes of 200 ms, each higher than the last: the least share of its height that was read.
-pub fn lowest_spike(agent: &Contender) -> f64 {
-    let mut lowest = f64::INFINITY;
-    for trial in 0..TRIALS {
-        pause(trial);
-        let index = trial as usize % agent.gpus();
-        let watts = 600 + trial;
-        let power = &agent.node.gpus[index].instant_milliwatts;
-        power.pulse(1_000 * watts, SPIKE, Duration::from_hours(1));
-        sleep(Duration::from_secs(1));
-        let peak = format!(r#"gpu_power_window_watts{{gpu="{index}",stat="max"}}"#);
-        lowest = lowest.min(agent.scrape().unwrap().get(&peak).unwrap() / watts as f64);
+fn time_new_process(agent: &Contender, gpu_index: usize) -> Duration {
+    let gpu = &agent.node.gpus[gpu_index];
+    let process = Child::spawn(Command::new("sleep").arg("60"));
+
+    let began = Instant::now();
+    gpu.add_process(ProcessKind::Compute, process.pid(), 500 * MIB);
+    while !status_lists_process(agent, gpu_index, process.pid()) {
+        assert!(began.elapsed() < TIMEOUT, "a new process was never seen");
+        sleep(Duration::from_millis(10));
     }
-    lowest
+    let elapsed = began.elapsed();
+
+    gpu.remove_process(process.pid());
+    elapsed
+}
+
+fn status_lists_process(agent: &Contender, gpu_index: usize, pid: u32) -> bool {
+    let status = agent.json("/api/v1/status");
+    let Some(processes) = status["gpus"][gpu_index]["processes"].as_array() else {
+        return false;
+    };
+    processes.iter().any(|process| process["pid"] == pid)
+}
+
+/// Makes single spikes of 200 ms, and returns the smallest share of a spike's height that the agent
+/// reported. Each spike is higher than the last, so that an earlier one cannot be taken for it.
+pub fn lowest_spike(agent: &Contender) -> f64 {
+    let mut lowest_share = f64::INFINITY;
+    for trial in 0..TRIALS {
+        stagger(trial);
+        let gpu_index = trial as usize % agent.gpus();
+        let spike_watts = 600 + trial;
+        let power = &agent.node.gpus[gpu_index].instant_milliwatts;
+        power.pulse(1_000 * spike_watts, SPIKE_LENGTH, Duration::from_hours(1));
+        sleep(Duration::from_secs(1));
+
+        let selector = format!(r#"gpu_power_window_watts{{gpu="{gpu_index}",stat="max"}}"#);
+        let reported_watts = agent.scrape().unwrap().get(&selector).unwrap();
+        lowest_share = lowest_share.min(reported_watts / spike_watts as f64);
+    }
+    lowest_share
 }

@@ -1,6 +1,6 @@
 """Start nvitop-exporter on loopback only.
 
-Left alone, it connects a socket towards a private address to learn its own.
+By default it connects a socket towards a private address to learn its local address.
 """
 
 import importlib

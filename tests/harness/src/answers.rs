@@ -1,45 +1,48 @@
-//! Everything that the port will tell one client, for tests that search it.
+//! Collects everything that the agent serves to one client, for tests that search it.
 
-use crate::Client;
+use crate::http::Client;
 
-const OPEN_METRICS: (&str, &str) = ("Accept", "application/openmetrics-text");
+const ACCEPT_OPEN_METRICS: (&str, &str) = ("Accept", "application/openmetrics-text");
+
+/// Every route, and some requests that get an error.
+const ROUTES: &[&str] = &[
+    "/",
+    "/metrics",
+    "/health",
+    "/healthz",
+    "/readyz",
+    "/nothing",
+    "/control/save",
+    "/api/v1/status",
+    "/api/v1/incidents",
+    "/api/v1/ledger",
+    "/api/v1/traces",
+    "/api/v1/traces?since=never",
+    "/api/v1/history",
+    "/api/v1/history?gpu=0",
+    "/api/v1/jobs/",
+];
 
 impl Client {
-    /// The headers and bodies of every route in each of its formats, and of its errors.
+    /// Requests every route in each of its formats, including those of `job_ids`, and returns all
+    /// the headers and bodies as one text.
     pub fn every_answer(&self, job_ids: &[&str], headers: &[(&str, &str)]) -> String {
-        let mut routes = Vec::from(
-            [
-                "/",
-                "/metrics",
-                "/health",
-                "/healthz",
-                "/readyz",
-                "/nothing",
-                "/control/save",
-                "/api/v1/status",
-                "/api/v1/incidents",
-                "/api/v1/ledger",
-                "/api/v1/traces",
-                "/api/v1/traces?since=never",
-                "/api/v1/history",
-                "/api/v1/history?gpu=0",
-                "/api/v1/jobs/",
-            ]
-            .map(String::from),
-        );
-        routes.extend(job_ids.iter().map(|id| format!("/api/v1/jobs/{id}")));
-        let mut answers = String::new();
-        for route in routes {
-            for headers in [headers.to_vec(), [headers, &[OPEN_METRICS]].concat()] {
-                let reply = self.get(&route, &headers).unwrap();
-                answers += &format!("{:?}\n{}\n", reply.headers, reply.text());
+        let fixed_routes = ROUTES.iter().map(|route| route.to_string());
+        let job_routes = job_ids.iter().map(|id| format!("/api/v1/jobs/{id}"));
+        let open_metrics_headers = [headers, &[ACCEPT_OPEN_METRICS]].concat();
+
+        let mut text = String::new();
+        for route in fixed_routes.chain(job_routes) {
+            for headers in [headers, &open_metrics_headers] {
+                let reply = self.get(&route, headers).unwrap();
+                text += &format!("{:?}\n{}\n", reply.headers, reply.text());
             }
         }
-        answers
+        text
     }
 }
 
-/// Fails with the place of the first secret that the text holds.
+/// Fails if `text` contains any of `secrets`, and shows the line that does.
 #[track_caller]
 pub fn assert_hides(text: &str, secrets: &[&str]) {
     for secret in secrets {
@@ -48,6 +51,7 @@ pub fn assert_hides(text: &str, secrets: &[&str]) {
     }
 }
 
+/// Fails unless `text` contains all of `parts`.
 #[track_caller]
 pub fn assert_shows(text: &str, parts: &[&str]) {
     for part in parts {

@@ -2,43 +2,53 @@
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SanType};
 
+/// A self-signed certificate authority.
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
-/// In PEM.
+/// A certificate and its key, for a server or a client.
 #[derive(Clone)]
 pub struct Identity {
+    /// The certificate, in PEM.
     pub certificate: String,
+    /// The private key, in PEM.
     pub key: String,
 }
 
 impl Authority {
+    /// Creates an authority with `name` as its common name.
     pub fn new(name: &str) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+
+        let key = KeyPair::generate().unwrap();
+        Self(CertifiedIssuer::self_signed(params, key).unwrap())
     }
 
+    /// The authority's certificate, in PEM.
     pub fn certificate(&self) -> String {
         self.0.pem()
     }
 
-    /// A `tls_server_config` for loopback that lets in only this authority's clients.
+    /// Returns a `tls_server_config` for loopback that accepts only this authority's clients.
     pub fn server_config(&self) -> serde_json::Value {
         let server = self.issue("127.0.0.1");
         serde_json::json!({
-            "cert": server.certificate, "key": server.key,
-            "client_ca": self.certificate(), "client_auth_type": "RequireAndVerifyClientCert",
+            "cert": server.certificate,
+            "key": server.key,
+            "client_ca": self.certificate(),
+            "client_auth_type": "RequireAndVerifyClientCert",
         })
     }
 
-    /// For a DNS name, an IP address or a URI.
+    /// Issues a certificate for a DNS name, an IP address or a URI.
     pub fn issue(&self, name: &str) -> Identity {
-        let (key, mut params) =
-            (KeyPair::generate().unwrap(), CertificateParams::new([name.into()]).unwrap());
+        let key = KeyPair::generate().unwrap();
+        let mut params = CertificateParams::new([name.into()]).unwrap();
         if name.contains("://") {
             params.subject_alt_names = vec![SanType::URI(name.try_into().unwrap())];
         }
+
         let certificate = params.signed_by(&key, &self.0).unwrap().pem();
         Identity { certificate, key: key.serialize_pem() }
     }

@@ -1,4 +1,4 @@
-//! A process that a test started: its output is kept, and it never outlives the test.
+//! Runs processes for a test, keeps their output, and ends them when the test ends.
 
 use std::process::{Command, ExitStatus, Stdio};
 
@@ -6,17 +6,20 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::NamedTempFile;
 
-use crate::poll;
+use crate::wait::poll;
 
-/// Runs a script with that command's folder and variables, and returns what it prints.
+/// Runs `script` in `bash`, a command whose folder and variables the caller has set. Fails if the
+/// script fails, and otherwise returns its trimmed standard output.
 #[track_caller]
 pub fn bash(mut bash: Command, script: &str) -> String {
     let output = bash.args(["-euc", script]).output().unwrap();
-    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|own| String::from_utf8_lossy(own));
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success(), "{script}\n{stdout}{stderr}");
     stdout.trim().into()
 }
 
+/// A running process. Dropping it kills the process, and prints its log if the test is failing.
 pub struct Child {
     process: std::process::Child,
     stdout: NamedTempFile,
@@ -24,57 +27,71 @@ pub struct Child {
 }
 
 impl Child {
+    /// Starts the command with no input, and with its output going to temporary files.
     pub fn spawn(command: &mut Command) -> Self {
-        let (stdout, stderr) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        let stdout = NamedTempFile::new().unwrap();
+let stderr = NamedTempFile::new().unwrap();
         command
             .stdin(Stdio::null())
             .stdout(stdout.reopen().unwrap())
             .stderr(stderr.reopen().unwrap());
+
         let process =
             command.spawn().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
         Self { process, stdout, stderr }
     }
 
+    /// The process id.
     pub fn pid(&self) -> u32 {
         self.process.id()
     }
 
+    /// What the process has written to standard output so far.
     pub fn stdout(&self) -> String {
-        String::from_utf8_lossy(&std::fs::read(&self.stdout).unwrap()).into_owned()
+        read_text(&self.stdout)
     }
 
+    /// What the process has written to standard error so far.
     pub fn log(&self) -> String {
-        String::from_utf8_lossy(&std::fs::read(&self.stderr).unwrap()).into_owned()
+        read_text(&self.stderr)
     }
 
-    /// The first whole line of the log that holds `text`.
+    /// Waits for a whole line of the log that contains `text`, and returns the first such line.
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) -> String {
         let find = || {
             let log = self.log();
-            let mut lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-            lines.find(|line| line.contains(text)).map(str::to_owned)
+            let mut whole_lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
+            whole_lines.find(|line| line.contains(text)).map(str::to_owned)
         };
         poll(find).unwrap_or_else(|| panic!("the log never said {text:?}"))
     }
 
+    /// Sends `signal` to the process.
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
     }
 
-    /// Sends the signal, and waits for the end.
+    /// Sends `signal`, and waits until the process has ended.
     pub fn stop(&mut self, signal: Signal) -> ExitStatus {
         self.signal(signal);
         self.wait()
     }
 
+    /// Whether the process has ended.
     pub fn has_ended(&mut self) -> bool {
         self.process.try_wait().unwrap().is_some()
     }
 
+    /// Waits until the process has ended, and fails if that takes more than a minute.
     pub fn wait(&mut self) -> ExitStatus {
         poll(|| self.process.try_wait().unwrap()).expect("the process never ended")
     }
+}
+
+fn read_text(file: &NamedTempFile) -> String {
+    let bytes = std::fs::read(file).unwrap();
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 impl Drop for Child {

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
-use crate::{Authority, Identity};
+use crate::authority::{Authority, Identity};
 
-/// What Prometheus sends with a scrape.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// The headers that Prometheus sends with a scrape.
 pub const PROMETHEUS_HEADERS: &[(&str, &str)] = &[
     (
         "Accept",
@@ -16,46 +18,59 @@ pub const PROMETHEUS_HEADERS: &[(&str, &str)] = &[
     ("Accept-Encoding", "gzip"),
 ];
 
+/// A whole HTTP response.
 pub struct Reply {
+    /// The status code.
     pub status: u16,
+    /// The response headers.
     pub headers: ureq::http::HeaderMap,
+    /// The body as it was sent, so it is still compressed if the server compressed it.
     pub body: Vec<u8>,
 }
 
 impl Reply {
+    /// The body as text. Fails if it is not UTF-8.
     pub fn text(&self) -> &str {
         std::str::from_utf8(&self.body).unwrap()
     }
 
+    /// The body as JSON. Fails if it is not JSON.
     pub fn json(&self) -> serde_json::Value {
         serde_json::from_slice(&self.body).unwrap()
     }
 }
 
-/// Keeps its connection alive.
+/// A client for one server, which keeps its connection open between requests.
 pub struct Client {
     agent: ureq::Agent,
-    base: String,
+    base_url: String,
 }
 
 impl Client {
-    fn new(base: String, tls: TlsConfig) -> Self {
-        let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
-        let config = config.tls_config(tls).timeout_global(Some(Duration::from_secs(30)));
-        Self { agent: config.build().new_agent(), base }
+    fn new(base_url: String, tls: TlsConfig) -> Self {
+        let config = ureq::Agent::config_builder()
+            .proxy(None)
+            .http_status_as_error(false)
+            .tls_config(tls)
+            .timeout_global(Some(REQUEST_TIMEOUT))
+            .build();
+        Self { agent: config.new_agent(), base_url }
     }
 
+    /// Creates a client for plain HTTP.
     pub fn plain(address: SocketAddr) -> Self {
         Self::new(format!("http://{address}"), TlsConfig::default())
     }
 
+    /// Creates an HTTPS client that trusts only `trusted`, and presents `identity` if there is one.
     pub fn tls(address: SocketAddr, trusted: &Authority, identity: Option<&Identity>) -> Self {
         let parse = |pem: &str| [Certificate::from_pem(pem.as_bytes()).unwrap()];
-        let shown = identity.map(|own| {
-            let key = PrivateKey::from_pem(own.key.as_bytes()).unwrap();
-            ClientCert::new_with_certs(&parse(&own.certificate), key)
+        let client_certificate = identity.map(|identity| {
+            let key = PrivateKey::from_pem(identity.key.as_bytes()).unwrap();
+            ClientCert::new_with_certs(&parse(&identity.certificate), key)
         });
         let roots = RootCerts::new_with_certs(&parse(&trusted.certificate()));
+
         #[expect(
             deprecated,
             reason = "it is what the agent links, and aws-lc takes minutes to build"
@@ -63,20 +78,24 @@ impl Client {
         let ring = rustls::crypto::ring::default_provider();
         let tls = TlsConfig::builder()
             .root_certs(roots)
-            .client_cert(shown)
+            .client_cert(client_certificate)
             .unversioned_rustls_crypto_provider(ring.into());
         Self::new(format!("https://{address}"), tls.build())
     }
 
+    /// Requests `path`. A status such as 404 is a reply, not an error.
     pub fn get(&self, path: &str, headers: &[(&str, &str)]) -> Result<Reply, ureq::Error> {
-        let request = self.agent.get(format!("{}{path}", self.base));
-        let request =
-            headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+        let mut request = self.agent.get(format!("{}{path}", self.base_url));
+        for &(name, value) in headers {
+            request = request.header(name, value);
+        }
+
         let (head, mut body) = request.call()?.into_parts();
         Ok(Reply { status: head.status.as_u16(), headers: head.headers, body: body.read_to_vec()? })
     }
 }
 
+/// Requests `path` over plain HTTP on a new connection.
 pub fn get(
     address: SocketAddr,
     path: &str,
@@ -85,7 +104,8 @@ pub fn get(
     Client::plain(address).get(path, headers)
 }
 
-/// For programs that cannot pick a port of their own and tell us.
+/// Returns a loopback address that is free now, for a program that cannot listen on port 0 and
+/// report the port that it got.
 pub fn free_address() -> SocketAddr {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }

@@ -4,21 +4,25 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 
-use crate::FakeNode;
+use crate::node::FakeNode;
 
 impl FakeNode {
+    /// The folder that the agent reads in place of `/sys`.
     pub fn sys_folder(&self) -> PathBuf {
         self.path().join("sys")
     }
 
-    /// Shows a GPU at an address such as `0000:18:00.0`, bound to that kernel driver, in a slot
-    /// with that many lanes.
+    /// Adds a GPU at a PCI address such as `0000:18:00.0`. It is bound to the kernel driver
+    /// `driver`, and its slot has `slot_lanes` lanes.
     pub fn plug_in(&self, address: &str, driver: &str, slot_lanes: u32) {
         let port = self.sys_folder().join("devices").join(format!("port-of-{address}"));
         let device = port.join(address);
         fs::create_dir_all(&device).unwrap();
+
         fs::write(port.join("vendor"), "0x8086\n").unwrap();
         fs::write(port.join("max_link_width"), format!("{slot_lanes}\n")).unwrap();
+
+        // These are NVIDIA's vendor id and the class of a 3D controller.
         fs::write(device.join("vendor"), "0x10de\n").unwrap();
         fs::write(device.join("class"), "0x030200\n").unwrap();
         symlink(format!("../../../bus/pci/drivers/{driver}"), device.join("driver")).unwrap();

@@ -1,65 +1,81 @@
-//! What a process takes, by the kernel's count.
+//! Reads from the kernel how much CPU time and memory a process uses.
 
 use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
-use crate::Child;
+use crate::child::Child;
+use crate::wait::wait_until;
+
+/// The agent must stay under 64 MiB, of which 16 are allowed for the code of a release build.
+const MAX_PEAK_ANONYMOUS_MEBIBYTES: f64 = 48.0;
+
+/// Finds a line such as `Rss:  2048 kB` in a file from `/proc`, and returns its value in MiB.
+fn parse_mebibytes(text: &str, field: &str) -> f64 {
+    let prefix = format!("{field}:");
+    let value = text.lines().find_map(|line| line.strip_prefix(&prefix)).expect(field);
+    let kibibytes: f64 = value.trim_end_matches("kB").trim().parse().unwrap();
+    kibibytes / 1024.0
+}
 
 impl Child {
-    pub fn cpu_time(&self) -> Duration {
-        clock_getcpuclockid(Pid::from_raw(self.pid() as i32))
-            .and_then(|own| own.now())
-            .unwrap()
-            .into()
+    fn proc_path(&self, name: &str) -> PathBuf {
+        PathBuf::from(format!("/proc/{}/{name}", self.pid()))
     }
 
-    /// By the threads' names, less their numbers.
+    /// The CPU time that the process has used so far.
+    pub fn cpu_time(&self) -> Duration {
+        let clock = clock_getcpuclockid(Pid::from_raw(self.pid() as i32)).unwrap();
+        clock.now().unwrap().into()
+    }
+
+    /// The CPU time so far by thread name. Threads whose names differ only in a trailing number are
+    /// added up.
     pub fn cpu_time_of_threads(&self) -> BTreeMap<String, Duration> {
         let mut times = BTreeMap::new();
-        for task in std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten() {
-            let read = |name| std::fs::read_to_string(task.path().join(name)).unwrap();
-            let name = read("comm").trim_end_matches(|own: char| !own.is_alphabetic()).into();
-            *times.entry(name).or_default() +=
-                Duration::from_nanos(read("schedstat").split(' ').next().unwrap().parse().unwrap());
+        for task in fs::read_dir(self.proc_path("task")).unwrap().flatten() {
+            let full_name = fs::read_to_string(task.path().join("comm")).unwrap();
+            let name = full_name.trim_end_matches(|character: char| !character.is_alphabetic());
+
+            let schedstat = fs::read_to_string(task.path().join("schedstat")).unwrap();
+            let nanoseconds = schedstat.split(' ').next().unwrap().parse().unwrap();
+
+            *times.entry(name.to_owned()).or_default() += Duration::from_nanos(nanoseconds);
         }
         times
     }
 
-    /// `field` is `Rss`, or `Anonymous` for what no file backs.
+    /// A field of `smaps_rollup` in MiB: `Rss` for all resident memory, or `Anonymous` for the part
+    /// that no file backs.
     pub fn mebibytes(&self, field: &str) -> f64 {
-        let text = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", self.pid())).unwrap();
-        let mut words =
-            text.split_whitespace().skip_while(|word| word.strip_suffix(':') != Some(field));
-        words.nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+        let rollup = fs::read_to_string(self.proc_path("smaps_rollup")).unwrap();
+        parse_mebibytes(&rollup, field)
     }
 
-    /// The most that was ever resident, less the pages of files, which are mostly a debug build's code.
+    /// The peak of resident memory in MiB. It leaves out the pages of files, which are mostly the
+    /// code of a debug build.
     pub fn peak_anonymous_mebibytes(&self) -> f64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        let kibibytes = |field: &str| -> f64 {
-            let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-            line.trim_end_matches("kB").trim().parse().unwrap()
-        };
-        (kibibytes("VmHWM:") - kibibytes("RssFile:")) / 1024.0
+        let status = fs::read_to_string(self.proc_path("status")).unwrap();
+        parse_mebibytes(&status, "VmHWM") - parse_mebibytes(&status, "RssFile")
     }
 
-    /// Checks that the agent has stayed under 64 MiB, of which 16 are allowed for a release build's
-    /// code, and that it comes back to under `later_mebibytes` of anonymous memory.
+    /// Fails if the agent has ever exceeded its memory budget, or if its anonymous memory does not
+    /// come back to under `later_mebibytes`.
     #[track_caller]
     pub fn assert_little_memory(&self, later_mebibytes: f64) {
         let peak = self.peak_anonymous_mebibytes();
         println!("peak: {peak:.1} MiB, now: {:.1} MiB", self.mebibytes("Anonymous"));
-        assert!(peak < 48.0, "the peak was {peak} MiB");
-        crate::wait_until("the memory is given back", || {
-            self.mebibytes("Anonymous") < later_mebibytes
-        });
+        assert!(peak < MAX_PEAK_ANONYMOUS_MEBIBYTES, "the peak was {peak} MiB");
+
+        wait_until("the memory is given back", || self.mebibytes("Anonymous") < later_mebibytes);
     }
 
-    /// `folder` is `task` for its threads, or `fd`.
+    /// Counts the entries of a folder in `/proc/PID`: `task` for threads, or `fd` for open files.
     pub fn count(&self, folder: &str) -> usize {
-        std::fs::read_dir(format!("/proc/{}/{folder}", self.pid())).unwrap().count()
+        fs::read_dir(self.proc_path(folder)).unwrap().count()
     }
 }
