@@ -57,7 +57,12 @@ const FAULTS: [InjectedFault; 2] = [
 ];
 
 /// Injects the fault under a new agent, and returns the seconds until the node was cordoned.
-fn time_cordon(lab: &Lab, scheduler: &SchedulerUnderTest, fault: &InjectedFault, round: u64) -> f64 {
+fn time_cordon(
+    lab: &Lab,
+    scheduler: &SchedulerUnderTest,
+    fault: &InjectedFault,
+    round: u64,
+) -> f64 {
     let node = FakeNode::new(8);
     let agent = Agent::start(&mut lab.enforcer(&node, "n0", ""));
     // Each round meets the sampling loop at another phase.

@@ -133,8 +133,16 @@ fn main() -> ExitCode {
     let budget_used = share_of_time_in_a_slow_driver() / DRIVER_TIME_BUDGET;
 
     report_targets(&[
-        ("longest gap in seconds beside a hung GPU, with R550", r550.longest_gap_seconds, 0.0..=1.0),
-        ("longest gap in seconds beside a hung GPU, with R535", r535.longest_gap_seconds, 0.0..=1.0),
+        (
+            "longest gap in seconds beside a hung GPU, with R550",
+            r550.longest_gap_seconds,
+            0.0..=1.0,
+        ),
+        (
+            "longest gap in seconds beside a hung GPU, with R535",
+            r535.longest_gap_seconds,
+            0.0..=1.0,
+        ),
         ("driver-wide locks while a call was stuck", locks_while_stuck, 0.0..=0.0),
         ("scrape time with a hung GPU over that without", scrape_ratio, 0.0..=1.2),
         ("seconds from SIGTERM to exit with a hung GPU", exit_seconds, 0.0..=2.0),

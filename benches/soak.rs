@@ -89,7 +89,8 @@ impl Workload<'_> {
     }
 
     fn start_job(&mut self, job: SoakJob) {
-        let cgroup = format!("0::/system.slice/slurmstepd.scope/job_{}/step_0/user/task_0\n", job.id);
+        let cgroup =
+            format!("0::/system.slice/slurmstepd.scope/job_{}/step_0/user/task_0\n", job.id);
         let uid = 40_000 + job.id % 50;
         let memory_bytes = (500 + u64::from(job.id)) * MIB;
         self.node.start_process(job.id, 1, uid, &cgroup);
@@ -153,7 +154,8 @@ fn main() -> ExitCode {
 
     let settled = &periods[FIRST_SETTLED_PERIOD];
     let last = periods.last().unwrap();
-    let growth = |name, field: fn(&Resources) -> f64| (name, field(last) / field(settled), 0.0..=1.05);
+    let growth =
+        |name, field: fn(&Resources) -> f64| (name, field(last) / field(settled), 0.0..=1.05);
     println!("The last five minutes over the third:");
     report_targets(&[
         growth("resident MiB", |medians| medians.resident_mebibytes),

@@ -55,8 +55,9 @@ pub fn samples_lost_under_load(agent: &Contender) -> f64 {
     let address = agent.address;
     let load_time = LOAD_WINDOW + MARGIN;
     let deadline = Instant::now() + load_time;
-    let scrapers: Vec<_> =
-        (0..SCRAPERS).map(|_| std::thread::spawn(move || count_scrapes(address, deadline))).collect();
+    let scrapers: Vec<_> = (0..SCRAPERS)
+        .map(|_| std::thread::spawn(move || count_scrapes(address, deadline)))
+        .collect();
     let scrapes: u64 = scrapers.into_iter().map(|scraper| scraper.join().unwrap()).sum();
 
     let ticks = Ticks::read(agent, LOAD_WINDOW);

@@ -5,21 +5,31 @@ use std::process::ExitCode;
 
 use fake_driver::{MIB, Node, ProcessKind, Profile, STATE_FILE};
 
+const USAGE: &str = "usage: steer LIBRARY_FOLDER new COUNT | process GPU PID | storm GPU | \
+                     hang GPU | fail GPU NVML_CODE | unlist GPU | mend GPU";
+const STORM_ERRORS_PER_SECOND: u64 = 17_700;
+
+/// Returns `None` if the arguments do not fit the usage.
 fn steer(arguments: &[&str]) -> Option<()> {
-    let [folder, order, number, rest @ ..] = arguments else { return None };
+    let [folder, command @ ..] = arguments else { return None };
     let node =
-        Node::map(&Path::new(folder).join(STATE_FILE)).expect("a folder that can be written");
-    let number: usize = number.parse().ok()?;
-    match (*order, rest, node.gpus.get(number)) {
-        ("new", [], _) => node.populate(&vec![Profile::H100; number]),
-        ("process", [pid], Some(gpu)) => {
-            gpu.add_process(ProcessKind::Compute, pid.parse().ok()?, MIB)
+        || Node::map(&Path::new(folder).join(STATE_FILE)).expect("a folder that can be written");
+    let gpu = |index: &str| {
+        let index: usize = index.parse().ok()?;
+        node().gpus.get(index)
+    };
+
+    match command {
+        ["new", count] => node().populate(&vec![Profile::H100; count.parse().ok()?]),
+        ["process", index, pid] => {
+            gpu(index)?.add_process(ProcessKind::Compute, pid.parse().ok()?, MIB);
         }
-        ("storm", [], Some(gpu)) => gpu.ecc_corrected.rise(17_700),
-        ("hang", [], Some(gpu)) => gpu.hung.set(1),
-        ("fail", [code], Some(gpu)) => gpu.error.set(code.parse().ok()?),
-        ("unlist", [], Some(gpu)) => gpu.unlisted.set(1),
-        ("mend", [], Some(gpu)) => {
+        ["storm", index] => gpu(index)?.ecc_corrected.rise(STORM_ERRORS_PER_SECOND),
+        ["hang", index] => gpu(index)?.hung.set(1),
+        ["fail", index, code] => gpu(index)?.error.set(code.parse().ok()?),
+        ["unlist", index] => gpu(index)?.unlisted.set(1),
+        ["mend", index] => {
+            let gpu = gpu(index)?;
             gpu.hung.set(0);
             gpu.error.set(0);
             gpu.unlisted.set(0);
@@ -30,13 +40,13 @@ fn steer(arguments: &[&str]) -> Option<()> {
 }
 
 fn main() -> ExitCode {
-    let arguments: Vec<_> = std::env::args().skip(1).collect();
-    if steer(&arguments.iter().map(String::as_str).collect::<Vec<_>>()).is_some() {
-        return ExitCode::SUCCESS;
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    match steer(&arguments) {
+        Some(()) => ExitCode::SUCCESS,
+        None => {
+            eprintln!("{USAGE}");
+            ExitCode::from(2)
+        }
     }
-    eprintln!(
-        "usage: steer LIBRARY_FOLDER new COUNT | process GPU PID | storm GPU | hang GPU | \
-         fail GPU NVML_CODE | unlist GPU | mend GPU"
-    );
-    ExitCode::from(2)
 }

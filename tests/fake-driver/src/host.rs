@@ -1,4 +1,4 @@
-//! What both libraries need of the process that has loaded them: the node, and a way to hang.
+//! Finds the node from inside the process that has loaded the library, and makes calls hang.
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
@@ -7,23 +7,26 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use crate::{Cell, Node, STATE_FILE};
+use crate::cell::Cell;
+use crate::node::{Node, STATE_FILE};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 static HUNG_CALLS: AtomicU32 = AtomicU32::new(0);
 
-/// Stands for a library whose destructor needs a lock that a stuck call holds. A program that
+/// This simulates a library whose destructor needs a lock that a stuck call holds. A program that
 /// leaves through `exit` while a call hangs will hang too.
 #[used]
 #[unsafe(link_section = ".fini_array")]
-static DESTRUCTOR: extern "C" fn() = {
-    extern "C" fn wait_for_hung_calls() {
-        while HUNG_CALLS.load(SeqCst) > 0 {
-            std::thread::sleep(Duration::from_millis(10));
-        }
-    }
-    wait_for_hung_calls
-};
+static DESTRUCTOR: extern "C" fn() = wait_for_hung_calls;
 
+extern "C" fn wait_for_hung_calls() {
+    while hung_calls() > 0 {
+        std::thread::sleep(POLL_INTERVAL);
+    }
+}
+
+/// The node in the state file beside this library.
 pub(crate) fn node() -> &'static Node {
     static NODE: OnceLock<&Node> = OnceLock::new();
     NODE.get_or_init(|| {
@@ -39,6 +42,7 @@ pub(crate) fn node() -> &'static Node {
     })
 }
 
+/// How many calls of this process are hanging now.
 pub(crate) fn hung_calls() -> u32 {
     HUNG_CALLS.load(SeqCst)
 }
@@ -48,7 +52,7 @@ pub(crate) fn hang_if(hung: &Cell) {
     if hung.get() == 1 {
         HUNG_CALLS.fetch_add(1, SeqCst);
         while hung.get() != 0 {
-            std::thread::sleep(Duration::from_millis(10));
+            std::thread::sleep(POLL_INTERVAL);
         }
         HUNG_CALLS.fetch_sub(1, SeqCst);
     }

@@ -30,7 +30,7 @@ impl Child {
     /// Starts the command with no input, and with its output going to temporary files.
     pub fn spawn(command: &mut Command) -> Self {
         let stdout = NamedTempFile::new().unwrap();
-let stderr = NamedTempFile::new().unwrap();
+        let stderr = NamedTempFile::new().unwrap();
         command
             .stdin(Stdio::null())
             .stdout(stdout.reopen().unwrap())

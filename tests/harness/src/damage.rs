@@ -93,8 +93,11 @@ pub fn damaged(valid: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> BoxedStra
         1 => Just(Change::Truncate),
     ];
     let length = prop_oneof![0..2_usize, 0..24_usize];
-    let edit = (any::<Index>(), length, change)
-        .prop_map(|(start, length, change)| Edit { start, length, change });
+    let edit = (any::<Index>(), length, change).prop_map(|(start, length, change)| Edit {
+        start,
+        length,
+        change,
+    });
     let edits = prop::collection::vec(edit, 1..5);
 
     let apply_edits = |(mut bytes, edits): (Vec<u8>, Vec<Edit>)| {

@@ -95,8 +95,8 @@ impl FakeNode {
             gpu.energy_millijoules.rise(500_000);
             gpu.memory_used_bytes.set(60_000 * MIB);
             for &pid in pair {
-gpu.add_process(ProcessKind::Compute, pid, 30_000 * MIB);
-}
+                gpu.add_process(ProcessKind::Compute, pid, 30_000 * MIB);
+            }
         }
     }
 

@@ -1,196 +1,214 @@
-//! Connections, groups and watches, with the engine's limits on them.
+//! DCGM's engine: the groups and watches that it holds for a client, and its limits on them.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString, c_char, c_int};
+use std::ffi::{CStr, CString};
 use std::sync::{Mutex, MutexGuard};
 
-use super::{BAD_PARAMETER, Entity, VERSION_MISMATCH, gpu_index};
+use super::call::DcgmStatus;
+use super::entity::EntityPair;
+use super::field_id::{NVLINK_TX_RATE, is_known, is_profiling};
 use crate::host::node;
 
-const NOT_CONFIGURED: i32 = -5;
-const INIT_ERROR: i32 = -7;
-const UNINITIALIZED: i32 = -10;
-const CONNECTION_NOT_VALID: i32 = -21;
-const MAX_LIMIT: i32 = -24;
-const DUPLICATE_KEY: i32 = -26;
-const IN_USE: i32 = -34;
-const PROFILING_NOT_SUPPORTED: i32 = -36;
+/// The handle of the engine that runs inside the client's process.
+pub(super) const EMBEDDED_HANDLE: usize = 0x7fff_ffff;
 
-const EMBEDDED: usize = 0x7fff_ffff;
+/// There can be this many entity groups, and as many field groups.
 const MAX_GROUPS: usize = 64;
 
-pub(super) struct Engine {
-    initialized: bool,
-    last_id: usize,
-    groups: BTreeMap<usize, Vec<Entity>>,
-    field_groups: BTreeMap<usize, (CString, Vec<u16>)>,
-    /// By group and field group: the period in microseconds.
-    watches: BTreeMap<(usize, usize), i64>,
+static ENGINE: Mutex<DcgmEngine> = Mutex::new(DcgmEngine::UNINITIALIZED);
+
+pub(super) struct DcgmEngine {
+    is_initialized: bool,
+    last_group_id: usize,
+    entity_groups: BTreeMap<usize, Vec<EntityPair>>,
+    field_groups: BTreeMap<usize, FieldGroup>,
+    /// The period of each watch, in microseconds.
+    watches: BTreeMap<WatchKey, i64>,
 }
 
-static ENGINE: Mutex<Engine> = Mutex::new(Engine::NEW);
+struct FieldGroup {
+    name: CString,
+    fields: Vec<u16>,
+}
 
-/// A connection's handle tells in which life of the host engine it was made.
-pub(super) fn engine(handle: usize) -> Result<MutexGuard<'static, Engine>, i32> {
-    let (engine, dcgm) = (ENGINE.lock().unwrap(), &node().dcgm);
-    let connected = dcgm.host_engine_down.get() == 0 && handle as u64 == dcgm.restarts.get() + 1;
-    match engine.initialized {
-        false => Err(UNINITIALIZED),
-        true if handle == EMBEDDED || connected => Ok(engine),
-        true => Err(CONNECTION_NOT_VALID),
+/// The ids of the two groups that make up a watch.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct WatchKey {
+    pub(super) entity_group: usize,
+    pub(super) field_group: usize,
+}
+
+/// What the two groups of a watch hold.
+struct WatchScope<'a> {
+    entities: &'a [EntityPair],
+    fields: &'a [u16],
+}
+
+impl WatchScope<'_> {
+    fn covers(&self, entity: EntityPair, field: u16) -> bool {
+        self.entities.contains(&entity) && self.fields.contains(&field)
+    }
+
+    /// Without GPM, DCGM and a profiler need the same counters, and only one can have them.
+    fn locks_out_profilers(&self) -> bool {
+        self.fields.iter().any(|&field| is_profiling(field))
+            && self.entities.iter().any(|entity| !entity.gpu().profile().has_gpm())
+    }
+
+    fn asks_for_missing_nvlink(&self) -> bool {
+        self.fields.contains(&NVLINK_TX_RATE)
+            && self.entities.iter().any(|entity| entity.gpu().nvlinks.read() == Ok(0))
     }
 }
 
-pub(super) fn is_known(field: u16) -> bool {
-    node().dcgm.major_version.get() >= 4 || !matches!(field, 170..=175 | 346 | 1200..)
+pub(super) fn initialize() {
+    ENGINE.lock().unwrap().is_initialized = true;
 }
 
-fn locks_out_profilers(entities: &[Entity], fields: &[u16]) -> bool {
-    fields.iter().any(|field| (1001..=1012).contains(field))
-        && entities.iter().any(|&entity| !node().gpus[gpu_index(entity)].profile().has_gpm())
+pub(super) fn shut_down() {
+    *ENGINE.lock().unwrap() = DcgmEngine::UNINITIALIZED;
 }
 
-impl Engine {
-    const NEW: Self = Self {
-        initialized: false,
-        last_id: 0,
-        groups: BTreeMap::new(),
+/// The handle of a connection made now. It changes when the host engine restarts, which makes the
+/// older handles invalid.
+pub(super) fn current_connection_handle() -> usize {
+    node().dcgm.restarts.get() as usize + 1
+}
+
+/// Locks the engine for a call, if the handle is valid.
+pub(super) fn lock_engine(handle: usize) -> Result<MutexGuard<'static, DcgmEngine>, DcgmStatus> {
+    let engine = ENGINE.lock().unwrap();
+    if !engine.is_initialized {
+        return Err(DcgmStatus::Uninitialized);
+    }
+
+    let is_connected =
+        node().dcgm.host_engine_down.get() == 0 && handle == current_connection_handle();
+    if handle == EMBEDDED_HANDLE || is_connected {
+        Ok(engine)
+    } else {
+        Err(DcgmStatus::ConnectionNotValid)
+    }
+}
+
+pub(super) fn require_valid_handle(handle: usize) -> Result<(), DcgmStatus> {
+    lock_engine(handle).map(drop)
+}
+
+/// Makes a change to the engine, and then updates the counts that a test can read.
+pub(super) fn change_engine<T>(
+    handle: usize,
+    change: impl FnOnce(&mut DcgmEngine) -> Result<T, DcgmStatus>,
+) -> Result<T, DcgmStatus> {
+    let mut engine = lock_engine(handle)?;
+    let result = change(&mut engine);
+    engine.publish_counts();
+    result
+}
+
+impl DcgmEngine {
+    const UNINITIALIZED: Self = Self {
+        is_initialized: false,
+        last_group_id: 0,
+        entity_groups: BTreeMap::new(),
         field_groups: BTreeMap::new(),
         watches: BTreeMap::new(),
     };
 
-    fn members(&self, (group, fields): (usize, usize)) -> Result<(&[Entity], &[u16]), i32> {
-        let found = self.groups.get(&group).zip(self.field_groups.get(&fields));
-        found.map(|(entities, (_, ids))| (&entities[..], &ids[..])).ok_or(NOT_CONFIGURED)
+    fn publish_counts(&self) {
+        let scopes = self.watches.keys().filter_map(|&key| self.scope(key));
+        let locking_watches = scopes.filter(WatchScope::locks_out_profilers).count();
+        let groups = self.entity_groups.len() + self.field_groups.len();
+        node().dcgm.locking_watches.set(locking_watches as u64);
+        node().dcgm.groups.set(groups as u64);
     }
 
-    pub(super) fn period(&self, entity: Entity, field: u16) -> Option<i64> {
-        let covers = |key| {
-            self.members(key)
-                .is_ok_and(|(entities, ids)| entities.contains(&entity) && ids.contains(&field))
-        };
-        self.watches.iter().filter(|(key, _)| covers(**key)).map(|(_, &period)| period).min()
-    }
-
-    /// Makes a change, and shows the test what is left.
-    fn change<T>(&mut self, change: impl FnOnce(&mut Self) -> T) -> T {
-        let answer = change(self);
-        let members = self.watches.keys().filter_map(|&key| self.members(key).ok());
-        let locking = members.filter(|(entities, ids)| locks_out_profilers(entities, ids)).count();
-        node().dcgm.locking_watches.set(locking as u64);
-        node().dcgm.groups.set((self.groups.len() + self.field_groups.len()) as u64);
-        answer
-    }
-
-    fn new_id(&mut self, existing: usize) -> Result<usize, i32> {
-        self.last_id += 1;
-        if existing < MAX_GROUPS { Ok(self.last_id) } else { Err(MAX_LIMIT) }
-    }
-}
-
-export! {
-    fn dcgmInit() {
-        ENGINE.lock().unwrap().initialized = true;
-        Ok(())
-    }
-
-    fn dcgmShutdown() {
-        *ENGINE.lock().unwrap() = Engine::NEW;
-        Ok(())
-    }
-
-    fn dcgmStartEmbedded(_mode: c_int, to: *mut usize) {
-        drop(engine(EMBEDDED)?);
-        if node().error.get() != 0 {
-            return Err(INIT_ERROR);
-        }
-        node().dcgm.embedded_engines.add(1);
-        to.write(EMBEDDED);
-        Ok(())
-    }
-
-    fn dcgmStopEmbedded(_handle: usize) {
-        node().dcgm.embedded_engines.subtract(1);
-        Ok(())
-    }
-
-    fn dcgmConnect_v2(address: *const c_char, params: *const [u32; 4], to: *mut usize) {
-        let [version, _persist, _timeout, is_socket] = *params;
-        if version != 0x0200_0010 {
-            return Err(VERSION_MISMATCH);
-        }
-        if CStr::from_ptr(address).to_bytes().contains(&b'/') != (is_socket == 1) {
-            return Err(CONNECTION_NOT_VALID);
-        }
-        let handle = node().dcgm.restarts.get() as usize + 1;
-        drop(engine(handle)?);
-        node().dcgm.connections.add(1);
-        to.write(handle);
-        Ok(())
-    }
-
-    fn dcgmDisconnect(_handle: usize) {
-        node().dcgm.connections.subtract(1);
-        Ok(())
-    }
-
-    fn dcgmGroupCreate(handle: usize, _kind: c_int, _name: *const c_char, to: *mut usize) {
-        engine(handle)?.change(|engine| {
-            to.write(engine.new_id(engine.groups.len())?);
-            engine.groups.insert(*to, Vec::new());
-            Ok(())
+    /// Returns `None` if either group does not exist.
+    fn scope(&self, key: WatchKey) -> Option<WatchScope<'_>> {
+        Some(WatchScope {
+            entities: self.entity_groups.get(&key.entity_group)?,
+            fields: &self.field_groups.get(&key.field_group)?.fields,
         })
     }
 
-    fn dcgmGroupAddEntity(handle: usize, group: usize, kind: u32, id: u32) {
-        engine(handle)?.groups.get_mut(&group).map(|own| own.push([kind, id])).ok_or(NOT_CONFIGURED)
+    /// The shortest period, in microseconds, of the watches that cover this field of this entity.
+    pub(super) fn watch_period(&self, entity: EntityPair, field: u16) -> Option<i64> {
+        let covers = |key| self.scope(key).is_some_and(|scope| scope.covers(entity, field));
+        self.watches.iter().filter(|&(&key, _)| covers(key)).map(|(_, &period)| period).min()
     }
 
-    fn dcgmGroupDestroy(handle: usize, group: usize) {
-        engine(handle)?.change(|engine| engine.groups.remove(&group).map(drop).ok_or(NOT_CONFIGURED))
+    fn new_group_id(&mut self, existing_groups: usize) -> Result<usize, DcgmStatus> {
+        self.last_group_id += 1;
+        if existing_groups < MAX_GROUPS {
+            Ok(self.last_group_id)
+        } else {
+            Err(DcgmStatus::MaxLimit)
+        }
     }
 
-    fn dcgmFieldGroupCreate(handle: usize, count: c_int, ids: *const u16, name: *const c_char, to: *mut usize) {
-        let (name, ids) = (CStr::from_ptr(name), std::slice::from_raw_parts(ids, count as usize));
-        engine(handle)?.change(|engine| {
-            if ids.is_empty() || !ids.iter().all(|&id| is_known(id)) {
-                return Err(BAD_PARAMETER);
-            }
-            if engine.field_groups.values().any(|(other, _)| **other == *name) {
-                return Err(DUPLICATE_KEY);
-            }
-            to.write(engine.new_id(engine.field_groups.len())?);
-            engine.field_groups.insert(*to, (name.into(), ids.into()));
-            Ok(())
-        })
+    pub(super) fn create_entity_group(&mut self) -> Result<usize, DcgmStatus> {
+        let id = self.new_group_id(self.entity_groups.len())?;
+        self.entity_groups.insert(id, Vec::new());
+        Ok(id)
     }
 
-    fn dcgmFieldGroupDestroy(handle: usize, fields: usize) {
-        engine(handle)?.change(|engine| engine.field_groups.remove(&fields).map(drop).ok_or(NOT_CONFIGURED))
+    pub(super) fn add_entity(
+        &mut self,
+        group: usize,
+        entity: EntityPair,
+    ) -> Result<(), DcgmStatus> {
+        let entities = self.entity_groups.get_mut(&group).ok_or(DcgmStatus::NotConfigured)?;
+        entities.push(entity);
+        Ok(())
     }
 
-    fn dcgmWatchFields(handle: usize, group: usize, fields: usize, period: i64, keep_seconds: f64, _keep: c_int) {
-        node().dcgm.kept_seconds.set(keep_seconds as u64);
-        engine(handle)?.change(|engine| {
-            let (entities, ids) = engine.members((group, fields))?;
-            if locks_out_profilers(entities, ids) && node().dcgm.profiler_running.get() == 1 {
-                return Err(IN_USE);
-            }
-            // One counter that a GPU lacks fails the whole watch.
-            let lacks_links = |&entity: &Entity| node().gpus[gpu_index(entity)].nvlinks.read() == Ok(0);
-            if ids.contains(&1011) && entities.iter().any(lacks_links) {
-                return Err(PROFILING_NOT_SUPPORTED);
-            }
-            engine.watches.insert((group, fields), period);
-            Ok(())
-        })
+    pub(super) fn destroy_entity_group(&mut self, group: usize) -> Result<(), DcgmStatus> {
+        self.entity_groups.remove(&group).ok_or(DcgmStatus::NotConfigured)?;
+        Ok(())
     }
 
-    fn dcgmUnwatchFields(handle: usize, group: usize, fields: usize) {
-        engine(handle)?.change(|engine| engine.watches.remove(&(group, fields)).map(drop).ok_or(NOT_CONFIGURED))
+    pub(super) fn create_field_group(
+        &mut self,
+        name: &CStr,
+        fields: &[u16],
+    ) -> Result<usize, DcgmStatus> {
+        if fields.is_empty() || !fields.iter().all(|&field| is_known(field)) {
+            return Err(DcgmStatus::BadParameter);
+        }
+        if self.field_groups.values().any(|group| group.name.as_c_str() == name) {
+            return Err(DcgmStatus::DuplicateKey);
+        }
+
+        let id = self.new_group_id(self.field_groups.len())?;
+        self.field_groups.insert(id, FieldGroup { name: name.into(), fields: fields.into() });
+        Ok(id)
     }
 
-    fn dcgmUpdateAllFields(handle: usize, _wait: c_int) {
-        engine(handle).map(drop)
+    pub(super) fn destroy_field_group(&mut self, group: usize) -> Result<(), DcgmStatus> {
+        self.field_groups.remove(&group).ok_or(DcgmStatus::NotConfigured)?;
+        Ok(())
+    }
+
+    pub(super) fn watch(
+        &mut self,
+        key: WatchKey,
+        period_microseconds: i64,
+    ) -> Result<(), DcgmStatus> {
+        let scope = self.scope(key).ok_or(DcgmStatus::NotConfigured)?;
+        if scope.locks_out_profilers() && node().dcgm.profiler_running.get() == 1 {
+            return Err(DcgmStatus::InUse);
+        }
+        // One counter that a GPU lacks fails the whole watch.
+        if scope.asks_for_missing_nvlink() {
+            return Err(DcgmStatus::ProfilingNotSupported);
+        }
+
+        self.watches.insert(key, period_microseconds);
+        Ok(())
+    }
+
+    pub(super) fn unwatch(&mut self, key: WatchKey) -> Result<(), DcgmStatus> {
+        self.watches.remove(&key).ok_or(DcgmStatus::NotConfigured)?;
+        Ok(())
     }
 }

@@ -1,129 +1,213 @@
-//! What each DCGM field holds, in DCGM's own units.
+//! What each DCGM field holds, in DCGM's units.
 
-use super::{COMPUTE_INSTANCE, Entity, GPU, gpu_index};
+use super::entity::{COMPUTE_INSTANCE, EntityPair};
+use super::field_id::*;
+use crate::clock::now;
+use crate::code::{self, NvmlCode};
+use crate::cost::FIRST_DRIVER_WITH_PAGE;
+use crate::gpu::{Gpu, MIB};
 use crate::host::node;
-use crate::reading::now;
-use crate::{Engines, Gpu, MIB, Node, Profile, Reading, code};
+use crate::instance::{Engines, Instance};
+use crate::node::Node;
+use crate::profile::Profile;
+use crate::reading::Reading;
 
-const FABRIC_FAILED: u64 = 4;
+const FABRIC_STATUS_FAILED: u64 = 4;
 
-/// Each is a value, or the NVML error that makes it blank.
-pub(super) enum Value {
-    Integer(Result<u64, u32>),
-    Double(Result<f64, u32>),
-    Text(Result<String, u32>),
+/// A field's value. An error is the NVML code for which DCGM reports a blank value of that type.
+pub(super) enum DcgmValue {
+    Integer(Result<u64, NvmlCode>),
+    Double(Result<f64, NvmlCode>),
+    Text(String),
 }
 
-/// A profiling value is a mean over `period` nanoseconds.
-pub(super) fn value(entity: Entity, field: u16, period: u64) -> Value {
-    let (index, [kind, id]) = (gpu_index(entity), entity);
-    let gpu = &node().gpus[index];
-    if field == 1 {
-        return Value::Text(Ok(node().driver_version_text()));
+/// Reads a field. A profiling field is a mean over the last `period` nanoseconds.
+pub(super) fn read_field(entity: EntityPair, field: u16, period: u64) -> DcgmValue {
+    if field == DRIVER_VERSION {
+        return DcgmValue::Text(node().driver_version_text());
     }
-    if kind == GPU {
-        return of_gpu(gpu, index, field, period);
+
+    let gpu = entity.gpu();
+    if let Err(code) = injected_error(gpu, field) {
+        return blank(code);
     }
-    let Some(instance) = gpu.instance(id as usize % 7) else {
-        return Value::Integer(Err(code::NOT_FOUND));
+
+    let Some(mig_index) = entity.mig_index() else {
+        return read_gpu_field(gpu, entity.gpu_position(), field, period);
     };
-    match field {
-        50 => Value::Text(Ok(instance.profile())),
-        54 if kind == COMPUTE_INSTANCE => Value::Text(Ok(instance.uuid())),
-        250 => mebibytes(&instance.memory_total_bytes),
-        252 => mebibytes(&instance.memory_used_bytes),
-        1001..=1008 => engine(&instance.engines, field, period),
-        _ => Value::Integer(Err(code::NOT_SUPPORTED)),
+    match gpu.mig_device(mig_index) {
+        Some(instance) => read_instance_field(instance, entity.kind, field, period),
+        None => blank(code::NOT_FOUND),
     }
 }
 
-fn mebibytes(bytes: &Reading) -> Value {
-    Value::Integer(bytes.read().map(|bytes| bytes / MIB))
+/// The error that DCGM itself gets when it asks NVML for the field.
+fn injected_error(gpu: &Gpu, field: u16) -> Result<(), NvmlCode> {
+    if gpu.unlisted.get() == 1 {
+        return Err(code::GPU_IS_LOST);
+    }
+
+    // DCGM remembers what a GPU is, so these fields fail only when the GPU is lost.
+    let is_identity = (NAME..=COMPUTE_CAPABILITY).contains(&field);
+    if is_identity && gpu.error.injected_error() != Err(code::GPU_IS_LOST) {
+        return Ok(());
+    }
+
+    let is_in_page = matches!(
+        field,
+        SM_CLOCK
+            | MEMORY_CLOCK
+            | MEMORY_TEMPERATURE
+            | GPU_TEMPERATURE
+            | AVERAGE_POWER
+            | INSTANT_POWER
+            | GPU_UTILIZATION
+            | MEMORY_UTILIZATION
+            | ECC_CORRECTED..=LIFETIME_ECC_UNCORRECTED
+    );
+    if is_in_page && node().driver_major() >= FIRST_DRIVER_WITH_PAGE {
+        gpu.page_error.injected_error()
+    } else {
+        gpu.error.injected_error()
+    }
 }
 
-fn engine(engines: &Engines, field: u16, period: u64) -> Value {
+fn blank(code: NvmlCode) -> DcgmValue {
+    DcgmValue::Integer(Err(code))
+}
+
+fn integer(value: u64) -> DcgmValue {
+    DcgmValue::Integer(Ok(value))
+}
+
+fn mebibytes(bytes: Result<u64, NvmlCode>) -> DcgmValue {
+    DcgmValue::Integer(bytes.map(|bytes| bytes / MIB))
+}
+
+fn watts(milliwatts: &Reading) -> DcgmValue {
+    DcgmValue::Double(milliwatts.read().map(|milliwatts| milliwatts as f64 / 1e3))
+}
+
+fn rate(counter: &Reading) -> DcgmValue {
+    DcgmValue::Integer(counter.rate().map(|rate| rate as u64))
+}
+
+fn activity_ratio(engines: &Engines, field: u16, period: u64) -> DcgmValue {
     let Engines { graphics, sm, occupancy, tensor, dram, fp64, fp32, fp16 } = engines;
-    let reading =
-        [graphics, sm, occupancy, tensor, dram, fp64, fp32, fp16][usize::from(field - 1001)];
+    let in_order_of_ids = [graphics, sm, occupancy, tensor, dram, fp64, fp32, fp16];
+    let reading = in_order_of_ids[usize::from(field - GRAPHICS_ACTIVE)];
+
     let now = now();
-    Value::Double(reading.mean(now - period, now).map(|percent| percent / 100.0))
+    DcgmValue::Double(reading.mean(now - period, now).map(|percent| percent / 100.0))
 }
 
-fn of_gpu(gpu: &Gpu, index: usize, field: u16, period: u64) -> Value {
-    let integer = |value| Value::Integer(Ok(value));
-    let watts =
-        |reading: &Reading| Value::Double(reading.read().map(|milliwatts| milliwatts as f64 / 1e3));
-    let rate = |reading: &Reading| Value::Integer(reading.rate().map(|rate| rate as u64));
+fn read_instance_field(instance: &Instance, kind: u32, field: u16, period: u64) -> DcgmValue {
+    match field {
+        NAME => DcgmValue::Text(instance.profile_name()),
+        UUID if kind == COMPUTE_INSTANCE => DcgmValue::Text(instance.uuid()),
+        MEMORY_TOTAL => mebibytes(instance.memory_total_bytes.read()),
+        MEMORY_USED => mebibytes(instance.memory_used_bytes.read()),
+        GRAPHICS_ACTIVE..=FP16_ACTIVE => activity_ratio(&instance.engines, field, period),
+        _ => blank(code::NOT_SUPPORTED),
+    }
+}
+
+fn read_gpu_field(gpu: &Gpu, position: usize, field: u16, period: u64) -> DcgmValue {
+    let needs_whole_gpu = matches!(
+        field,
+        GPU_UTILIZATION..=DECODER_UTILIZATION | REMAPPED_UNCORRECTED..=REMAP_PENDING | GRAPHICS_ACTIVE..=FP16_ACTIVE
+    );
+    if needs_whole_gpu && gpu.is_mig_enabled() {
+        return blank(code::NOT_SUPPORTED);
+    }
+
+    match field {
+        NAME => DcgmValue::Text(gpu.profile().name().into()),
+        NVML_INDEX => integer(node().driver_index(position).unwrap_or(position) as u64),
+        SERIAL => DcgmValue::Text(Node::serial(position)),
+        UUID => DcgmValue::Text(Node::uuid(position)),
+        MINOR_NUMBER => integer(gpu.minor.get()),
+        PCI_BUS_ID => DcgmValue::Text(format!("00000000:{:02X}:00.0", gpu.pci_bus())),
+        COMPUTE_CAPABILITY => integer(gpu.profile().specification().compute_capability),
+        MEMORY_AFFINITY => integer(1 << gpu.numa_node.get()),
+        VIRTUALIZATION_MODE => integer(gpu.virtualization_mode.get()),
+
+        AVERAGE_POWER => watts(&gpu.average_milliwatts),
+        // For this one field, DCGM reports a failure as 0 and not as a blank.
+        INSTANT_POWER if gpu.instant_milliwatts.read().is_err() => DcgmValue::Double(Ok(0.0)),
+        INSTANT_POWER => watts(&gpu.instant_milliwatts),
+        POWER_LIMIT => watts(&gpu.limit_milliwatts),
+        MEMORY_TOTAL => mebibytes(gpu.memory_total_bytes.read()),
+        MEMORY_USED => mebibytes(gpu.memory_in_use(None)),
+
+        FABRIC_STATUS if gpu.fabric_status.get() != 0 => integer(FABRIC_STATUS_FAILED),
+        // Hopper counts these errors for each link, and leaves the totals at 0.
+        NVLINK_FLIT_ERRORS | NVLINK_DATA_ERRORS | NVLINK_REPLAYS | NVLINK_RECOVERIES
+            if gpu.profile() == Profile::H100 =>
+        {
+            integer(0)
+        }
+
+        GRAPHICS_ACTIVE..=FP16_ACTIVE => activity_ratio(&gpu.engines, field, period),
+        PCIE_TX_RATE => rate(&gpu.pcie_tx_bytes),
+        PCIE_RX_RATE => rate(&gpu.pcie_rx_bytes),
+        NVLINK_TX_RATE => rate(&gpu.nvlink_tx_bytes),
+        NVLINK_RX_RATE => rate(&gpu.nvlink_rx_bytes),
+        _ => DcgmValue::Integer(read_unconverted_field(gpu, field)),
+    }
+}
+
+/// Reads one of the fields that DCGM passes on from NVML unchanged.
+fn read_unconverted_field(gpu: &Gpu, field: u16) -> Result<u64, NvmlCode> {
+    // One NVML call returns all four remapping values, so they fail together.
+    if (REMAPPED_UNCORRECTED..=REMAP_PENDING).contains(&field) {
+        gpu.remapped_corrected.read()?;
+    }
+
     let has_nvlink5 = gpu.nvlink_effective_errors.read().is_ok();
     let reading = match field {
-        50 => return Value::Text(Ok(gpu.profile().name().into())),
-        52 => return integer(node().index_of(index).unwrap_or(index) as u64),
-        53 => return Value::Text(Ok(Node::serial(index))),
-        54 => return Value::Text(Ok(Node::uuid(index))),
-        55 => return integer(gpu.minor.get()),
-        57 => return Value::Text(Ok(format!("00000000:{:02X}:00.0", gpu.pci_bus()))),
-        63 => return integer(gpu.profile().compute_capability()),
-        86 => return integer(1 << gpu.numa_node.get()),
-        155 => return watts(&gpu.average_milliwatts),
-        157 if gpu.instant_milliwatts.read().is_err() => return Value::Double(Ok(0.0)),
-        157 => return watts(&gpu.instant_milliwatts),
-        164 => return watts(&gpu.limit_milliwatts),
-        250 => return mebibytes(&gpu.memory_total_bytes),
-        252 => return Value::Integer(gpu.memory_in_use(None).map(|bytes| bytes / MIB)),
-        170 if gpu.fabric_status.get() != 0 => return integer(FABRIC_FAILED),
-        409 | 419 | 429 | 439 if gpu.profile() == Profile::H100 => return integer(0),
-        500 => return integer(gpu.virtualization_mode.get()),
-        203..=207 | 393..=396 | 1001..=1008 if gpu.is_divided() => {
-            return Value::Integer(Err(code::NOT_SUPPORTED));
-        }
-        393..=396 if gpu.remapped_corrected.read().is_err() => &gpu.remapped_corrected,
-        1001..=1008 => return engine(&gpu.engines, field, period),
-        1009 => return rate(&gpu.pcie_tx_bytes),
-        1010 => return rate(&gpu.pcie_rx_bytes),
-        1011 => return rate(&gpu.nvlink_tx_bytes),
-        1012 => return rate(&gpu.nvlink_rx_bytes),
-        67 => &gpu.mig_mode,
-        100 => &gpu.sm_megahertz,
-        101 => &gpu.memory_megahertz,
-        112 => &gpu.throttle_mask,
-        140 => &gpu.memory_celsius,
-        150 => &gpu.celsius,
-        156 => &gpu.energy_millijoules,
-        170 => &gpu.fabric_state,
-        175 => &gpu.fabric_summary,
-        202 => &gpu.pcie_replays,
-        203 => &gpu.utilization_percent,
-        204 => &gpu.memory_utilization_percent,
-        206 => &gpu.encoder_percent,
-        207 => &gpu.decoder_percent,
-        235 => &gpu.pcie_max_generation,
-        236 => &gpu.pcie_max_width,
-        237 => &gpu.pcie_generation,
-        238 => &gpu.pcie_width,
-        240 => &gpu.power_cap_nanoseconds,
-        242 => &gpu.sync_boost_nanoseconds,
-        300 => &gpu.ecc_enabled,
-        1507 => &gpu.memory_unrepairable,
-        310 => &gpu.ecc_corrected,
-        311 => &gpu.ecc_uncorrected,
-        312 => &gpu.lifetime_ecc_corrected,
-        313 => &gpu.lifetime_ecc_uncorrected,
-        346 => &gpu.sram_threshold_exceeded,
-        390 => &gpu.retired_corrected,
-        391 => &gpu.retired_uncorrected,
-        392 => &gpu.retirement_pending,
-        393 => &gpu.remapped_uncorrected,
-        394 => &gpu.remapped_corrected,
-        395 => &gpu.remap_failed,
-        396 => &gpu.remap_pending,
-        409 => &gpu.nvlink_flit_errors,
-        419 => &gpu.nvlink_data_errors,
-        429 => &gpu.nvlink_replays,
-        439 if !has_nvlink5 => &gpu.nvlink_recoveries,
-        1213 if has_nvlink5 => &gpu.nvlink_recoveries,
-        1219 => &gpu.nvlink_effective_errors,
-        1523 => &gpu.recovery_action,
-        _ => return Value::Integer(Err(code::NOT_SUPPORTED)),
+        MIG_MODE => &gpu.mig_mode,
+        SM_CLOCK => &gpu.sm_megahertz,
+        MEMORY_CLOCK => &gpu.memory_megahertz,
+        THROTTLE_REASONS => &gpu.throttle_mask,
+        MEMORY_TEMPERATURE => &gpu.memory_celsius,
+        GPU_TEMPERATURE => &gpu.celsius,
+        ENERGY => &gpu.energy_millijoules,
+        FABRIC_STATUS => &gpu.fabric_state,
+        FABRIC_SUMMARY => &gpu.fabric_summary,
+        PCIE_REPLAYS => &gpu.pcie_replays,
+        GPU_UTILIZATION => &gpu.utilization_percent,
+        MEMORY_UTILIZATION => &gpu.memory_utilization_percent,
+        ENCODER_UTILIZATION => &gpu.encoder_percent,
+        DECODER_UTILIZATION => &gpu.decoder_percent,
+        PCIE_MAX_GENERATION => &gpu.pcie_max_generation,
+        PCIE_MAX_WIDTH => &gpu.pcie_max_width,
+        PCIE_GENERATION => &gpu.pcie_generation,
+        PCIE_WIDTH => &gpu.pcie_width,
+        POWER_CAP_TIME => &gpu.power_cap_nanoseconds,
+        SYNC_BOOST_TIME => &gpu.sync_boost_nanoseconds,
+        ECC_ENABLED => &gpu.ecc_enabled,
+        MEMORY_UNREPAIRABLE => &gpu.memory_unrepairable,
+        ECC_CORRECTED => &gpu.ecc_corrected,
+        ECC_UNCORRECTED => &gpu.ecc_uncorrected,
+        LIFETIME_ECC_CORRECTED => &gpu.lifetime_ecc_corrected,
+        LIFETIME_ECC_UNCORRECTED => &gpu.lifetime_ecc_uncorrected,
+        SRAM_THRESHOLD_EXCEEDED => &gpu.sram_threshold_exceeded,
+        RETIRED_CORRECTED => &gpu.retired_corrected,
+        RETIRED_UNCORRECTED => &gpu.retired_uncorrected,
+        RETIREMENT_PENDING => &gpu.retirement_pending,
+        REMAPPED_UNCORRECTED => &gpu.remapped_uncorrected,
+        REMAPPED_CORRECTED => &gpu.remapped_corrected,
+        REMAP_FAILED => &gpu.remap_failed,
+        REMAP_PENDING => &gpu.remap_pending,
+        NVLINK_FLIT_ERRORS => &gpu.nvlink_flit_errors,
+        NVLINK_DATA_ERRORS => &gpu.nvlink_data_errors,
+        NVLINK_REPLAYS => &gpu.nvlink_replays,
+        NVLINK_RECOVERIES if !has_nvlink5 => &gpu.nvlink_recoveries,
+        NVLINK5_RECOVERIES if has_nvlink5 => &gpu.nvlink_recoveries,
+        NVLINK5_EFFECTIVE_ERRORS => &gpu.nvlink_effective_errors,
+        RECOVERY_ACTION => &gpu.recovery_action,
+        _ => return Err(code::NOT_SUPPORTED),
     };
-    Value::Integer(reading.read())
+    reading.read()
 }

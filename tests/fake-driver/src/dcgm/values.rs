@@ -1,30 +1,33 @@
-//! The calls that read: GPUs, the MIG hierarchy, and values with their blanks.
+//! The call that reads the latest values, and the blank values that DCGM gives for failures.
 
-use std::ffi::c_int;
-
-use super::engine::{engine, is_known};
-use super::fields::{Value, value};
-use super::{COMPUTE_INSTANCE, Entity, GPU, GPU_INSTANCE, VERSION_MISMATCH, gpu_index};
+use super::call::{DcgmStatus, export, write_at};
+use super::engine::lock_engine;
+use super::entity::EntityPair;
+use super::field_id::is_known;
+use super::fields::{DcgmValue, read_field};
+use crate::clock::{MICROSECOND, now};
+use crate::code::{self, NvmlCode};
 use crate::host::{hang_if, node};
-use crate::reading::now;
-use crate::{Gpu, code};
 
-const UNKNOWN_FIELD: i32 = -13;
-const NOT_WATCHED: i32 = -16;
+/// This flag asks for a value from the driver, which needs no watch, instead of from the cache.
+const FLAG_LIVE_DATA: u32 = 1;
 
-const VALUE_BYTES: usize = 4128;
-const ENTRY_BYTES: usize = 164;
+// This is the layout of `dcgmFieldValue_v2`.
+const RECORD_BYTES: usize = 4128;
+const RECORD_VERSION: u32 = 0x0200_1020;
+const VERSION_OFFSET: usize = 0;
+const ENTITY_OFFSET: usize = 4;
+const FIELD_OFFSET: usize = 12;
+const TYPE_OFFSET: usize = 14;
+const STATUS_OFFSET: usize = 16;
+const TIMESTAMP_OFFSET: usize = 24;
+const VALUE_OFFSET: usize = 32;
 
-fn gpus() -> impl Iterator<Item = (u32, &'static Gpu)> {
-    node().listed().into_iter().map(|number| (number as u32, &node().gpus[number]))
-}
+const INTEGER_BLANK: u64 = 0x7fff_ffff_ffff_fff0;
+const DOUBLE_BLANK: f64 = (1_u64 << 47) as f64;
 
-fn write(to: &mut [u8], offset: usize, bytes: &[u8]) {
-    to[offset..][..bytes.len()].copy_from_slice(bytes);
-}
-
-/// How far a blank is above its type's marker.
-fn blank(error: u32) -> u8 {
+/// DCGM adds this to a blank value to say why it is blank.
+fn blank_reason(error: NvmlCode) -> u8 {
     match error {
         code::NOT_FOUND => 1,
         code::NOT_SUPPORTED => 2,
@@ -33,105 +36,78 @@ fn blank(error: u32) -> u8 {
     }
 }
 
-/// The code with which the engine's own call for that field fails, or 0.
-fn failure(gpu: &Gpu, field: u16) -> u64 {
-    let has_page = node().driver_version()[0] >= 550;
-    match field {
-        1 => 0,
-        _ if gpu.unlisted.get() == 1 => code::GPU_IS_LOST.into(),
-        // The engine remembers what a GPU is.
-        50..=63 if gpu.error.get() != code::GPU_IS_LOST.into() => 0,
-        100 | 101 | 140 | 150 | 155 | 157 | 203 | 204 | 310..=313 if has_page => {
-            gpu.page_error.get()
+fn write_value(record: &mut [u8], value: DcgmValue) {
+    let mut write = |type_letter: u8, bytes: &[u8]| {
+        write_at(record, TYPE_OFFSET, &u16::from(type_letter).to_ne_bytes());
+        write_at(record, VALUE_OFFSET, bytes);
+    };
+    match value {
+        DcgmValue::Integer(result) => {
+            let number =
+                result.unwrap_or_else(|error| INTEGER_BLANK + u64::from(blank_reason(error)));
+            write(b'i', &number.to_ne_bytes());
         }
-        _ => gpu.error.get(),
+        DcgmValue::Double(result) => {
+            let number =
+                result.unwrap_or_else(|error| DOUBLE_BLANK + f64::from(blank_reason(error)));
+            write(b'd', &number.to_ne_bytes());
+        }
+        DcgmValue::Text(text) => write(b's', format!("{text}\0").as_bytes()),
     }
 }
 
-fn encode(value: Value) -> (u8, Vec<u8>) {
-    match value {
-        Value::Integer(own) => (
-            b'i',
-            own.unwrap_or_else(|error| 0x7fff_ffff_ffff_fff0 + u64::from(blank(error)))
-                .to_ne_bytes()
-                .into(),
-        ),
-        Value::Double(own) => (
-            b'd',
-            own.unwrap_or_else(|error| 2f64.powi(47) + f64::from(blank(error)))
-                .to_ne_bytes()
-                .into(),
-        ),
-        Value::Text(own) => (b's', (own.unwrap_or_else(|_| "<<<NULL>>>".into()) + "\0").into()),
-    }
+/// When DCGM last updated a value that it reads at this period. Both are in microseconds.
+fn last_update(entity: EntityPair, period: u64) -> u64 {
+    let is_stale = node().dcgm.frozen.get() != 0 || entity.gpu().hung.get() != 0;
+    if is_stale { 1 } else { now() / MICROSECOND / period * period }
+}
+
+/// `period_microseconds` is `None` for a field that nobody watches.
+fn write_record(
+    record: &mut [u8],
+    entity: EntityPair,
+    field: u16,
+    period_microseconds: Option<i64>,
+) {
+    let status = if period_microseconds.is_some() { 0 } else { DcgmStatus::NotWatched as i32 };
+    let period = period_microseconds.unwrap_or(1) as u64;
+
+    write_at(record, VERSION_OFFSET, &RECORD_VERSION.to_ne_bytes());
+    write_at(record, ENTITY_OFFSET, &entity.to_bytes());
+    write_at(record, FIELD_OFFSET, &field.to_ne_bytes());
+    write_at(record, STATUS_OFFSET, &status.to_ne_bytes());
+    write_at(record, TIMESTAMP_OFFSET, &last_update(entity, period).to_ne_bytes());
+    write_value(record, read_field(entity, field, period * MICROSECOND));
 }
 
 export! {
-    fn dcgmGetAllSupportedDevices(handle: usize, ids: *mut [u32; 32], count: *mut c_int) {
-        drop(engine(handle)?);
-        for (place, (id, _)) in gpus().enumerate() {
-            (*ids)[place] = id;
-        }
-        count.write(gpus().count() as c_int);
-        Ok(())
-    }
-
-    fn dcgmGetGpuInstanceHierarchy(handle: usize, to: *mut [u8; 73_480]) {
-        drop(engine(handle)?);
-        let (to, mut count) = (&mut *to, 0_u32);
-        if to[..4] != 0x0201_1f08_u32.to_ne_bytes() {
-            return Err(VERSION_MISMATCH);
-        }
-        to.fill(0);
-        for (index, gpu) in gpus() {
-            for (first, instance) in gpu.gpu_instances() {
-                let own = [GPU_INSTANCE, 7 * index + first as u32];
-                let is_part = |&place: &usize| gpu.instance(place).is_some_and(|part| part.id.get() == instance.id.get());
-                let parts = (0..7).filter(is_part).map(|place| ([COMPUTE_INSTANCE, 7 * index + place as u32], own));
-                for (entity, parent) in [(own, [GPU, index])].into_iter().chain(parts) {
-                    let entry = &mut to[8 + count as usize * ENTRY_BYTES..];
-                    write(entry, 0, [entity, parent].as_flattened().iter().flat_map(|word| word.to_ne_bytes()).collect::<Vec<_>>().as_slice());
-                    write(entry, 148, &(instance.id.get() as u32).to_ne_bytes());
-                    write(entry, 160, &(instance.slices.get() as u32).to_ne_bytes());
-                    count += 1;
-                }
-            }
-        }
-        write(to, 4, &count.to_ne_bytes());
-        Ok(())
-    }
-
     fn dcgmEntitiesGetLatestValues(
-        handle: usize, entities: *const Entity, entity_count: u32, ids: *const u16, id_count: u32, flags: u32, to: *mut [u8; VALUE_BYTES]
+        handle: usize,
+        entities: *const EntityPair,
+        entity_count: u32,
+        fields: *const u16,
+        field_count: u32,
+        flags: u32,
+        to: *mut [u8; RECORD_BYTES],
     ) {
         hang_if(&node().dcgm.hung);
-        let engine = engine(handle)?;
-        let ids = std::slice::from_raw_parts(ids, id_count as usize);
-        if !ids.iter().all(|&id| is_known(id)) {
-            return Err(UNKNOWN_FIELD);
+        let engine = lock_engine(handle)?;
+        let fields = std::slice::from_raw_parts(fields, field_count as usize);
+        if !fields.iter().all(|&field| is_known(field)) {
+            return Err(DcgmStatus::UnknownField);
         }
         let entities = std::slice::from_raw_parts(entities, entity_count as usize);
-        let pairs = entities.iter().flat_map(|&entity| ids.iter().map(move |&id| (entity, id)));
-        // The order is not promised, so it is not kept.
-        for ((entity, id), to) in pairs.zip(std::slice::from_raw_parts_mut(to, entities.len() * ids.len()).iter_mut().rev()) {
-            let gpu = &node().gpus[gpu_index(entity)];
-            let period = if flags & 1 == 1 { Some(1) } else { engine.period(entity, id) };
-            let status = if period.is_some() { 0 } else { NOT_WATCHED };
-            let period = period.unwrap_or(1) as u64;
-            let frozen = node().dcgm.frozen.get() + gpu.hung.get() > 0;
-            let timestamp = if frozen { 1 } else { now() / 1_000 / period * period };
-            let (kind, bytes) = encode(match failure(gpu, id) {
-                0 => value(entity, id, period * 1_000),
-                code => Value::Integer(Err(code as u32)),
-            });
-            write(to, 0, &0x0200_1020_u32.to_ne_bytes());
-            write(to, 4, &entity[0].to_ne_bytes());
-            write(to, 8, &entity[1].to_ne_bytes());
-            write(to, 12, &id.to_ne_bytes());
-            write(to, 14, &u16::from(kind).to_ne_bytes());
-            write(to, 16, &status.to_ne_bytes());
-            write(to, 24, &timestamp.to_ne_bytes());
-            write(to, 32, &bytes);
+        let records = std::slice::from_raw_parts_mut(to, entities.len() * fields.len());
+        let is_live = flags & FLAG_LIVE_DATA != 0;
+
+        // DCGM promises no order, so the records are written backwards to catch a client that
+        // relies on one.
+        let mut records = records.iter_mut().rev();
+        for &entity in entities {
+            for (&field, record) in fields.iter().zip(&mut records) {
+                let period = if is_live { Some(1) } else { engine.watch_period(entity, field) };
+                write_record(record, entity, field, period);
+            }
         }
         Ok(())
     }

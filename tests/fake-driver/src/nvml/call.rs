@@ -1,115 +1,110 @@
-//! What every entry point does first: find the node, count the call, hang or fail as told.
+//! What every entry point does first: it counts the call, finds the GPU, and hangs or fails if the
+//! test has asked for that.
 
-use std::ffi::{c_char, c_uint};
+use std::ffi::c_uint;
 
 use nvml_wrapper_sys::bindings::nvmlDevice_t;
 
-use crate::cost::{Class, reach, wait_if_slow};
-pub(crate) use crate::host::node;
-use crate::{Cell, Gpu, Instance, Node, code};
+use super::handle::DeviceId;
+use crate::code::{self, NvmlCode};
+use crate::cost::{CallClass, enter_driver, wait_if_slow};
+use crate::gpu::Gpu;
+use crate::host::node;
+use crate::instance::Instance;
+use crate::node::Node;
 
-pub(crate) type Answer = Result<(), u32>;
+pub(super) type CallResult = Result<(), NvmlCode>;
 
-pub(crate) const PAGE: Class = Class::Page(1);
-pub(crate) const KERNEL: Class = Class::Kernel(1);
-pub(crate) const FIRMWARE: Class = Class::Firmware(1);
+pub(super) const PAGE: CallClass = CallClass::Page(1);
+pub(super) const KERNEL: CallClass = CallClass::Kernel(1);
+pub(super) const FIRMWARE: CallClass = CallClass::Firmware(1);
 /// The corrected and the uncorrected total take four firmware calls between them.
-pub(crate) const ECC_TOTAL: Class = Class::Page(2);
+pub(super) const ECC_TOTAL: CallClass = CallClass::Page(2);
 
-pub(crate) fn count() {
-    node().calls.add(1);
+/// Defines NVML entry points. Each body returns a `CallResult`, and may write through the pointer
+/// arguments, which `nvml.h` obliges the caller to make valid.
+macro_rules! export {
+    ($(fn $name:ident($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> $crate::code::NvmlCode {
+            unsafe fn body($($argument: $type),*) -> $crate::nvml::call::CallResult {
+                #[allow(unused_unsafe)]
+                // SAFETY: the caller passes pointers that are valid as `nvml.h` describes them.
+                unsafe { $body }
+            }
+
+            $crate::host::node().calls.add(1);
+            // SAFETY: the caller's pointers are passed on unchanged.
+            let result = unsafe { body($($argument),*) };
+            result.err().unwrap_or($crate::code::SUCCESS)
+        }
+    )*};
 }
+pub(super) use export;
 
-pub(crate) fn check(error: &Cell) -> Answer {
-    match error.get() {
-        0 => Ok(()),
-        code => Err(code as u32),
-    }
-}
-
-pub(crate) fn initialized() -> Result<&'static Node, u32> {
-    check(&node().error)?;
+/// Returns the node, unless every call is to fail or `nvmlInit` has not been called.
+pub(super) fn initialized() -> Result<&'static Node, NvmlCode> {
+    node().error.injected_error()?;
     if node().sessions.get() == 0 { Err(code::UNINITIALIZED) } else { Ok(node()) }
 }
 
-/// Stands for an entry point that older libraries lack.
-pub(crate) fn since_driver(major: u64) -> Answer {
-    if node().driver_version()[0] >= major { Ok(()) } else { Err(code::FUNCTION_NOT_FOUND) }
+/// Fails as an older library does, which lacks the entry point.
+pub(super) fn require_driver(major: u64) -> CallResult {
+    if node().driver_major() >= major { Ok(()) } else { Err(code::FUNCTION_NOT_FOUND) }
 }
 
-/// The low byte is the GPU's place in the node, and the next the place of a MIG device, each plus one.
-pub(crate) fn handle(index: usize, place: Option<usize>) -> nvmlDevice_t {
-    std::ptr::without_provenance_mut((index + 1) | place.map_or(0, |place| place + 1) << 8)
+pub(super) fn require_root() -> CallResult {
+    if node().unprivileged.get() == 0 { Ok(()) } else { Err(code::NO_PERMISSION) }
 }
 
-pub(crate) fn index(handle: nvmlDevice_t) -> usize {
-    (handle.addr() & 0xff).wrapping_sub(1)
+/// Checks the version at the start of a versioned struct, which includes the struct's size.
+pub(super) fn require_struct_version<T>(given: c_uint, version: c_uint) -> CallResult {
+    let expected = size_of::<T>() as c_uint | version << 24;
+    if given == expected { Ok(()) } else { Err(code::ARGUMENT_VERSION_MISMATCH) }
 }
 
-pub(crate) fn place(handle: nvmlDevice_t) -> Option<usize> {
-    (handle.addr() >> 8).checked_sub(1)
+/// The GPU or the MIG device for which a call was made.
+pub(super) struct CalledDevice {
+    pub(super) id: DeviceId,
+    pub(super) gpu: &'static Gpu,
+    pub(super) mig_device: Option<&'static Instance>,
 }
 
-/// For the calls that take a MIG device's handle too.
-pub(crate) fn device(
+/// Makes a call of that class, for an entry point that takes a GPU or a MIG device.
+pub(super) fn call_device(
     handle: nvmlDevice_t,
-    class: Class,
-) -> Result<(&'static Gpu, Option<&'static Instance>), u32> {
+    class: CallClass,
+) -> Result<CalledDevice, NvmlCode> {
     let node = initialized()?;
+    let id = DeviceId::from_handle(handle);
     let gpus = &node.gpus[..node.gpu_count.get() as usize];
-    let gpu = gpus.get(index(handle)).ok_or(code::INVALID_ARGUMENT)?;
+    let gpu = gpus.get(id.gpu_position).ok_or(code::INVALID_ARGUMENT)?;
+
     gpu.calls.add(1);
     if gpu.unlisted.get() == 1 {
         return Err(code::GPU_IS_LOST);
     }
     wait_if_slow(gpu);
-    reach(gpu, class)?;
-    let instance = place(handle).map(|place| gpu.instance(place).ok_or(code::INVALID_ARGUMENT));
-    Ok((gpu, instance.transpose()?))
+    enter_driver(gpu, class)?;
+
+    let mig_device = match id.mig_index {
+        Some(index) => Some(gpu.mig_device(index).ok_or(code::INVALID_ARGUMENT)?),
+        None => None,
+    };
+    Ok(CalledDevice { id, gpu, mig_device })
 }
 
-pub(crate) fn gpu(handle: nvmlDevice_t, class: Class) -> Result<&'static Gpu, u32> {
-    match device(handle, class)? {
-        (gpu, None) => Ok(gpu),
-        _ => Err(code::INVALID_ARGUMENT),
-    }
+/// Like `call_device`, for an entry point that takes only a whole GPU.
+pub(super) fn call_gpu(handle: nvmlDevice_t, class: CallClass) -> Result<&'static Gpu, NvmlCode> {
+    let called = call_device(handle, class)?;
+    if called.mig_device.is_some() { Err(code::INVALID_ARGUMENT) } else { Ok(called.gpu) }
 }
 
-/// For the calls that MIG mode takes away.
-pub(crate) fn undivided(handle: nvmlDevice_t, class: Class) -> Result<&'static Gpu, u32> {
-    Some(gpu(handle, class)?).filter(|gpu| !gpu.is_divided()).ok_or(code::NOT_SUPPORTED)
-}
-
-pub(crate) fn privileged() -> Answer {
-    if node().unprivileged.get() == 0 { Ok(()) } else { Err(code::NO_PERMISSION) }
-}
-
-/// # Safety
-/// `to` is null or valid for a write.
-pub(crate) unsafe fn put<T>(to: *mut T, value: T) -> Answer {
-    if to.is_null() {
-        return Err(code::INVALID_ARGUMENT);
-    }
-    // SAFETY: by this function's contract.
-    unsafe { to.write(value) };
-    Ok(())
-}
-
-/// # Safety
-/// `to` is valid for `length` bytes.
-pub(crate) unsafe fn put_text(to: *mut c_char, length: c_uint, text: &str) -> Answer {
-    if text.len() >= length as usize {
-        return Err(code::INSUFFICIENT_SIZE);
-    }
-    // SAFETY: the text and its terminator fit, as just checked.
-    unsafe {
-        to.copy_from(text.as_ptr().cast(), text.len());
-        put(to.add(text.len()), 0)
-    }
-}
-
-/// Checks the version at the start of a versioned struct.
-pub(crate) fn struct_version<T>(given: c_uint, version: c_uint) -> Answer {
-    let expected = size_of::<T>() as c_uint | version << 24;
-    if given == expected { Ok(()) } else { Err(code::ARGUMENT_VERSION_MISMATCH) }
+/// Like `call_gpu`, for an entry point that is not supported in MIG mode.
+pub(super) fn call_gpu_without_mig(
+    handle: nvmlDevice_t,
+    class: CallClass,
+) -> Result<&'static Gpu, NvmlCode> {
+    let gpu = call_gpu(handle, class)?;
+    if gpu.is_mig_enabled() { Err(code::NOT_SUPPORTED) } else { Ok(gpu) }
 }

@@ -1,67 +1,100 @@
-//! Event sets. A set has no history from before its GPU was registered.
+//! Event sets. A set does not deliver events from before their GPU was registered in it.
 
 use std::ffi::{c_uint, c_ulonglong};
 use std::time::{Duration, Instant};
 
 use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlEventData_t};
 
-use super::call::{KERNEL, gpu, handle, index, initialized, node, put};
-use crate::state::MAX_GPUS;
-use crate::{Cell, code};
+use super::call::{KERNEL, call_gpu, export, initialized};
+use super::handle::DeviceId;
+use super::output::write_out;
+use crate::cell::Cell;
+use crate::code;
+use crate::host::node;
+use crate::node::{MAX_GPUS, SentEvent};
 
-const SUPPORTED: u64 = 0x1 | 0x2 | 0x8 | 0x100;
-const TIMEOUT: u32 = 10;
+const SINGLE_BIT_ECC_ERROR: u64 = 0x1;
+const DOUBLE_BIT_ECC_ERROR: u64 = 0x2;
+const SUPPORTED_TYPES: u64 =
+    SINGLE_BIT_ECC_ERROR | DOUBLE_BIT_ECC_ERROR | SentEvent::XID | SentEvent::MIG_CHANGE;
+const NO_INSTANCE: c_uint = c_uint::MAX;
 
-struct Set {
-    next: Cell,
-    /// By GPU: the types, and the first event that counts.
-    members: [[Cell; 2]; MAX_GPUS],
+struct EventSet {
+    /// The number of the next event that this set will look at.
+    next_event: Cell,
+    /// These are indexed by the GPU's position in the node.
+    registrations: [Registration; MAX_GPUS],
+}
+
+struct Registration {
+    /// A mask of event types. It is 0 for a GPU that is not registered.
+    types: Cell,
+    /// The number of the first event that was sent after the GPU was registered.
+    first_event: Cell,
+}
+
+impl EventSet {
+    fn delivers(&self, event: &SentEvent, number: u64) -> bool {
+        let registration = &self.registrations[event.gpu_position];
+        registration.types.get() & event.kind != 0 && number >= registration.first_event.get()
+    }
+}
+
+fn event_data(event: &SentEvent) -> nvmlEventData_t {
+    nvmlEventData_t {
+        device: DeviceId::whole_gpu(event.gpu_position).to_handle(),
+        eventType: event.kind,
+        eventData: event.data,
+        gpuInstanceId: NO_INSTANCE,
+        computeInstanceId: NO_INSTANCE,
+    }
 }
 
 export! {
-    fn nvmlEventSetCreate(to: *mut *mut Set) {
+    fn nvmlEventSetCreate(to: *mut *mut EventSet) {
         initialized()?.objects.add(1);
-        put(to, Box::into_raw(Box::new_zeroed().assume_init()))
+        write_out(to, Box::into_raw(Box::new_zeroed().assume_init()))
     }
 
-    fn nvmlEventSetFree(set: *mut Set) {
+    fn nvmlEventSetFree(set: *mut EventSet) {
         drop(Box::from_raw(set));
         node().objects.subtract(1);
         Ok(())
     }
 
     fn nvmlDeviceGetSupportedEventTypes(device: nvmlDevice_t, to: *mut c_ulonglong) {
-        gpu(device, KERNEL)?;
-        put(to, SUPPORTED)
+        call_gpu(device, KERNEL)?;
+        write_out(to, SUPPORTED_TYPES)
     }
 
-    fn nvmlDeviceRegisterEvents(device: nvmlDevice_t, types: c_ulonglong, set: *mut Set) {
-        gpu(device, KERNEL)?;
-        if types & !SUPPORTED != 0 {
+    fn nvmlDeviceRegisterEvents(device: nvmlDevice_t, types: c_ulonglong, set: *mut EventSet) {
+        call_gpu(device, KERNEL)?;
+        if types & !SUPPORTED_TYPES != 0 {
             return Err(code::NOT_SUPPORTED);
         }
-        let [wanted, from] = &(*set).members[index(device)];
-        from.set(node().events_sent.get());
-        wanted.set(types);
+
+        let registration = &(*set).registrations[DeviceId::from_handle(device).gpu_position];
+        registration.first_event.set(node().events_sent.get());
+        registration.types.set(types);
         Ok(())
     }
 
-    fn nvmlEventSetWait_v2(set: *mut Set, to: *mut nvmlEventData_t, milliseconds: c_uint) {
-        let (node, set) = (initialized()?, &*set);
-        let until = Instant::now() + Duration::from_millis(milliseconds.into());
+    fn nvmlEventSetWait_v2(set: *mut EventSet, to: *mut nvmlEventData_t, milliseconds: c_uint) {
+        let node = initialized()?;
+        let set = &*set;
+        let deadline = Instant::now() + Duration::from_millis(milliseconds.into());
         loop {
-            let number = set.next.get();
+            let number = set.next_event.get();
             if number == node.events_sent.get() {
-                node.events_sent.wait(number, until.checked_duration_since(Instant::now()).ok_or(TIMEOUT)?);
+                let time_left = deadline.checked_duration_since(Instant::now());
+                node.events_sent.wait(number, time_left.ok_or(code::TIMEOUT)?);
                 continue;
             }
-            set.next.add(1);
-            let event = node.events[number as usize].get();
-            let (gpu, eventType, eventData) = ((event >> 32) as usize, event >> 16 & 0xffff, event & 0xffff);
-            let [wanted, from] = &set.members[gpu];
-            if wanted.get() & eventType != 0 && number >= from.get() {
-                let (device, none) = (handle(gpu, None), c_uint::MAX);
-                return put(to, nvmlEventData_t { device, eventType, eventData, gpuInstanceId: none, computeInstanceId: none });
+
+            set.next_event.add(1);
+            let event = node.event(number);
+            if set.delivers(&event, number) {
+                return write_out(to, event_data(&event));
             }
         }
     }

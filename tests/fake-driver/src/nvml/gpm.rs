@@ -1,91 +1,133 @@
-//! GPM: means between two samples, which must be over 100 ms apart.
+//! GPU performance monitoring (GPM), whose metrics are means between two samples.
 
 use std::ffi::c_uint;
 
 use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlGpmMetricsGet_t, nvmlGpmSupport_t};
 
-use super::call::{Answer, FIRMWARE, KERNEL, gpu, initialized, node, put, since_driver};
-use crate::reading::now;
-use crate::{Engines, Gpu, MIB, Reading, code};
+use super::call::{CallResult, FIRMWARE, KERNEL, call_gpu, export, initialized, require_driver};
+use super::output::write_out;
+use crate::clock::{MILLISECOND, now};
+use crate::code::{self, NvmlCode};
+use crate::gpu::{Gpu, MIB};
+use crate::host::node;
+use crate::instance::Engines;
+use crate::reading::Reading;
 
-/// When it was taken, and of what. An instance has no links.
-type Sample = Option<(u64, &'static Engines, Option<&'static Gpu>)>;
+/// Two samples must be further apart than this.
+const MIN_SAMPLE_DISTANCE: u64 = 100 * MILLISECOND;
 
-fn with_gpm(device: nvmlDevice_t) -> Result<&'static Gpu, u32> {
-    Some(gpu(device, FIRMWARE)?).filter(|gpu| gpu.profile().has_gpm()).ok_or(code::NOT_SUPPORTED)
+/// The value of a metric that failed, which a client must not use.
+const GARBAGE: f64 = 42.0;
+
+// These are the values of `nvmlGpmMetricId_t`.
+const GRAPHICS_UTIL: c_uint = 1;
+const SM_UTIL: c_uint = 2;
+const SM_OCCUPANCY: c_uint = 3;
+const ANY_TENSOR_UTIL: c_uint = 5;
+const DRAM_BW_UTIL: c_uint = 10;
+const FP64_UTIL: c_uint = 11;
+const FP32_UTIL: c_uint = 12;
+const FP16_UTIL: c_uint = 13;
+const PCIE_TX_PER_SEC: c_uint = 20;
+const PCIE_RX_PER_SEC: c_uint = 21;
+const NVLINK_TOTAL_RX_PER_SEC: c_uint = 60;
+const NVLINK_TOTAL_TX_PER_SEC: c_uint = 61;
+
+#[derive(Clone, Copy)]
+struct GpmSample {
+    taken_at: u64,
+    engines: &'static Engines,
+    /// This is `None` in a sample of a GPU instance, which has no traffic counters.
+    whole_gpu: Option<&'static Gpu>,
 }
 
-fn metric(
-    id: c_uint,
-    engines: &Engines,
-    gpu: Option<&Gpu>,
-    from: u64,
-    to: u64,
-) -> Result<f64, u32> {
-    let traffic =
-        |link: fn(&Gpu) -> &Reading| Ok(link(gpu.ok_or(code::NOT_SUPPORTED)?).rate()? / MIB as f64);
-    let engine = match id {
-        1 => &engines.graphics,
-        2 => &engines.sm,
-        3 => &engines.occupancy,
-        5 => &engines.tensor,
-        10 => &engines.dram,
-        11 => &engines.fp64,
-        12 => &engines.fp32,
-        13 => &engines.fp16,
-        20 => return traffic(|gpu| &gpu.pcie_tx_bytes),
-        21 => return traffic(|gpu| &gpu.pcie_rx_bytes),
-        60 => return traffic(|gpu| &gpu.nvlink_rx_bytes),
-        61 => return traffic(|gpu| &gpu.nvlink_tx_bytes),
-        _ => return Ok(f64::NAN),
-    };
-    engine.mean(from, to)
+/// What the caller's `nvmlGpmSample_t` points to. It is empty until a sample is taken.
+type SampleBuffer = Option<GpmSample>;
+
+impl GpmSample {
+    /// The metric's mean since `earlier`, in percent or in MiB a second.
+    fn metric_since(&self, earlier: &Self, id: c_uint) -> Result<f64, NvmlCode> {
+        let mean = |engine: &Reading| engine.mean(earlier.taken_at, self.taken_at);
+        let rate = |bytes: &Reading| Ok(bytes.rate()? / MIB as f64);
+        let gpu = self.whole_gpu.ok_or(code::NOT_SUPPORTED);
+        match id {
+            GRAPHICS_UTIL => mean(&self.engines.graphics),
+            SM_UTIL => mean(&self.engines.sm),
+            SM_OCCUPANCY => mean(&self.engines.occupancy),
+            ANY_TENSOR_UTIL => mean(&self.engines.tensor),
+            DRAM_BW_UTIL => mean(&self.engines.dram),
+            FP64_UTIL => mean(&self.engines.fp64),
+            FP32_UTIL => mean(&self.engines.fp32),
+            FP16_UTIL => mean(&self.engines.fp16),
+            PCIE_TX_PER_SEC => rate(&gpu?.pcie_tx_bytes),
+            PCIE_RX_PER_SEC => rate(&gpu?.pcie_rx_bytes),
+            NVLINK_TOTAL_RX_PER_SEC => rate(&gpu?.nvlink_rx_bytes),
+            NVLINK_TOTAL_TX_PER_SEC => rate(&gpu?.nvlink_tx_bytes),
+            _ => Ok(f64::NAN),
+        }
+    }
 }
 
-fn version_1(version: c_uint) -> Answer {
+fn call_gpu_with_gpm(device: nvmlDevice_t) -> Result<&'static Gpu, NvmlCode> {
+    let gpu = call_gpu(device, FIRMWARE)?;
+    if gpu.profile().has_gpm() { Ok(gpu) } else { Err(code::NOT_SUPPORTED) }
+}
+
+/// The version of a GPM struct is a plain number, without the struct's size.
+fn require_version_1(version: c_uint) -> CallResult {
     if version == 1 { Ok(()) } else { Err(code::ARGUMENT_VERSION_MISMATCH) }
 }
 
 export! {
     fn nvmlGpmQueryDeviceSupport(device: nvmlDevice_t, to: *mut nvmlGpmSupport_t) {
-        since_driver(520)?;
-        version_1((*to).version)?;
-        put(&raw mut (*to).isSupportedDevice, gpu(device, KERNEL)?.profile().has_gpm().into())
+        require_driver(520)?;
+        require_version_1((*to).version)?;
+        let has_gpm = call_gpu(device, KERNEL)?.profile().has_gpm();
+        write_out(&raw mut (*to).isSupportedDevice, has_gpm.into())
     }
 
-    fn nvmlGpmSampleAlloc(to: *mut *mut Sample) {
+    fn nvmlGpmSampleAlloc(to: *mut *mut SampleBuffer) {
         initialized()?.objects.add(1);
-        put(to, Box::into_raw(Box::new(None)))
+        write_out(to, Box::into_raw(Box::new(None)))
     }
 
-    fn nvmlGpmSampleFree(sample: *mut Sample) {
-        drop(Box::from_raw(sample));
+    fn nvmlGpmSampleFree(buffer: *mut SampleBuffer) {
+        drop(Box::from_raw(buffer));
         node().objects.subtract(1);
         Ok(())
     }
 
-    fn nvmlGpmSampleGet(device: nvmlDevice_t, to: *mut Sample) {
-        let gpu = Some(with_gpm(device)?).filter(|gpu| !gpu.is_divided()).ok_or(code::NOT_SUPPORTED)?;
-        put(to, Some((now(), &gpu.engines, Some(gpu))))
+    fn nvmlGpmSampleGet(device: nvmlDevice_t, to: *mut SampleBuffer) {
+        let gpu = call_gpu_with_gpm(device)?;
+        if gpu.is_mig_enabled() {
+            return Err(code::NOT_SUPPORTED);
+        }
+        let sample = GpmSample { taken_at: now(), engines: &gpu.engines, whole_gpu: Some(gpu) };
+        write_out(to, Some(sample))
     }
 
-    fn nvmlGpmMigSampleGet(device: nvmlDevice_t, id: c_uint, to: *mut Sample) {
-        let mut instances = with_gpm(device)?.gpu_instances();
-        let (_, instance) = instances.find(|(_, own)| own.id.get() == id.into()).ok_or(code::INVALID_ARGUMENT)?;
-        put(to, Some((now(), &instance.engines, None)))
+    fn nvmlGpmMigSampleGet(device: nvmlDevice_t, id: c_uint, to: *mut SampleBuffer) {
+        let (_, instance) = call_gpu_with_gpm(device)?
+            .gpu_instances()
+            .find(|(_, instance)| instance.id.get() == u64::from(id))
+            .ok_or(code::INVALID_ARGUMENT)?;
+        let sample = GpmSample { taken_at: now(), engines: &instance.engines, whole_gpu: None };
+        write_out(to, Some(sample))
     }
 
     fn nvmlGpmMetricsGet(request: *mut nvmlGpmMetricsGet_t) {
         let request = &mut *request;
-        version_1(request.version)?;
-        let [first, second] = [request.sample1, request.sample2].map(|sample| *sample.cast::<Sample>());
-        let ((from, ..), (to, engines, gpu)) = first.zip(second).ok_or(code::INVALID_ARGUMENT)?;
-        if to <= from + 100_000_000 {
+        require_version_1(request.version)?;
+        let earlier = request.sample1.cast::<SampleBuffer>().read().ok_or(code::INVALID_ARGUMENT)?;
+        let later = request.sample2.cast::<SampleBuffer>().read().ok_or(code::INVALID_ARGUMENT)?;
+        if later.taken_at <= earlier.taken_at + MIN_SAMPLE_DISTANCE {
             return Err(code::UNKNOWN);
         }
-        for own in &mut request.metrics[..request.numMetrics as usize] {
-            let answer = metric(own.metricId, engines, gpu, from, to);
-            (own.nvmlReturn, own.value) = (answer.err().unwrap_or(0), answer.unwrap_or(42.0));
+
+        for metric in &mut request.metrics[..request.numMetrics as usize] {
+            let result = later.metric_since(&earlier, metric.metricId);
+            metric.nvmlReturn = result.err().unwrap_or(code::SUCCESS);
+            metric.value = result.unwrap_or(GARBAGE);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Sessions, handles, and what each GPU is.
+//! The calls that start and end a session, find the GPUs, and say what each one is.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_uint, c_ulong};
@@ -7,56 +7,72 @@ use std::sync::Mutex;
 use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlDeviceAddressingMode_t, nvmlPciInfo_t};
 
 use super::call::{
-    Answer, KERNEL, check, device, gpu, handle, index, initialized, node, place, put, put_text,
-    since_driver, struct_version,
+    CallResult, KERNEL, call_device, call_gpu, export, initialized, require_driver,
+    require_struct_version,
 };
-use crate::cost::Class;
-use crate::host::hang_if;
-use crate::{Node, Profile, code};
+use super::handle::DeviceId;
+use super::output::{write_out, write_text};
+use crate::code::{self, NvmlCode};
+use crate::cost::CallClass;
+use crate::host::{hang_if, node};
+use crate::node::Node;
+use crate::profile::Profile;
+
+const H100_PCI_DEVICE_ID: c_uint = 0x2330_10de;
+
+/// The memory of a GB200 is itself a NUMA node.
+const GB200_MEMORY_NUMA_NODE: c_uint = 2;
+
+const ADDRESSING_MODE_HMM: c_uint = 1;
+const ADDRESSING_MODE_ATS: c_uint = 2;
 
 /// What the library remembers until this process has shut it down as often as it has started it.
-struct Remembered {
+struct LibraryState {
     sessions: u32,
-    /// By GPU: how the first request for its UUID ended.
-    uuid_answers: BTreeMap<usize, Answer>,
+    /// How the first request for each GPU's UUID ended, by the GPU's position.
+    uuid_results: BTreeMap<usize, CallResult>,
 }
 
-static REMEMBERED: Mutex<Remembered> =
-    Mutex::new(Remembered { sessions: 0, uuid_answers: BTreeMap::new() });
+static LIBRARY_STATE: Mutex<LibraryState> =
+    Mutex::new(LibraryState { sessions: 0, uuid_results: BTreeMap::new() });
 
-fn init() -> Answer {
+fn init() -> CallResult {
     hang_if(&node().init_hung);
-    check(&node().error)?;
+    node().error.injected_error()?;
     node().sessions.add(1);
-    REMEMBERED.lock().unwrap().sessions += 1;
+    LIBRARY_STATE.lock().unwrap().sessions += 1;
     Ok(())
 }
 
-fn shut_down() -> Answer {
-    let mut remembered = REMEMBERED.lock().unwrap();
-    remembered.sessions = remembered.sessions.checked_sub(1).ok_or(code::UNINITIALIZED)?;
-    if remembered.sessions == 0 {
-        remembered.uuid_answers.clear();
+fn shut_down() -> CallResult {
+    let mut state = LIBRARY_STATE.lock().unwrap();
+    state.sessions = state.sessions.checked_sub(1).ok_or(code::UNINITIALIZED)?;
+    if state.sessions == 0 {
+        state.uuid_results.clear();
     }
     node().sessions.subtract(1);
     Ok(())
 }
 
-/// The driver is asked only once, and a failure is remembered as well as a success.
-fn uuid(handle: nvmlDevice_t) -> Result<String, u32> {
-    if place(handle).is_some() {
-        return Ok(device(handle, KERNEL)?.1.ok_or(code::INVALID_ARGUMENT)?.uuid());
+/// The library asks the driver only once for a GPU, and remembers a failure as well as a success.
+fn uuid(device: nvmlDevice_t) -> Result<String, NvmlCode> {
+    let id = DeviceId::from_handle(device);
+    if id.mig_index.is_some() {
+        let mig_device = call_device(device, KERNEL)?.mig_device.ok_or(code::INVALID_ARGUMENT)?;
+        return Ok(mig_device.uuid());
     }
-    let remembered = REMEMBERED.lock().unwrap().uuid_answers.get(&index(handle)).copied();
-    let answer = match remembered {
-        Some(answer) => gpu(handle, Class::Library).and(answer),
-        None => {
-            let answer = gpu(handle, KERNEL).map(drop);
-            REMEMBERED.lock().unwrap().uuid_answers.insert(index(handle), answer);
-            answer
-        }
-    };
-    answer.map(|()| Node::uuid(index(handle)))
+
+    // The lock is not held during the call, which may hang.
+    let earlier_result = LIBRARY_STATE.lock().unwrap().uuid_results.get(&id.gpu_position).copied();
+    if let Some(result) = earlier_result {
+        call_gpu(device, CallClass::Library)?;
+        result?;
+    } else {
+        let result = call_gpu(device, KERNEL).map(drop);
+        LIBRARY_STATE.lock().unwrap().uuid_results.insert(id.gpu_position, result);
+        result?;
+    }
+    Ok(Node::uuid(id.gpu_position))
 }
 
 #[unsafe(no_mangle)]
@@ -78,75 +94,95 @@ export! {
     }
 
     fn nvmlSystemGetDriverVersion(to: *mut c_char, length: c_uint) {
-        put_text(to, length, &initialized()?.driver_version_text())
+        write_text(to, length, &initialized()?.driver_version_text())
     }
 
     fn nvmlDeviceGetCount_v2(to: *mut c_uint) {
-        put(to, initialized()?.listed().len() as c_uint)
+        write_out(to, initialized()?.listed_positions().len() as c_uint)
     }
 
     fn nvmlDeviceGetHandleByIndex_v2(index: c_uint, to: *mut nvmlDevice_t) {
-        let number = *initialized()?.listed().get(index as usize).ok_or(code::INVALID_ARGUMENT)?;
-        match gpu(handle(number, None), KERNEL) {
+        let positions = initialized()?.listed_positions();
+        let position = *positions.get(index as usize).ok_or(code::INVALID_ARGUMENT)?;
+        let device = DeviceId::whole_gpu(position).to_handle();
+        match call_gpu(device, KERNEL) {
             Err(code @ (code::NO_PERMISSION | code::GPU_IS_LOST)) => Err(code),
             // Any other fault first shows when the GPU is asked what it is.
-            _ => put(to, handle(number, None)),
+            _ => write_out(to, device),
         }
     }
 
     fn nvmlDeviceGetIndex(device: nvmlDevice_t, to: *mut c_uint) {
-        gpu(device, Class::Library)?;
-        put(to, node().index_of(index(device)).ok_or(code::GPU_IS_LOST)? as c_uint)
+        call_gpu(device, CallClass::Library)?;
+        let position = DeviceId::from_handle(device).gpu_position;
+        write_out(to, node().driver_index(position).ok_or(code::GPU_IS_LOST)? as c_uint)
     }
 
     fn nvmlDeviceGetArchitecture(device: nvmlDevice_t, to: *mut c_uint) {
-        put(to, gpu(device, KERNEL)?.profile().architecture())
+        write_out(to, call_gpu(device, KERNEL)?.profile().specification().architecture)
     }
 
     fn nvmlDeviceGetMinorNumber(device: nvmlDevice_t, to: *mut c_uint) {
-        put(to, gpu(device, KERNEL)?.minor.get() as c_uint)
+        write_out(to, call_gpu(device, KERNEL)?.minor.get() as c_uint)
     }
 
-    fn nvmlDeviceGetUUID(own: nvmlDevice_t, to: *mut c_char, length: c_uint) {
-        put_text(to, length, &uuid(own)?)
+    fn nvmlDeviceGetUUID(device: nvmlDevice_t, to: *mut c_char, length: c_uint) {
+        write_text(to, length, &uuid(device)?)
     }
 
-    fn nvmlDeviceGetName(own: nvmlDevice_t, to: *mut c_char, length: c_uint) {
-        let (gpu, instance) = device(own, KERNEL)?;
-        let suffix = instance.map(|mig| format!(" MIG {}", mig.profile())).unwrap_or_default();
-        put_text(to, length, &format!("{}{suffix}", gpu.profile().name()))
+    fn nvmlDeviceGetName(device: nvmlDevice_t, to: *mut c_char, length: c_uint) {
+        let called = call_device(device, KERNEL)?;
+        let mut name = called.gpu.profile().name().to_owned();
+        if let Some(mig_device) = called.mig_device {
+            name += &format!(" MIG {}", mig_device.profile_name());
+        }
+        write_text(to, length, &name)
     }
 
     fn nvmlDeviceGetSerial(device: nvmlDevice_t, to: *mut c_char, length: c_uint) {
-        gpu(device, KERNEL)?;
-        put_text(to, length, &Node::serial(index(device)))
+        call_gpu(device, KERNEL)?;
+        write_text(to, length, &Node::serial(DeviceId::from_handle(device).gpu_position))
     }
 
     fn nvmlDeviceGetPciInfo_v3(device: nvmlDevice_t, to: *mut nvmlPciInfo_t) {
-        let bus = gpu(device, KERNEL)?.pci_bus();
-        let mut pci = nvmlPciInfo_t { bus, pciDeviceId: 0x2330_10de, ..std::mem::zeroed() };
-        put_text(pci.busIdLegacy.as_mut_ptr(), 16, &format!("0000:{bus:02X}:00.0"))?;
-        put_text(pci.busId.as_mut_ptr(), 32, &format!("00000000:{bus:02X}:00.0"))?;
-        put(to, pci)
+        let bus = call_gpu(device, KERNEL)?.pci_bus();
+        let mut pci = nvmlPciInfo_t { bus, pciDeviceId: H100_PCI_DEVICE_ID, ..std::mem::zeroed() };
+        write_text(pci.busIdLegacy.as_mut_ptr(), 16, &format!("0000:{bus:02X}:00.0"))?;
+        write_text(pci.busId.as_mut_ptr(), 32, &format!("00000000:{bus:02X}:00.0"))?;
+        write_out(to, pci)
     }
 
     fn nvmlDeviceGetVirtualizationMode(device: nvmlDevice_t, to: *mut c_uint) {
-        put(to, gpu(device, KERNEL)?.virtualization_mode.get() as c_uint)
+        write_out(to, call_gpu(device, KERNEL)?.virtualization_mode.get() as c_uint)
     }
 
-    fn nvmlDeviceGetMemoryAffinity(device: nvmlDevice_t, words: c_uint, to: *mut c_ulong, _scope: c_uint) {
-        let node = gpu(device, KERNEL)?.numa_node.get() as usize;
-        (0..words as usize).try_for_each(|word| put(to.add(word), c_ulong::from(word == node / 64) << (node % 64)))
+    fn nvmlDeviceGetMemoryAffinity(
+        device: nvmlDevice_t,
+        words: c_uint,
+        to: *mut c_ulong,
+        _scope: c_uint,
+    ) {
+        let numa_node = call_gpu(device, KERNEL)?.numa_node.get() as usize;
+        for word in 0..words as usize {
+            let mask = if word == numa_node / 64 { 1 << (numa_node % 64) } else { 0 };
+            write_out(to.add(word), mask)?;
+        }
+        Ok(())
     }
 
     fn nvmlDeviceGetNumaNodeId(device: nvmlDevice_t, to: *mut c_uint) {
-        since_driver(550)?;
-        if gpu(device, KERNEL)?.profile() == Profile::Gb200 { put(to, 2) } else { Err(code::NOT_SUPPORTED) }
+        require_driver(550)?;
+        if call_gpu(device, KERNEL)?.profile() != Profile::Gb200 {
+            return Err(code::NOT_SUPPORTED);
+        }
+        write_out(to, GB200_MEMORY_NUMA_NODE)
     }
 
     fn nvmlDeviceGetAddressingMode(device: nvmlDevice_t, to: *mut nvmlDeviceAddressingMode_t) {
-        since_driver(580)?;
-        struct_version::<nvmlDeviceAddressingMode_t>((*to).version, 1)?;
-        put(&raw mut (*to).value, if gpu(device, KERNEL)?.profile() == Profile::Gb200 { 2 } else { 1 })
+        require_driver(580)?;
+        require_struct_version::<nvmlDeviceAddressingMode_t>((*to).version, 1)?;
+        let is_gb200 = call_gpu(device, KERNEL)?.profile() == Profile::Gb200;
+        let mode = if is_gb200 { ADDRESSING_MODE_ATS } else { ADDRESSING_MODE_HMM };
+        write_out(&raw mut (*to).value, mode)
     }
 }

@@ -1,37 +1,52 @@
-//! The MIG layout, with gaps between its places and handles that go stale.
+//! The calls that describe the MIG layout. Indexes can have gaps, and handles can go stale.
 
 use std::ffi::c_uint;
 
 use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlDeviceAttributes_t};
 
-use super::call::{KERNEL, device, gpu, handle, index, put};
-use crate::code;
+use super::call::{KERNEL, call_device, call_gpu, export};
+use super::handle::DeviceId;
+use super::output::write_out;
+use crate::code::{self, NvmlCode};
+use crate::instance::Instance;
+
+fn call_mig_device(device: nvmlDevice_t) -> Result<&'static Instance, NvmlCode> {
+    call_device(device, KERNEL)?.mig_device.ok_or(code::NOT_SUPPORTED)
+}
 
 export! {
-    fn nvmlDeviceGetMigMode(own: nvmlDevice_t, current: *mut c_uint, pending: *mut c_uint) {
-        let mode = gpu(own, KERNEL)?.mig_mode.read()? as c_uint;
-        put(current, mode).and(put(pending, mode))
+    fn nvmlDeviceGetMigMode(device: nvmlDevice_t, current: *mut c_uint, pending: *mut c_uint) {
+        let mode = call_gpu(device, KERNEL)?.mig_mode.read()? as c_uint;
+        write_out(current, mode)?;
+        write_out(pending, mode)
     }
 
-    fn nvmlDeviceIsMigDeviceHandle(own: nvmlDevice_t, to: *mut c_uint) {
-        put(to, device(own, KERNEL)?.1.is_some().into())
+    fn nvmlDeviceIsMigDeviceHandle(device: nvmlDevice_t, to: *mut c_uint) {
+        write_out(to, call_device(device, KERNEL)?.mig_device.is_some().into())
     }
 
-    fn nvmlDeviceGetMaxMigDeviceCount(own: nvmlDevice_t, to: *mut c_uint) {
-        put(to, gpu(own, KERNEL)?.instances.len() as c_uint)
+    fn nvmlDeviceGetMaxMigDeviceCount(device: nvmlDevice_t, to: *mut c_uint) {
+        write_out(to, call_gpu(device, KERNEL)?.instances.len() as c_uint)
     }
 
-    fn nvmlDeviceGetMigDeviceHandleByIndex(own: nvmlDevice_t, place: c_uint, to: *mut nvmlDevice_t) {
-        gpu(own, KERNEL)?.instance(place as usize).ok_or(code::NOT_FOUND)?;
-        put(to, handle(index(own), Some(place as usize)))
+    fn nvmlDeviceGetMigDeviceHandleByIndex(
+        device: nvmlDevice_t,
+        index: c_uint,
+        to: *mut nvmlDevice_t,
+    ) {
+        let index = index as usize;
+        call_gpu(device, KERNEL)?.mig_device(index).ok_or(code::NOT_FOUND)?;
+        let id = DeviceId { mig_index: Some(index), ..DeviceId::from_handle(device) };
+        write_out(to, id.to_handle())
     }
 
-    fn nvmlDeviceGetGpuInstanceId(own: nvmlDevice_t, to: *mut c_uint) {
-        put(to, device(own, KERNEL)?.1.ok_or(code::NOT_SUPPORTED)?.id.get() as c_uint)
+    fn nvmlDeviceGetGpuInstanceId(device: nvmlDevice_t, to: *mut c_uint) {
+        write_out(to, call_mig_device(device)?.id.get() as c_uint)
     }
 
-    fn nvmlDeviceGetAttributes_v2(own: nvmlDevice_t, to: *mut nvmlDeviceAttributes_t) {
-        let slices = device(own, KERNEL)?.1.ok_or(code::NOT_SUPPORTED)?.slices.get() as c_uint;
-        put(to, nvmlDeviceAttributes_t { gpuInstanceSliceCount: slices, ..std::mem::zeroed() })
+    fn nvmlDeviceGetAttributes_v2(device: nvmlDevice_t, to: *mut nvmlDeviceAttributes_t) {
+        let mut attributes: nvmlDeviceAttributes_t = std::mem::zeroed();
+        attributes.gpuInstanceSliceCount = call_mig_device(device)?.slices.get() as c_uint;
+        write_out(to, attributes)
     }
 }
