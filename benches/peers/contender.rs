@@ -1,4 +1,4 @@
-//! Runs one program under measurement on a separate fake node, with two real processes for each GPU.
+//! Runs one program under measurement. Each gets a fake node with two real processes for each GPU.
 
 use std::fs::{self, File};
 use std::io::Read;

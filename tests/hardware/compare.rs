@@ -170,8 +170,8 @@ fn compare_field(
 
 /// Returns a Markdown table of all that was compared, and the names of the readings that disagree.
 ///
-/// `query` asks nvidia-smi for one field. It returns a line of `UUID, VALUE` for each GPU, or `None`
-/// if nvidia-smi does not know the field.
+/// `query` asks nvidia-smi for one field. It returns a line of `UUID, VALUE` for each GPU, or
+/// `None` if nvidia-smi does not know the field.
 pub fn readings(
     agent: &Agent,
     query: impl Fn(&str) -> Option<String>,

@@ -14,7 +14,8 @@ pub(super) const COMPUTE_INSTANCE: u32 = 5;
 #[repr(C)]
 pub(super) struct EntityPair {
     pub(super) kind: u32,
-    /// A GPU's id is its position in the node. An instance's is seven times that plus its MIG index.
+    /// A GPU's id is its position in the node. An instance's id is seven times its GPU's, plus its
+    /// MIG index.
     pub(super) id: u32,
 }
 

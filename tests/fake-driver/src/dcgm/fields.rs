@@ -115,7 +115,9 @@ fn read_instance_field(instance: &Instance, kind: u32, field: u16, period: u64) 
 fn read_gpu_field(gpu: &Gpu, position: usize, field: u16, period: u64) -> DcgmValue {
     let needs_whole_gpu = matches!(
         field,
-        GPU_UTILIZATION..=DECODER_UTILIZATION | REMAPPED_UNCORRECTED..=REMAP_PENDING | GRAPHICS_ACTIVE..=FP16_ACTIVE
+        GPU_UTILIZATION..=DECODER_UTILIZATION
+            | REMAPPED_UNCORRECTED..=REMAP_PENDING
+            | GRAPHICS_ACTIVE..=FP16_ACTIVE
     );
     if needs_whole_gpu && gpu.is_mig_enabled() {
         return blank(code::NOT_SUPPORTED);

@@ -16,7 +16,7 @@ use crate::code::{self, NvmlCode};
 use crate::cost::CallClass;
 use crate::gpu::Gpu;
 
-/// The bindings lack this struct of `nvml.h`.
+/// The versioned struct that `nvmlDeviceGetUnrepairableMemoryFlag` fills.
 #[repr(C)]
 struct UnrepairableMemoryStatus {
     version: c_uint,
