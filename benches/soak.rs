@@ -16,14 +16,14 @@ const PERIOD_MINUTES: u64 = 5;
 const FIRST_SETTLED_PERIOD: usize = 2;
 
 /// What the agent holds at one time.
-struct Resources {
+struct HeldResources {
     resident_mebibytes: f64,
     threads: f64,
     descriptors: f64,
     database_log_mebibytes: f64,
 }
 
-impl Resources {
+impl HeldResources {
     fn read(agent: &Agent, node: &FakeNode) -> Self {
         let database_log = node.state_folder().join("gpuwarden.db-wal");
         let database_log_bytes = database_log.metadata().map_or(0, |metadata| metadata.len());
@@ -57,14 +57,14 @@ struct SoakJob {
 }
 
 /// Starts and ends jobs on the node, and makes requests as the agent's users would.
-struct Workload<'a> {
+struct JobChurn<'a> {
     node: &'a FakeNode,
     agent: &'a Agent,
     running: VecDeque<SoakJob>,
     jobs_started: u32,
 }
 
-impl Workload<'_> {
+impl JobChurn<'_> {
     fn run_for_a_second(&mut self) {
         self.jobs_started += 1;
         let id = self.jobs_started;
@@ -105,14 +105,14 @@ impl Workload<'_> {
     }
 
     /// Runs for one period, and returns the medians of what the agent held meanwhile.
-    fn run_for_a_period(&mut self) -> Resources {
+    fn run_for_a_period(&mut self) -> HeldResources {
         let began = Instant::now();
         let mut readings = Vec::new();
         while began.elapsed() < Duration::from_mins(PERIOD_MINUTES) {
             self.run_for_a_second();
-            readings.push(Resources::read(self.agent, self.node));
+            readings.push(HeldResources::read(self.agent, self.node));
         }
-        Resources::medians(&readings)
+        HeldResources::medians(&readings)
     }
 }
 
@@ -127,7 +127,7 @@ fn main() -> ExitCode {
     let agent =
         Agent::start(&mut node.run(env!("CARGO_BIN_EXE_gpuwarden"), "sampling.interval = '10ms'"));
     let mut workload =
-        Workload { node: &node, agent: &agent, running: VecDeque::new(), jobs_started: 0 };
+        JobChurn { node: &node, agent: &agent, running: VecDeque::new(), jobs_started: 0 };
 
     println!("Medians");
     println!("| Until minute | resident MiB | threads | descriptors | database log, MiB |");
@@ -155,7 +155,7 @@ fn main() -> ExitCode {
     let settled = &periods[FIRST_SETTLED_PERIOD];
     let last = periods.last().unwrap();
     let growth =
-        |name, field: fn(&Resources) -> f64| (name, field(last) / field(settled), 0.0..=1.05);
+        |name, field: fn(&HeldResources) -> f64| (name, field(last) / field(settled), 0.0..=1.05);
     println!("The last five minutes over the third:");
     report_targets(&[
         growth("resident MiB", |medians| medians.resident_mebibytes),

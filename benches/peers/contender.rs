@@ -14,7 +14,7 @@ use gpuwarden_harness::{
 use nix::sys::stat::Mode;
 use nix::unistd::mkfifo;
 
-use crate::settings::{Peer, Settings};
+use crate::settings::{PeerProgram, PeersSettings};
 
 pub const AGENT_BINARY: &str = env!("CARGO_BIN_EXE_gpuwarden");
 const NVITOP_SCRIPT: &str =
@@ -34,38 +34,38 @@ pub enum CallCosts {
 pub enum Program {
     /// The agent on 8 GPUs, with which the others are compared.
     Agent,
-    Peer(Peer),
+    Peer(PeerProgram),
 }
 
 impl Program {
     pub fn name(self) -> &'static str {
         match self {
             Self::Agent => "gpuwarden, 10 Hz",
-            Self::Peer(Peer::Nvitop) => "nvitop-exporter, 1 Hz",
-            Self::Peer(Peer::AllSmi) => "all-smi, 1 Hz",
-            Self::Peer(Peer::BareLoop) => "A bare C loop on a thread per GPU, 10 Hz",
-            Self::Peer(Peer::LargeAgent) => "gpuwarden, 80 GPUs",
+            Self::Peer(PeerProgram::Nvitop) => "nvitop-exporter, 1 Hz",
+            Self::Peer(PeerProgram::AllSmi) => "all-smi, 1 Hz",
+            Self::Peer(PeerProgram::BareLoop) => "A bare C loop on a thread per GPU, 10 Hz",
+            Self::Peer(PeerProgram::LargeAgent) => "gpuwarden, 80 GPUs",
         }
     }
 
     pub fn is_agent(self) -> bool {
-        matches!(self, Self::Agent | Self::Peer(Peer::LargeAgent))
+        matches!(self, Self::Agent | Self::Peer(PeerProgram::LargeAgent))
     }
 
     fn gpus(self) -> usize {
-        if self == Self::Peer(Peer::LargeAgent) { 80 } else { 8 }
+        if self == Self::Peer(PeerProgram::LargeAgent) { 80 } else { 8 }
     }
 
     fn serves_metrics(self) -> bool {
-        self != Self::Peer(Peer::BareLoop)
+        self != Self::Peer(PeerProgram::BareLoop)
     }
 
     fn command(self, node: &FakeNode, address: SocketAddr) -> Command {
         match self {
-            Self::Agent | Self::Peer(Peer::LargeAgent) => agent_command(node, address),
-            Self::Peer(Peer::Nvitop) => nvitop_command(address),
-            Self::Peer(Peer::AllSmi) => all_smi_command(node, address),
-            Self::Peer(Peer::BareLoop) => Command::new(tool_path("PEERS_BARE_LOOP")),
+            Self::Agent | Self::Peer(PeerProgram::LargeAgent) => agent_command(node, address),
+            Self::Peer(PeerProgram::Nvitop) => nvitop_command(address),
+            Self::Peer(PeerProgram::AllSmi) => all_smi_command(node, address),
+            Self::Peer(PeerProgram::BareLoop) => Command::new(tool_path("PEERS_BARE_LOOP")),
         }
     }
 }
@@ -127,7 +127,11 @@ pub struct Contender {
 
 impl Contender {
     /// Starts the agent, and after it those of `peers` that the settings ask for.
-    pub fn start_agent_and(peers: &[Peer], settings: &Settings, costs: CallCosts) -> Vec<Self> {
+    pub fn start_agent_and(
+        peers: &[PeerProgram],
+        settings: &PeersSettings,
+        costs: CallCosts,
+    ) -> Vec<Self> {
         let mut contenders = vec![Self::start(Program::Agent, costs)];
         for &peer in peers {
             if settings.has_peer(peer) {
@@ -204,17 +208,17 @@ impl Contender {
 
         let (gpus, processes) = match self.program {
             // The workers share a cgroup, so the agent's metrics show them as a single job.
-            Program::Agent | Program::Peer(Peer::LargeAgent) => {
+            Program::Agent | Program::Peer(PeerProgram::LargeAgent) => {
                 (count_positive("gpu_power_watts"), self.count_processes_in_status())
             }
-            Program::Peer(Peer::Nvitop) => {
+            Program::Peer(PeerProgram::Nvitop) => {
                 (count_positive("gpu_power_usage_W"), count_positive("process_gpu_memory_MiB"))
             }
-            Program::Peer(Peer::AllSmi) => (
+            Program::Peer(PeerProgram::AllSmi) => (
                 count_positive("all_smi_gpu_power_consumption_watts"),
                 count_positive("all_smi_process_memory_used_bytes"),
             ),
-            Program::Peer(Peer::BareLoop) => unreachable!("the bare loop serves no metrics"),
+            Program::Peer(PeerProgram::BareLoop) => unreachable!("the bare loop serves no metrics"),
         };
 
         let name = self.program.name();

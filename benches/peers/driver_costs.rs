@@ -1,23 +1,23 @@
 //! Measures the exporters on a driver whose calls take as much CPU time as real ones do.
 
 use crate::contender::{CallCosts, Contender, Program};
-use crate::measure::{Target, assert_all_report_everything, measure, warm_up};
+use crate::measure::{TargetCheck, assert_all_report_everything, measure, warm_up};
 use crate::promptness;
-use crate::settings::{Peer, Settings};
+use crate::settings::{PeerProgram, PeersSettings};
 
 const WARM_UP_SCRAPES: u32 = 3;
 
 /// These take a whole minute, so that the rarest calls are included.
 const MEASURED_SCRAPES: u32 = 12;
 
-struct Comparison {
+struct ExporterRun {
     /// The agent is still running.
     agent: Contender,
     /// This is `None` if nvitop-exporter did not run.
     driver_time_over_nvitop: Option<f64>,
 }
 
-pub fn run(settings: &Settings) -> Vec<Target> {
+pub fn run(settings: &PeersSettings) -> Vec<TargetCheck> {
     let mut targets = Vec::new();
 
     let on_r535 = compare(settings, 535);
@@ -39,9 +39,10 @@ pub fn run(settings: &Settings) -> Vec<Target> {
 }
 
 /// Runs the exporters on one major version of the driver, and prints a table of what they used.
-fn compare(settings: &Settings, driver_major: u64) -> Comparison {
+fn compare(settings: &PeersSettings, driver_major: u64) -> ExporterRun {
     let costs = CallCosts::OfDriver(driver_major);
-    let mut contenders = Contender::start_agent_and(&[Peer::Nvitop, Peer::AllSmi], settings, costs);
+    let mut contenders =
+        Contender::start_agent_and(&[PeerProgram::Nvitop, PeerProgram::AllSmi], settings, costs);
     warm_up(&contenders, WARM_UP_SCRAPES);
     assert_all_report_everything(&contenders);
     let measurements = measure(&contenders, MEASURED_SCRAPES);
@@ -65,8 +66,8 @@ fn compare(settings: &Settings, driver_major: u64) -> Comparison {
         Some(measurements[position].rates.driver_milliseconds_per_gpu)
     };
     let agent_time = driver_time(Program::Agent).unwrap();
-    let nvitop_time = driver_time(Program::Peer(Peer::Nvitop));
-    Comparison {
+    let nvitop_time = driver_time(Program::Peer(PeerProgram::Nvitop));
+    ExporterRun {
         agent: contenders.remove(0),
         driver_time_over_nvitop: nvitop_time.map(|nvitop_time| agent_time / nvitop_time),
     }

@@ -9,11 +9,11 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 
 use crate::contender::{AGENT_BINARY, CallCosts, Contender, Program, all_smi_binary};
 use crate::measure::{
-    Measurement, SCRAPE_INTERVAL, Target, assert_all_report_everything, measure, median,
+    Measurement, SCRAPE_INTERVAL, TargetCheck, assert_all_report_everything, measure, median,
     milliseconds, warm_up,
 };
 use crate::punctuality::{Ticks, samples_lost_under_load};
-use crate::settings::{Peer, Settings};
+use crate::settings::{PeerProgram, PeersSettings};
 
 const BACK_TO_BACK_SCRAPES: usize = 200;
 
@@ -28,7 +28,7 @@ struct Footprint {
     median_back_to_back_scrape: Option<Duration>,
 }
 
-pub fn run(settings: &Settings) -> Vec<Target> {
+pub fn run(settings: &PeersSettings) -> Vec<TargetCheck> {
     let contenders = start_contenders(settings);
     let agent = &contenders[0];
 
@@ -73,13 +73,14 @@ pub fn run(settings: &Settings) -> Vec<Target> {
 }
 
 /// The agent on 8 GPUs comes first.
-fn start_contenders(settings: &Settings) -> Vec<Contender> {
+fn start_contenders(settings: &PeersSettings) -> Vec<Contender> {
     evict_from_page_cache(AGENT_BINARY);
-    if settings.has_peer(Peer::AllSmi) {
+    if settings.has_peer(PeerProgram::AllSmi) {
         evict_from_page_cache(&all_smi_binary());
     }
 
-    let all_peers = [Peer::Nvitop, Peer::AllSmi, Peer::BareLoop, Peer::LargeAgent];
+    let all_peers =
+        [PeerProgram::Nvitop, PeerProgram::AllSmi, PeerProgram::BareLoop, PeerProgram::LargeAgent];
     Contender::start_agent_and(&all_peers, settings, CallCosts::Free)
 }
 
@@ -145,12 +146,12 @@ impl Footprint {
 }
 
 /// A target that compares the agent with a peer is left out if that peer did not run.
-fn footprint_targets(footprints: &[Footprint]) -> Vec<Target> {
+fn footprint_targets(footprints: &[Footprint]) -> Vec<TargetCheck> {
     let find = |program| footprints.iter().find(|footprint| footprint.program == program);
     let agent = find(Program::Agent).unwrap();
     let mut targets = Vec::new();
 
-    if let Some(nvitop) = find(Program::Peer(Peer::Nvitop)) {
+    if let Some(nvitop) = find(Program::Peer(PeerProgram::Nvitop)) {
         targets.extend([
             ("CPU over nvitop-exporter's", agent.cpu_over(nvitop), 0.0..=0.125),
             ("memory over nvitop-exporter's", agent.memory_over(nvitop), 0.0..=0.6),
@@ -162,7 +163,7 @@ fn footprint_targets(footprints: &[Footprint]) -> Vec<Target> {
     targets.push(("driver calls per GPU-second", rates.calls_per_gpu, 0.0..=36.0));
     targets.push(("driver-wide locks per GPU-second", rates.locks_per_gpu, 0.0..=1.0));
 
-    if let Some(large_agent) = find(Program::Peer(Peer::LargeAgent)) {
+    if let Some(large_agent) = find(Program::Peer(PeerProgram::LargeAgent)) {
         targets.extend([
             ("CPU with ten times the GPUs", large_agent.cpu_over(agent), 0.0..=10.0),
             ("memory with ten times the GPUs", large_agent.memory_over(agent), 0.0..=4.0),

@@ -16,16 +16,16 @@ use std::process::ExitCode;
 
 use gpuwarden_harness::report_targets;
 
-use self::settings::{Part, Settings};
+use self::settings::{BenchmarkPart, PeersSettings};
 
 fn main() -> ExitCode {
-    let settings = Settings::from_environment();
+    let settings = PeersSettings::from_environment();
 
     let mut targets = Vec::new();
-    if settings.has_part(Part::Footprint) {
+    if settings.has_part(BenchmarkPart::Footprint) {
         targets.extend(footprint::run(&settings));
     }
-    if settings.has_part(Part::DriverCosts) {
+    if settings.has_part(BenchmarkPart::DriverCosts) {
         targets.extend(driver_costs::run(&settings));
     }
     report_targets(&targets)

@@ -8,7 +8,7 @@ use crate::contender::Contender;
 pub const SCRAPE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A figure's name, its value and its allowed range, as `report_targets` takes them.
-pub type Target = (&'static str, f64, RangeInclusive<f64>);
+pub type TargetCheck = (&'static str, f64, RangeInclusive<f64>);
 
 /// What a contender used in each second, on average.
 pub struct Rates {
@@ -26,14 +26,14 @@ pub struct Measurement {
 }
 
 /// What a contender has used since it started.
-struct Totals {
+struct UsedSoFar {
     cpu: Duration,
     calls: u64,
     locks: u64,
     driver_nanoseconds: u64,
 }
 
-impl Totals {
+impl UsedSoFar {
     fn read(contender: &Contender) -> Self {
         Self {
             cpu: contender.process.cpu_time(),
@@ -67,7 +67,7 @@ pub fn median(mut times: Vec<Duration>) -> Option<Duration> {
 /// Scrapes every contender `scrapes` times, and returns their measurements in the same order.
 pub fn measure(contenders: &[Contender], scrapes: u32) -> Vec<Measurement> {
     let began = Instant::now();
-    let totals_before: Vec<_> = contenders.iter().map(Totals::read).collect();
+    let totals_before: Vec<_> = contenders.iter().map(UsedSoFar::read).collect();
 
     let mut scrape_times = vec![Vec::new(); contenders.len()];
     for _ in 0..scrapes {
@@ -82,7 +82,7 @@ pub fn measure(contenders: &[Contender], scrapes: u32) -> Vec<Measurement> {
     let elapsed = began.elapsed();
     let mut measurements = Vec::new();
     for ((contender, before), times) in contenders.iter().zip(&totals_before).zip(scrape_times) {
-        let rates = Totals::read(contender).rates_since(before, elapsed, contender.gpus());
+        let rates = UsedSoFar::read(contender).rates_since(before, elapsed, contender.gpus());
         measurements.push(Measurement { rates, median_scrape: median(times) });
     }
     measurements

@@ -4,7 +4,7 @@ use clap::{Parser, ValueEnum, value_parser};
 
 /// A program that can be measured beside the agent on 8 GPUs, which always runs.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Peer {
+pub enum PeerProgram {
     Nvitop,
     AllSmi,
     BareLoop,
@@ -15,7 +15,7 @@ pub enum Peer {
 
 /// A part of the benchmark.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Part {
+pub enum BenchmarkPart {
     /// CPU, memory and scrape time on a driver whose calls are free.
     Footprint,
     /// Time in a driver whose calls take CPU time, and how soon the agent sees a change.
@@ -23,14 +23,14 @@ pub enum Part {
 }
 
 #[derive(Parser)]
-pub struct Settings {
+pub struct PeersSettings {
     #[arg(long, env = "PEERS", value_delimiter = ',')]
     #[arg(default_value = "nvitop,all-smi,bare-loop,80-gpus")]
-    peers: Vec<Peer>,
+    peers: Vec<PeerProgram>,
 
     #[arg(long, env = "PEERS_PARTS", value_delimiter = ',')]
     #[arg(default_value = "footprint,driver-costs")]
-    parts: Vec<Part>,
+    parts: Vec<BenchmarkPart>,
 
     /// The default is long enough to fill the agent's history, which is a part of its memory.
     #[arg(long, env = "WARM_UP_SCRAPES", default_value_t = 124)]
@@ -41,17 +41,17 @@ pub struct Settings {
     pub measured_scrapes: u32,
 }
 
-impl Settings {
+impl PeersSettings {
     /// Ignores the command line, which belongs to `cargo bench`.
     pub fn from_environment() -> Self {
         Self::parse_from(["peers"])
     }
 
-    pub fn has_peer(&self, peer: Peer) -> bool {
+    pub fn has_peer(&self, peer: PeerProgram) -> bool {
         self.peers.contains(&peer)
     }
 
-    pub fn has_part(&self, part: Part) -> bool {
+    pub fn has_part(&self, part: BenchmarkPart) -> bool {
         self.parts.contains(&part)
     }
 }

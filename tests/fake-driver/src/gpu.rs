@@ -3,7 +3,7 @@
 use crate::cell::Cell;
 use crate::code::NvmlCode;
 use crate::instance::{Engines, Instance, MAX_MIG_DEVICES};
-use crate::process::{Process, ProcessKind, ProcessTable};
+use crate::process::{ListedProcess, ProcessKind, ProcessTable};
 use crate::profile::Profile;
 use crate::reading::Reading;
 
@@ -204,7 +204,7 @@ impl Gpu {
         pid: u32,
         bytes: u64,
     ) {
-        self.processes.add(kind, Process { pid, bytes, mig_index });
+        self.processes.add(kind, ListedProcess { pid, bytes, mig_index });
     }
 
     /// Marks a process as idle or busy. The busy compute processes share the GPU's utilization.

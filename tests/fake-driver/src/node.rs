@@ -50,7 +50,7 @@ pub struct Costs {
 
 /// The faults that a test can inject into DCGM, and counts of what its client has created.
 #[repr(C)]
-pub struct Dcgm {
+pub struct DcgmState {
     /// DCGM's major version. Version 3 lacks the newer fields.
     pub major_version: Cell,
     /// Raise this to restart the host engine, which ends every connection.
@@ -87,7 +87,7 @@ pub struct Node {
     /// While this is 1, the calls that need root are refused.
     pub unprivileged: Cell,
     /// The state of DCGM.
-    pub dcgm: Dcgm,
+    pub dcgm: DcgmState,
     /// How many event sets and GPM samples have not been freed.
     pub objects: Cell,
     pub(crate) events_sent: Cell,

@@ -15,7 +15,7 @@ pub enum ProcessKind {
     Mps,
 }
 
-pub(crate) struct Process {
+pub(crate) struct ListedProcess {
     pub(crate) pid: u32,
     /// `u64::MAX` means that the driver does not know.
     pub(crate) bytes: u64,
@@ -24,7 +24,7 @@ pub(crate) struct Process {
 }
 
 #[repr(C)]
-struct Entry {
+struct ProcessEntry {
     /// This is 0 while the entry is free.
     pid: Cell,
     kind: Cell,
@@ -34,9 +34,9 @@ struct Entry {
     is_idle: Cell,
 }
 
-impl Entry {
-    fn read(&self) -> Process {
-        Process {
+impl ProcessEntry {
+    fn read(&self) -> ListedProcess {
+        ListedProcess {
             pid: self.pid.get() as u32,
             bytes: self.bytes.get(),
             mig_index: (self.mig_index_plus_one.get() as usize).checked_sub(1),
@@ -46,21 +46,21 @@ impl Entry {
 
 #[repr(C)]
 pub(crate) struct ProcessTable {
-    entries: [Entry; MAX_PROCESSES],
+    entries: [ProcessEntry; MAX_PROCESSES],
     /// Only this many entries have ever been used, so a search can stop there.
     entries_used: Cell,
 }
 
 impl ProcessTable {
-    fn used_entries(&self) -> impl Iterator<Item = &Entry> {
+    fn used_entries(&self) -> impl Iterator<Item = &ProcessEntry> {
         self.entries[..self.entries_used.get() as usize].iter()
     }
 
-    fn entries_of(&self, pid: u32) -> impl Iterator<Item = &Entry> {
+    fn entries_of(&self, pid: u32) -> impl Iterator<Item = &ProcessEntry> {
         self.used_entries().filter(move |entry| entry.pid.get() == u64::from(pid))
     }
 
-    pub(crate) fn add(&self, kind: ProcessKind, process: Process) {
+    pub(crate) fn add(&self, kind: ProcessKind, process: ListedProcess) {
         let free =
             self.entries.iter().position(|entry| entry.pid.get() == 0).expect("a free entry");
         let entry = &self.entries[free];
@@ -95,10 +95,10 @@ impl ProcessTable {
         &self,
         mig_index: Option<usize>,
         kind: ProcessKind,
-    ) -> impl Iterator<Item = Process> {
+    ) -> impl Iterator<Item = ListedProcess> {
         self.used_entries()
             .filter(move |entry| entry.kind.get() == kind as u64)
-            .map(Entry::read)
+            .map(ProcessEntry::read)
             .filter(|process| process.pid != 0)
             .filter(move |process| mig_index.is_none() || process.mig_index == mig_index)
     }

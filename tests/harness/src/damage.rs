@@ -22,11 +22,11 @@ const SPLICE_BYTES: usize = 60;
 struct Edit {
     start: Index,
     length: usize,
-    change: Change,
+    change: EditKind,
 }
 
 #[derive(Clone, Debug)]
-enum Change {
+enum EditKind {
     /// Replaces the bytes with these.
     Replace(Vec<u8>),
     /// Replaces the next word or number with this token.
@@ -45,22 +45,22 @@ impl Edit {
         let range = start..bytes.len().min(start + self.length);
 
         match self.change {
-            Change::Replace(replacement) => {
+            EditKind::Replace(replacement) => {
                 bytes.splice(range, replacement);
             }
-            Change::ReplaceNextWord(token) => {
+            EditKind::ReplaceNextWord(token) => {
                 let word = next_word(bytes, start);
                 bytes.splice(word, token.bytes());
             }
-            Change::Repeat(times) => {
+            EditKind::Repeat(times) => {
                 let repeated = bytes[range.clone()].repeat(times);
                 bytes.splice(range, repeated);
             }
-            Change::Splice { source, from } => {
+            EditKind::Splice { source, from } => {
                 let from = from.index(source.len() + 1);
                 bytes.splice(range, source.into_iter().skip(from).take(SPLICE_BYTES));
             }
-            Change::Truncate => bytes.truncate(start),
+            EditKind::Truncate => bytes.truncate(start),
         }
     }
 }
@@ -82,15 +82,15 @@ pub fn damaged(valid: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> BoxedStra
     let valid: Vec<Vec<u8>> = valid.into_iter().map(Into::into).collect();
     let input = select(valid);
 
-    let splice =
-        (input.clone(), any::<Index>()).prop_map(|(source, from)| Change::Splice { source, from });
+    let splice = (input.clone(), any::<Index>())
+        .prop_map(|(source, from)| EditKind::Splice { source, from });
     let change = prop_oneof![
-        2 => prop::collection::vec(any::<u8>(), 0..3).prop_map(Change::Replace),
-        4 => select(TOKENS).prop_map(|token| Change::Replace(token.into())),
-        8 => select(TOKENS).prop_map(Change::ReplaceNextWord),
-        2 => select(&[2, 3, 40, 3_000][..]).prop_map(Change::Repeat),
+        2 => prop::collection::vec(any::<u8>(), 0..3).prop_map(EditKind::Replace),
+        4 => select(TOKENS).prop_map(|token| EditKind::Replace(token.into())),
+        8 => select(TOKENS).prop_map(EditKind::ReplaceNextWord),
+        2 => select(&[2, 3, 40, 3_000][..]).prop_map(EditKind::Repeat),
         3 => splice,
-        1 => Just(Change::Truncate),
+        1 => Just(EditKind::Truncate),
     ];
     let length = prop_oneof![0..2_usize, 0..24_usize];
     let edit = (any::<Index>(), length, change).prop_map(|(start, length, change)| Edit {

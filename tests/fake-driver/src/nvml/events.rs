@@ -19,7 +19,7 @@ const SUPPORTED_TYPES: u64 =
     SINGLE_BIT_ECC_ERROR | DOUBLE_BIT_ECC_ERROR | SentEvent::XID | SentEvent::MIG_CHANGE;
 const NO_INSTANCE: c_uint = c_uint::MAX;
 
-struct EventSet {
+struct FakeEventSet {
     /// The number of the next event that this set will look at.
     next_event: Cell,
     /// These are indexed by the GPU's position in the node.
@@ -33,7 +33,7 @@ struct Registration {
     first_event: Cell,
 }
 
-impl EventSet {
+impl FakeEventSet {
     fn delivers(&self, event: &SentEvent, number: u64) -> bool {
         let registration = &self.registrations[event.gpu_position];
         registration.types.get() & event.kind != 0 && number >= registration.first_event.get()
@@ -51,12 +51,12 @@ fn event_data(event: &SentEvent) -> nvmlEventData_t {
 }
 
 export! {
-    fn nvmlEventSetCreate(to: *mut *mut EventSet) {
+    fn nvmlEventSetCreate(to: *mut *mut FakeEventSet) {
         initialized()?.objects.add(1);
         write_out(to, Box::into_raw(Box::new_zeroed().assume_init()))
     }
 
-    fn nvmlEventSetFree(set: *mut EventSet) {
+    fn nvmlEventSetFree(set: *mut FakeEventSet) {
         drop(Box::from_raw(set));
         node().objects.subtract(1);
         Ok(())
@@ -67,7 +67,7 @@ export! {
         write_out(to, SUPPORTED_TYPES)
     }
 
-    fn nvmlDeviceRegisterEvents(device: nvmlDevice_t, types: c_ulonglong, set: *mut EventSet) {
+    fn nvmlDeviceRegisterEvents(device: nvmlDevice_t, types: c_ulonglong, set: *mut FakeEventSet) {
         call_gpu(device, KERNEL)?;
         if types & !SUPPORTED_TYPES != 0 {
             return Err(code::NOT_SUPPORTED);
@@ -79,7 +79,7 @@ export! {
         Ok(())
     }
 
-    fn nvmlEventSetWait_v2(set: *mut EventSet, to: *mut nvmlEventData_t, milliseconds: c_uint) {
+    fn nvmlEventSetWait_v2(set: *mut FakeEventSet, to: *mut nvmlEventData_t, milliseconds: c_uint) {
         let node = initialized()?;
         let set = &*set;
         let deadline = Instant::now() + Duration::from_millis(milliseconds.into());

@@ -14,7 +14,7 @@ use crate::code::{self, NvmlCode};
 use crate::cost::CallClass;
 use crate::gpu::Gpu;
 use crate::host::node;
-use crate::process::{Process, ProcessKind};
+use crate::process::{ListedProcess, ProcessKind};
 
 const NO_INSTANCE: c_uint = c_uint::MAX;
 
@@ -54,7 +54,7 @@ fn record_stride() -> usize {
     if has_long_records { LONG_RECORD_BYTES } else { RECORD_BYTES }
 }
 
-fn process_record(gpu: &Gpu, process: Process) -> nvmlProcessInfo_t {
+fn process_record(gpu: &Gpu, process: ListedProcess) -> nvmlProcessInfo_t {
     let mig_device = process.mig_index.and_then(|index| gpu.mig_device(index));
     nvmlProcessInfo_t {
         pid: process.pid,
