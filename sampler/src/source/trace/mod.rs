@@ -1,75 +1,38 @@
-//! Recorded `nvidia-smi --query-gpu=... --format=csv` logs, read as a stream of samples.
+//! Reads a recorded `nvidia-smi --query-gpu=... --format=csv` log as a stream of samples.
 //!
-//! `lines` decodes the file, `rows` turns lines into readings, and `timeline` gives each row its
-//! GPU and its place in time.
+//! `lines` and `cells` split the text, `rows` finds the header and the rows among the lines, `row`
+//! reads the values of one row, and `timeline` gives that row its GPU and its place in time.
+//! Where a log can be read in two ways that give different results, the reader stops and says why.
 
-mod columns;
+mod cells;
+mod error;
+mod header;
 mod lines;
 mod number;
-mod rounds;
+mod row;
 mod rows;
-mod stamp;
+mod time;
 mod timeline;
+mod unnamed_gpus;
+mod warning;
 
 use std::collections::VecDeque;
 use std::io::Read;
 use std::time::Duration;
 
-use self::rows::{Row, Rows};
-use self::timeline::Timeline;
+pub use self::error::TraceError;
+use self::row::ParsedRow;
+use self::rows::RowReader;
+use self::timeline::TraceTimeline;
+pub use self::warning::TraceWarning;
+use self::warning::TraceWarnings;
 use crate::{GpuInfo, Sample};
 
-/// Rows read ahead to learn the trace's rhythm.
-const LOOKAHEAD: usize = 1024;
-
-/// Why a trace cannot be read.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum TraceError {
-    /// The file as a whole is at fault.
-    #[error("{0}")]
-    File(String),
-    /// One line is.
-    #[error("line {line}: {cause}")]
-    Line {
-        /// Counted from 1.
-        line: u64,
-        /// What is wrong with it.
-        cause: String,
-    },
-    /// Reading failed.
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-}
-
-/// Something that was skipped or assumed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct TraceWarning {
-    /// Where it first happened.
-    pub line: u64,
-    /// How often it happened.
-    pub count: u64,
-    /// What it was.
-    pub message: String,
-}
-
-/// Messages never quote a cell, so there are only a few.
-#[derive(Default)]
-struct Warnings(Vec<TraceWarning>);
-
-impl Warnings {
-    fn add(&mut self, line: u64, message: &str) {
-        match self.0.iter_mut().find(|warning| warning.message == message) {
-            Some(warning) => warning.count += 1,
-            None => self.0.push(TraceWarning { line, count: 1, message: message.into() }),
-        }
-    }
-}
+/// How many rows are read ahead to learn the usual time between them.
+const LOOKAHEAD_ROWS: usize = 1024;
 
 /// One row of a trace.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct TraceRow {
     /// Its line in the file.
     pub line: u64,
@@ -81,11 +44,12 @@ pub struct TraceRow {
     pub sample: Sample,
 }
 
-/// Reads a trace in constant memory. Stop at the first error.
+/// Reads a trace from UTF-8 text, in constant memory. Stop at the first error.
 pub struct Trace<R> {
-    rows: Rows<R>,
-    ahead: VecDeque<Row>,
-    timeline: Timeline,
+    rows: RowReader<R>,
+    lookahead: VecDeque<ParsedRow>,
+    timeline: TraceTimeline,
+    warnings: TraceWarnings,
     interval: Duration,
     resolution: Duration,
 }
@@ -93,21 +57,26 @@ pub struct Trace<R> {
 impl<R: Read> Trace<R> {
     /// Reads the header and the first rows.
     pub fn new(input: R) -> Result<Self, TraceError> {
-        let mut rows = Rows::new(input)?;
-        let mut ahead = Vec::new();
-        while ahead.len() < LOOKAHEAD
-            && let Some(row) = rows.next()?
-        {
-            ahead.push(row);
+        let mut rows = RowReader::new(input)?;
+        let mut warnings = TraceWarnings::default();
+
+        let mut lookahead = Vec::new();
+        while lookahead.len() < LOOKAHEAD_ROWS {
+            let Some(row) = rows.read(&mut warnings)? else { break };
+            lookahead.push(row);
         }
-        if ahead.is_empty() {
-            return Err(TraceError::File("the file has a header, but no complete row".into()));
+
+        let first_row = lookahead.first().ok_or(TraceError::NoRows)?;
+        unnamed_gpus::check(&lookahead, &mut warnings)?;
+        if first_row.time.repeats_after.is_some() {
+            let message = "the timestamps have lost their date, so a long gap counts as too short";
+            warnings.add(first_row.line, message);
         }
-        let timeline = Timeline::new(&ahead, &mut rows.warnings);
-        let interval = timeline.clone().usual_interval(&ahead)?;
-        let finest = ahead.iter().map(|row| row.stamp.resolution).min().unwrap_or(0);
-        let resolution = Duration::from_micros(finest.unsigned_abs());
-        Ok(Self { rows, ahead: ahead.into(), timeline, interval, resolution })
+
+        let timeline = TraceTimeline::starting_at(first_row.time);
+        let interval = timeline.clone().usual_interval(&lookahead)?;
+        let resolution = lookahead.iter().map(|row| row.time.resolution).min().unwrap_or_default();
+        Ok(Self { rows, lookahead: lookahead.into(), timeline, warnings, interval, resolution })
     }
 
     /// The usual time between two rows of one GPU.
@@ -127,7 +96,19 @@ impl<R: Read> Trace<R> {
 
     /// What has been skipped or assumed so far.
     pub fn warnings(&self) -> &[TraceWarning] {
-        &self.rows.warnings.0
+        self.warnings.as_slice()
+    }
+
+    fn read_row(&mut self) -> Result<Option<TraceRow>, TraceError> {
+        let row = match self.lookahead.pop_front() {
+            Some(row) => Some(row),
+            None => self.rows.read(&mut self.warnings)?,
+        };
+        let Some(row) = row else { return Ok(None) };
+
+        let (gpu, at) = self.timeline.place(&row, &mut self.warnings)?;
+        let sample = Sample { at, readings: row.readings, ..Sample::default() };
+        Ok(Some(TraceRow { line: row.line, timestamp: row.timestamp, gpu, sample }))
     }
 }
 
@@ -135,12 +116,7 @@ impl<R: Read> Iterator for Trace<R> {
     type Item = Result<TraceRow, TraceError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let row = self.ahead.pop_front().map(Ok).or_else(|| self.rows.next().transpose())?;
-        Some(row.and_then(|row| {
-            let (gpu, at) = self.timeline.place(&row, &mut self.rows.warnings)?;
-            let sample = Sample { at, readings: row.readings, ..Sample::default() };
-            Ok(TraceRow { line: row.line, timestamp: row.timestamp, gpu, sample })
-        }))
+        self.read_row().transpose()
     }
 }
 

@@ -1,7 +1,9 @@
-//! A cell's number, as nvidia-smi prints it or a spreadsheet in any locale saves it.
+//! Reads a cell's number, as nvidia-smi prints it or a spreadsheet saves it.
+
+use super::error::BadNumber;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Unit {
+pub(super) enum ColumnUnit {
     Percent,
     Watts,
     Mebibytes,
@@ -10,7 +12,7 @@ pub(super) enum Unit {
     Count,
 }
 
-impl Unit {
+impl ColumnUnit {
     pub(super) fn symbol(self) -> &'static str {
         match self {
             Self::Percent => "%",
@@ -22,9 +24,9 @@ impl Unit {
         }
     }
 
-    /// Whether `text` is this unit, or none.
-    pub(super) fn is_written(self, text: &str) -> bool {
-        text.is_empty() || text.trim_start_matches('°').eq_ignore_ascii_case(self.symbol())
+    /// Whether `symbol` is this unit's, or is empty.
+    pub(super) fn accepts(self, symbol: &str) -> bool {
+        symbol.is_empty() || symbol.trim_start_matches('°').eq_ignore_ascii_case(self.symbol())
     }
 
     fn to_base(self, value: f64) -> f64 {
@@ -35,84 +37,112 @@ impl Unit {
             Self::Watts | Self::Celsius | Self::Count => value,
         }
     }
+
+    /// Whether nvidia-smi could have printed this value.
+    fn is_possible(self, value: f64) -> bool {
+        match self {
+            Self::Percent | Self::Celsius => value < 1_000.0,
+            Self::Watts => value < 10_000.0,
+            Self::Mebibytes | Self::Megahertz | Self::Count => value.fract() == 0.0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum DecimalMark {
+    Point,
+    Comma,
+}
+
+impl DecimalMark {
+    /// The mark that a cell proves the file to use, because it makes sense with that mark only.
+    pub(super) fn shown_by(cell: &str, unit: ColumnUnit) -> Option<Self> {
+        let (digits, _) = split_unit(cell);
+        let makes_sense =
+            |mark: Self| mark.read(digits).is_some_and(|value| unit.is_possible(value));
+        match (makes_sense(Self::Point), makes_sense(Self::Comma)) {
+            (true, false) => Some(Self::Point),
+            (false, true) => Some(Self::Comma),
+            (true, true) | (false, false) => None,
+        }
+    }
+
+    /// Reads `digits` with this decimal mark. The other mark may separate thousands.
+    fn read(self, digits: &str) -> Option<f64> {
+        let (mark, other_mark) = match self {
+            Self::Point => ('.', ','),
+            Self::Comma => (',', '.'),
+        };
+        let separators = [other_mark, ' ', '\u{a0}', '\u{202f}', '\'', '’'];
+        if !digits.contains(separators) {
+            return digits.replace(mark, ".").parse().ok();
+        }
+
+        let (whole, fraction) = digits.split_once(mark).unwrap_or((digits, ""));
+        let groups: Vec<_> = whole.split(separators).collect();
+        let starts_well = (1..=3).contains(&groups[0].len()) && !whole.starts_with('0');
+        if !starts_well || groups[1..].iter().any(|group| group.len() != 3) {
+            return None;
+        }
+        format!("{}.{fraction}", groups.concat()).parse().ok()
+    }
 }
 
 /// Whether the cell says that there is no value: `[N/A]`, `[Unknown Error]`, `#N/A` and the like.
 pub(super) fn is_blank(cell: &str) -> bool {
-    let spelt = |blank: &&str| cell.eq_ignore_ascii_case(blank);
-    (cell.starts_with('[') && cell.ends_with(']'))
-        || ["", "-", "N/A", "#N/A", "NA", "NaN", "null", "ERR!"].iter().any(spelt)
+    const BLANKS: [&str; 8] = ["", "-", "N/A", "#N/A", "NA", "NaN", "null", "ERR!"];
+    let is_bracketed = cell.starts_with('[') && cell.ends_with(']');
+    is_bracketed || BLANKS.iter().any(|blank| cell.eq_ignore_ascii_case(blank))
 }
 
-/// The decimal mark that a cell gives away, in a column whose values have no thousands to mark.
-pub(super) fn decimal_mark(cell: &str, unit: Unit) -> Option<char> {
-    let small = matches!(unit, Unit::Percent | Unit::Watts | Unit::Celsius) && !is_blank(cell);
-    cell.chars().rfind(|c| matches!(c, '.' | ',')).filter(|_| small)
-}
+/// Returns the cell's value in base units. `file_mark` is the file's decimal mark, if it is known.
+pub(super) fn parse(
+    cell: &str,
+    unit: ColumnUnit,
+    file_mark: Option<DecimalMark>,
+) -> Result<f64, BadNumber> {
+    let (digits, symbol) = split_unit(cell);
+    let value = match (DecimalMark::Point.read(digits), DecimalMark::Comma.read(digits)) {
+        (None, None) => return Err(BadNumber::Malformed),
+        (Some(value), None) | (None, Some(value)) => value,
+        (Some(with_point), Some(with_comma)) if with_point == with_comma => with_point,
+        (Some(with_point), Some(with_comma)) => {
+            match file_mark.or_else(|| DecimalMark::shown_by(cell, unit)) {
+                Some(DecimalMark::Point) => with_point,
+                Some(DecimalMark::Comma) => with_comma,
+                None => return Err(BadNumber::Ambiguous),
+            }
+        }
+    };
 
-/// The value in base units, or what is wrong with the cell. `mark` is the file's decimal mark.
-pub(super) fn parse(cell: &str, unit: Unit, mark: Option<char>) -> Result<f64, &'static str> {
-    let end = cell.rfind(|c: char| c.is_ascii_digit()).ok_or("is not a number")? + 1;
-    let (digits, written_unit) = (&cell[..end], cell[end..].trim());
-    let value = decimal(digits, unit, mark)?;
-    if !unit.is_written(written_unit) {
-        return Err("is not in the column's unit");
+    if !unit.accepts(symbol) {
+        return Err(BadNumber::WrongUnit);
     }
     Ok(unit.to_base(value))
 }
 
-fn decimal(text: &str, unit: Unit, mark: Option<char>) -> Result<f64, &'static str> {
-    let is_mark = |c| matches!(c, '.' | ',');
-    let is_spacer = |c: char| c.is_whitespace() || matches!(c, '\'' | '’');
-    let number = |text: &str| text.parse().map_err(|_| "is not a number");
-    let (whole, fraction) = text.rsplit_once(is_mark).unwrap_or((text, ""));
-    let groups_thousands = |text: &str| {
-        let mut groups = text.split(|c| is_mark(c) || is_spacer(c));
-        let first = groups.next().unwrap_or_default();
-        (1..=3).contains(&first.len()) && !first.starts_with('0') && groups.all(|g| g.len() == 3)
-    };
-    let digits = |text: &str| text.replace(|c| is_mark(c) || is_spacer(c), "");
-
-    let mixes_marks = text.contains('.') && text.contains(',');
-    if !fraction.is_empty() && !mixes_marks && groups_thousands(text) {
-        const DOUBT: &str = "could hold a decimal mark or a thousands separator";
-        match unit {
-            _ if whole.contains(is_mark) => return number(&digits(text)),
-            Unit::Mebibytes | Unit::Megahertz | Unit::Count
-                if !text.contains(mark.ok_or(DOUBT)?) =>
-            {
-                return number(&digits(text));
-            }
-            Unit::Watts if whole.len() == 1 && text.contains(',') => return Err(DOUBT),
-            _ => {}
-        }
-    }
-    match whole.contains(|c| is_mark(c) || is_spacer(c)) {
-        false if !text.contains(',') => number(text),
-        true if !groups_thousands(whole) => Err("is not a number"),
-        _ => number(&format!("{}.{fraction}", digits(whole))),
-    }
+/// Whether a valid cell shows where it ends, so that no digit can have been cut from it.
+pub(super) fn is_complete(cell: &str, unit: ColumnUnit) -> bool {
+    let (digits, suffix) = split_unit(cell);
+    // nvidia-smi prints watts with two decimals.
+    let has_two_decimals = digits.rsplit_once(['.', ',']).is_some_and(|(_, end)| end.len() == 2);
+    !suffix.is_empty() || (unit == ColumnUnit::Watts && has_two_decimals)
 }
 
-/// Whether the last cell of a file with no final line end looks like the start of a longer one,
-/// going by the cell above it.
-pub(super) fn looks_cut(cell: &str, above: &str) -> bool {
-    let tail = |text: &str| text.trim_start_matches(|c: char| c.is_ascii_digit()).len();
-    match (cell.is_empty(), is_blank(cell) || is_blank(above)) {
-        (true, _) => !above.is_empty(),
-        (false, true) => false,
-        (false, false) if tail(above) == 0 => cell.len() < above.len(),
-        (false, false) => tail(cell) < tail(above),
-    }
+/// Splits a cell after its last digit.
+fn split_unit(cell: &str) -> (&str, &str) {
+    let digits = cell.trim_end_matches(|c: char| !c.is_ascii_digit());
+    (digits, cell[digits.len()..].trim())
 }
 
 #[cfg(test)]
 mod tests {
+    use super::ColumnUnit::{Count, Megahertz, Percent, Watts};
     use super::*;
 
     #[test]
-    fn numbers_read_the_same_in_every_locale() {
-        for cell in [
+    fn a_number_that_reads_one_way_needs_no_known_mark() {
+        let cells = [
             "1056.12",
             "1056.12 W",
             "1056,12",
@@ -120,29 +150,47 @@ mod tests {
             "1.056,12 W",
             "1\u{a0}056,12",
             "1.05612E+03",
-        ] {
-            assert_eq!(parse(cell, Unit::Watts, None), Ok(1056.12), "{cell}");
+        ];
+        for cell in cells {
+            assert_eq!(parse(cell, Watts, None), Ok(1056.12), "{cell}");
         }
         for cell in ["1410", "1410 MHz", "1'410", "1410.00", "1410,000", "1 410"] {
-            assert_eq!(parse(cell, Unit::Megahertz, None), Ok(1.41e9), "{cell}");
+            assert_eq!(parse(cell, Megahertz, None), Ok(1.41e9), "{cell}");
         }
-        assert_eq!(parse("30,000,000", Unit::Count, None), Ok(3e7));
-        assert_eq!(parse("56.120", Unit::Watts, None), Ok(56.12));
-        assert_eq!(parse("45%", Unit::Percent, None), Ok(0.45));
+        assert_eq!(parse("30,000,000", Count, None), Ok(3e7));
+        assert_eq!(parse("45%", Percent, None), Ok(0.45));
+    }
+
+    #[test]
+    fn a_value_that_nvidia_smi_cannot_have_printed_is_ruled_out() {
+        assert_eq!(parse("56.120", Watts, None), Ok(56.12));
+        assert_eq!(parse("1,410", Megahertz, None), Ok(1.41e9));
     }
 
     #[test]
     fn three_digits_after_a_mark_go_by_the_files_decimal_mark() {
-        let read = |mark| ["3.000", "3,000"].map(|cell| parse(cell, Unit::Count, mark).ok());
-        assert_eq!(read(Some('.')), [Some(3.0), Some(3000.0)]);
-        assert_eq!(read(Some(',')), [Some(3000.0), Some(3.0)]);
-        assert_eq!(read(None), [None, None]);
+        let read = |mark| ["3.000", "3,000"].map(|cell| parse(cell, Count, Some(mark)));
+        assert_eq!(read(DecimalMark::Point), [Ok(3.0), Ok(3000.0)]);
+        assert_eq!(read(DecimalMark::Comma), [Ok(3000.0), Ok(3.0)]);
     }
 
     #[test]
-    fn doubtful_numbers_are_refused() {
-        for cell in ["1,050", "12 kW", "1.2.3", "5 6", "watts", "12-4"] {
-            assert!(parse(cell, Unit::Watts, None).is_err(), "{cell}");
+    fn a_number_that_reads_two_ways_is_refused() {
+        for (cell, unit) in [("3.000", Count), ("3,000", Count), ("1,050", Watts), ("1.050", Watts)]
+        {
+            assert_eq!(parse(cell, unit, None), Err(BadNumber::Ambiguous), "{cell}");
         }
+    }
+
+    #[test]
+    fn malformed_numbers_are_refused() {
+        for cell in ["1.2.3", "5 6", "watts", "12-4"] {
+            assert_eq!(parse(cell, Watts, None), Err(BadNumber::Malformed), "{cell}");
+        }
+    }
+
+    #[test]
+    fn another_unit_is_refused() {
+        assert_eq!(parse("12 kW", Watts, None), Err(BadNumber::WrongUnit));
     }
 }

@@ -1,51 +1,30 @@
 //! Gives each row its GPU, and its time since the start of the trace.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
-use super::rounds::{self, Rounds};
-use super::rows::Row;
-use super::stamp::{SECOND, Stamp};
-use super::{TraceError, Warnings};
+use jiff::SignedDuration;
+
+use super::error::{BadLine, TraceError};
+use super::row::ParsedRow;
+use super::time::TraceTime;
+use super::warning::TraceWarnings;
 use crate::GpuInfo;
 
 const MAX_GPUS: usize = 1024;
+const SECOND: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
-pub(super) struct Timeline {
-    origin: Stamp,
+pub(super) struct TraceTimeline {
+    start: TraceTime,
     gpus: Vec<GpuInfo>,
-    clocks: Vec<GpuClock>,
-    rounds: Option<Rounds>,
+    /// There is one clock for each of `gpus`.
+    clocks: Vec<RowClock>,
 }
 
-#[derive(Clone)]
-struct GpuClock {
-    last: Stamp,
-    elapsed: i64,
-    went_back: bool,
-}
-
-impl Timeline {
-    pub(super) fn new(first_rows: &[Row], warnings: &mut Warnings) -> Self {
-        let first = &first_rows[0];
-        let rounds = Rounds::detect(first_rows);
-        if let Some(Rounds { gpus, .. }) = rounds {
-            let message = format!(
-                "no column names the GPU, and the rows come {gpus} at a time: read them as {gpus} \
-                 GPUs in turn. Add index to --query-gpu to be sure"
-            );
-            warnings.add(first.line, &message);
-        } else if rounds::look_mixed(first_rows) {
-            let message = "no column names the GPU, and the rows may be of several: read them as one. Add index to --query-gpu";
-            warnings.add(first.line, message);
-        }
-        if first.stamp.wraps_after.is_some() {
-            warnings.add(
-                first.line,
-                "the timestamps have lost their date, so long gaps read too short",
-            );
-        }
-        Self { origin: first.stamp, gpus: Vec::new(), clocks: Vec::new(), rounds }
+impl TraceTimeline {
+    pub(super) fn starting_at(start: TraceTime) -> Self {
+        Self { start, gpus: Vec::new(), clocks: Vec::new() }
     }
 
     pub(super) fn gpus(&self) -> &[GpuInfo] {
@@ -53,94 +32,124 @@ impl Timeline {
     }
 
     /// The median step between two rows of one GPU.
-    pub(super) fn usual_interval(mut self, rows: &[Row]) -> Result<Duration, TraceError> {
-        let (mut last, mut steps) = (Vec::new(), Vec::new());
+    pub(super) fn usual_interval(mut self, rows: &[ParsedRow]) -> Result<Duration, TraceError> {
+        let mut previous_times = HashMap::new();
+        let mut steps = Vec::new();
         for row in rows {
-            let (gpu, at) = self.place(row, &mut Warnings::default())?;
-            last.resize(self.gpus.len(), at);
-            steps.extend(Some(at - std::mem::replace(&mut last[gpu], at)).filter(|s| !s.is_zero()));
+            let (gpu, elapsed) = self.place(row, &mut TraceWarnings::default())?;
+            if let Some(&previous) = previous_times.get(&gpu)
+                && elapsed > previous
+            {
+                steps.push(elapsed - previous);
+            }
+            previous_times.insert(gpu, elapsed);
         }
+
         steps.sort_unstable();
-        Ok(steps.get(steps.len().saturating_sub(1) / 2).copied().unwrap_or_default())
+        let middle = steps.len().saturating_sub(1) / 2;
+        Ok(steps.get(middle).copied().unwrap_or_default())
     }
 
+    /// Returns the place of the row's GPU in [`Self::gpus`], and the row's time since the start.
     pub(super) fn place(
         &mut self,
-        row: &Row,
-        warnings: &mut Warnings,
+        row: &ParsedRow,
+        warnings: &mut TraceWarnings,
     ) -> Result<(usize, Duration), TraceError> {
-        let fail = |cause: &str| TraceError::Line { line: row.line, cause: cause.into() };
-        let index = row.index.or_else(|| Some(self.rounds.as_mut()?.position(row.stamp)));
-        let gpu = match self.find(index, row).map_err(fail)? {
-            Some(gpu) => {
-                self.clocks[gpu].advance(row, warnings).map_err(fail)?;
-                gpu
-            }
-            None if self.gpus.len() == MAX_GPUS => return Err(fail("more than 1024 GPUs")),
-            None => {
-                let index = index.unwrap_or(self.gpus.len() as u32);
-                self.gpus.push(GpuInfo { index, ..row.gpu.clone() });
-                let elapsed = row.stamp.since(&self.origin).unwrap_or(0).max(0);
-                self.clocks.push(GpuClock { last: row.stamp, elapsed, went_back: false });
-                self.gpus.len() - 1
-            }
-        };
-        Ok((gpu, Duration::from_micros(self.clocks[gpu].elapsed as u64)))
+        let gpu = self.record(row, warnings).map_err(|cause| cause.at(row.line))?;
+        Ok((gpu, self.clocks[gpu].elapsed))
     }
 
-    /// Indexes shift when a GPU drops out, and repeat between nodes. But an index is still printed
-    /// for a GPU that has stopped answering, and shared logs often have every UUID blanked alike.
-    fn find(&self, index: Option<u32>, row: &Row) -> Result<Option<usize>, &'static str> {
-        let (mut gpus, named) = (self.gpus.iter(), &row.gpu);
-        let genuine = named.uuid.len() == 40 && named.uuid.contains(|c| matches!(c, '1'..='9'));
-        Ok(if let Some(index) = index {
-            let may_be = |gpu: &GpuInfo| {
-                named.uuid.is_empty() || gpu.uuid.is_empty() || gpu.uuid == named.uuid
-            };
-            let by_uuid = gpus.clone().position(|gpu| genuine && gpu.uuid == named.uuid);
-            by_uuid.or_else(|| gpus.rposition(|gpu| gpu.index == index && may_be(gpu)))
-        } else if !named.uuid.is_empty() {
-            gpus.position(|gpu| gpu.uuid == named.uuid)
-        } else if named.pci_bus_id.is_some() {
-            gpus.position(|gpu| gpu.pci_bus_id == named.pci_bus_id)
-        } else if named.serial.is_some() {
-            gpus.position(|gpu| gpu.serial == named.serial)
-        } else if row.identifies && self.gpus.len() > 1 {
-            return Err("the row does not say which GPU it is about");
+    fn record(&mut self, row: &ParsedRow, warnings: &mut TraceWarnings) -> Result<usize, BadLine> {
+        let Some(gpu) = self.find_gpu(row)? else { return self.add_gpu(row) };
+        self.clocks[gpu].advance(row, warnings)?;
+        Ok(gpu)
+    }
+
+    fn add_gpu(&mut self, row: &ParsedRow) -> Result<usize, BadLine> {
+        let position = self.gpus.len();
+        if position == MAX_GPUS {
+            return Err(BadLine::TooManyGpus);
+        }
+
+        let elapsed = step_to(row, self.start)?.try_into().unwrap_or_default();
+        let index = row.index.unwrap_or(position as u32);
+        self.gpus.push(GpuInfo { index, ..row.gpu.clone() });
+        self.clocks.push(RowClock { latest: row.time, elapsed, stepped_back: false });
+        Ok(position)
+    }
+
+    fn find_gpu(&self, row: &ParsedRow) -> Result<Option<usize>, BadLine> {
+        let wanted = &row.gpu;
+        let mut gpus = self.gpus.iter();
+        if let Some(index) = row.index {
+            Ok(self.find_indexed_gpu(index, &wanted.uuid))
+        } else if !wanted.uuid.is_empty() {
+            Ok(gpus.position(|gpu| gpu.uuid == wanted.uuid))
+        } else if wanted.pci_bus_id.is_some() {
+            Ok(gpus.position(|gpu| gpu.pci_bus_id == wanted.pci_bus_id))
+        } else if wanted.serial.is_some() {
+            Ok(gpus.position(|gpu| gpu.serial == wanted.serial))
+        } else if row.has_id_column && self.gpus.len() > 1 {
+            Err(BadLine::UnnamedGpu)
         } else {
-            gpus.position(|gpu| named.model.is_none() || gpu.model == named.model)
-        })
+            Ok(gpus.position(|gpu| wanted.model.is_none() || gpu.model == wanted.model))
+        }
+    }
+
+    /// The UUID comes first, because indexes shift when a GPU drops out, and repeat between nodes.
+    /// The index is still needed: a GPU that has stopped answering has no UUID, and people who
+    /// share a log often overwrite every UUID with the same placeholder.
+    fn find_indexed_gpu(&self, index: u32, uuid: &str) -> Option<usize> {
+        let is_real_uuid = uuid.len() == 40 && uuid.contains(|c| matches!(c, '1'..='9'));
+        if is_real_uuid && let Some(position) = self.gpus.iter().position(|gpu| gpu.uuid == uuid) {
+            return Some(position);
+        }
+
+        let uuid_fits = |gpu: &GpuInfo| uuid.is_empty() || gpu.uuid.is_empty() || gpu.uuid == uuid;
+        self.gpus.iter().rposition(|gpu| gpu.index == index && uuid_fits(gpu))
     }
 }
 
-impl GpuClock {
-    fn advance(&mut self, row: &Row, warnings: &mut Warnings) -> Result<(), &'static str> {
-        let step = row.stamp.since(&self.last).ok_or(
-            "cannot tell whether the day or the month comes first: save the dates as year/month/day",
-        )?;
-        match step {
-            0 if row.stamp.resolution > SECOND => {
-                return Err(
-                    "the timestamps have lost their seconds, as happens in a spreadsheet: \
-                            format the column as yyyy/mm/dd hh:mm:ss.000 and save it again",
-                );
-            }
-            0 if row.stamp.resolution == SECOND => {
-                warnings.add(
-                    row.line,
-                    "rows share a whole-second timestamp, so totals are approximate",
-                );
-            }
-            ..0 if self.went_back => return Err("the rows are not in order: sort them by time"),
-            // nvidia-smi prints local time, which falls back in autumn.
-            ..0 => warnings.add(row.line, "time steps back: counted as no time at all"),
-            _ => {}
+/// The time that the rows of one GPU have covered. It never runs backwards.
+#[derive(Clone)]
+struct RowClock {
+    latest: TraceTime,
+    elapsed: Duration,
+    stepped_back: bool,
+}
+
+impl RowClock {
+    fn advance(&mut self, row: &ParsedRow, warnings: &mut TraceWarnings) -> Result<(), BadLine> {
+        let step = step_to(row, self.latest)?;
+
+        if step.is_zero() && row.time.resolution > SECOND {
+            return Err(BadLine::NoSeconds);
         }
-        *self = Self {
-            last: row.stamp,
-            elapsed: self.elapsed.saturating_add(step.max(0)),
-            went_back: step < 0,
-        };
+        if step.is_zero() && row.time.resolution == SECOND {
+            warnings
+                .add(row.line, "rows share a whole-second timestamp, so totals are approximate");
+        }
+
+        // nvidia-smi prints local time, which steps back once when summer time ends.
+        if step.is_negative() && self.stepped_back {
+            return Err(BadLine::OutOfOrder);
+        }
+        if step.is_negative() {
+            warnings.add(row.line, "the time steps back, and the step was counted as no time");
+        } else {
+            self.elapsed = self.elapsed.saturating_add(step.unsigned_abs());
+        }
+
+        self.latest = row.time;
+        self.stepped_back = step.is_negative();
         Ok(())
     }
+}
+
+fn step_to(row: &ParsedRow, earlier: TraceTime) -> Result<SignedDuration, BadLine> {
+    if row.time.repeats_after != earlier.repeats_after {
+        return Err(BadLine::MixedTimestamps);
+    }
+    row.time.since(earlier).ok_or_else(|| BadLine::AmbiguousDate(row.timestamp.clone()))
 }
