@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// The `[dcgm_exporter]` section.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table of settings")]
 pub struct DcgmExporterSettings {
     pub names: Option<Dialect>,
@@ -13,7 +14,7 @@ pub struct DcgmExporterSettings {
     pub hostname_label: Option<HostLabel>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 pub enum HostLabel {
     #[serde(rename = "Hostname")]
     Capital,
@@ -21,10 +22,10 @@ pub enum HostLabel {
     Lower,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+/// Which names the series have. dcgm-exporter changed them in its release 4.9.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Dialect {
     Legacy,
-    /// Of release 4.9.
     Current,
 }

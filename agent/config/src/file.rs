@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use gpuwarden_io::{decode, input};
 use toml::de::{DeTable, Deserializer};
 
-use super::Config;
+use crate::settings::Config;
+use crate::validate::{InvalidSetting, validate};
 
 pub const SYSTEM_FILE: &str = "/etc/gpuwarden/config.toml";
 
@@ -16,76 +18,122 @@ pub enum ConfigError {
     Invalid { path: PathBuf, line: usize, message: String },
 }
 
+/// How much of a line with bad syntax is quoted in the error.
+const QUOTED_CHARACTERS: usize = 60;
+
 /// The file that was asked for, or else the system's if there is one.
 pub fn locate(asked: Option<&Path>) -> Option<&Path> {
+    let system_file = Path::new(SYSTEM_FILE);
     // A file that we may not look at must not pass for one that is not there.
-    asked.or_else(|| Some(Path::new(SYSTEM_FILE)).filter(|path| path.try_exists().unwrap_or(true)))
+    asked.or_else(|| system_file.try_exists().unwrap_or(true).then_some(system_file))
 }
 
 pub fn load(asked: Option<&Path>) -> Result<Config, ConfigError> {
     let Some(path) = locate(asked) else { return Ok(Config::default()) };
-    let bytes = gpuwarden_io::input::read(path)
+    let text = input::read(path)
+        .and_then(|bytes| decode::exact(&bytes).map_err(std::io::Error::other))
         .map_err(|cause| ConfigError::Unreadable { path: path.into(), cause })?;
-    let mut config = parse(&bytes).map_err(|(offset, message)| {
-        let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
-        ConfigError::Invalid { path: path.into(), line, message }
+    let mut config = parse(&text).map_err(|mistake| ConfigError::Invalid {
+        path: path.into(),
+        line: mistake.line_in(&text),
+        message: mistake.message,
     })?;
-    let files = [&mut config.server.web_config, &mut config.dcgm_exporter.counters];
-    files.into_iter().flatten().for_each(|own| *own = path.parent().unwrap_or(path).join(&own));
+
+    let folder = path.parent().unwrap_or(path);
+    config.server.web_config = config.server.web_config.map(|file| folder.join(file));
+    config.dcgm_exporter.counters = config.dcgm_exporter.counters.map(|file| folder.join(file));
     Ok(config)
 }
 
-/// Fails with a byte offset and a message.
-fn parse(bytes: &[u8]) -> Result<Config, (usize, String)> {
-    let text = str::from_utf8(bytes)
-        .map_err(|error| (error.valid_up_to(), "not UTF-8: save the file as UTF-8".to_owned()))?;
-    let offset = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
-    let table = DeTable::parse(text).map_err(|error| {
-        let start = text.floor_char_boundary(offset(&error));
-        let line = text[text[..start].rfind('\n').map_or(0, |end| end + 1)..].lines().next();
-        let line: String = line.unwrap_or_default().trim().chars().take(60).collect();
-        (start, format!("{}, in {line:?}", error.message()))
-    })?;
+#[derive(Debug, PartialEq)]
+struct Mistake {
+    byte_offset: usize,
+    message: String,
+}
 
+impl Mistake {
+    fn line_in(&self, text: &str) -> usize {
+        1 + text.bytes().take(self.byte_offset).filter(|&byte| byte == b'\n').count()
+    }
+}
+
+fn parse(text: &str) -> Result<Config, Mistake> {
+    let table = DeTable::parse(text).map_err(|error| syntax_mistake(text, &error))?;
     let config: Config = serde_path_to_error::deserialize(Deserializer::from(table.clone()))
-        .map_err(|error| {
-            let message = error.inner().message().replace("unknown field", "unknown key");
-            (offset(error.inner()), format!("{}: {message}", error.path()))
-        })?;
-    config.validate().map_err(|(keys, message)| {
-        let written = keys.iter().find_map(|&key| {
-            let (section, name) = key.split_once('.')?;
-            Some((key, table.get_ref().get(section)?.get_ref().get(name)?.span().start))
-        });
-        let (key, offset) = written.unwrap_or((keys[0], 0));
-        (offset, format!("{key}: {message}"))
-    })?;
+        .map_err(|error| type_mistake(&error))?;
+    validate(&config).map_err(|invalid| value_mistake(table.get_ref(), invalid))?;
     Ok(config)
+}
+
+fn offset_of(error: &toml::de::Error) -> usize {
+    error.span().map_or(0, |span| span.start)
+}
+
+fn syntax_mistake(text: &str, error: &toml::de::Error) -> Mistake {
+    let byte_offset = text.floor_char_boundary(offset_of(error));
+    let line_start = text[..byte_offset].rfind('\n').map_or(0, |newline| newline + 1);
+    let line = text[line_start..].lines().next().unwrap_or_default();
+    let quoted: String = line.trim().chars().take(QUOTED_CHARACTERS).collect();
+    Mistake { byte_offset, message: format!("{}, in {quoted:?}", error.message()) }
+}
+
+fn type_mistake(error: &serde_path_to_error::Error<toml::de::Error>) -> Mistake {
+    let message = error.inner().message().replace("unknown field", "unknown key");
+    Mistake {
+        byte_offset: offset_of(error.inner()),
+        message: format!("{}: {message}", error.path()),
+    }
+}
+
+/// Blames a key that stands in the file, where there is one.
+fn value_mistake(table: &DeTable, invalid: InvalidSetting) -> Mistake {
+    let find = |key: &'static str| {
+        let (section, name) = key.split_once('.')?;
+        let value = table.get(section)?.get_ref().get(name)?;
+        Some((key, value.span().start))
+    };
+    let written = find(invalid.key).or_else(|| find(invalid.other_key?));
+    let (key, byte_offset) = written.unwrap_or((invalid.key, 0));
+    Mistake { byte_offset, message: format!("{key}: {}", invalid.message) }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::DEFAULT_FILE;
+    use crate::generated::described_sections;
+    use crate::settings::DEFAULT_FILE;
 
-    #[test]
-    fn the_printed_defaults_are_the_defaults() {
-        assert_eq!(parse(DEFAULT_FILE.as_bytes()), Ok(Config::default()));
-        let from_windows = format!("\u{feff}{}", DEFAULT_FILE.replace('\n', "\r\n"));
-        assert_eq!(parse(from_windows.as_bytes()), Ok(Config::default()));
+    fn load_bytes(bytes: &[u8]) -> Result<Config, ConfigError> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        load(Some(file.path()))
     }
 
     #[test]
-    fn the_commented_out_examples_are_valid() {
-        let text = DEFAULT_FILE
-            .replace("# node_name", "node_name")
-            .replace("# dir", "dir")
-            .replace("# host_engine", "host_engine");
-        let config = parse(text.as_bytes()).unwrap();
-        assert_eq!(
-            (&*config.node_name(), config.state_dir()),
-            ("gpu-17", "/var/lib/gpuwarden".into())
-        );
+    fn the_printed_defaults_are_the_defaults() {
+        assert_eq!(parse(DEFAULT_FILE), Ok(Config::default()));
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_gives_the_same_settings() {
+        let text = "\u{feff}[cost]\r\ncurrency = \"€\"\r\n";
+        let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        for bytes in [text.as_bytes(), &utf16] {
+            assert_eq!(load_bytes(bytes).unwrap().cost.currency, "€");
+        }
+    }
+
+    #[test]
+    fn a_file_in_an_unknown_encoding_is_refused() {
+        let error = load_bytes(b"[cost]\ncurrency = '\xa3'").unwrap_err();
+        assert!(error.to_string().ends_with("Save it as UTF-8"), "{error}");
+    }
+
+    #[test]
+    fn every_example_is_valid() {
+        for file in a_file_for_each_setting() {
+            assert!(parse(&file).is_ok(), "{file}");
+        }
     }
 
     #[test]
@@ -124,24 +172,26 @@ mod tests {
         }
     }
 
-    /// Each setting by itself, those that are commented out too.
-    fn settings() -> Vec<String> {
-        let sections = DEFAULT_FILE.split("\n[").skip(1).filter_map(|own| own.split_once('\n'));
-        let each = |(head, rest): (&'static str, &'static str)| {
-            let head = head.split(' ').next().unwrap();
-            let lines =
-                rest.lines().filter_map(|line| line.trim_start_matches("# ").split(" #").next());
-            lines
-                .filter(|line| line.contains(" = "))
-                .map(move |line| format!("[{head}\n{}", line.trim()))
-        };
-        sections.flat_map(each).collect()
+    fn a_file_for_each_setting() -> Vec<String> {
+        let mut files = Vec::new();
+        for section in described_sections() {
+            for setting in section.settings {
+                files.push(format!("[{}]\n{} = {}", section.name, setting.key, setting.value));
+            }
+        }
+        files
     }
 
     proptest::proptest! {
         #[test]
-        fn fuzz_a_refusal_has_a_place_in_the_file_and_a_reason(bytes in gpuwarden_harness::damaged(settings())) {
-            assert!(parse(&bytes).err().is_none_or(|(offset, reason)| offset <= bytes.len() && !reason.is_empty()));
+        fn fuzz_a_refusal_has_a_place_in_the_file_and_a_reason(
+            bytes in gpuwarden_harness::damaged(a_file_for_each_setting())
+        ) {
+            let text = decode::lossy(&bytes);
+            if let Err(mistake) = parse(&text) {
+                assert!(mistake.byte_offset <= text.len());
+                assert!(!mistake.message.is_empty());
+            }
         }
     }
 }

@@ -6,7 +6,7 @@ use gpuwarden_model::allocation::{JobDetails, label};
 use gpuwarden_model::job::UNTAGGED;
 use serde::Deserialize;
 
-const KINDS: [&str; 3] = ["user", "account", "namespace"];
+use crate::values::InvalidValue;
 
 /// The operator's table, which overrides what the scheduler says.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -14,37 +14,44 @@ const KINDS: [&str; 3] = ["user", "account", "namespace"];
 pub struct Teams(BTreeMap<String, String>);
 
 impl TryFrom<BTreeMap<String, String>> for Teams {
-    type Error = String;
+    type Error = InvalidValue;
 
-    fn try_from(table: BTreeMap<String, String>) -> Result<Self, String> {
-        for (key, team) in &table {
-            let is_name = |name: &str| !name.is_empty() && name.trim() == name;
-            if !key
-                .split_once(':')
-                .is_some_and(|(kind, name)| KINDS.contains(&kind) && is_name(name))
-            {
-                return Err(format!(
-                    "{key:?} is not like \"user:NAME\", \"account:NAME\" or \"namespace:NAME\""
-                ));
+    fn try_from(table: BTreeMap<String, String>) -> Result<Self, InvalidValue> {
+        for (member, team) in &table {
+            if !is_member(member) {
+                return Err(InvalidValue::TeamMember(member.clone()));
             }
             if label(team).as_ref() != Some(team) {
-                return Err(format!("the team of {key:?} must be 1 to 128 bytes of plain text"));
+                return Err(InvalidValue::TeamName(member.clone()));
             }
         }
         Ok(Self(table))
     }
 }
 
+fn is_member(key: &str) -> bool {
+    match key.split_once(':') {
+        Some(("user" | "account" | "namespace", name)) => !name.is_empty() && name.trim() == name,
+        _ => false,
+    }
+}
+
 impl Teams {
+    /// The team of a job that this user runs.
     pub fn of<'a>(&'a self, user: Option<&str>, details: &'a JobDetails) -> &'a str {
-        let JobDetails { account, namespace, team_label, .. } = details;
-        let mut names = KINDS.into_iter().zip([user, account.as_deref(), namespace.as_deref()]);
-        let listed = names.find_map(|(kind, name)| self.0.get(&format!("{kind}:{}", name?)));
-        listed
-            .or(team_label.as_ref())
-            .or(namespace.as_ref())
-            .or(account.as_ref())
-            .map_or(UNTAGGED, |team| team)
+        let account = details.account.as_deref();
+        let namespace = details.namespace.as_deref();
+        self.listed("user", user)
+            .or_else(|| self.listed("account", account))
+            .or_else(|| self.listed("namespace", namespace))
+            .or(details.team_label.as_deref())
+            .or(namespace)
+            .or(account)
+            .unwrap_or(UNTAGGED)
+    }
+
+    fn listed(&self, kind: &str, name: Option<&str>) -> Option<&str> {
+        self.0.get(&format!("{kind}:{}", name?)).map(String::as_str)
     }
 }
 
@@ -52,35 +59,46 @@ impl Teams {
 mod tests {
     use super::*;
 
-    fn teams(table: &[(&str, &str)]) -> Result<Teams, String> {
-        Teams::try_from(
-            table.iter().map(|&(key, team)| (key.into(), team.into())).collect::<BTreeMap<_, _>>(),
-        )
+    fn team_of(user: Option<&str>, details: JobDetails) -> String {
+        let table =
+            "'user:ann' = 'vision'\n'account:cs101' = 'teaching'\n'namespace:ci' = 'platform'";
+        toml::from_str::<Teams>(table).unwrap().of(user, &details).to_owned()
+    }
+
+    fn slurm_job(account: &str) -> JobDetails {
+        JobDetails { account: label(account), ..JobDetails::default() }
+    }
+
+    fn pod(namespace: &str, team_label: &str) -> JobDetails {
+        let namespace = label(namespace);
+        JobDetails { namespace, team_label: label(team_label), ..JobDetails::default() }
     }
 
     #[test]
-    fn the_table_comes_before_the_scheduler_and_a_user_before_a_group() {
-        let table = teams(&[("user:u", "1"), ("account:a", "2"), ("namespace:n", "3")]).unwrap();
-        let team = |user, [account, namespace, team_label]: [&str; 3]| {
-            let [account, namespace, team_label] = [account, namespace, team_label].map(label);
-            table
-                .of(user, &JobDetails { account, namespace, team_label, ..JobDetails::default() })
-                .to_owned()
-        };
-        assert_eq!(team(Some("u"), ["a", "", ""]), "1");
-        assert_eq!(team(Some("v"), ["a", "", ""]), "2");
-        assert_eq!(team(None, ["", "n", "labelled"]), "3");
-        assert_eq!(team(None, ["", "m", "labelled"]), "labelled");
-        assert_eq!(team(None, ["", "m", ""]), "m");
-        assert_eq!(team(Some("v"), ["b", "", ""]), "b");
-        assert_eq!(team(Some("v"), ["", "", ""]), UNTAGGED);
+    fn a_listed_user_comes_before_a_listed_account() {
+        assert_eq!(team_of(Some("ann"), slurm_job("cs101")), "vision");
+        assert_eq!(team_of(Some("bob"), slurm_job("cs101")), "teaching");
+    }
+
+    #[test]
+    fn a_listed_namespace_comes_before_the_pods_label() {
+        assert_eq!(team_of(None, pod("ci", "speech")), "platform");
+    }
+
+    #[test]
+    fn what_is_not_listed_gets_its_team_from_the_scheduler() {
+        assert_eq!(team_of(None, pod("lab", "speech")), "speech");
+        assert_eq!(team_of(None, pod("lab", "")), "lab");
+        assert_eq!(team_of(Some("bob"), slurm_job("physics")), "physics");
+        assert_eq!(team_of(Some("bob"), JobDetails::default()), UNTAGGED);
     }
 
     #[test]
     fn a_row_that_could_never_match_is_refused() {
-        for row in [("u", "1"), ("group:g", "1"), ("user:", "1"), ("user: u", "1"), ("user:u", "")]
+        for row in
+            ["u = 'a'", "'group:g' = 'a'", "'user:' = 'a'", "'user: u' = 'a'", "'user:u' = ''"]
         {
-            assert!(teams(&[row]).is_err(), "{row:?}");
+            assert!(toml::from_str::<Teams>(row).is_err(), "{row}");
         }
     }
 }

@@ -7,9 +7,9 @@ use rusqlite::{Connection, OptionalExtension};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::cell::Cells;
-use crate::write::{json, stored_text};
-use crate::{StoreError, lenient};
+use crate::cell::{Cells, json, stored_text};
+use crate::error::StoreError;
+use crate::lenient;
 
 /// A set of named values that is saved in one transaction with the ledger's rows.
 pub trait Checkpoint: Clone + Default + Serialize + DeserializeOwned + Send + 'static {

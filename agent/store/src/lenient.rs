@@ -8,13 +8,13 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_path_to_error::Segment;
 
-pub(super) struct Decoded<T> {
-    pub(super) value: T,
+pub(crate) struct Decoded<T> {
+    pub(crate) value: T,
     /// Why each part was skipped.
-    pub(super) skipped: Vec<String>,
+    pub(crate) skipped: Vec<String>,
 }
 
-pub(super) fn decode<T: DeserializeOwned + Default>(text: &str) -> Decoded<T> {
+pub(crate) fn decode<T: DeserializeOwned + Default>(text: &str) -> Decoded<T> {
     if let Ok(value) = serde_json::from_str(text) {
         return Decoded { value, skipped: Vec::new() };
     }
@@ -22,6 +22,12 @@ pub(super) fn decode<T: DeserializeOwned + Default>(text: &str) -> Decoded<T> {
         Ok(mut json) => remove_unreadable(&mut json),
         Err(error) => Decoded { value: T::default(), skipped: vec![error.to_string()] },
     }
+}
+
+pub(crate) fn warn_of_skipped(location: &str, cause: &str) {
+    tracing::warn!(
+        "skipping a stored value that is damaged or from a newer release, in {location}: {cause}"
+    );
 }
 
 /// Removes parts of `json` until the rest is a `T`.
@@ -34,7 +40,8 @@ fn remove_unreadable<T: DeserializeOwned + Default>(json: &mut Value) -> Decoded
         };
         skipped.push(error.to_string());
         let path: Vec<&Segment> = error.path().iter().collect();
-        if !remove(json, &path) {
+        let is_removed = remove(json, &path);
+        if !is_removed {
             return Decoded { value: T::default(), skipped };
         }
     }
@@ -53,7 +60,8 @@ fn remove(json: &mut Value, path: &[&Segment]) -> bool {
             [Segment::Map { key } | Segment::Enum { variant: key }, rest @ ..],
         ) => {
             let Some(field) = fields.get_mut(key) else { return false };
-            if !remove(field, rest) {
+            let is_removed_deeper = remove(field, rest);
+            if !is_removed_deeper {
                 fields.remove(key);
             }
             true
@@ -63,7 +71,7 @@ fn remove(json: &mut Value, path: &[&Segment]) -> bool {
 }
 
 /// The JSON of `value`, with all that `stored` has and a `T` does not. `None` if there is no such part.
-pub(super) fn with_unknown_parts<T>(value: &T, stored: &str) -> Option<String>
+pub(crate) fn with_unknown_parts<T>(value: &T, stored: &str) -> Option<String>
 where
     T: Serialize + DeserializeOwned + Default,
 {
@@ -115,11 +123,11 @@ fn put_back(stored: Stored, ours: &mut Value) {
         (Value::Array(items), Value::Array(our_items)) => {
             let Some(readable_items) = stored.readable.as_array() else { return };
             for whole in items {
-                let Some(place) = readable_items.iter().position(|item| item == whole) else {
+                let Some(index) = readable_items.iter().position(|item| item == whole) else {
                     our_items.push(whole.clone());
                     continue;
                 };
-                let understood = &stored.understood[place];
+                let understood = &stored.understood[index];
                 let is_same = |item: &&mut Value| {
                     *item == understood
                         || (identity(item).is_some() && identity(item) == identity(whole))
@@ -139,45 +147,49 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use gpuwarden_model::rule::Rule;
 
     #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
     #[serde(default)]
-    struct Facts {
+    struct TestValue {
         count: u32,
-        rules: Vec<(String, Rule)>,
-        gpus: Vec<Gpu>,
-        open: Option<Gpu>,
+        rules: Vec<(String, TestRule)>,
+        gpus: Vec<TestGpu>,
+        open: Option<TestGpu>,
     }
 
     #[derive(Debug, PartialEq, Serialize, Deserialize)]
-    struct Gpu {
+    struct TestGpu {
         uuid: String,
         index: u32,
     }
 
-    fn gpu(uuid: &str, index: u32) -> Gpu {
-        Gpu { uuid: uuid.into(), index }
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    enum TestRule {
+        Known,
+    }
+
+    fn gpu(uuid: &str, index: u32) -> TestGpu {
+        TestGpu { uuid: uuid.into(), index }
     }
 
     #[test]
     fn only_the_values_that_make_no_sense_are_skipped() {
         let stored = json!({
             "count": "many",
-            "rules": [["a", "new_rule"], ["b", "xid:79"], ["c"]],
+            "rules": [["a", "new_rule"], ["b", "Known"], ["c"]],
             "gpus": [{"uuid": "GPU-1", "index": 1}],
         });
-        let Decoded { value, skipped } = decode::<Facts>(&stored.to_string());
-        let rules = vec![("b".into(), Rule::Xid(79))];
-        assert_eq!(value, Facts { count: 0, rules, gpus: vec![gpu("GPU-1", 1)], open: None });
+        let Decoded { value, skipped } = decode::<TestValue>(&stored.to_string());
+        let rules = vec![("b".into(), TestRule::Known)];
+        assert_eq!(value, TestValue { count: 0, rules, gpus: vec![gpu("GPU-1", 1)], open: None });
         assert_eq!(skipped.len(), 3, "{skipped:?}");
     }
 
     #[test]
     fn text_that_is_no_json_or_of_another_shape_gives_the_default() {
         for text in ["{", "", "7", "[[]]"] {
-            let Decoded { value, skipped } = decode::<Facts>(text);
-            assert_eq!(value, Facts::default());
+            let Decoded { value, skipped } = decode::<TestValue>(text);
+            assert_eq!(value, TestValue::default());
             assert!(!skipped.is_empty());
         }
     }
@@ -187,12 +199,15 @@ mod tests {
         let mut stored = json!({
             "count": 1,
             "repair": {"step": "reset"},
-            "rules": [["a", "new_rule"], ["b", "xid:79"]],
+            "rules": [["a", "new_rule"], ["b", "Known"]],
             "gpus": [{"uuid": "GPU-1", "index": 1, "resets": 2}],
         })
         .to_string();
-        let ours =
-            Facts { count: 2, gpus: vec![gpu("GPU-0", 1), gpu("GPU-1", 0)], ..Facts::default() };
+        let ours = TestValue {
+            count: 2,
+            gpus: vec![gpu("GPU-0", 1), gpu("GPU-1", 0)],
+            ..TestValue::default()
+        };
         for _ in 0..3 {
             stored = with_unknown_parts(&ours, &stored).unwrap();
         }
@@ -210,7 +225,10 @@ mod tests {
     fn an_unknown_field_goes_when_its_object_does() {
         let stored = json!({"open": {"uuid": "GPU-1", "index": 1, "resets": 2}}).to_string();
         for open in [None, Some(gpu("GPU-2", 1))] {
-            assert_eq!(with_unknown_parts(&Facts { open, ..Facts::default() }, &stored), None);
+            assert_eq!(
+                with_unknown_parts(&TestValue { open, ..TestValue::default() }, &stored),
+                None
+            );
         }
     }
 }

@@ -4,16 +4,19 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
 use rusqlite::Connection;
 
-use super::{RETRY_EVERY, Shared, StoreError, ledger, log};
+use crate::error::StoreError;
+use crate::shared::{RETRY_EVERY, Shared};
+use crate::{ledger, log_file};
 
 const ROWS_AT_ONCE: u32 = 500;
 
-pub(super) struct LogWriter<C> {
+pub(crate) struct LogWriter<C> {
     batches: SyncSender<String>,
     written: Receiver<()>,
     batch: Batch,
@@ -28,14 +31,15 @@ enum Batch {
 }
 
 impl<C: Send + 'static> LogWriter<C> {
-    pub(super) fn spawn(path: PathBuf, shared: Arc<Shared<C>>) -> io::Result<Self> {
+    pub(crate) fn spawn(path: PathBuf, shared: Arc<Shared<C>>) -> io::Result<Self> {
         let (batches, to_write) = mpsc::sync_channel::<String>(1);
         let (report_written, written) = mpsc::channel();
         let writer = Self { batches, written, batch: Batch::None, shared: shared.clone() };
         shared.log_status.set(Ok(()));
         std::thread::Builder::new().name("ledger-log".into()).spawn(move || {
             for lines in to_write {
-                while let Err(error) = shared.log_status.during(|| log::append(&path, &lines)) {
+                while let Err(error) = shared.log_status.during(|| log_file::append(&path, &lines))
+                {
                     let path = path.display();
                     shared.log_status.set(Err(format!("cannot write {path}: {error}")));
                     std::thread::sleep(RETRY_EVERY);
@@ -50,7 +54,7 @@ impl<C: Send + 'static> LogWriter<C> {
 
     /// Marks the rows that are in the log by now, and hands over the next. It waits for the thread
     /// until `deadline` at most.
-    pub(super) fn advance(
+    pub(crate) fn advance(
         &mut self,
         connection: &Connection,
         deadline: Instant,
@@ -62,8 +66,8 @@ impl<C: Send + 'static> LogWriter<C> {
                     if rows.is_empty() {
                         break;
                     }
-                    let (ids, entries): (_, Vec<_>) = rows.into_iter().unzip();
-                    let _ = self.batches.send(log::lines(entries));
+                    let (ids, rows): (_, Vec<_>) = rows.into_iter().unzip();
+                    let _ = self.batches.send(log_file::lines(rows));
                     Batch::BeingWritten(ids)
                 }
                 Batch::BeingWritten(ids) => {
@@ -71,7 +75,8 @@ impl<C: Send + 'static> LogWriter<C> {
                     if self.shared.log_status.is_stuck() {
                         wait = Duration::ZERO;
                     }
-                    if self.written.recv_timeout(wait).is_err() {
+                    let is_written = self.written.recv_timeout(wait).is_ok();
+                    if !is_written {
                         break;
                     }
                     Batch::Written(std::mem::take(ids))
@@ -82,7 +87,8 @@ impl<C: Send + 'static> LogWriter<C> {
                 }
             };
         }
-        self.shared.set_unlogged_rows(ledger::count_unlogged(connection)?);
+        let unlogged_rows = ledger::count_unlogged(connection)?;
+        self.shared.unlogged_rows.store(unlogged_rows.into(), Ordering::Relaxed);
         Ok(())
     }
 }

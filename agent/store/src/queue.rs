@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 /// Months of a node with long jobs. Beyond these, the oldest are dropped and counted.
 const MAX_WAITING_ROWS: usize = 20_000;
 const MAX_WAITING_RECORDS: usize = 1_000;
-pub(super) const MAX_WAITING_RECORDINGS: usize = 2;
+pub(crate) const MAX_WAITING_RECORDINGS: usize = 2;
 
 #[derive(Default)]
 pub struct SaveBatch<C> {
@@ -35,7 +35,7 @@ pub struct PendingRecording {
 }
 
 /// Returns how many were dropped.
-pub(super) fn keep_last<T>(items: &mut Vec<T>, most: usize) -> usize {
+pub(crate) fn keep_last<T>(items: &mut Vec<T>, most: usize) -> usize {
     items.drain(..items.len().saturating_sub(most)).count()
 }
 
@@ -51,7 +51,7 @@ impl<C> SaveBatch<C> {
     }
 
     /// Takes in what an earlier save left unwritten. Returns the rows for which there was no room.
-    pub(super) fn absorb(&mut self, earlier: Self) -> usize {
+    pub(crate) fn absorb(&mut self, earlier: Self) -> usize {
         prepend(&mut self.closed_rows, earlier.closed_rows);
         prepend(&mut self.records, earlier.records);
         prepend(&mut self.recordings, earlier.recordings);
@@ -64,26 +64,26 @@ impl<C> SaveBatch<C> {
 }
 
 #[derive(Default)]
-pub(super) struct Queue<C> {
-    state: Mutex<State<C>>,
+pub(crate) struct Queue<C> {
+    state: Mutex<QueueState<C>>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct State<C> {
+struct QueueState<C> {
     waiting: Option<SaveBatch<C>>,
     rows_being_written: usize,
     dropped_rows: u64,
-    has_news: bool,
+    has_work: bool,
     is_closed: bool,
 }
 
 impl<C> Queue<C> {
-    fn lock(&self) -> MutexGuard<'_, State<C>> {
+    fn lock(&self) -> MutexGuard<'_, QueueState<C>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn push(&self, mut save: SaveBatch<C>) {
+    pub(crate) fn push(&self, mut save: SaveBatch<C>) {
         if !save.is_restored {
             save.written.clear();
         }
@@ -92,11 +92,11 @@ impl<C> Queue<C> {
             state.dropped_rows += save.absorb(earlier) as u64;
         }
         state.waiting = Some(save);
-        state.has_news = true;
+        state.has_work = true;
         self.changed.notify_one();
     }
 
-    pub(super) fn renumber(&self, renumbering: &Renumbering) {
+    pub(crate) fn renumber(&self, renumbering: &Renumbering) {
         if let Some(save) = &mut self.lock().waiting {
             renumbering.apply_to(&mut save.records);
             for recording in &mut save.recordings {
@@ -106,18 +106,18 @@ impl<C> Queue<C> {
     }
 
     /// Follow it with `done` or `put_back`.
-    pub(super) fn take(&self) -> Option<SaveBatch<C>> {
+    pub(crate) fn take(&self) -> Option<SaveBatch<C>> {
         let mut state = self.lock();
         let save = state.waiting.take_if(|save| save.is_restored)?;
         state.rows_being_written = save.rows();
         Some(save)
     }
 
-    pub(super) fn done(&self) {
+    pub(crate) fn done(&self) {
         self.lock().rows_being_written = 0;
     }
 
-    pub(super) fn put_back(&self, save: SaveBatch<C>) {
+    pub(crate) fn put_back(&self, save: SaveBatch<C>) {
         let mut state = self.lock();
         state.rows_being_written = 0;
         match &mut state.waiting {
@@ -129,30 +129,30 @@ impl<C> Queue<C> {
         }
     }
 
-    pub(super) fn wake(&self) {
-        self.lock().has_news = true;
+    pub(crate) fn wake(&self) {
+        self.lock().has_work = true;
         self.changed.notify_one();
     }
 
-    pub(super) fn close(&self) {
+    pub(crate) fn close(&self) {
         self.lock().is_closed = true;
         self.wake();
     }
 
-    /// Waits for news, at most for `timeout`. Returns whether the queue is closed.
-    pub(super) fn wait(&self, timeout: Duration) -> bool {
-        let waited = self.changed.wait_timeout_while(self.lock(), timeout, |state| !state.has_news);
+    /// Waits for work, at most for `timeout`. Returns whether the queue is closed.
+    pub(crate) fn wait(&self, timeout: Duration) -> bool {
+        let waited = self.changed.wait_timeout_while(self.lock(), timeout, |state| !state.has_work);
         let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        state.has_news = false;
+        state.has_work = false;
         state.is_closed
     }
 
-    pub(super) fn waiting_rows(&self) -> u64 {
+    pub(crate) fn waiting_rows(&self) -> u64 {
         let state = self.lock();
         (state.rows_being_written + state.waiting.as_ref().map_or(0, SaveBatch::rows)) as u64
     }
 
-    pub(super) fn dropped_rows(&self) -> u64 {
+    pub(crate) fn dropped_rows(&self) -> u64 {
         self.lock().dropped_rows
     }
 }

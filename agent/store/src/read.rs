@@ -4,18 +4,39 @@ use std::path::Path;
 use std::time::Duration;
 
 use gpuwarden_model::incident::{ActionRecord, Incident, RECENT_INCIDENTS};
+use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
-use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension};
+use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, params};
 
-use super::cell::Cells;
-use super::{FILE, StoreError, StoredState, schema};
+use crate::cell::Cells;
 use crate::checkpoint::{Checkpoint, ValueReader};
+use crate::error::StoreError;
+use crate::ledger;
+use crate::schema::{self, FILE};
+
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What earlier runs of the agent have left for the next.
+#[derive(Default)]
+pub struct StoredState<C> {
+    pub checkpoint: C,
+    /// The latest ones, the oldest first.
+    pub incidents: Vec<Incident>,
+}
+
+/// Checks the whole database for damage first.
+pub fn read<C: Checkpoint>(dir: &Path) -> Result<StoredState<C>, StoreError> {
+    let Some(reader) = Reader::open(dir)? else { return Ok(StoredState::default()) };
+    reader.check()?;
+    reader.stored_state()
+}
 
 pub struct Reader {
-    pub(super) connection: Connection,
+    connection: Connection,
     /// It is lower than ours until an agent of this release has run.
-    pub(super) version: u32,
+    version: u32,
 }
 
 impl Reader {
@@ -27,43 +48,48 @@ impl Reader {
             Err(Errno::ENOENT) => return Ok(None),
             allowed => allowed.map_err(std::io::Error::from)?,
         }
-        let open = |query: &str| {
-            let encoded: String = path
-                .as_os_str()
-                .as_encoded_bytes()
-                .iter()
-                .map(|byte| format!("%{byte:02x}"))
-                .collect();
-            let flags = OpenFlags::SQLITE_OPEN_READ_ONLY
-                | OpenFlags::SQLITE_OPEN_URI
-                | OpenFlags::SQLITE_OPEN_NO_MUTEX;
-            let connection = Connection::open_with_flags(format!("file:{encoded}{query}"), flags)?;
-            connection.busy_timeout(Duration::from_secs(2))?;
-            Ok::<_, rusqlite::Error>((schema::version(&connection)?, connection))
-        };
-        // Even a reader makes files for the write-ahead log, which a full disk has no room for.
-        let has_log = path.with_extension("db-wal").metadata().is_ok_and(|log| log.len() > 0);
-        let (version, connection) = open("").or_else(|error| match error.sqlite_error_code() {
-            Some(
-                ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::DatabaseBusy,
-            ) => Err(error),
-            _ if has_log => Err(error),
-            _ => open("?immutable=1"),
+        let reader = Self::connect(&path, "").or_else(|error| {
+            // Even a reader makes files for the write-ahead log, which a full disk has no room for.
+            // A database with nothing in that log can be read without them.
+            let has_log = path.with_extension("db-wal").metadata().is_ok_and(|log| log.len() > 0);
+            let is_damaged_or_busy = matches!(
+                error.sqlite_error_code(),
+                Some(
+                    ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase | ErrorCode::DatabaseBusy
+                )
+            );
+            if has_log || is_damaged_or_busy {
+                Err(error)
+            } else {
+                Self::connect(&path, "?immutable=1")
+            }
         })?;
-        match version {
-            0 => Ok(None),
-            1..=schema::VERSION => Ok(Some(Self { connection, version })),
-            _ => Err(StoreError::Newer { version }),
+
+        if !schema::is_known(reader.version) {
+            return Err(StoreError::Newer { version: reader.version });
         }
+        Ok((reader.version > 0).then_some(reader))
     }
 
-    pub(super) fn check(&self) -> Result<(), StoreError> {
+    fn connect(path: &Path, uri_options: &str) -> rusqlite::Result<Self> {
+        let encoded_path = percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
+        let flags = OpenFlags::SQLITE_OPEN_READ_ONLY
+            | OpenFlags::SQLITE_OPEN_URI
+            | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+        let connection =
+            Connection::open_with_flags(format!("file:{encoded_path}{uri_options}"), flags)?;
+        connection.busy_timeout(LOCK_TIMEOUT)?;
+        let version = schema::version(&connection)?;
+        Ok(Self { connection, version })
+    }
+
+    fn check(&self) -> Result<(), StoreError> {
         let verdict: String =
             self.connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
         if verdict == "ok" { Ok(()) } else { Err(StoreError::Corrupt(verdict.replace('\n', " "))) }
     }
 
-    pub(super) fn saved<C: Checkpoint>(&self) -> Result<StoredState<C>, StoreError> {
+    fn stored_state<C: Checkpoint>(&self) -> Result<StoredState<C>, StoreError> {
         let mut incidents = self.incidents(RECENT_INCIDENTS)?;
         incidents.reverse();
         let checkpoint = C::read(&ValueReader { connection: &self.connection })?;
@@ -72,7 +98,10 @@ impl Reader {
 
     /// The newest first.
     pub fn incidents(&self, most: usize) -> Result<Vec<Incident>, StoreError> {
-        let mut query = self.connection.prepare("SELECT id, opened_at, closed_at, resolution, summary, causes_json FROM incidents ORDER BY id DESC")?;
+        let mut query = self.connection.prepare(
+            "SELECT id, opened_at, closed_at, resolution, summary, causes_json
+             FROM incidents ORDER BY id DESC",
+        )?;
         let rows = query.query_map([], |row| {
             let cells = Cells { table: "incidents", row };
             Ok(Incident {
@@ -94,10 +123,9 @@ impl Reader {
 
     /// The oldest first.
     pub fn actions(&self) -> Result<Vec<ActionRecord>, StoreError> {
-        let job = if self.version < 2 { "NULL" } else { "job_json" };
-        let mut query = self.connection.prepare(&format!(
-            "SELECT id, at, action, mode, outcome, incident, detail, {job} FROM actions ORDER BY id"
-        ))?;
+        let mut query = self.connection.prepare(
+            "SELECT id, at, action, mode, outcome, incident, detail, job_json FROM actions ORDER BY id",
+        )?;
         let rows = query.query_map([], |row| {
             let cells = Cells { table: "actions", row };
             Ok(ActionRecord {
@@ -111,5 +139,36 @@ impl Reader {
             })
         })?;
         Ok(rows.collect::<Result<_, _>>()?)
+    }
+
+    /// Shows `visit` at most `most` rows from after the position `after`, which is 0 at first.
+    /// Returns the last row's position, if there may be more.
+    pub fn ledger(
+        &self,
+        filter: &LedgerFilter,
+        (after, most): (i64, usize),
+        mut visit: impl FnMut(LedgerRow),
+    ) -> Result<Option<i64>, StoreError> {
+        let columns = ledger::columns_in_schema(self.version);
+        // Only a plain comparison lets SQLite use the index of job ids.
+        let is_the_job = if filter.job.is_some() { "job_id = ?4" } else { "?4 IS NULL" };
+        let is_the_user = "?5 IS NULL OR coalesce(uid = ?6, user IN (?5, CAST(?6 AS TEXT)))";
+        let mut query = self.connection.prepare(&format!(
+            "SELECT rowid, {columns} FROM ledger
+             WHERE rowid > ?1 AND ended_at >= ?2 AND started_at <= ?3 AND {is_the_job} AND ({is_the_user})
+             ORDER BY rowid"
+        ))?;
+        let since = filter.since.unwrap_or(f64::MIN);
+        let until = filter.until.unwrap_or(f64::MAX);
+        let mut rows =
+            query.query(params![after, since, until, filter.job, filter.user, filter.uid])?;
+
+        let mut position = None;
+        for _ in 0..most {
+            let Some(row) = rows.next()? else { return Ok(None) };
+            position = Some(row.get(0)?);
+            visit(ledger::read_row(row));
+        }
+        Ok(position)
     }
 }

@@ -4,11 +4,14 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use gpuwarden_io::clock::unix_time;
+use gpuwarden_io::files::{remove_if_present, unless_missing};
 use rusqlite::types::Value;
 use rusqlite::{Connection, ErrorCode, OpenFlags, Row, Statement, params_from_iter};
 
-use super::write::create_private;
-use super::{FILE, StoreError, schema};
+use crate::error::StoreError;
+use crate::schema::{self, FILE};
+use crate::write::create_private;
 
 const TABLES: [&str; 5] = ["memory", "incidents", "actions", "ledger", "recordings"];
 const NEW_FILE: &str = "gpuwarden.db.new";
@@ -22,15 +25,8 @@ fn with_ending(path: &Path, ending: &str) -> PathBuf {
     name.into()
 }
 
-fn unless_missing(outcome: io::Result<()>) -> io::Result<()> {
-    match outcome {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        outcome => outcome,
-    }
-}
-
 /// Replaces a corrupt database with what can be read of it, and keeps the old file.
-pub(super) fn salvage(dir: &Path, cause: &str) -> Result<(), StoreError> {
+pub(crate) fn salvage(dir: &Path, cause: &str) -> Result<(), StoreError> {
     let old = Connection::open_with_flags(dir.join(FILE), OpenFlags::SQLITE_OPEN_READ_ONLY)?;
     // With this, SQLite reads on although the file is cut short or a table's definition is damaged.
     old.execute_batch("PRAGMA writable_schema = ON")?;
@@ -55,13 +51,13 @@ pub(super) fn salvage(dir: &Path, cause: &str) -> Result<(), StoreError> {
 }
 
 #[derive(Default)]
-pub(super) struct Copied {
-    pub(super) rows: usize,
+pub(crate) struct Copied {
+    pub(crate) rows: usize,
     damaged_tables: BTreeSet<&'static str>,
 }
 
 /// Copies what `old` can read to a file that `install_new_file` puts in place.
-pub(super) fn copy_to_new_file(old: &Connection, dir: &Path) -> Result<Copied, StoreError> {
+pub(crate) fn copy_to_new_file(old: &Connection, dir: &Path) -> Result<Copied, StoreError> {
     let path = dir.join(NEW_FILE);
     let copied = copy_tables(old, &path);
     if copied.is_err() {
@@ -72,7 +68,7 @@ pub(super) fn copy_to_new_file(old: &Connection, dir: &Path) -> Result<Copied, S
 }
 
 fn copy_tables(old: &Connection, path: &Path) -> Result<Copied, StoreError> {
-    unless_missing(std::fs::remove_file(path))?;
+    remove_if_present(path)?;
     create_private(path)?;
     let mut new = Connection::open(path)?;
     new.execute_batch("PRAGMA journal_mode = MEMORY; PRAGMA cache_size = -256")?;
@@ -80,7 +76,8 @@ fn copy_tables(old: &Connection, path: &Path) -> Result<Copied, StoreError> {
     let transaction = new.transaction()?;
     let mut copied = Copied::default();
     for table in TABLES {
-        if !copy_table(old, &transaction, table, &mut copied.rows)? {
+        let is_whole = copy_table(old, &transaction, table, &mut copied.rows)?;
+        if !is_whole {
             copied.damaged_tables.insert(table);
         }
     }
@@ -89,20 +86,19 @@ fn copy_tables(old: &Connection, path: &Path) -> Result<Copied, StoreError> {
 }
 
 /// Gives the file at the database's place another name, which it returns.
-pub(super) fn set_aside(dir: &Path, why: &str) -> io::Result<PathBuf> {
+pub(crate) fn set_aside(dir: &Path, why: &str) -> io::Result<PathBuf> {
     let path = dir.join(FILE);
-    let aside =
-        with_ending(&path, &format!(".{why}-{}", gpuwarden_io::clock::unix_time().as_millis()));
+    let aside = with_ending(&path, &format!(".{why}-{}", unix_time().as_millis()));
     for ending in SIDE_FILES.into_iter().chain([""]) {
         unless_missing(std::fs::rename(with_ending(&path, ending), with_ending(&aside, ending)))?;
     }
     Ok(aside)
 }
 
-pub(super) fn install_new_file(dir: &Path) -> io::Result<()> {
+pub(crate) fn install_new_file(dir: &Path) -> io::Result<()> {
     let path = dir.join(FILE);
     for ending in SIDE_FILES {
-        unless_missing(std::fs::remove_file(with_ending(&path, ending)))?;
+        remove_if_present(&with_ending(&path, ending))?;
     }
     std::fs::rename(dir.join(NEW_FILE), path)
 }
@@ -115,15 +111,13 @@ fn copy_table(
     rows: &mut usize,
 ) -> Result<bool, StoreError> {
     let select = format!("SELECT rowid, * FROM {table} WHERE rowid BETWEEN ? AND ? ORDER BY rowid");
-    let (Ok(mut upwards), Ok(mut downwards)) =
-        (old.prepare(&select), old.prepare(&format!("{select} DESC")))
-    else {
-        return Ok(false);
-    };
+    let Ok(mut upwards) = old.prepare(&select) else { return Ok(false) };
+    let Ok(mut downwards) = old.prepare(&format!("{select} DESC")) else { return Ok(false) };
+
     let columns: Vec<String> =
         upwards.column_names().skip(1).map(|name| format!("\"{name}\"")).collect();
-    let marks = vec!["?"; columns.len()].join(", ");
-    let insert = format!("INSERT INTO {table} ({}) VALUES ({marks})", columns.join(", "));
+    let placeholders = vec!["?"; columns.len()].join(", ");
+    let insert = format!("INSERT INTO {table} ({}) VALUES ({placeholders})", columns.join(", "));
     let Ok(insert) = new.prepare(&insert) else { return Ok(false) };
     let mut copier = RowCopier { insert, rows: 0, is_whole: true };
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rusqlite::Connection;
 
-use super::StoreError;
+use crate::error::StoreError;
 
 const PRUNE_EVERY: Duration = Duration::from_hours(1);
 
@@ -20,15 +20,22 @@ const ROWS_PER_PASS: usize = 1_000;
 const MAX_RECORDINGS: u32 = 20;
 const MAX_RECORDS: u32 = 10_000;
 
-/// A table, the time at which a row of it was complete, and which of its rows may go at all.
-/// A row from before schema 3 has no `stored_at`, and goes by its own time.
-const AGEING: [(&str, &str, &str); 3] = [
-    ("ledger", "ended_at", "state = 2"),
-    ("incidents", "closed_at", "closed_at IS NOT NULL"),
-    ("actions", "at", "TRUE"),
+struct AgeingTable {
+    table: &'static str,
+    /// The column with the time at which a row was complete. A row from before schema 3 has no
+    /// `stored_at`, and goes by this alone.
+    time: &'static str,
+    /// Which rows may be deleted at all.
+    may_go: &'static str,
+}
+
+const AGEING_TABLES: [AgeingTable; 3] = [
+    AgeingTable { table: "ledger", time: "ended_at", may_go: "state = 2" },
+    AgeingTable { table: "incidents", time: "closed_at", may_go: "closed_at IS NOT NULL" },
+    AgeingTable { table: "actions", time: "at", may_go: "TRUE" },
 ];
 
-pub(super) struct Retention {
+pub(crate) struct Retention {
     period: Duration,
     /// The database's clock read `clock_start` seconds at `clock_started_at`.
     clock_start: f64,
@@ -38,9 +45,9 @@ pub(super) struct Retention {
 
 impl Retention {
     /// The database's clock goes on from its newest row.
-    pub(super) fn resume(connection: &Connection, period: Duration) -> Result<Self, StoreError> {
+    pub(crate) fn resume(connection: &Connection, period: Duration) -> Result<Self, StoreError> {
         let mut clock_start: f64 = 0.0;
-        for (table, time, _) in AGEING {
+        for AgeingTable { table, time, .. } in AGEING_TABLES {
             let sql = format!("SELECT max(coalesce(stored_at, {time})) FROM {table}");
             let newest: Option<f64> = connection.query_row(&sql, [], |row| row.get(0))?;
             clock_start = clock_start.max(newest.unwrap_or(0.0));
@@ -50,11 +57,11 @@ impl Retention {
     }
 
     /// For a row's `stored_at`.
-    pub(super) fn now(&self) -> f64 {
+    pub(crate) fn now(&self) -> f64 {
         self.clock_start + self.clock_started_at.elapsed().as_secs_f64()
     }
 
-    pub(super) fn prune_when_due(
+    pub(crate) fn prune_when_due(
         &mut self,
         connection: &Connection,
         unix_time: f64,
@@ -64,7 +71,7 @@ impl Retention {
         }
         let period = self.period.as_secs_f64();
         let mut wait = PRUNE_EVERY;
-        for (table, time, may_go) in AGEING {
+        for AgeingTable { table, time, may_go } in AGEING_TABLES {
             let sql = format!(
                 "DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table}
                  WHERE {may_go} AND {time} < ? AND coalesce(stored_at, {time}) < ? LIMIT {ROWS_PER_PASS})"
@@ -83,7 +90,7 @@ impl Retention {
 }
 
 /// Deletes the oldest of what there is too much of, whatever its age.
-pub(super) fn delete_surplus(connection: &Connection) -> Result<(), StoreError> {
+pub(crate) fn delete_surplus(connection: &Connection) -> Result<(), StoreError> {
     for (table, key, rows, most) in [
         ("incidents", "id", "closed_at IS NOT NULL", MAX_RECORDS),
         // Busy reaping must not push the cordons out.

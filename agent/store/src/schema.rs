@@ -2,8 +2,13 @@
 
 use rusqlite::Connection;
 
-/// The schema's version is the number of these that have been applied.
-const STEPS: [&str; 3] = [
+pub const FILE: &str = "gpuwarden.db";
+
+/// The oldest version that a release wrote. A database without any tables has version 0.
+pub(crate) const FIRST_VERSION: u32 = 2;
+
+/// The first step makes `FIRST_VERSION`, and each later step the version after that.
+const STEPS: [&str; 2] = [
     "
     CREATE TABLE memory (
         name TEXT PRIMARY KEY,
@@ -28,11 +33,9 @@ const STEPS: [&str; 3] = [
         mode TEXT NOT NULL,
         outcome TEXT NOT NULL,
         incident INTEGER,
-        detail TEXT NOT NULL
+        detail TEXT NOT NULL,
+        job_json TEXT
     ) STRICT;
-",
-    "
-    ALTER TABLE actions ADD COLUMN job_json TEXT;
     CREATE TABLE ledger (
         id TEXT NOT NULL UNIQUE,
         state INTEGER NOT NULL,
@@ -80,23 +83,34 @@ const STEPS: [&str; 3] = [
 ",
 ];
 
-pub(super) const VERSION: u32 = STEPS.len() as u32;
+pub(crate) const VERSION: u32 = FIRST_VERSION + STEPS.len() as u32 - 1;
 
-pub(super) fn version(connection: &Connection) -> rusqlite::Result<u32> {
+pub(crate) fn version(connection: &Connection) -> rusqlite::Result<u32> {
     connection.pragma_query_value(None, "user_version", |row| row.get(0))
 }
 
-/// All the steps that are missing, or none of them.
-pub(super) fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {
-    let from = version(connection)?;
-    if from < VERSION {
-        let transaction = connection.transaction()?;
-        STEPS[from as usize..].iter().try_for_each(|step| transaction.execute_batch(step))?;
-        transaction.pragma_update(None, "user_version", VERSION)?;
-        transaction.commit()?;
-        if from > 0 {
-            tracing::info!("migrated the database from schema {from} to schema {VERSION}");
+pub(crate) fn is_known(version: u32) -> bool {
+    version == 0 || (FIRST_VERSION..=VERSION).contains(&version)
+}
+
+/// Applies all the steps that are missing, or none of them.
+pub(crate) fn migrate(connection: &mut Connection) -> rusqlite::Result<()> {
+    let old_version = version(connection)?;
+    if old_version >= VERSION {
+        return Ok(());
+    }
+
+    let transaction = connection.transaction()?;
+    for (version, step) in (FIRST_VERSION..).zip(STEPS) {
+        if version > old_version {
+            transaction.execute_batch(step)?;
         }
+    }
+    transaction.pragma_update(None, "user_version", VERSION)?;
+    transaction.commit()?;
+
+    if old_version > 0 {
+        tracing::info!("migrated the database from schema {old_version} to schema {VERSION}");
     }
     Ok(())
 }

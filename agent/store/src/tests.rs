@@ -1,17 +1,20 @@
+//! Tests of the whole store on real database files.
+
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::time::Duration;
 
-use gpuwarden_model::incident::AuditRecord;
+use gpuwarden_model::incident::{AuditRecord, Incident};
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 
-use super::retention::Retention;
-use super::write::Writer;
-use super::*;
+use crate::retention::Retention;
+use crate::write::Writer;
+use crate::{FILE, Reader, SaveBatch, StoreError, ledger, read, rebuild};
 
 const DAY: f64 = 86_400.0;
 const RETENTION: Duration = Duration::from_hours(90 * 24);
 
-fn entry(number: u32, ended_at: f64) -> LedgerRow {
+fn ledger_row(number: u32, ended_at: f64) -> LedgerRow {
     LedgerRow { id: number.to_string(), ended_at, ..LedgerRow::default() }
 }
 
@@ -50,20 +53,21 @@ fn row_numbers(dir: &Path) -> Vec<u32> {
 }
 
 #[test]
-fn a_row_keeps_its_place_when_written_again_and_pages_go_by_rows() {
+fn a_row_keeps_its_position_when_written_again_and_pages_go_by_rows() {
     let dir = tempfile::tempdir().unwrap();
     let mut writer = Writer::open(dir.path()).unwrap();
-    let rows: Vec<LedgerRow> = (1..=7).map(|number| entry(number, 1.0)).collect();
+    let rows: Vec<LedgerRow> = (1..=7).map(|number| ledger_row(number, 1.0)).collect();
     save_rows(&mut writer, rows.clone(), 0.0);
-    save_rows(&mut writer, vec![entry(3, 1.0)], 0.0);
+    save_rows(&mut writer, vec![ledger_row(3, 1.0)], 0.0);
 
     let reader = Reader::open(dir.path()).unwrap().unwrap();
-    let mut read = Vec::new();
-    let mut place = Some(0);
-    while let Some(after) = place {
-        place = reader.ledger(&LedgerFilter::default(), (after, 2), |row| read.push(row)).unwrap();
+    let mut seen = Vec::new();
+    let mut position = Some(0);
+    while let Some(after) = position {
+        position =
+            reader.ledger(&LedgerFilter::default(), (after, 2), |row| seen.push(row)).unwrap();
     }
-    assert_eq!(read, rows);
+    assert_eq!(seen, rows);
 }
 
 #[test]
@@ -71,11 +75,11 @@ fn a_row_goes_only_when_both_clocks_say_that_it_is_old() {
     let dir = tempfile::tempdir().unwrap();
     let mut writer = Writer::open(dir.path()).unwrap();
     let today = 20_000.0 * DAY;
-    save_rows(&mut writer, vec![entry(1, today - 100.0 * DAY)], 0.0);
-    save_rows(&mut writer, vec![entry(2, today - 80.0 * DAY)], 20.0 * DAY);
+    save_rows(&mut writer, vec![ledger_row(1, today - 100.0 * DAY)], 0.0);
+    save_rows(&mut writer, vec![ledger_row(2, today - 80.0 * DAY)], 20.0 * DAY);
     // The wall clock said 1970 when this one was written.
-    save_rows(&mut writer, vec![entry(3, 60.0)], 99.0 * DAY);
-    save_rows(&mut writer, vec![entry(4, today)], 100.0 * DAY);
+    save_rows(&mut writer, vec![ledger_row(3, 60.0)], 99.0 * DAY);
+    save_rows(&mut writer, vec![ledger_row(4, today)], 100.0 * DAY);
 
     prune(&writer, today - 365.0 * DAY);
     assert_eq!(row_numbers(dir.path()), [1, 2, 3, 4]);
@@ -87,8 +91,8 @@ fn a_row_goes_only_when_both_clocks_say_that_it_is_old() {
 fn one_pass_deletes_a_bounded_number_of_rows_and_none_that_waits_for_the_log() {
     let dir = tempfile::tempdir().unwrap();
     let mut writer = Writer::open(dir.path()).unwrap();
-    save_rows(&mut writer, (0..1_500).map(|number| entry(number, 0.0)).collect(), 0.0);
-    save_rows(&mut writer, vec![entry(1_500, 100.0 * DAY)], 100.0 * DAY);
+    save_rows(&mut writer, (0..1_500).map(|number| ledger_row(number, 0.0)).collect(), 0.0);
+    save_rows(&mut writer, vec![ledger_row(1_500, 100.0 * DAY)], 100.0 * DAY);
     writer.connection.execute("UPDATE ledger SET state = 1 WHERE id = '7'", []).unwrap();
 
     prune(&writer, 100.0 * DAY);
@@ -114,6 +118,42 @@ fn old_incidents_and_surplus_recordings_go_and_an_open_incident_never_does() {
     assert_eq!([10, 11].map(|id| reader.recording(id).unwrap().is_some()), [false, true]);
 }
 
+#[test]
+fn every_field_of_a_row_is_read_as_it_was_written() {
+    let row = serde_json::json!({
+        "id": "run-1", "node": "gpu-17", "started_at": 1000.0, "ended_at": 2000.0, "uuid": "GPU-a",
+        "gpu": 3, "model": "H100", "mig_instance": 4, "currency": "EUR", "gpu_hour_price": 5.0,
+        "scheduler": "slurm", "job_id": "6", "job_name": "train", "user": "ann", "uid": 7,
+        "team": "vision", "pod_namespace": "lab", "idle_limit_seconds": 8.0, "is_downtime": true,
+        "findings": [{"kind": "underused", "evidence": "low", "fix": "share", "gpu_hours": 0.1}],
+        "active_seconds": 30.0, "inactive_seconds": 20.0, "unknown_seconds": 9.0,
+        "idle_seconds": 10.0, "busy_seconds": 11.0, "energy_joules": 12.0,
+        "unallocated_seconds": 13.0, "unhealthy_seconds": 14.0, "peak_memory_bytes": 15.0,
+        "memory_byte_seconds": 16.0, "memory_seconds": 17.0, "near_oom_events": 18,
+        "recovered_seconds": 19.0, "inactive_seconds_by_phase": {"startup": 2.0},
+    });
+    let row: LedgerRow = serde_json::from_value(row).unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    save_rows(&mut Writer::open(dir.path()).unwrap(), vec![row.clone()], 0.0);
+
+    let mut rows = Vec::new();
+    let reader = Reader::open(dir.path()).unwrap().unwrap();
+    reader.ledger(&LedgerFilter::default(), (0, usize::MAX), |row| rows.push(row)).unwrap();
+    assert_eq!(rows, [row]);
+}
+
+#[test]
+fn a_schema_that_no_release_wrote_is_refused_and_left_as_it_is() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join(FILE);
+    rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 1).unwrap();
+    let before = std::fs::read(&path).unwrap();
+
+    assert!(matches!(Reader::open(dir.path()), Err(StoreError::Newer { version: 1 })));
+    assert!(matches!(Writer::open(dir.path()), Err(StoreError::Newer { version: 1 })));
+    assert_eq!(std::fs::read(&path).unwrap(), before);
+}
+
 const PAGE_BYTES: usize = 4_096;
 const ROWS: u32 = 1_000;
 
@@ -122,7 +162,7 @@ fn large_database() -> Vec<u8> {
     let dir = tempfile::tempdir().unwrap();
     let mut writer = Writer::open(dir.path()).unwrap();
     let row =
-        |number| LedgerRow { node: format!("<row {number}>{:300}", ""), ..entry(number, 1.0) };
+        |number| LedgerRow { node: format!("<row {number}>{:300}", ""), ..ledger_row(number, 1.0) };
     save_rows(&mut writer, (0..ROWS).map(row).collect(), 0.0);
     save_incident(&mut writer, 1, None, 0.0);
     drop(writer);

@@ -1,21 +1,25 @@
 //! The store's thread. It claims the state folder, reads what is stored, and then writes each save.
 //! Whatever fails is tried again.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
+use gpuwarden_config::Config;
 use tokio::sync::oneshot;
 
-use super::log_writer::LogWriter;
-use super::queue::{MAX_WAITING_RECORDINGS, PendingRecording, SaveBatch, keep_last};
-use super::retention::{self, Retention};
-use super::write::{Place, Writer};
-use super::{
-    Checkpoint, FILE, RETRY_EVERY, Shared, StoreError, StoredState, ledger, rebuild, unsaved,
-};
+use crate::checkpoint::Checkpoint;
+use crate::error::StoreError;
+use crate::log_writer::LogWriter;
+use crate::queue::{MAX_WAITING_RECORDINGS, PendingRecording, SaveBatch, keep_last};
+use crate::read::{self, StoredState};
+use crate::retention::{self, Retention};
+use crate::schema::FILE;
+use crate::shared::{RETRY_EVERY, Shared};
 use crate::state_dir::StateDir;
+use crate::write::{FileState, Writer};
+use crate::{ledger, rebuild, unsaved};
 
 /// How long a stop waits for the last rows to go into the ledger's log. The next run logs the rest.
 const LOG_TIMEOUT: Duration = Duration::from_millis(700);
@@ -26,45 +30,78 @@ const SALVAGE_AT_MOST_EVERY: Duration = Duration::from_mins(10);
 /// While all is well, only a save wakes the thread.
 const LONG_SLEEP: Duration = Duration::from_hours(1);
 
-pub(super) struct Worker<C> {
-    pub(super) shared: Arc<Shared<C>>,
-    pub(super) folder: StateDir,
+pub(crate) struct Worker<C> {
+    shared: Arc<Shared<C>>,
+    folder: StateDir,
     /// The database's folder.
-    pub(super) dir: PathBuf,
-    pub(super) retention_period: Duration,
-    pub(super) log: Option<LogWriter<C>>,
+    dir: PathBuf,
+    retention_period: Duration,
+    log: Option<LogWriter<C>>,
     /// `None` once what is stored has been read and sent.
-    pub(super) loaded: Option<Sender<StoredState<C>>>,
-    pub(super) writer: Option<Writer>,
-    pub(super) retention: Option<Retention>,
-    pub(super) recordings: Vec<PendingRecording>,
-    pub(super) salvaged_at: Option<Instant>,
+    loaded: Option<Sender<StoredState<C>>>,
+    writer: Option<Writer>,
+    retention: Option<Retention>,
+    recordings: Vec<PendingRecording>,
+    salvaged_at: Option<Instant>,
     /// What the last run left in a file, until it is part of a save.
-    pub(super) left_unsaved: Option<SaveBatch<C>>,
-    pub(super) has_unsaved_file: bool,
+    left_unsaved: Option<SaveBatch<C>>,
+    has_unsaved_file: bool,
 }
 
 impl<C: Checkpoint> Worker<C> {
+    /// `loaded` gets what earlier runs have stored, as soon as it can be read.
+    pub(crate) fn new(
+        config: &Config,
+        folder: StateDir,
+        shared: Arc<Shared<C>>,
+        loaded: Sender<StoredState<C>>,
+    ) -> std::io::Result<Self> {
+        let log = match &config.state.ledger_log {
+            Some(path) => Some(LogWriter::spawn(path.clone(), shared.clone())?),
+            None => None,
+        };
+        Ok(Self {
+            shared,
+            folder,
+            dir: config.records_dir(),
+            retention_period: config.state.retention,
+            log,
+            loaded: Some(loaded),
+            writer: None,
+            retention: None,
+            recordings: Vec::new(),
+            salvaged_at: None,
+            left_unsaved: None,
+            has_unsaved_file: false,
+        })
+    }
+
     /// `started` hears how the first try went.
-    pub(super) fn run(mut self, started: oneshot::Sender<Result<(), StoreError>>) {
-        let first = self.try_once(Duration::ZERO);
-        let mut has_failed = first.is_err();
-        let _ = started.send(first);
+    pub(crate) fn run(mut self, started: oneshot::Sender<Result<(), StoreError>>) {
+        let first_try = self.try_once(Duration::ZERO);
+        let mut has_failed = first_try.is_err();
+        let _ = started.send(first_try);
+
         loop {
-            let is_well = !has_failed && self.folder.has_socket();
-            if self.shared.queue.wait(if is_well { LONG_SLEEP } else { RETRY_EVERY }) {
-                if self.try_once(LOG_TIMEOUT).is_err() {
-                    self.leave_unsaved();
-                }
-                return;
+            let must_retry = has_failed || !self.folder.has_socket();
+            let timeout = if must_retry { RETRY_EVERY } else { LONG_SLEEP };
+            let is_closed = self.shared.queue.wait(timeout);
+            if is_closed {
+                break;
             }
             has_failed = self.try_once(Duration::ZERO).is_err();
+        }
+
+        let last_try = self.try_once(LOG_TIMEOUT);
+        if last_try.is_err() {
+            self.leave_unsaved();
         }
     }
 
     fn leave_unsaved(&mut self) {
         let Some(save) = self.shared.queue.take() else { return };
-        if self.folder.claim().is_ok() && unsaved::write(&self.dir, &save).is_ok() {
+        let written = self.folder.claim().and_then(|()| Ok(unsaved::write(&self.dir, &save)?));
+        if written.is_ok() {
             let path = self.dir.join(unsaved::FILE);
             tracing::warn!("the last rows wait in {} for the next start", path.display());
             self.shared.queue.done();
@@ -88,7 +125,13 @@ impl<C: Checkpoint> Worker<C> {
             shared.status.set(Err(format!("cannot write {}: {error}", path.display())));
             // A connection that was opened read-only stays so. But one whose file is gone is all that
             // is left of that file.
-            self.writer.take_if(|writer| writer.place() == Place::Unchanged);
+            if self
+                .writer
+                .as_ref()
+                .is_some_and(|writer| writer.file_state() == FileState::Unchanged)
+            {
+                self.writer = None;
+            }
         }
         outcome
     }
@@ -104,34 +147,33 @@ impl<C: Checkpoint> Worker<C> {
     }
 
     fn work(&mut self, log_timeout: Duration) -> Result<(), StoreError> {
-        let claimed = self.folder.claim().map_err(StoreError::from);
+        let claimed = self.folder.claim();
         // A folder that cannot be written may well be read.
         if !matches!(claimed, Err(StoreError::InUse(_))) {
             self.load()?;
         }
-        let mut save = self.shared.queue.take();
-        if let Some(save) = &mut save
-            && let Some(earlier) = self.left_unsaved.take()
-        {
-            save.absorb(earlier);
+
+        let Some(mut batch) = self.shared.queue.take() else {
+            claimed?;
+            return self.maintain(None, log_timeout);
+        };
+        if let Some(earlier) = self.left_unsaved.take() {
+            batch.absorb(earlier);
         }
-        let saved = claimed.and_then(|()| save.as_ref().map_or(Ok(()), |save| self.save(save)));
-        let time = save.as_ref().map(|save| save.time);
-        if let Some(save) = &mut save {
-            save.written.clear();
-            self.pack_recordings(save);
+        let saved = claimed.and_then(|()| self.save(&batch));
+        batch.written.clear();
+        self.pack_recordings(&mut batch);
+        if let Err(error) = saved {
+            self.shared.queue.put_back(batch);
+            return Err(error);
         }
-        match save {
-            Some(save) if saved.is_err() => self.shared.queue.put_back(save),
-            _ => self.shared.queue.done(),
-        }
-        saved?;
-        self.tidy(time, log_timeout)
+        self.shared.queue.done();
+        self.maintain(Some(batch.time), log_timeout)
     }
 
     fn load(&mut self) -> Result<(), StoreError> {
         if let Some(loaded) = &self.loaded {
-            let mut saved = super::read(&self.dir)?;
+            let mut saved = read::read(&self.dir)?;
             self.left_unsaved = unsaved::read(&self.dir, &mut saved)?;
             self.has_unsaved_file = self.left_unsaved.is_some();
             let _ = loaded.send(saved);
@@ -143,10 +185,7 @@ impl<C: Checkpoint> Worker<C> {
     fn save(&mut self, save: &SaveBatch<C>) -> Result<(), StoreError> {
         std::fs::create_dir_all(&self.dir)?;
         self.follow_file()?;
-        let writer = match &mut self.writer {
-            Some(writer) => writer,
-            none => none.insert(Writer::open(&self.dir)?),
-        };
+        let writer = open_unless_open(&mut self.writer, &self.dir)?;
         let retention = match &mut self.retention {
             Some(retention) => retention,
             none => none.insert(Retention::resume(&writer.connection, self.retention_period)?),
@@ -159,13 +198,13 @@ impl<C: Checkpoint> Worker<C> {
         let Some(writer) = &self.writer else { return Ok(()) };
         let path = self.dir.join(FILE);
         let path = path.display();
-        match writer.place() {
-            Place::Unchanged => return Ok(()),
+        match writer.file_state() {
+            FileState::Unchanged => return Ok(()),
             // Closing moves what that file held into the database.
-            Place::LogGone => tracing::warn!("{path}-wal was deleted, and is made anew"),
-            place @ (Place::Gone | Place::Replaced) => {
+            FileState::LogGone => tracing::warn!("{path}-wal was deleted, and is made anew"),
+            state @ (FileState::Gone | FileState::Replaced) => {
                 let rows = rebuild::copy_to_new_file(&writer.connection, &self.dir)?.rows;
-                if place == Place::Replaced {
+                if state == FileState::Replaced {
                     let aside = rebuild::set_aside(&self.dir, "replaced")?;
                     let aside = aside.display();
                     tracing::warn!("another file was put in place of {path}. It is now {aside}");
@@ -189,15 +228,13 @@ impl<C: Checkpoint> Worker<C> {
         keep_last(&mut self.recordings, MAX_WAITING_RECORDINGS);
     }
 
-    /// All that nobody waits for. `time` is that of the save just made, if there was one.
-    fn tidy(&mut self, time: Option<f64>, log_timeout: Duration) -> Result<(), StoreError> {
+    /// The work that nobody waits for: the log, recordings and old rows.
+    /// `time` is that of the save just made, if there was one.
+    fn maintain(&mut self, time: Option<f64>, log_timeout: Duration) -> Result<(), StoreError> {
         if self.loaded.is_some() || self.retention.is_none() {
             return Ok(());
         }
-        let writer = match &mut self.writer {
-            Some(writer) => writer,
-            none => none.insert(Writer::open(&self.dir)?),
-        };
+        let writer = open_unless_open(&mut self.writer, &self.dir)?;
         if self.has_unsaved_file && time.is_some() {
             unsaved::remove(&self.dir)?;
             self.has_unsaved_file = false;
@@ -216,5 +253,15 @@ impl<C: Checkpoint> Worker<C> {
         }
         self.shared.status.set(Ok(()));
         Ok(())
+    }
+}
+
+fn open_unless_open<'a>(
+    writer: &'a mut Option<Writer>,
+    dir: &Path,
+) -> Result<&'a mut Writer, StoreError> {
+    match writer {
+        Some(writer) => Ok(writer),
+        None => Ok(writer.insert(Writer::open(dir)?)),
     }
 }

@@ -7,18 +7,21 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gpuwarden_model::incident::{ActionRecord, AuditRecord, Incident};
-use rusqlite::{Connection, OptionalExtension, TransactionBehavior, params};
-use serde::Serialize;
+use rusqlite::{Connection, TransactionBehavior, params};
 
-use super::ledger::{self, State};
-use super::{FILE, SaveBatch, StoreError, lenient, schema};
+use crate::cell::{json, stored_text};
 use crate::checkpoint::{Checkpoint, ValueWriter};
+use crate::error::StoreError;
+use crate::ledger::{self, RowState};
+use crate::lenient;
+use crate::queue::SaveBatch;
+use crate::schema::{self, FILE};
 
 /// A save that finds the database locked for longer is tried again later.
 const LOCK_TIMEOUT: Duration = Duration::from_millis(300);
 
 pub struct Writer {
-    pub(super) connection: Connection,
+    pub(crate) connection: Connection,
     path: PathBuf,
     /// The inodes of the database and of its write-ahead log, as they were opened.
     inode: Option<u64>,
@@ -29,19 +32,15 @@ pub struct Writer {
 
 /// What has become of the files since they were opened.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Place {
+pub(crate) enum FileState {
     Unchanged,
     Gone,
     Replaced,
     LogGone,
 }
 
-pub(super) fn json(value: &impl Serialize) -> String {
-    serde_json::to_string(value).expect("every key is a string")
-}
-
 /// SQLite gives its other files this one's mode.
-pub(super) fn create_private(path: &Path) -> std::io::Result<()> {
+pub(crate) fn create_private(path: &Path) -> std::io::Result<()> {
     File::options().append(true).create(true).mode(0o600).open(path).map(drop)
 }
 
@@ -59,7 +58,7 @@ impl Writer {
         let mut connection = Connection::open(&path)?;
         connection.busy_timeout(LOCK_TIMEOUT)?;
         let version = schema::version(&connection)?;
-        if version > schema::VERSION {
+        if !schema::is_known(version) {
             return Err(StoreError::Newer { version });
         }
         connection.execute_batch(
@@ -76,18 +75,20 @@ impl Writer {
         })
     }
 
-    pub(super) fn place(&self) -> Place {
+    pub(crate) fn file_state(&self) -> FileState {
         match self.path.metadata() {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Place::Gone,
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => FileState::Gone,
             // Nothing is known, as when the folder's rights have changed.
-            Err(_) => Place::Unchanged,
-            Ok(file) if Some(file.ino()) != self.inode => Place::Replaced,
-            Ok(_) if inode(&self.path.with_extension("db-wal")) != self.log_inode => Place::LogGone,
-            Ok(_) => Place::Unchanged,
+            Err(_) => FileState::Unchanged,
+            Ok(file) if Some(file.ino()) != self.inode => FileState::Replaced,
+            Ok(_) if inode(&self.path.with_extension("db-wal")) != self.log_inode => {
+                FileState::LogGone
+            }
+            Ok(_) => FileState::Unchanged,
         }
     }
 
-    /// All of it or none, so that a fault, its incident and the place in the log always agree.
+    /// Writes all of it or none, so that a fault, its incident and the place in the log always agree.
     /// `stored_at` is on the database's own clock.
     pub fn save(
         &mut self,
@@ -99,7 +100,8 @@ impl Writer {
         let mut values =
             ValueWriter { connection: &transaction, plain_values: self.plain_values.clone() };
         save.checkpoint.write(&mut values)?;
-        let plain = values.plain_values;
+        let plain_values = values.plain_values;
+
         for record in &save.records {
             match record {
                 AuditRecord::Incident(incident) => put_incident(&transaction, incident, stored_at)?,
@@ -108,18 +110,18 @@ impl Writer {
         }
         // A row that this save does not have as open was left by an earlier run.
         ledger::close_all(&transaction)?;
-        for entry in &save.closed_rows {
-            ledger::put(&transaction, State::Closed, entry, stored_at)?;
+        for row in &save.closed_rows {
+            ledger::put(&transaction, RowState::Closed, row, stored_at)?;
         }
-        for entry in &save.open_rows {
-            ledger::put(&transaction, State::Open, entry, stored_at)?;
+        for row in &save.open_rows {
+            ledger::put(&transaction, RowState::Open, row, stored_at)?;
         }
         transaction.commit()?;
-        self.plain_values = plain;
+        self.plain_values = plain_values;
         Ok(())
     }
 
-    pub(super) fn save_recording(&self, incident: u64, gzipped: &[u8]) -> Result<(), StoreError> {
+    pub(crate) fn save_recording(&self, incident: u64, gzipped: &[u8]) -> Result<(), StoreError> {
         // An incident keeps the recording of its first fault.
         self.connection.execute(
             "INSERT OR IGNORE INTO recordings (incident, gzipped_json) VALUES (?, ?)",
@@ -127,15 +129,6 @@ impl Writer {
         )?;
         Ok(())
     }
-}
-
-/// The text that `query` finds. Damaged text counts as none.
-pub(crate) fn stored_text(
-    connection: &Connection,
-    query: &str,
-    key: impl rusqlite::ToSql,
-) -> rusqlite::Result<Option<String>> {
-    Ok(connection.query_row(query, [key], |row| Ok(row.get(0).ok())).optional()?.flatten())
 }
 
 fn put_incident(

@@ -112,7 +112,7 @@ impl Flags {
         }
         let (given, ignored) = Given::read(arguments, variable)?;
         let address = |text: &str| {
-            parse_address(text).or_else(|error| {
+            parse_address(text).map_err(|error| error.to_string()).or_else(|error| {
                 text.to_socket_addrs().ok().and_then(|mut all| all.next()).ok_or(error)
             })
         };
@@ -139,7 +139,7 @@ impl Flags {
             style: style(&given)?,
             list: Origin::of_flag(given.text("collectors")),
             config_map: given.with("configmap-data", config_map)?.flatten(),
-            listen: given.with("address", address)?.map_or_else(|| parse_address(":9400"), Ok)?,
+            listen: given.with("address", address)?.map_or_else(|| address(":9400"), Ok)?,
             web_config: given.parsed("web-config-file")?,
             host_engine: given.with("remote-hostengine-info", host_engine)?,
             job_mapping_dir: given.parsed("hpc-job-mapping-dir")?,

@@ -1,17 +1,18 @@
 //! The file that keeps a pause. It holds for one boot, since a reboot ends what a pause is for.
 
-use std::io::{self, ErrorKind, Write};
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use gpuwarden_io::clock::uptime;
+use gpuwarden_io::clock::{self, uptime};
+use gpuwarden_io::{files, input};
 use serde::{Deserialize, Serialize};
 
 const FILE: &str = "paused";
 const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Record {
+pub struct PauseRecord {
     version: u32,
     boot_id: String,
     /// Seconds since boot, which no change of the wall clock moves.
@@ -19,10 +20,10 @@ pub struct Record {
 }
 
 fn boot_id() -> String {
-    std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+    clock::boot_id(Path::new("/proc")).unwrap_or_default()
 }
 
-impl Record {
+impl PauseRecord {
     pub fn new(span: Option<Duration>) -> Self {
         let until_uptime_seconds = span.map(|span| uptime() + span.as_secs_f64());
         Self { version: VERSION, boot_id: boot_id(), until_uptime_seconds }
@@ -32,14 +33,16 @@ impl Record {
     /// may be working on the driver.
     pub fn load(dir: &Path) -> Option<Self> {
         let path = dir.join(FILE);
-        let bytes = gpuwarden_io::input::read(&path).ok()?;
-        let record =
-            serde_json::from_slice(&bytes).ok().filter(|own: &Self| own.version == VERSION);
-        let record = record.unwrap_or_else(|| {
-            tracing::warn!("{} cannot be understood, and counts as a pause", path.display());
-            Self::new(None)
-        });
-        (record.boot_id == boot_id() && record.left() != Some(Duration::ZERO)).then_some(record)
+        let bytes = input::read(&path).ok()?;
+        let record = match serde_json::from_slice::<Self>(&bytes) {
+            Ok(record) if record.version == VERSION => record,
+            _ => {
+                tracing::warn!("{} cannot be understood, and counts as a pause", path.display());
+                Self::new(None)
+            }
+        };
+        let is_over = record.boot_id != boot_id() || record.left() == Some(Duration::ZERO);
+        (!is_over).then_some(record)
     }
 
     /// `None` if it has no end.
@@ -48,16 +51,11 @@ impl Record {
     }
 
     pub fn save(&self, dir: &Path) -> io::Result<()> {
-        let mut file = tempfile::NamedTempFile::new_in(dir)?;
-        file.write_all(&serde_json::to_vec(self)?)?;
-        // So that a crash leaves the old boot's id, and not an empty file.
-        file.as_file().sync_all()?;
-        file.persist(dir.join(FILE)).map(drop).map_err(|failed| failed.error)
+        files::replace(dir, FILE, &serde_json::to_vec(self)?)
     }
 
     pub fn remove(dir: &Path) -> io::Result<()> {
-        std::fs::remove_file(dir.join(FILE))
-            .or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+        files::remove_if_present(&dir.join(FILE))
     }
 }
 
@@ -65,20 +63,36 @@ impl Record {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_file_of_version_1_holds_until_its_end_or_a_reboot_and_a_garbled_one_holds() {
+    fn load_text(text: &str) -> Option<PauseRecord> {
         let dir = tempfile::tempdir().unwrap();
-        let holds = |text: &str| {
-            std::fs::write(dir.path().join(FILE), text).unwrap();
-            Record::load(dir.path()).map(|record| record.left().is_some())
-        };
-        let file = |boot: &str, until| {
-            format!(r#"{{"version":1,"boot_id":"{boot}","until_uptime_seconds":{until}}}"#)
-        };
-        assert_eq!(holds(&file(&boot_id(), "null")), Some(false));
-        assert_eq!(holds(&file(&boot_id(), "1e10")), Some(true));
-        assert_eq!(holds(&file(&boot_id(), "0.5")), None);
-        assert_eq!(holds(&file("another", "null")), None);
-        assert_eq!(holds("{"), Some(false));
+        std::fs::write(dir.path().join(FILE), text).unwrap();
+        PauseRecord::load(dir.path())
+    }
+
+    fn load_version_1(boot_id: &str, until: &str) -> Option<PauseRecord> {
+        load_text(&format!(
+            r#"{{"version":1,"boot_id":"{boot_id}","until_uptime_seconds":{until}}}"#
+        ))
+    }
+
+    #[test]
+    fn a_pause_without_an_end_holds() {
+        assert_eq!(load_version_1(&boot_id(), "null").unwrap().left(), None);
+    }
+
+    #[test]
+    fn a_pause_holds_until_its_end() {
+        assert!(load_version_1(&boot_id(), "1e10").unwrap().left().is_some());
+        assert_eq!(load_version_1(&boot_id(), "0.5"), None);
+    }
+
+    #[test]
+    fn a_reboot_ends_a_pause() {
+        assert_eq!(load_version_1("another boot", "null"), None);
+    }
+
+    #[test]
+    fn a_garbled_file_is_a_pause_without_an_end() {
+        assert_eq!(load_text("{").unwrap().left(), None);
     }
 }

@@ -7,15 +7,17 @@ use std::path::Path;
 
 use gpuwarden_model::ledger::{LOG_VERSION, LedgerRow, LogLine};
 
+use crate::cell::json;
+
 const LONGEST_MENDED_LINE: u64 = 64 << 10;
 
-pub fn lines(entries: impl IntoIterator<Item = LedgerRow>) -> String {
-    let line = |entry| super::write::json(&LogLine { gpuwarden_ledger: LOG_VERSION, entry }) + "\n";
-    entries.into_iter().map(line).collect()
+pub(crate) fn lines(rows: impl IntoIterator<Item = LedgerRow>) -> String {
+    let line = |entry| json(&LogLine { gpuwarden_ledger: LOG_VERSION, entry }) + "\n";
+    rows.into_iter().map(line).collect()
 }
 
 /// The file is opened each time, so that it can be rotated with no signal.
-pub(super) fn append(path: &Path, lines: &str) -> io::Result<()> {
+pub(crate) fn append(path: &Path, lines: &str) -> io::Result<()> {
     if path == "-" {
         return write_each_line(&mut io::stdout(), lines);
     }

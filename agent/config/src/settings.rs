@@ -1,0 +1,279 @@
+//! The settings' types and defaults. `default.toml` says what each one means.
+
+use std::collections::BTreeMap;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gpuwarden_model::rule::Rule;
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::choices::{MappedScheduler, Mode, SchedulerName, SeverityLevel, SourceName};
+use crate::dcgm_exporter::DcgmExporterSettings;
+use crate::prices::{Amount, PriceCondition};
+use crate::teams::Teams;
+use crate::url::HttpUrl;
+use crate::values::{MaxNodes, address, duration, duration_or_never};
+
+/// A longer gap between activity readings could hide a burst of work, so it is unknown time.
+/// The rule is one second; the rest lets a log taken once a second run late.
+pub const MAX_ACTIVITY_GAP: Duration = Duration::from_millis(1250);
+
+/// What `gpuwarden config default` prints.
+pub const DEFAULT_FILE: &str = include_str!("default.toml");
+pub const DEFAULT_PORT: u16 = 9488;
+
+const DAEMONS: [&str; 6] = [
+    "nvidia-cuda-mps-server",
+    "nvidia-persistenced",
+    "nv-fabricmanager",
+    "nv-hostengine",
+    "dcgm-exporter",
+    "Xorg",
+];
+
+/// Declares structs whose fields each have their default beside them.
+macro_rules! sections {
+    ($($section:ident { $($(#[$attribute:meta])* $key:ident: $type:ty = $default:expr,)* })*) => {$(
+        #[derive(Clone, Debug, PartialEq, Deserialize, JsonSchema)]
+        #[serde(default, deny_unknown_fields, expecting = "a table of settings")]
+        pub struct $section {
+            $($(#[$attribute])* pub $key: $type,)*
+        }
+
+        impl Default for $section {
+            fn default() -> Self {
+                Self { $($key: $default,)* }
+            }
+        }
+    )*};
+}
+
+sections! {
+    Config {
+        server: ServerSettings = ServerSettings::default(),
+        sampling: SamplingSettings = SamplingSettings::default(),
+        dcgm: DcgmSettings = DcgmSettings::default(),
+        host: HostSettings = HostSettings::default(),
+        state: StateSettings = StateSettings::default(),
+        owners: OwnersSettings = OwnersSettings::default(),
+        idle: IdleSettings = IdleSettings::default(),
+        health: HealthSettings = HealthSettings::default(),
+        cordon: CordonSettings = CordonSettings::default(),
+        findings: FindingsSettings = FindingsSettings::default(),
+        reaper: ReaperSettings = ReaperSettings::default(),
+        cost: CostSettings = CostSettings::default(),
+        fleet: FleetSettings = FleetSettings::default(),
+        dcgm_exporter: DcgmExporterSettings = DcgmExporterSettings::default(),
+    }
+
+    ServerSettings {
+        #[serde(deserialize_with = "address")]
+        #[schemars(with = "String")]
+        listen: SocketAddr = (Ipv6Addr::UNSPECIFIED, DEFAULT_PORT).into(),
+        web_config: Option<PathBuf> = None,
+        job_socket: Option<PathBuf> = None,
+        max_connections: usize = 128,
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        header_timeout: Duration = Duration::from_secs(5),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        idle_timeout: Duration = Duration::from_mins(2),
+    }
+
+    SamplingSettings {
+        source: SourceName = SourceName::Nvml,
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        interval: Duration = Duration::from_millis(100),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        window: Duration = Duration::from_secs(60),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        history: Duration = Duration::from_mins(10),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        stale_after: Duration = Duration::from_secs(5),
+        driver_budget: f64 = 0.05,
+    }
+
+    DcgmSettings {
+        host_engine: Option<String> = None,
+        profiling: bool = false,
+        /// DCGM is left alone until the samplers are resumed.
+        #[serde(skip)]
+        on_demand: bool = false,
+    }
+
+    HostSettings {
+        node_name: Option<String> = None,
+        proc: PathBuf = "/proc".into(),
+        sys: PathBuf = "/sys".into(),
+        cgroup: PathBuf = "/sys/fs/cgroup".into(),
+        kernel_log: PathBuf = "/dev/kmsg".into(),
+        driver_roots: Vec<PathBuf> = Vec::new(),
+        kubelet_socket: PathBuf = "/var/lib/kubelet/pod-resources/kubelet.sock".into(),
+    }
+
+    StateSettings {
+        dir: Option<PathBuf> = None,
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        retention: Duration = Duration::from_hours(90 * 24),
+        ledger_log: Option<PathBuf> = None,
+        /// There is no folder, and so no record and no control socket.
+        #[serde(skip)]
+        is_off: bool = false,
+    }
+
+    OwnersSettings {
+        scheduler: SchedulerName = SchedulerName::Auto,
+        team_label: String = "team".into(),
+        job_mapping_dir: Option<PathBuf> = None,
+        job_mapping_scheduler: MappedScheduler = MappedScheduler::Other,
+        trust_nested_slurm: bool = false,
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        keep_ended: Duration = Duration::from_mins(5),
+        daemons: Vec<String> = DAEMONS.map(String::from).into(),
+        #[schemars(with = "BTreeMap<String, String>")]
+        teams: Teams = Teams::default(),
+    }
+
+    IdleSettings {
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        after: Duration = Duration::from_hours(1),
+        threshold: f64 = 0.01,
+    }
+
+    HealthSettings {
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        ecc_window: Duration = Duration::from_mins(1),
+        ecc_corrected_warning: u64 = 10,
+        ecc_corrected_critical: u64 = 1000,
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        leaked_after: Duration = Duration::from_mins(1),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        misuse_after: Duration = Duration::from_secs(10),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        contained_once_in: Duration = Duration::from_hours(24),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        xid_warning_for: Duration = Duration::from_hours(1),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        stalled_after: Duration = Duration::from_mins(5),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        clear_after: Duration = Duration::from_secs(30),
+        expected_gpus: Option<u32> = None,
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        unreadable_after: Duration = Duration::from_mins(5),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        fabric_grace: Duration = Duration::from_mins(5),
+        retired_pages: u32 = 63,
+        throttled_share: f64 = 0.1,
+        memory_pressure: f64 = 0.95,
+        #[schemars(with = "BTreeMap<String, SeverityLevel>")]
+        severity: BTreeMap<Rule, SeverityLevel> = BTreeMap::new(),
+    }
+
+    CordonSettings {
+        mode: Mode = Mode::DryRun,
+        #[schemars(with = "String", extend("type" = ["string", "integer"]))]
+        max_nodes: MaxNodes = MaxNodes::Percent(10.0),
+        #[serde(deserialize_with = "duration_or_never")]
+        #[schemars(with = "String")]
+        recover_after: Option<Duration> = None,
+    }
+
+    FindingsSettings {
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        after: Duration = Duration::from_mins(10),
+        low_utilization: f64 = 0.3,
+        low_memory: f64 = 0.3,
+        waiting_share: f64 = 0.3,
+        imbalance: f64 = 0.2,
+        full_memory: f64 = 0.95,
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        oom_within: Duration = Duration::from_secs(10),
+    }
+
+    ReaperSettings {
+        mode: Mode = Mode::DryRun,
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        grace: Duration = Duration::from_mins(15),
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        max_idle_after: Duration = Duration::from_hours(12),
+        max_per_hour: usize = 3,
+        exempt: ExemptSettings = ExemptSettings::default(),
+        owner_kinds: Vec<String> = Vec::new(),
+    }
+
+    ExemptSettings {
+        users: Vec<String> = Vec::new(),
+        teams: Vec<String> = Vec::new(),
+        partitions: Vec<String> = Vec::new(),
+        qos: Vec<String> = Vec::new(),
+        namespaces: Vec<String> = Vec::new(),
+    }
+
+    CostSettings {
+        currency: String = "USD".into(),
+        #[schemars(with = "BTreeMap<String, f64>")]
+        gpu_hour: BTreeMap<String, Amount> = BTreeMap::new(),
+        #[schemars(with = "BTreeMap<String, f64>")]
+        factor: BTreeMap<PriceCondition, Amount> = BTreeMap::new(),
+    }
+
+    FleetSettings {
+        #[schemars(with = "String")]
+        prometheus: Option<HttpUrl> = None,
+        selector: String = String::new(),
+        bearer_token_file: Option<PathBuf> = None,
+        ca_file: Option<PathBuf> = None,
+        tenant: Option<String> = None,
+        #[serde(deserialize_with = "duration")]
+        #[schemars(with = "String")]
+        stale_after: Duration = Duration::from_secs(90),
+    }
+}
+
+impl Config {
+    /// A warning about settings that are allowed, but may not be meant.
+    pub fn caution(&self) -> Option<&'static str> {
+        (self.sampling.interval > MAX_ACTIVITY_GAP).then_some(
+            "sampling.interval is over a second, which is too coarse to ever call a GPU idle",
+        )
+    }
+
+    /// The simulator's GPUs are in no kernel's log.
+    pub fn kernel_log(&self) -> Option<&Path> {
+        let path = &*self.host.kernel_log;
+        (self.sampling.source != SourceName::Sim && !path.as_os_str().is_empty()).then_some(path)
+    }
+
+    /// Simulated GPUs must never get a real node cordoned or a real job ended.
+    pub fn without_actions_on_made_up_data(mut self) -> Self {
+        for mode in [&mut self.cordon.mode, &mut self.reaper.mode] {
+            if self.sampling.source == SourceName::Sim && *mode == Mode::Enforce {
+                *mode = Mode::DryRun;
+            }
+        }
+        self
+    }
+}

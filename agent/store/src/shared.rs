@@ -1,0 +1,18 @@
+//! What the store's threads share with the engine's.
+
+use std::sync::atomic::AtomicU64;
+use std::time::Duration;
+
+use gpuwarden_io::worker_status::WorkerStatus;
+
+use crate::queue::Queue;
+
+/// How soon a write that failed is tried again.
+pub(crate) const RETRY_EVERY: Duration = Duration::from_secs(2);
+
+pub(crate) struct Shared<C> {
+    pub(crate) queue: Queue<C>,
+    pub(crate) status: WorkerStatus,
+    pub(crate) log_status: WorkerStatus,
+    pub(crate) unlogged_rows: AtomicU64,
+}
