@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden::{BuildInfo, ExpositionFormat, PublishedSnapshot};
+use gpuwarden::{BuildInfo, ExpositionFormat, PublishedSnapshot, scrape};
 use gpuwarden_config::Config;
 use gpuwarden_engine::{DriverRole, Engine, Input, Snapshot};
 use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
@@ -76,6 +76,6 @@ impl BusyNode {
         let about = Arc::<BuildInfo>::default();
         let page =
             PublishedSnapshot::new(about, self.snapshot.clone().expect("a step has run"), true);
-        Arc::new(page).metrics(ExpositionFormat::OpenMetrics, gzip).len()
+        scrape(&Arc::new(page), ExpositionFormat::OpenMetrics, gzip).len()
     }
 }

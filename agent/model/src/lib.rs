@@ -13,5 +13,6 @@ mod ledger_ranges;
 pub mod pci;
 pub mod reaper;
 pub mod rule;
+pub mod status;
 pub mod text;
 pub mod xid;

@@ -7,7 +7,7 @@ use gpuwarden_model::reaper::JobEvidence;
 
 use super::Home;
 use super::output::{print, table};
-use crate::export::ControlRequest;
+use crate::http::ControlRequest;
 
 #[derive(Args)]
 pub(super) struct Options {

@@ -2,14 +2,14 @@
 
 use clap::Args;
 use gpuwarden_model::ledger::LedgerFilter;
+use gpuwarden_model::status::{GpuStatus, Status};
 use gpuwarden_model::text::plain;
 use gpuwarden_reports::report::{Audit, GpuNow, Grouping, ReportBuilder};
 
 use super::ledgers::{Ledgers, Period, bounds};
 use super::output::print;
 use super::{Place, client};
-use crate::export::STATUS_ROUTE;
-use crate::export::status::{GpuStatus, Status};
+use crate::http::STATUS_ROUTE;
 
 #[derive(Args)]
 pub(super) struct Options {

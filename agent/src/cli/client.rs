@@ -14,7 +14,7 @@ use tokio::net::{TcpStream, UnixStream};
 
 use super::Place;
 use crate::daemon::PAUSE_PATIENCE;
-use crate::export::ControlRequest;
+use crate::http::ControlRequest;
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 

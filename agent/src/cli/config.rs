@@ -7,7 +7,7 @@ use gpuwarden_config::{DEFAULT_FILE, SYSTEM_FILE, load, locate};
 
 use super::ConfigFile;
 use super::output::print;
-use crate::export::Access;
+use crate::http::Access;
 
 #[derive(Subcommand)]
 pub(super) enum Command {

@@ -5,6 +5,7 @@ use clap::Args;
 use gpuwarden_io::input;
 use gpuwarden_model::format::{cell, time};
 use gpuwarden_model::incident::{ActionRecord, Incident};
+use gpuwarden_model::status::Status;
 use gpuwarden_model::text::plain;
 use serde::Serialize;
 use serde::de::IgnoredAny;
@@ -12,7 +13,6 @@ use serde_json::value::RawValue;
 
 use super::Home;
 use super::output::{print, table};
-use crate::export::status::Status;
 use crate::recording::{RecordedFaultKind, Recording};
 
 /// Of the kernel's, in the text. The JSON has all.
@@ -126,7 +126,7 @@ fn story(Bundle { incident, actions, recording }: &Bundle) -> anyhow::Result<Str
         parts.extend(
             (!lines.is_empty()).then(|| format!("The kernel said:\n{}", lines.concat().trim_end())),
         );
-        let job = |own: &crate::export::status::JobStatus| {
+        let job = |own: &gpuwarden_model::status::JobStatus| {
             [
                 own.job_id.clone(),
                 cell(own.user.clone(), |user| user),

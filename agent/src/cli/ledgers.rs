@@ -13,7 +13,7 @@ use gpuwarden_store as store;
 use gpuwarden_store::state_dir::CONTROL_SOCKET;
 
 use super::{Home, Usage, client};
-use crate::export::{LedgerPage, SAVE_ROUTE};
+use crate::http::{LedgerPage, SAVE_ROUTE};
 
 const DAY: f64 = 86_400.0;
 

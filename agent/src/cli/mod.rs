@@ -31,7 +31,7 @@ use gpuwarden_config::{Config, ConfigError, SourceName, parse_address};
 use gpuwarden_store as store;
 use gpuwarden_store::Reader;
 
-use crate::export::ControlRequest;
+use crate::http::ControlRequest;
 
 /// Watches this node's GPUs ten times a second, and tells Prometheus whose work is on them and
 /// which are idle or failing.

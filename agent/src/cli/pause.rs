@@ -6,7 +6,7 @@ use clap::Args;
 
 use super::output::print;
 use super::{Home, client};
-use crate::export::ControlRequest;
+use crate::http::ControlRequest;
 
 #[derive(Args)]
 pub(super) struct Options {

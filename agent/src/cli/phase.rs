@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use clap::Args;
 
 use super::ConfigFile;
-use crate::export::phase_name;
+use crate::http::phase_name;
 
 /// Where the packages and the chart put it. A container has no config file.
 const USUAL_SOCKET: &str = "/run/gpuwarden/job.sock";

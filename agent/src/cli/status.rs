@@ -3,14 +3,14 @@
 use anyhow::Context;
 use clap::Args;
 use gpuwarden_model::format::{cell, gibibytes, percent, span, watts};
+use gpuwarden_model::status::{
+    AnomalyStatus, GpuStatus, JobStatus, MigStatus, NodeAnomaly, Status, XidStatus,
+};
 use gpuwarden_sampler::Signal;
 
 use super::output::{print, table};
 use super::{Place, client};
-use crate::export::STATUS_ROUTE;
-use crate::export::status::{
-    AnomalyStatus, GpuStatus, JobStatus, MigStatus, NodeAnomaly, Status, XidStatus,
-};
+use crate::http::STATUS_ROUTE;
 
 #[derive(Args)]
 pub(super) struct Options {

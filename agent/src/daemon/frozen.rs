@@ -8,9 +8,9 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use gpuwarden_engine::FaultRecord;
 
-use crate::export::PublishedSnapshot;
-use crate::export::status::Status;
+use crate::published::PublishedSnapshot;
 use crate::recording::{RecordedFault, RecordedFaultKind, Recording, VERSION, history};
+use crate::status::node_status;
 
 /// The node at the moment that an incident opened.
 pub(super) struct Frozen {
@@ -29,7 +29,7 @@ pub(super) fn gzipped(Frozen { page, notes, interval, span }: &Frozen) -> Vec<u8
         started_at: snapshot.epoch,
         frozen_at_seconds: snapshot.at.as_secs_f64(),
         interval_seconds: interval.as_secs_f64(),
-        status: Status::of(page),
+        status: node_status(page),
         faults: notes
             .iter()
             .map(|(at, note)| RecordedFault {

@@ -13,7 +13,7 @@ use gpuwarden_model::xid;
 use gpuwarden_sampler::{Notice, Signal, Unknown};
 use tracing::{debug, error, info, warn};
 
-use crate::export::BuildInfo;
+use crate::published::BuildInfo;
 use crate::samplers;
 
 /// One device's Xid of one code, and its slowness, are told no more often than this.

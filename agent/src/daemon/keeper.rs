@@ -17,8 +17,8 @@ use tokio::sync::oneshot;
 use super::frozen::{self, Frozen};
 use super::journal::Journal;
 use crate::checkpoint::{AgentCheckpoint, Store};
-use crate::export::{PublishedSnapshot, SharedSnapshot};
 use crate::kernel_log::KernelLogPosition;
+use crate::published::{PublishedSnapshot, SharedSnapshot};
 
 /// For the clocks and the ledger, with a step to spare under ten. All else is saved when it changes.
 const SAVE_EVERY_SECONDS: f64 = 9.0;

@@ -38,7 +38,8 @@ use self::pause::{Pause, Wish};
 use self::post::{Message, Post};
 use self::servers::Servers;
 use self::uncordon::uncordon;
-use crate::export::{self, Access, BuildInfo, ControlRequest, ExtraExporter};
+use crate::http::{self, Access, ControlRequest, ExtraExporter};
+use crate::published::BuildInfo;
 use crate::samplers::{self, Samplers};
 use crate::{doctor, kernel_log};
 
@@ -87,7 +88,7 @@ async fn serve(
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut hangup = signal(SignalKind::hangup())?;
 
-    let port = export::bind(config.server.listen).with_context(|| {
+    let port = http::bind(config.server.listen).with_context(|| {
         format!("cannot listen on {} (choose another address with --listen)", config.server.listen)
     })?;
     let (send_control, mut controls) = tokio::sync::mpsc::unbounded_channel();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gpuwarden_store::state_dir::PauseRecord as Record;
 use tracing::warn;
 
-use crate::export::ControlReply;
+use crate::http::ControlReply;
 use crate::samplers::Samplers;
 
 /// How long an order to pause waits for the libraries to shut down.

@@ -18,7 +18,7 @@ use super::pci_scanner::PciScanner;
 use super::post::{Mailbox, Message, Xids};
 use super::readiness::Readiness;
 use super::workers::WorkerWatch;
-use crate::export::{BuildInfo, PublishedSnapshot, SharedSnapshot};
+use crate::published::{BuildInfo, PublishedSnapshot, SharedSnapshot};
 use crate::samplers::Samplers;
 
 /// No sample wakes the engine, since waking is most of what the agent costs.

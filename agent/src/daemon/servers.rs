@@ -10,10 +10,11 @@ use tokio::task::spawn_local;
 
 use super::job_socket;
 use super::post::{Message, Post};
-use crate::export::{
+use crate::http::{
     self, Access, Callers, ControlReply, ControlRequest, ExtraExporter, LedgerApi, Listener,
-    ListenerKind, PhaseMarks, Router, SharedSnapshot,
+    ListenerKind, PhaseMarks, Router,
 };
+use crate::published::SharedSnapshot;
 
 const MAX_CONTROL_CONNECTIONS: usize = 128;
 const MAX_JOB_CONNECTIONS: usize = 256;
@@ -40,7 +41,7 @@ impl Servers {
         let callers = Rc::new(Callers::new(config));
         spawn_local(access.clone().follow());
         let site = Router::of_port(board, access, archive.clone(), annex);
-        spawn_local(export::serve(Listener::Tcp(port), site.clone(), config.server.clone()));
+        spawn_local(http::serve(Listener::Tcp(port), site.clone(), config.server.clone()));
         if let Some(path) = config.server.job_socket.clone() {
             let marks = Rc::new(PhaseMarks::new(post.marks.clone()));
             let site = site.of_socket(ListenerKind::Jobs { marks, callers: callers.clone() });
@@ -71,5 +72,5 @@ impl Servers {
 
 async fn serve_socket(socket: UnixListener, site: Router, max_connections: usize) {
     let limits = ServerSettings { max_connections, ..ServerSettings::default() };
-    export::serve(Listener::Unix(socket), site, limits).await;
+    http::serve(Listener::Unix(socket), site, limits).await;
 }

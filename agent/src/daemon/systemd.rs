@@ -8,7 +8,7 @@ use std::time::Duration;
 use sd_notify::NotifyState;
 use tokio::task::spawn_blocking;
 
-use crate::export::SharedSnapshot;
+use crate::published::SharedSnapshot;
 
 /// How long an exit waits to be announced.
 const STOPPING_TIMEOUT: Duration = Duration::from_millis(100);

@@ -6,7 +6,8 @@ use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use tokio::sync::oneshot;
 
 use super::post::{Message, Post};
-use crate::export::{ControlReply, SharedSnapshot};
+use crate::http::ControlReply;
+use crate::published::SharedSnapshot;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 

@@ -5,7 +5,7 @@ use gpuwarden_model::allocation::AllocationSource;
 use gpuwarden_schedulers::owners::{self, slurm};
 
 use super::Check;
-use crate::export::Access;
+use crate::http::Access;
 
 const GET_NAMES_BACK: &str = "To get them back, set basic_auth_users or client certificates in server.web_config, and give Prometheus its credentials";
 

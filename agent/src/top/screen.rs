@@ -1,6 +1,7 @@
-//! Two lines for each GPU, and then the jobs. Whatever a colour says is also said in words.
+//! Draws two lines for each GPU, and then the jobs. Whatever a colour says is also said in words.
 
 use gpuwarden_model::format::{cell, gibibytes, percent, span, time, watts};
+use gpuwarden_model::status::{GpuStatus, IdleStatus, JobStatus, MigStatus, NodeAnomaly, Status};
 use gpuwarden_model::text::plain;
 use gpuwarden_sampler::Signal;
 use ratatui::Frame;
@@ -9,22 +10,27 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::Paragraph;
 
-use crate::export::status::{GpuStatus, IdleStatus, JobStatus, Status};
-use crate::export::traces::{Timeline, Timelines};
-
-const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+use super::sparkline::{TimeAxis, sparkline};
+use crate::http::traces::{GpuTrace, NodeTraces};
 
 /// The columns to the left and to the right of a sparkline.
 const LEFT: usize = 15;
 const RIGHT: usize = 34;
 
-pub(super) struct Node {
+/// The width of the text that follows a sparkline.
+const DETAIL_WIDTH: usize = 17;
+
+/// Assumed for a GPU that does not report its interval.
+const DEFAULT_SAMPLE_SECONDS: f64 = 0.1;
+
+pub(super) struct NodeView {
     pub(super) status: Status,
-    pub(super) traces: Timelines,
+    pub(super) traces: NodeTraces,
 }
 
 pub(super) struct Screen {
-    pub(super) node: Node,
+    pub(super) node: NodeView,
+    /// Why the last request to the agent failed, if it did.
     pub(super) failure: Option<String>,
     pub(super) has_colour: bool,
     /// Samples in each column.
@@ -32,23 +38,7 @@ pub(super) struct Screen {
     pub(super) scroll: u16,
 }
 
-/// Each column has the greatest of its samples, so no zoom hides a spike. With none it is blank.
-fn sparkline(points: &[(f64, f64)], now: f64, step: f64, top: f64, width: usize) -> String {
-    let mut columns = vec![None; width];
-    // Samples come on whole steps, less what rounding to milliseconds has taken off.
-    let place = |at: f64| ((at + 0.002) / step).floor() as i64;
-    for &(at, value) in points {
-        let column = usize::try_from(width as i64 - 1 - (place(now) - place(at))).ok();
-        let level = (value / top * 7.0).ceil().clamp(0.0, 7.0) as usize;
-        column
-            .and_then(|own| columns.get_mut(own))
-            .into_iter()
-            .for_each(|own| *own = Some(level).max(*own));
-    }
-    columns.into_iter().map(|own| own.map_or(' ', |level| BARS[level])).collect()
-}
-
-/// Padded or cut to that many characters.
+/// Pads or cuts the text to `width` characters.
 fn fit(text: &str, width: usize) -> String {
     if text.chars().count() < width {
         format!("{text:width$}")
@@ -57,218 +47,252 @@ fn fit(text: &str, width: usize) -> String {
     }
 }
 
-fn name(job: &JobStatus) -> &str {
+fn job_name(job: &JobStatus) -> &str {
     job.name.as_deref().or(job.pod_name.as_deref()).unwrap_or(&job.job_id)
 }
 
-fn colour_of(IdleStatus { idle, inactive_seconds }: &IdleStatus) -> Color {
-    match (idle, inactive_seconds) {
-        (Some(true), _) => Color::Yellow,
-        (_, Some(0.0)) => Color::Green,
-        _ => Color::Reset,
+/// The cells of a row of the table of jobs, before its state.
+struct JobCells<'a> {
+    id: &'a str,
+    name: &'a str,
+    user: &'a str,
+    gpus: &'a str,
+    phase: &'a str,
+}
+
+impl JobCells<'_> {
+    /// The first three columns share what a wide terminal has to spare.
+    fn format(&self, width: usize) -> String {
+        let extra = width.saturating_sub(80).min(60) / 3;
+        [
+            fit(self.id, 10 + extra),
+            fit(self.name, 19 + extra),
+            fit(self.user, 12 + extra),
+            fit(self.gpus, 9),
+            fit(self.phase, 13),
+        ]
+        .concat()
     }
 }
 
 impl Screen {
-    /// All text passes through here.
+    /// All text passes through here, so that none can carry control codes to the terminal.
     fn paint(&self, text: &str, colour: Color) -> Span<'static> {
-        Span::styled(
-            plain(text),
-            if self.has_colour { Style::new().fg(colour) } else { Style::new() },
-        )
+        let style = if self.has_colour { Style::new().fg(colour) } else { Style::new() };
+        Span::styled(plain(text), style)
     }
 
     fn text(&self, text: &str) -> Span<'static> {
         self.paint(text, Color::Reset)
     }
 
-    /// Broken between words, with later lines indented.
+    /// Breaks the text between words, and indents the later lines.
     fn paragraph(&self, text: &str, colour: Color, width: usize) -> Vec<Line<'static>> {
-        let mut lines = vec![String::new()];
+        let mut lines = Vec::new();
+        let mut line = String::new();
         for word in text.split_inclusive(' ') {
-            match lines.last_mut() {
-                Some(line) if line.chars().count() + word.trim_end().chars().count() <= width => {
-                    *line += word
-                }
-                _ => lines.push(format!("    {word}")),
+            if line.chars().count() + word.trim_end().chars().count() > width {
+                lines.push(self.paint(&line, colour).into());
+                line = "    ".into();
             }
+            line += word;
         }
-        lines.iter().map(|own| self.paint(own, colour).into()).collect()
+        lines.push(self.paint(&line, colour).into());
+        lines
     }
 
-    fn step(&self, gpu: &GpuStatus) -> f64 {
-        gpu.sample_interval_seconds.unwrap_or(0.1) * f64::from(self.zoom)
+    fn idleness(&self, idleness: &IdleStatus) -> Span<'static> {
+        let colour = match (idleness.idle, idleness.inactive_seconds) {
+            (Some(true), _) => Color::Yellow,
+            (_, Some(0.0)) => Color::Green,
+            _ => Color::Reset,
+        };
+        self.paint(&idleness.words(), colour)
     }
 
-    fn gpu(&self, gpu: &GpuStatus, width: usize) -> Vec<Line<'static>> {
-        let (Node { status, traces }, none) = (&self.node, Timeline::default());
-        let trace = traces.gpus.iter().find(|own| own.gpu == gpu.gpu).unwrap_or(&none);
-        let (reading, room) =
-            (|signal| gpu.usage.reading(signal), width.saturating_sub(LEFT + RIGHT));
-        let spark =
-            |points, top| sparkline(points, traces.seconds, self.step(gpu), top, room) + " ";
-        let limit = reading(Signal::PowerLimit).or(gpu.windows.power_watts.map(|own| own.max));
-        let [used, total] =
-            [Signal::MemoryUsed, Signal::MemoryTotal].map(|own| cell(reading(own), gibibytes));
-        let owners =
-            Vec::from_iter(status.jobs.iter().filter(|job| job.gpus.contains(&gpu.gpu)).map(name))
-                .join(", ");
-        let owners = match (&*owners, gpu.usage.allocated) {
-            ("", Some(false)) => "(free)",
-            ("", _) => "(no known job)",
-            (owners, _) => owners,
+    fn seconds_per_column(&self, gpu: &GpuStatus) -> f64 {
+        gpu.sample_interval_seconds.unwrap_or(DEFAULT_SAMPLE_SECONDS) * f64::from(self.zoom)
+    }
+
+    fn gpu_lines(&self, gpu: &GpuStatus, width: usize) -> Vec<Line<'static>> {
+        let traces = &self.node.traces;
+        let no_samples = GpuTrace::default();
+        let trace = traces.gpus.iter().find(|trace| trace.gpu == gpu.gpu).unwrap_or(&no_samples);
+        let axis = TimeAxis {
+            now: traces.seconds,
+            seconds_per_column: self.seconds_per_column(gpu),
+            columns: width.saturating_sub(LEFT + RIGHT),
         };
-        let state = match gpu.up {
-            true => self.paint(&gpu.usage.idleness.words(), colour_of(&gpu.usage.idleness)),
-            false => self.paint("down", Color::Red),
+
+        let mut lines =
+            vec![self.utilization_line(gpu, trace, axis), self.power_line(gpu, trace, axis)];
+        lines.extend(gpu.mig_instances.iter().map(|instance| self.mig_line(instance)));
+        if let Some(error) = &gpu.error {
+            lines.extend(self.paragraph(&format!("   {error}"), Color::Red, width));
+        }
+        lines
+    }
+
+    fn utilization_line(&self, gpu: &GpuStatus, trace: &GpuTrace, axis: TimeAxis) -> Line<'static> {
+        let utilization = cell(gpu.usage.reading(Signal::Utilization), percent);
+        let bars = sparkline(&trace.utilization_ratio, axis, 1.0);
+        let state = if gpu.up {
+            self.idleness(&gpu.usage.idleness)
+        } else {
+            self.paint("down", Color::Red)
         };
-        let mut kinds: Vec<_> = gpu.anomalies.iter().map(|own| &*own.kind).collect();
+        Line::from_iter([
+            self.text(&format!("{:<3}", gpu.gpu)).bold(),
+            self.text(&format!("util {utilization:>6} ")),
+            self.paint(&format!("{bars} "), Color::Cyan),
+            self.text(&fit(&self.job_names_on(gpu), DETAIL_WIDTH)),
+            state,
+        ])
+    }
+
+    fn job_names_on(&self, gpu: &GpuStatus) -> String {
+        let jobs = self.node.status.jobs.iter().filter(|job| job.gpus.contains(&gpu.gpu));
+        let names = Vec::from_iter(jobs.map(job_name)).join(", ");
+        if !names.is_empty() {
+            names
+        } else if gpu.usage.allocated == Some(false) {
+            "(free)".into()
+        } else {
+            "(no known job)".into()
+        }
+    }
+
+    fn power_line(&self, gpu: &GpuStatus, trace: &GpuTrace, axis: TimeAxis) -> Line<'static> {
+        let power = cell(gpu.usage.reading(Signal::Power), watts);
+        let peak = gpu.windows.power_watts.map(|window| window.max);
+        let full_scale = gpu.usage.reading(Signal::PowerLimit).or(peak).unwrap_or(1.0);
+        let bars = sparkline(&trace.power_watts, axis, full_scale);
+        let used = cell(gpu.usage.reading(Signal::MemoryUsed), gibibytes);
+        let total = cell(gpu.usage.reading(Signal::MemoryTotal), gibibytes);
+        let memory = format!("{}/{total}", used.trim_end_matches(" GiB"));
+        Line::from_iter([
+            self.text(&format!("   power{power:>6} ")),
+            self.paint(&format!("{bars} "), Color::Magenta),
+            self.text(&fit(&memory, DETAIL_WIDTH)),
+            self.anomalies_or_temperature(gpu),
+        ])
+    }
+
+    fn anomalies_or_temperature(&self, gpu: &GpuStatus) -> Span<'static> {
+        let mut kinds: Vec<_> = gpu.anomalies.iter().map(|anomaly| anomaly.kind.as_str()).collect();
         kinds.dedup();
-        let alarm = match gpu.health.as_deref() {
+        match gpu.health.as_deref() {
             Some("critical") => self.paint(&format!("!! {}", kinds.join(" ")), Color::Red),
             Some("warning") => self.paint(&format!("! {}", kinds.join(" ")), Color::Yellow),
-            _ => self.text(&cell(reading(Signal::Temperature), |own| format!("{own:.0} C"))),
-        };
-        let mut lines = vec![
-            Line::from_iter([
-                self.text(&format!("{:<3}", gpu.gpu)).bold(),
-                self.text(&format!("util {:>6} ", cell(reading(Signal::Utilization), percent))),
-                self.paint(&spark(&trace.utilization_ratio, 1.0), Color::Cyan),
-                self.text(&fit(owners, 17)),
-                state,
-            ]),
-            Line::from_iter([
-                self.text(&format!("   power{:>6} ", cell(reading(Signal::Power), watts))),
-                self.paint(&spark(&trace.power_watts, limit.unwrap_or(1.0)), Color::Magenta),
-                self.text(&fit(&format!("{}/{total}", used.trim_end_matches(" GiB")), 17)),
-                alarm,
-            ]),
-        ];
-        lines.extend(gpu.mig_instances.iter().map(|own| {
-            let (active, used) =
-                (own.usage.reading(Signal::GraphicsActive), own.usage.reading(Signal::MemoryUsed));
-            let profile = own.profile.as_deref().unwrap_or("-");
-            let start = format!(
-                "   MIG {:<3}{profile:9}{:>5} {:>9}  ",
-                own.mig_instance,
-                cell(active, percent),
-                cell(used, gibibytes)
-            );
-            Line::from_iter([
-                self.text(&start),
-                self.paint(&own.usage.idleness.words(), colour_of(&own.usage.idleness)),
-            ])
-        }));
-        lines.extend(
-            gpu.error
-                .iter()
-                .flat_map(|own| self.paragraph(&format!("   {own}"), Color::Red, width)),
-        );
-        lines
-    }
-
-    fn columns(width: usize, [id, name, user, gpus, phase]: [&str; 5]) -> String {
-        let more = width.saturating_sub(80).min(60) / 3;
-        [
-            fit(id, 10 + more),
-            fit(name, 19 + more),
-            fit(user, 12 + more),
-            fit(gpus, 9),
-            fit(phase, 13),
-        ]
-        .concat()
-    }
-
-    fn job(&self, job: &JobStatus, width: usize) -> Vec<Line<'static>> {
-        let gpus = Vec::from_iter(job.gpus.iter().map(u32::to_string)).join(",");
-        let cells = [
-            &job.job_id,
-            name(job),
-            job.user.as_deref().unwrap_or(&job.team),
-            &gpus,
-            job.phase.as_deref().unwrap_or("-"),
-        ];
-        let mut lines = vec![Line::from_iter([
-            self.text(&Self::columns(width, cells)),
-            self.paint(&job.idleness.words(), colour_of(&job.idleness)),
-        ])];
-        for own in &job.findings {
-            lines.extend(self.paragraph(
-                &format!("  ! {}: {}. Fix: {}", own.kind, own.evidence, own.fix),
-                Color::Yellow,
-                width,
-            ));
+            _ => {
+                let temperature = gpu.usage.reading(Signal::Temperature);
+                self.text(&cell(temperature, |celsius| format!("{celsius:.0} C")))
+            }
         }
-        lines.extend(job.reap_deadline.map(|at| {
-            self.paint(&format!("  ! Its idle limit runs out at {}", time(at)), Color::Red).into()
-        }));
+    }
+
+    fn mig_line(&self, instance: &MigStatus) -> Line<'static> {
+        let id = instance.mig_instance;
+        let profile = instance.profile.as_deref().unwrap_or("-");
+        let active = cell(instance.usage.reading(Signal::GraphicsActive), percent);
+        let used = cell(instance.usage.reading(Signal::MemoryUsed), gibibytes);
+        Line::from_iter([
+            self.text(&format!("   MIG {id:<3}{profile:9}{active:>5} {used:>9}  ")),
+            self.idleness(&instance.usage.idleness),
+        ])
+    }
+
+    fn job_header(&self, width: usize) -> Line<'static> {
+        let titles =
+            JobCells { id: "JOB", name: "NAME", user: "USER", gpus: "GPUS", phase: "PHASE" };
+        let header = titles.format(width) + "STATE";
+        self.text(&fit(&header, width + 1)).reversed().into()
+    }
+
+    fn job_lines(&self, job: &JobStatus, width: usize) -> Vec<Line<'static>> {
+        let cells = JobCells {
+            id: &job.job_id,
+            name: job_name(job),
+            user: job.user.as_deref().unwrap_or(&job.team),
+            gpus: &Vec::from_iter(job.gpus.iter().map(u32::to_string)).join(","),
+            phase: job.phase.as_deref().unwrap_or("-"),
+        };
+        let mut lines =
+            vec![Line::from_iter([self.text(&cells.format(width)), self.idleness(&job.idleness)])];
+
+        for finding in &job.findings {
+            let text = format!("  ! {}: {}. Fix: {}", finding.kind, finding.evidence, finding.fix);
+            lines.extend(self.paragraph(&text, Color::Yellow, width));
+        }
+        if let Some(deadline) = job.reap_deadline {
+            let text = format!("  ! Its idle limit runs out at {}", time(deadline));
+            lines.push(self.paint(&text, Color::Red).into());
+        }
         lines
+    }
+
+    /// What is wrong with the node as a whole.
+    fn alerts(&self) -> Vec<String> {
+        let status = &self.node.status;
+        let mut alerts = Vec::from_iter(status.incident_line());
+        alerts.extend(status.node_anomalies.iter().map(NodeAnomaly::line));
+        for source in &status.other_sources {
+            if let Some(error) = &source.error {
+                alerts.push(format!("{}: {error}", source.source));
+            }
+        }
+        alerts
     }
 
     fn body(&self, width: usize) -> Vec<Line<'static>> {
         let status = &self.node.status;
-        let troubles = status
-            .other_sources
-            .iter()
-            .filter_map(|own| Some(format!("{}: {}", own.source, own.error.as_ref()?)));
-        let anomalies = status.node_anomalies.iter().map(|anomaly| anomaly.line());
-        let alerts = status.incident_line().into_iter().chain(anomalies).chain(troubles);
-        let mut lines: Vec<_> =
-            alerts.flat_map(|own| self.paragraph(&own, Color::Red, width)).collect();
-        lines.extend(status.gpus.iter().flat_map(|gpu| self.gpu(gpu, width)));
-        lines.push(
-            self.text(&fit(
-                &(Self::columns(width, ["JOB", "NAME", "USER", "GPUS", "PHASE"]) + "STATE"),
-                width + 1,
-            ))
-            .reversed()
-            .into(),
-        );
+        let mut lines = Vec::new();
+        for alert in self.alerts() {
+            lines.extend(self.paragraph(&alert, Color::Red, width));
+        }
+        for gpu in &status.gpus {
+            lines.extend(self.gpu_lines(gpu, width));
+        }
+
+        lines.push(self.job_header(width));
+        // Jobs with findings come first.
         let mut jobs: Vec<_> = status.jobs.iter().collect();
         jobs.sort_by_key(|job| job.findings.is_empty());
-        lines.extend(jobs.into_iter().flat_map(|job| self.job(job, width)));
+        for job in jobs {
+            lines.extend(self.job_lines(job, width));
+        }
         if let Some(reason) = status.withheld_line() {
             lines.extend(self.paragraph(reason, Color::Yellow, width));
         }
         lines
     }
 
+    fn footer(&self, lines_below: u16) -> String {
+        let first_gpu = self.node.status.gpus.first();
+        let seconds = first_gpu.map_or(DEFAULT_SAMPLE_SECONDS, |gpu| self.seconds_per_column(gpu));
+        let column = if seconds < 1.0 { format!("{:.0} ms", seconds * 1e3) } else { span(seconds) };
+        let mut footer = format!("q quit  ↑↓ scroll  +- zoom ({column} a column)");
+        if lines_below > 0 {
+            footer += &format!("  ↓ {lines_below} more lines");
+        }
+        footer
+    }
+
     pub(super) fn draw(&mut self, frame: &mut Frame) {
-        let [head, middle, foot] =
-            Layout::vertical([Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)])
-                .areas(frame.area());
-        let width = usize::from(middle.width);
+        let heights = [Constraint::Length(1), Constraint::Fill(1), Constraint::Length(1)];
+        let [header_area, body_area, footer_area] = Layout::vertical(heights).areas(frame.area());
+        let width = usize::from(body_area.width);
         let body = match &self.failure {
             // Frozen values must not pass for fresh ones.
             Some(failure) => self.paragraph(&format!("Trying again: {failure}"), Color::Red, width),
             None => self.body(width),
         };
-        let most = u16::try_from(body.len()).unwrap_or(u16::MAX).saturating_sub(middle.height);
-        self.scroll = self.scroll.min(most);
-        let below = if self.scroll < most {
-            format!("  ↓ {} more lines", most - self.scroll)
-        } else {
-            String::new()
-        };
-        let step = self.node.status.gpus.first().map_or(0.1, |gpu| self.step(gpu));
-        let column = if step < 1.0 { format!("{:.0} ms", step * 1e3) } else { span(step) };
-        frame.render_widget(self.text(&self.node.status.headline()).bold(), head);
-        frame.render_widget(Paragraph::new(body).scroll((self.scroll, 0)), middle);
-        frame.render_widget(
-            self.text(&format!("q quit  ↑↓ scroll  +- zoom ({column} a column){below}")).dim(),
-            foot,
-        );
-    }
-}
+        let body_height = u16::try_from(body.len()).unwrap_or(u16::MAX);
+        let max_scroll = body_height.saturating_sub(body_area.height);
+        self.scroll = self.scroll.min(max_scroll);
 
-#[test]
-fn a_spike_shows_at_every_zoom_and_a_gap_is_blank() {
-    let sample = |tick: u32| {
-        (f64::from(tick) / 10.0 - f64::from(tick % 2) / 1e3, if tick == 2 { 1.0 } else { 0.0 })
-    };
-    let points = [0, 1, 2, 3, 6, 7].map(sample);
-    assert_eq!(
-        [0.1, 0.2, 0.4].map(|step| sparkline(&points, 0.74, step, 1.0, 8)),
-        ["▁▁█▁  ▁▁", "    ▁█ ▁", "      █▁"]
-    );
+        frame.render_widget(self.text(&self.node.status.headline()).bold(), header_area);
+        frame.render_widget(Paragraph::new(body).scroll((self.scroll, 0)), body_area);
+        frame.render_widget(self.text(&self.footer(max_scroll - self.scroll)).dim(), footer_area);
+    }
 }

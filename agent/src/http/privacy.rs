@@ -1,0 +1,279 @@
+//! Decides what each caller may see. No route reads a snapshot or the ledger except through here.
+//!
+//! A caller on the port who has shown no password and no client certificate gets a copy of the
+//! snapshot from which the private parts are gone, so no format can show them.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
+
+use gpuwarden_engine::{GpuSnapshot, JobTotals, Snapshot};
+use gpuwarden_model::allocation::JobDetails;
+use gpuwarden_model::incident::Incident;
+use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
+use gpuwarden_model::ledger::LedgerRow;
+use gpuwarden_model::rule::{AnomalyKind, Rule};
+use gpuwarden_model::status::Withheld;
+use gpuwarden_schedulers::owners::Standpoint;
+
+use super::response::HttpError;
+use crate::published::PublishedSnapshot;
+
+const HOW_TO_SEE_IT: &str = "Run the command on the node as the agent's user, or set up passwords or client certificates in server.web_config.";
+
+/// Random, so that nobody can find a user by trying out uids.
+static ALIAS_KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Audience {
+    /// Has shown a password or a client certificate, or has opened the control socket.
+    Trusted,
+    Anonymous,
+}
+
+impl Audience {
+    /// The snapshot as this audience may see it.
+    pub(super) fn view_of(self, published: Arc<PublishedSnapshot>) -> Arc<PublishedSnapshot> {
+        let redact = || {
+            let (snapshot, withheld) = for_anonymous(&published.snapshot);
+            let mut copy =
+                PublishedSnapshot::new(published.build_info.clone(), snapshot, published.ready);
+            copy.published_at = published.published_at;
+            copy.withheld = Some(withheld);
+            Arc::new(copy)
+        };
+        match self {
+            Self::Trusted => published,
+            Self::Anonymous => published.cache.anonymous_copy.get_or_init(redact).clone(),
+        }
+    }
+}
+
+/// The rows of the ledger that a caller may read.
+#[derive(Clone, Debug)]
+pub(super) enum LedgerScope {
+    Everything,
+    User(u32),
+    /// The rows of the caller's own pod or container.
+    Job(JobId),
+    /// Job ids are reused, so only its rows that end after `since` are shown.
+    RunningJob {
+        job: JobId,
+        /// In Unix seconds.
+        since: f64,
+    },
+}
+
+impl LedgerScope {
+    /// For a caller on the job socket.
+    pub(super) fn of_caller(uid: u32, standpoint: Standpoint) -> Result<Self, HttpError> {
+        match standpoint {
+            // A container's image chooses its uid, which says nothing about who started it.
+            Standpoint::Container(job) => Ok(Self::Job(job)),
+            Standpoint::Host if uid == 0 => Ok(Self::Everything),
+            Standpoint::Unclear if uid == 0 => Err(HttpError::forbidden(
+                "root may read every job only on the host itself, and the agent cannot tell that you are there",
+            )),
+            Standpoint::Host | Standpoint::Unclear => Ok(Self::User(uid)),
+            Standpoint::Gone => {
+                Err(HttpError::forbidden("the process that opened this connection has ended"))
+            }
+        }
+    }
+
+    /// For `/api/v1/jobs/ID` on the port or the control socket. The error is the same
+    /// whether or not such a job has ever run.
+    pub(super) fn of_audience(
+        audience: Audience,
+        published: &PublishedSnapshot,
+        id: &str,
+    ) -> Result<Self, HttpError> {
+        if audience == Audience::Trusted {
+            return Ok(Self::Everything);
+        }
+        let refusal = |what: &str| {
+            HttpError::forbidden(format!(
+                "{what} needs a password or a client certificate (server.web_config). Use `gpuwarden report --job ID` on the node"
+            ))
+        };
+        if published.snapshot.sources.hides_jobs {
+            return Err(refusal("Slurm may keep jobs private, so a job's report"));
+        }
+        match published.snapshot.jobs.iter().find(|job| *job.totals.job.id == *id) {
+            Some(job) => {
+                let first_seen = published.snapshot.epoch + job.first_seen.as_secs_f64();
+                let since =
+                    job.details.started_at.map_or(first_seen, |start| start.min(first_seen));
+                Ok(Self::RunningJob { job: job.totals.job.clone(), since })
+            }
+            None => Err(refusal("a job that is not running")),
+        }
+    }
+
+    /// The user to whom the ledger's query is confined.
+    pub(super) fn uid(&self) -> Option<u32> {
+        match self {
+            Self::User(uid) => Some(*uid),
+            Self::Everything | Self::Job(_) | Self::RunningJob { .. } => None,
+        }
+    }
+
+    /// The job to which the ledger's query is confined.
+    pub(super) fn job(&self) -> Option<&JobId> {
+        match self {
+            Self::Job(job) | Self::RunningJob { job, .. } => Some(job),
+            Self::Everything | Self::User(_) => None,
+        }
+    }
+
+    /// Whether a row that the query has found may be shown.
+    pub(super) fn shows(&self, row: &LedgerRow) -> bool {
+        let is_of = |job: &JobId| {
+            row.scheduler.as_deref() == Some(job.scheduler.as_str())
+                && row.job_id.as_deref() == Some(&*job.id)
+        };
+        match self {
+            Self::Everything | Self::User(_) => true,
+            Self::Job(job) => is_of(job),
+            Self::RunningJob { job, since } => is_of(job) && row.ended_at > *since,
+        }
+    }
+}
+
+/// The snapshot as an anonymous caller sees it, and what it lacks.
+///
+/// The counters of a job that has just ended stay, or Prometheus would never get their last values.
+fn for_anonymous(snapshot: &Snapshot) -> (Snapshot, Withheld) {
+    let redactor = Redactor { hides_names: snapshot.sources.hides_jobs };
+    let mut public = snapshot.clone();
+    for gpu in &mut public.gpus {
+        redactor.gpu(gpu);
+    }
+    for job in &mut public.jobs {
+        redactor.totals(&mut job.totals);
+        job.details = Arc::new(redactor.details(&job.details));
+    }
+    if redactor.hides_names {
+        for totals in &mut public.ended_jobs {
+            redactor.totals(Arc::make_mut(totals));
+        }
+    }
+    public.cordon.incidents = snapshot.cordon.incidents.iter().map(redact_incident).collect();
+    (public, redactor.withheld())
+}
+
+struct Redactor {
+    hides_names: bool,
+}
+
+impl Redactor {
+    fn withheld(&self) -> Withheld {
+        let mut fields = vec!["cgroup", "comment"];
+        let mut explanation = "Jobs' comments and cgroup paths are not shown without credentials.";
+        if self.hides_names {
+            fields.extend(["name", "user"]);
+            explanation = "Users and job names are not shown without credentials, because Slurm has PrivateData=jobs or has not said otherwise.";
+        }
+        Withheld {
+            fields: fields.into_iter().map(String::from).collect(),
+            reason: format!("{explanation} {HOW_TO_SEE_IT}"),
+        }
+    }
+
+    fn name(&self, name: &Option<String>) -> Option<String> {
+        if self.hides_names { None } else { name.clone() }
+    }
+
+    /// Work outside any scheduler goes by its uid, or by a name that its user has chosen.
+    fn job_id(&self, job: &JobId) -> JobId {
+        let is_a_name = matches!(
+            job.scheduler,
+            SchedulerKind::Container | SchedulerKind::Systemd | SchedulerKind::None
+        );
+        if self.hides_names && is_a_name && !job.tells_nothing() {
+            JobId::new(job.scheduler, &format!("hidden-{:016x}", ALIAS_KEY.hash_one(&job.id)))
+        } else {
+            job.clone()
+        }
+    }
+
+    fn totals(&self, totals: &mut JobTotals) {
+        totals.job = self.job_id(&totals.job);
+        totals.user = self.name(&totals.user);
+        totals.uid = None;
+    }
+
+    /// Every field is named here, so that a new one does not compile until it has been marked public or private.
+    fn details(&self, details: &JobDetails) -> JobDetails {
+        JobDetails {
+            comment: None,
+            uid: None,
+            started_at: details.started_at,
+            name: self.name(&details.name),
+            user: self.name(&details.user),
+            pod_name: self.name(&details.pod_name),
+            account: details.account.clone(),
+            partition: details.partition.clone(),
+            qos: details.qos.clone(),
+            nodes: details.nodes,
+            slurm_node: details.slurm_node.clone(),
+            array_task: details.array_task,
+            interactive: details.interactive,
+            namespace: details.namespace.clone(),
+            team_label: details.team_label.clone(),
+            annotations: details.annotations.clone(),
+            workload: details.workload.clone(),
+            workload_kind: details.workload_kind.clone(),
+        }
+    }
+
+    /// As with `details`, every field is named.
+    fn owner(&self, owner: &Owner) -> Owner {
+        Owner {
+            cgroup: None,
+            uid: None,
+            job: self.job_id(&owner.job),
+            user: self.name(&owner.user),
+            step: owner.step.clone(),
+            pod_uid: owner.pod_uid.clone(),
+            container_id: owner.container_id.clone(),
+            is_daemon: owner.is_daemon,
+        }
+    }
+
+    fn gpu(&self, gpu: &mut GpuSnapshot) {
+        if let Some(processes) = &mut gpu.processes {
+            let redact = |process: &OwnedProcess| OwnedProcess {
+                owner: Arc::new(self.owner(&process.owner)),
+                ..process.clone()
+            };
+            *processes = processes.iter().map(redact).collect();
+        }
+        for anomaly in &mut gpu.anomalies {
+            redact_evidence(anomaly.rule, &mut anomaly.evidence);
+        }
+        for instance in &mut gpu.instances {
+            self.gpu(instance);
+        }
+    }
+}
+
+fn redact_incident(incident: &Incident) -> Incident {
+    let mut public = incident.clone();
+    for cause in &mut public.causes {
+        match cause.rule.parse() {
+            Ok(rule) => redact_evidence(rule, &mut cause.evidence),
+            // Only the newer release that has this rule knows whether its evidence is private.
+            Err(_) => cause.evidence.clear(),
+        }
+    }
+    public
+}
+
+/// The evidence of these two rules names a job, and is kept after that job has ended.
+fn redact_evidence(rule: Rule, evidence: &mut String) {
+    if rule.kind() == AnomalyKind::LeakedProcess {
+        *evidence = "a process still holds memory, although its job has ended".into();
+    } else if rule.kind() == AnomalyKind::UnallocatedUse {
+        *evidence = "a process uses a GPU that its job was not given".into();
+    }
+}
