@@ -41,7 +41,7 @@ impl<'a> HoldersByDevice<'a> {
 
         let mut by_device = BTreeMap::<String, Vec<_>>::new();
         for holder in holders {
-            for key in holder.device.find(&inventory) {
+            if let Some(key) = holder.device.find(&inventory) {
                 by_device.entry(key.into()).or_default().push(holder);
             }
         }
