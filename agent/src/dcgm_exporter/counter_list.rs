@@ -119,7 +119,9 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<CounterList, ConfigError> {
     let invalid = |line, message| ConfigError::Invalid { path: path.into(), line, message };
     let mut list = CounterList::default();
     for (number, line) in (1..).zip(normalize(bytes).lines().map(str::trim_start)) {
-        if is_blank_or_comment(line) {
+        // A first line such as `sep=;` tells Excel which separator the file has.
+        let is_separator_hint = number == 1 && line.starts_with("sep=");
+        if is_separator_hint || is_blank_or_comment(line) {
             continue;
         }
         let Some(captures) = pattern.captures(line) else {
@@ -248,6 +250,7 @@ mod tests {
             format!("\u{feff}  # a, b, \"c, d\r\n \r\n{}", clean.replace('\n', " \r\n")).as_bytes(),
             clean.replace(" gauge, ", "\tgauge\t,\t").replace('\n', "\r").as_bytes(),
             clean.repeat(2).as_bytes(),
+            format!("sep=,\r\n{clean}").as_bytes(),
             b"\"# a, b\",,\n,,\n\"DCGM_FI_DEV_GPU_TEMP\",\" Gauge\",\" Hot, or \"\"not\"\".\",,\ndcgm_fb_used\tcounter\t",
         ] {
             assert_eq!(read(bytes).unwrap(), expected);

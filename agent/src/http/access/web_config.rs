@@ -38,7 +38,7 @@ struct HttpSettings {
     /// It is accepted and ignored, since clients fall back to HTTP/1.1 by themselves.
     #[serde(rename = "http2")]
     _http2: bool,
-    headers: Option<BTreeMap<String, String>>,
+    headers: Option<BTreeMap<String, Option<String>>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -109,13 +109,13 @@ impl RateLimit {
     }
 }
 
-fn response_headers(written: BTreeMap<String, String>) -> Result<HeaderMap, WebSettingError> {
+fn response_headers(
+    written: BTreeMap<String, Option<String>>,
+) -> Result<HeaderMap, WebSettingError> {
     let invalid = |problem: String| WebSettingError::new("headers", problem);
     let mut headers = HeaderMap::new();
     for (name, value) in written {
-        if value.is_empty() {
-            continue;
-        }
+        let Some(value) = value.filter(|value| !value.is_empty()) else { continue };
         let allowed =
             ALLOWED_HEADERS.into_iter().find(|allowed| allowed.eq_ignore_ascii_case(&name));
         let Some(allowed) = allowed else {
@@ -138,4 +138,12 @@ fn a_web_config_that_notepad_saved_is_read() {
         let policy = load(file.path(), &mut WatchedFiles::default()).unwrap();
         assert_eq!(policy.headers["x-frame-options"], "deny");
     }
+}
+
+#[test]
+fn a_header_without_a_value_is_not_sent() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(file.path(), "http_server_config:\n  headers:\n    X-Frame-Options:\n").unwrap();
+    let policy = load(file.path(), &mut WatchedFiles::default()).unwrap();
+    assert!(policy.headers.is_empty());
 }
