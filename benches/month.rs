@@ -12,7 +12,7 @@ use self::simulation::simulate;
 fn main() -> ExitCode {
     let outcome = simulate(1, Duration::from_hours(30 * 24), Duration::from_hours(1));
     println!("A simulation, in GPU-seconds: {outcome:#?}");
-    let jobs = f64::from(outcome.jobs.values().sum::<u32>());
+    let jobs = f64::from(outcome.job_count());
     let mut targets = vec![
         ("working jobs ended", outcome.wrongly_ended.into(), 0.0..=0.0),
         ("idle jobs left", outcome.missed.into(), 0.0..=0.0),

@@ -1,9 +1,11 @@
 //! Made-up jobs, each of which knows the truth about itself. Time is in ticks of 100 ms.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum WorkloadKind {
     /// From two seconds to a minute.
     Short,
     Steady,
@@ -23,38 +25,48 @@ pub enum Kind {
     Unreadable,
 }
 
-use Kind::*;
+use WorkloadKind::*;
 
-const KINDS: [Kind; 9] =
+const KINDS: [WorkloadKind; 9] =
     [Short, Steady, Lopsided, Bursty, Sparse, Pausing, Patient, Abandoned, Unreadable];
 
 pub(super) struct Workload {
-    pub(super) kind: Kind,
+    pub(super) kind: WorkloadKind,
     pub(super) length: u64,
-    /// The usual one.
-    limit: u64,
-    pause: std::ops::Range<u64>,
-    burst: std::ops::Range<u64>,
-    period: u64,
+    /// The idle limit of a job that asks for none.
+    default_limit: u64,
+    /// The ages at which it pauses, or at which its GPUs cannot be read.
+    pause: Range<u64>,
+    next_burst: Range<u64>,
+    burst_period: u64,
+    /// Its utilization while it works.
     load: f64,
 }
 
 impl Workload {
-    pub(super) fn draw(rng: &mut Rng, limit: u64) -> Self {
-        let (kind, start) = (KINDS[rng.usize(..KINDS.len())], rng.u64(limit / 10..limit));
-        let (length, pause) = match kind {
+    pub(super) fn random(rng: &mut Rng, limit: u64) -> Self {
+        let kind = KINDS[rng.usize(..KINDS.len())];
+        let pause_start = rng.u64(limit / 10..limit);
+        let (length, pause_length) = match kind {
             Short => (rng.u64(20..600), 0),
             Pausing => (4 * limit, rng.u64(limit / 2..3 * limit / 2)),
             Patient | Unreadable => (4 * limit, 2 * limit),
             Abandoned => (8 * limit, 8 * limit),
-            _ => (rng.u64(limit / 2..6 * limit), 0),
+            Steady | Lopsided | Bursty | Sparse => (rng.u64(limit / 2..6 * limit), 0),
         };
-        let (period, load) = (rng.u64(20..100), 0.2 + 0.8 * rng.f64());
-        Self { kind, length, limit, pause: start..start + pause, burst: 0..0, period, load }
+        Self {
+            kind,
+            length,
+            default_limit: limit,
+            pause: pause_start..pause_start + pause_length,
+            next_burst: 0..0,
+            burst_period: rng.u64(20..100),
+            load: 0.2 + 0.8 * rng.f64(),
+        }
     }
 
     pub(super) fn limit(&self) -> u64 {
-        self.limit * if self.kind == Patient { 3 } else { 1 }
+        if self.kind == Patient { 3 * self.default_limit } else { self.default_limit }
     }
 
     pub(super) fn is_readable(&self, age: u64) -> bool {
@@ -62,19 +74,27 @@ impl Workload {
     }
 
     /// The utilization of its first GPU and of any other. Call it once for each tick.
-    pub(super) fn load(&mut self, age: u64, rng: &mut Rng) -> [f64; 2] {
-        if age >= self.burst.end && matches!(self.kind, Bursty | Sparse) {
-            let (wait, length) = match self.kind {
-                Bursty => (self.period + rng.u64(..10) - 5, 3),
-                _ => (rng.u64(self.limit / 20..self.limit / 2), rng.u64(10..100)),
-            };
-            self.burst = age + wait..age + wait + length;
+    pub(super) fn utilization(&mut self, age: u64, rng: &mut Rng) -> [f64; 2] {
+        if age >= self.next_burst.end {
+            self.plan_burst(age, rng);
         }
-        let works = match self.kind {
-            Bursty | Sparse => self.burst.contains(&age),
-            _ => self.kind == Unreadable || !self.pause.contains(&age),
+        let is_working = match self.kind {
+            Bursty | Sparse => self.next_burst.contains(&age),
+            Unreadable => true,
+            Short | Steady | Lopsided | Pausing | Patient | Abandoned => !self.pause.contains(&age),
         };
-        let load = if works { self.load } else { 0.0 };
-        [load, if self.kind == Lopsided { 0.0 } else { load }]
+        let first = if is_working { self.load } else { 0.0 };
+        let other = if self.kind == Lopsided { 0.0 } else { first };
+        [first, other]
+    }
+
+    fn plan_burst(&mut self, age: u64, rng: &mut Rng) {
+        if self.kind == Bursty {
+            let start = age + self.burst_period + rng.u64(..10) - 5;
+            self.next_burst = start..start + 3;
+        } else if self.kind == Sparse {
+            let start = age + rng.u64(self.default_limit / 20..self.default_limit / 2);
+            self.next_burst = start..start + rng.u64(10..100);
+        }
     }
 }

@@ -1,5 +1,7 @@
 //! What a GPU or a MIG instance is.
 
+use crate::mig_profile::MigProfile;
+
 /// What a GPU is. Only the UUID identifies it: index and minor differ, and both can change.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GpuInfo {
@@ -23,6 +25,8 @@ pub struct GpuInfo {
     pub unified_memory: Option<bool>,
     /// Whether it is a vGPU, or is divided into them.
     pub vgpu: Option<bool>,
+    /// The MIG profiles that are smaller than the whole GPU, the smallest first. Empty without MIG.
+    pub mig_profiles: &'static [MigProfile],
 }
 
 /// One GPU instance of a GPU in MIG mode.

@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::mig_profile::SIMULATED_MIG_PROFILES;
 use crate::{
     Clock, ConnectError, Connector, Device, Driver, FieldReading, GpuInfo, ListAnswer, ListKind,
     ListedProcess, OpenedGpu, ProcessSource, ProcessUtilization, Query, Signal, SignalSet,
@@ -126,6 +127,7 @@ impl Driver for SimDriver {
             numa_node: Some(index / 4),
             unified_memory: Some(false),
             vgpu: Some(false),
+            mig_profiles: SIMULATED_MIG_PROFILES,
         };
         let gpu = SimGpu {
             clock: self.clock,

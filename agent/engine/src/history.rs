@@ -8,17 +8,19 @@ use gpuwarden_model::xid::{self, Class, XidReport};
 use gpuwarden_sampler::{Readings, Signal, Unknown};
 use serde::{Deserialize, Serialize};
 
-/// Each reel can be read by itself, so the oldest can be dropped.
-const REEL: Duration = Duration::from_secs(10);
+/// Each chunk can be read by itself, so the oldest can be dropped.
+const CHUNK_LENGTH: Duration = Duration::from_secs(10);
 
-const MAX_NOTES: usize = 1_024;
+const MAX_FAULT_RECORDS: usize = 1_024;
 
 /// Most readings repeat or are round, which leaves two to five bytes for each.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-enum Packed {
+enum PackedReading {
+    /// The same as the last reading of that signal in the chunk.
     Same,
     Thousandths(u64),
     Exact(f64),
+    /// The position in `CAUSES`, or else the driver's code.
     Failed(u8, u32),
 }
 
@@ -32,7 +34,7 @@ const CAUSES: [Unknown; 7] = [
     Unknown::ResetRequired,
 ];
 
-impl Packed {
+impl PackedReading {
     fn of(reading: Result<f64, Unknown>) -> Self {
         match reading {
             Ok(value) => {
@@ -45,7 +47,8 @@ impl Packed {
             }
             Err(Unknown::Error(code)) => Self::Failed(u8::MAX, code),
             Err(cause) => {
-                Self::Failed(CAUSES.iter().take_while(|&&own| own != cause).count() as u8, 0)
+                let position = CAUSES.iter().position(|&known| known == cause);
+                Self::Failed(position.unwrap_or(CAUSES.len()) as u8, 0)
             }
         }
     }
@@ -62,11 +65,16 @@ impl Packed {
     }
 }
 
-/// Milliseconds since the reel's start, and the readings.
-type Frame = (u32, Vec<(u8, Packed)>);
+#[derive(Default, Serialize, Deserialize)]
+struct PackedSample {
+    /// Since the start of its chunk.
+    milliseconds: u32,
+    /// Each with its signal's position in `Signal::ALL`.
+    readings: Vec<(u8, PackedReading)>,
+}
 
 #[derive(Clone, Debug, Default)]
-struct Reel {
+struct Chunk {
     start: Duration,
     bytes: Vec<u8>,
 }
@@ -74,16 +82,17 @@ struct Reel {
 /// One GPU's or instance's samples. A copy is cheap, and does not change.
 #[derive(Clone, Debug, Default)]
 pub struct SampleHistory {
-    full: Arc<VecDeque<Arc<Reel>>>,
-    open: Reel,
+    full: Arc<VecDeque<Arc<Chunk>>>,
+    open: Chunk,
 }
 
 #[derive(Default)]
 pub(super) struct Recorder {
     pub(super) tape: SampleHistory,
-    /// Since the open reel began.
+    /// The latest readings since the open chunk began.
     last: Readings,
-    frame: Frame,
+    /// It is reused, so that recording a sample allocates nothing.
+    buffer: PackedSample,
 }
 
 impl Recorder {
@@ -94,27 +103,27 @@ impl Recorder {
         span: Duration,
     ) {
         let SampleHistory { full, open } = &mut self.tape;
-        if open.bytes.is_empty() || at >= open.start + REEL {
+        if open.bytes.is_empty() || at >= open.start + CHUNK_LENGTH {
             let full = Arc::make_mut(full);
             full.push_back(open.clone().into());
-            full.retain(|reel| !reel.bytes.is_empty() && reel.start + REEL + span > at);
-            let start = Duration::from_millis(at.as_millis() as u64);
-            (open.start, self.last) = (start, Readings::default());
+            full.retain(|chunk| !chunk.bytes.is_empty() && chunk.start + CHUNK_LENGTH + span > at);
+            open.start = Duration::from_millis(at.as_millis() as u64);
+            self.last = Readings::default();
             open.bytes.clear();
         }
-        self.frame.0 = at.saturating_sub(open.start).as_millis() as u32;
-        self.frame.1.clear();
+        self.buffer.milliseconds = at.saturating_sub(open.start).as_millis() as u32;
+        self.buffer.readings.clear();
         for (signal, reading) in readings {
             let packed = if self.last.get(signal) == Some(reading) {
-                Packed::Same
+                PackedReading::Same
             } else {
-                Packed::of(reading)
+                PackedReading::of(reading)
             };
-            self.frame.1.push((signal as u8, packed));
+            self.buffer.readings.push((signal as u8, packed));
             self.last.set(signal, reading);
         }
-        if !self.frame.1.is_empty() {
-            postcard::to_io(&self.frame, &mut open.bytes).expect("writing to memory");
+        if !self.buffer.readings.is_empty() {
+            postcard::to_io(&self.buffer, &mut open.bytes).expect("writing to memory");
         }
     }
 }
@@ -122,56 +131,67 @@ impl Recorder {
 impl SampleHistory {
     /// The oldest first, to the millisecond.
     pub fn since(&self, start: Duration) -> impl Iterator<Item = (Duration, Readings)> {
-        let reels = self.full.iter().map(Arc::as_ref).chain([&self.open]);
-        reels
-            .filter(move |reel| reel.start + REEL > start)
-            .flat_map(Reel::play)
+        let chunks = self.full.iter().map(Arc::as_ref).chain([&self.open]);
+        chunks
+            .filter(move |chunk| chunk.start + CHUNK_LENGTH > start)
+            .flat_map(Chunk::samples)
             .filter(move |&(at, _)| at >= start)
     }
 }
 
-impl Reel {
-    fn play(&self) -> impl Iterator<Item = (Duration, Readings)> {
-        let (mut rest, mut last) = (&self.bytes[..], Readings::default());
+impl Chunk {
+    fn samples(&self) -> impl Iterator<Item = (Duration, Readings)> {
+        let mut unread = self.bytes.as_slice();
+        let mut last = Readings::default();
         std::iter::from_fn(move || {
-            let ((milliseconds, values), after) = postcard::take_from_bytes::<Frame>(rest).ok()?;
-            rest = after;
+            let (sample, rest) = postcard::take_from_bytes::<PackedSample>(unread).ok()?;
+            unread = rest;
             let mut readings = Readings::default();
-            for (signal, packed) in values {
-                let signal = Signal::ALL[usize::from(signal)];
+            for (position, packed) in sample.readings {
+                let signal = Signal::ALL[usize::from(position)];
                 let reading = packed.reading().or(last.get(signal))?;
-                [&mut last, &mut readings].into_iter().for_each(|own| own.set(signal, reading));
+                last.set(signal, reading);
+                readings.set(signal, reading);
             }
-            Some((self.start + Duration::from_millis(milliseconds.into()), readings))
+            Some((self.start + Duration::from_millis(sample.milliseconds.into()), readings))
         })
     }
 }
 
+/// A fault that is shown beside the samples of an incident.
 #[derive(Clone, Debug)]
 pub enum FaultRecord {
     Xid(XidReport),
-    /// By index.
+    /// The GPU at that index has fallen off the bus.
     Lost(u32),
+    /// The GPU at that index needs a reset.
     ResetRequired(u32),
 }
 
+/// The faults of the last minutes with their times, the oldest first.
 #[derive(Default)]
 pub(super) struct Notes(pub(super) VecDeque<(Duration, FaultRecord)>);
 
 impl Notes {
-    pub(super) fn add(&mut self, at: Duration, note: FaultRecord, span: Duration) {
+    pub(super) fn add(&mut self, at: Duration, record: FaultRecord, span: Duration) {
         self.0.retain(|&(then, _)| then + span >= at);
-        if self.0.len() >= MAX_NOTES {
-            // A flood of a job's own Xids must not push out the fault that caused it.
-            let is_minor = |note: &FaultRecord| matches!(note, FaultRecord::Xid(own) if xid::describe(own.code).class == Class::Application);
-            // Nor must the made-up codes of a garbled log.
-            let is_mild =
-                |note: &FaultRecord| matches!(note, FaultRecord::Xid(report) if !report.is_grave());
-            let minor = self.0.iter().position(|(_, note)| is_minor(note));
-            let mild = || self.0.iter().position(|(_, note)| is_mild(note));
-            self.0.remove(minor.or_else(mild).unwrap_or(0));
+        if self.0.len() >= MAX_FAULT_RECORDS {
+            self.0.remove(self.least_important());
         }
-        self.0.push_back((at, note));
+        self.0.push_back((at, record));
+    }
+
+    /// A flood of application Xids must not push out the fault that caused it. Nor must the
+    /// made-up codes of a garbled log.
+    fn least_important(&self) -> usize {
+        let oldest_xid = |is_wanted: fn(&XidReport) -> bool| {
+            self.0.iter().position(
+                |(_, record)| matches!(record, FaultRecord::Xid(report) if is_wanted(report)),
+            )
+        };
+        oldest_xid(|report| xid::describe(report.code).class == Class::Application)
+            .or_else(|| oldest_xid(|report| !report.is_grave()))
+            .unwrap_or(0)
     }
 }
 
@@ -186,7 +206,7 @@ mod tests {
             prop_oneof![prop::sample::select(&CAUSES[..]), any::<u32>().prop_map(Unknown::Error)];
         prop_oneof![
             Just(Ok(0.0)),
-            (-9..99).prop_map(|own| Ok(f64::from(own) / 100.0)),
+            (-9..99).prop_map(|percent| Ok(f64::from(percent) / 100.0)),
             (0.0..1e14).prop_map(Ok),
             cause.prop_map(Err)
         ]
@@ -194,19 +214,23 @@ mod tests {
 
     proptest! {
         #[test]
-        fn the_tape_gives_back_exactly_what_it_was_given_within_its_span(
+        fn the_history_gives_back_exactly_what_it_was_given_within_its_span(
             samples in prop::collection::vec((0..3_000_u64, prop::collection::vec((prop::sample::select(Signal::ALL), reading()), 1..6)), 1..99),
         ) {
-            let (mut recorder, mut at, mut given) = (Recorder::default(), Duration::ZERO, Vec::new());
+            let mut recorder = Recorder::default();
+            let mut at = Duration::ZERO;
+            let mut given = Vec::new();
             let span = Duration::from_secs(30);
             for (milliseconds, values) in samples {
                 let mut readings = Readings::default();
-                values.into_iter().for_each(|(signal, reading)| readings.set(signal, reading));
+                for (signal, reading) in values {
+                    readings.set(signal, reading);
+                }
                 at += Duration::from_millis(milliseconds);
                 recorder.record(at, readings.iter(), span);
                 given.push((at, readings));
             }
-            given.retain(|own| own.0 + span >= at);
+            given.retain(|(then, _)| *then + span >= at);
             prop_assert_eq!(recorder.tape.since(at.saturating_sub(span)).collect::<Vec<_>>(), given);
             prop_assert!(recorder.tape.full.len() <= 4);
         }

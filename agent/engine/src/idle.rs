@@ -8,15 +8,22 @@ use super::{FlagChange, FlagSubject};
 /// Unknown time stops the clock. This much of it in one piece restarts the clock.
 pub(super) const MAX_UNKNOWN: Duration = Duration::from_mins(2);
 
-/// A clock's running totals. They never fall, so two marks tell what happened in between.
+/// A clock's running totals. They never fall, so two of them tell what happened in between.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Mark {
+pub(super) struct ActivityTotals {
     pub(super) active: Duration,
     pub(super) inactive: Duration,
-    /// The last reading that showed activity.
+    /// The time of the last reading that showed activity.
     pub(super) active_at: Option<Duration>,
-    /// How often unknown time has restarted the clock.
-    pub(super) blackouts: u32,
+    /// How often more than `MAX_UNKNOWN` of unknown time has restarted the clock.
+    pub(super) long_gaps: u32,
+}
+
+impl ActivityTotals {
+    /// All time that is not unknown.
+    pub(super) fn observed(&self) -> Duration {
+        self.active + self.inactive
+    }
 }
 
 #[derive(Default)]
@@ -24,48 +31,51 @@ pub(super) struct IdleClock {
     /// The last reading that was not unknown.
     last: Option<(Duration, Activity)>,
     /// Whether `last` tells what the GPU is doing now.
-    trusted: bool,
-    /// For how long it does.
-    reach: Duration,
-    /// Inactive time since the last activity.
+    is_current: bool,
+    /// For how long after a reading that stays so.
+    max_gap: Duration,
+    /// The inactive time since the last activity.
     pub(super) stretch: Duration,
-    pub(super) mark: Mark,
-    /// `None` until two readings have come close enough together.
+    pub(super) totals: ActivityTotals,
+    /// The longest inactivity. It is `None` until two readings have come close enough together.
     pub(super) longest: Option<Duration>,
 }
 
 impl IdleClock {
-    /// `reach` is the longest gap since the last reading that is not unknown time.
-    pub(super) fn observe(&mut self, at: Duration, activity: Activity, reach: Duration) {
+    /// If more than `max_gap` has passed since the last reading, that time is unknown.
+    pub(super) fn observe(&mut self, at: Duration, activity: Activity, max_gap: Duration) {
         // Two sources' samples are not in order with each other, and no time may count twice.
         let at = self.last.map_or(at, |(then, _)| at.max(then));
-        self.reach = reach;
         let gap = self.last.map(|(then, _)| at.saturating_sub(then));
-        if activity == Activity::Active || gap > Some(MAX_UNKNOWN) {
+        self.max_gap = max_gap;
+        if gap > Some(MAX_UNKNOWN) {
             self.stretch = Duration::ZERO;
+            self.totals.long_gaps += 1;
         }
-        self.mark.blackouts += u32::from(gap > Some(MAX_UNKNOWN));
-        if activity == Activity::Active {
-            self.mark.active_at = Some(at);
-        }
-        self.trusted = match activity {
-            Activity::Active => true,
-            Activity::Inactive => gap <= Some(reach),
-            Activity::Unknown => false,
-        };
-        if activity == Activity::Unknown {
-            return;
-        }
-        let before = self.last.replace((at, activity)).map(|(_, before)| before);
-        if let Some(gap) = gap.filter(|&gap| gap <= reach) {
-            if before == Some(Activity::Inactive) && activity == Activity::Inactive {
-                self.stretch += gap;
-                self.mark.inactive += gap;
-            } else {
-                self.mark.active += gap;
+
+        match activity {
+            Activity::Active => {
+                self.is_current = true;
+                self.stretch = Duration::ZERO;
+                self.totals.active_at = Some(at);
             }
-            self.longest = self.longest.max(Some(self.stretch));
+            Activity::Inactive => self.is_current = gap.is_none_or(|gap| gap <= max_gap),
+            Activity::Unknown => {
+                self.is_current = false;
+                return;
+            }
         }
+
+        let was_inactive = matches!(self.last, Some((_, Activity::Inactive)));
+        self.last = Some((at, activity));
+        let Some(gap) = gap.filter(|&gap| gap <= max_gap) else { return };
+        if was_inactive && activity == Activity::Inactive {
+            self.stretch += gap;
+            self.totals.inactive += gap;
+        } else {
+            self.totals.active += gap;
+        }
+        self.longest = self.longest.max(Some(self.stretch));
     }
 
     pub(super) fn has_begun(&self) -> bool {
@@ -73,13 +83,9 @@ impl IdleClock {
     }
 
     pub(super) fn activity(&self, now: Duration) -> Activity {
-        match self.last {
-            Some((_, Activity::Active)) if self.trusted => Activity::Active,
-            Some((at, _)) if self.trusted && now.saturating_sub(at) <= self.reach => {
-                Activity::Inactive
-            }
-            _ => Activity::Unknown,
-        }
+        let Some((at, activity)) = self.last else { return Activity::Unknown };
+        let is_outdated = activity == Activity::Inactive && now.saturating_sub(at) > self.max_gap;
+        if self.is_current && !is_outdated { activity } else { Activity::Unknown }
     }
 }
 
@@ -98,16 +104,16 @@ impl IdleFlag {
         subject: impl FnOnce() -> FlagSubject,
     ) -> Option<FlagChange> {
         let raised = inactive_for >= after;
-        (std::mem::replace(&mut self.raised, raised) != raised).then(|| FlagChange {
-            at,
-            subject: subject(),
-            kind: "idle",
-            severity: None,
-            raised,
-            evidence: match raised {
-                true => format!("no activity for {}", humantime::format_duration(after)),
-                false => "the stretch of inactivity has ended".into(),
-            },
-        })
+        if raised == self.raised {
+            return None;
+        }
+        self.raised = raised;
+
+        let evidence = if raised {
+            format!("no activity for {}", humantime::format_duration(after))
+        } else {
+            "the period of inactivity has ended".into()
+        };
+        Some(FlagChange { at, subject: subject(), kind: "idle", severity: None, raised, evidence })
     }
 }

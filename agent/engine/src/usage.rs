@@ -8,7 +8,7 @@ use gpuwarden_sampler::{Readings, Sample, Signal, ThrottleReason, Unknown};
 use super::DriverRole;
 use super::latest::Latest;
 
-/// The longest step between two readings that is not a gap.
+/// The longest time between two readings that still counts as observed.
 pub fn reach(interval: Duration) -> Duration {
     MAX_ACTIVITY_GAP.max(interval + interval / 4)
 }
@@ -22,38 +22,53 @@ pub(super) struct Integral {
 }
 
 impl Integral {
-    fn add(&mut self, at: Duration, value: Option<f64>, reach: Duration) {
-        let Some(value) = value else { return };
+    fn add(&mut self, at: Duration, value: f64, max_gap: Duration) {
         let total = self.total.get_or_insert(0.0);
-        if let Some((then, before)) = self.last.replace((at, value))
-            && at.saturating_sub(then) <= reach
-        {
-            *total += (before + value) / 2.0 * at.saturating_sub(then).as_secs_f64();
+        if let Some((then, before)) = self.last {
+            let elapsed = at.saturating_sub(then);
+            if elapsed <= max_gap {
+                *total += (before + value) / 2.0 * elapsed.as_secs_f64();
+            }
         }
+        self.last = Some((at, value));
     }
 }
 
 /// The sampler's count of bytes starts again whenever the GPU is opened. This one does not.
 #[derive(Clone, Copy, Default)]
 struct Traffic {
-    /// By role, since each source counts from its own zero.
-    last: [Option<(Duration, f64)>; 2],
+    last: Option<ByteCount>,
     total: f64,
     per_second: Option<f64>,
 }
 
+#[derive(Clone, Copy)]
+struct ByteCount {
+    at: Duration,
+    bytes: f64,
+    /// Each source counts from a different zero, so only counts from the same one can be compared.
+    role: DriverRole,
+}
+
 impl Traffic {
-    fn add(&mut self, at: Duration, count: f64, role: DriverRole) {
-        let last = std::mem::take(&mut self.last)[role as usize];
-        self.last[role as usize] = Some((at, count));
-        let last = last.filter(|&(then, before)| then < at && before <= count);
-        self.total += last.map_or(0.0, |(_, before)| count - before);
-        self.per_second = last.map(|(then, before)| (count - before) / (at - then).as_secs_f64());
+    fn add(&mut self, count: ByteCount) {
+        self.per_second = None;
+        if let Some(last) = self.last
+            && last.role == count.role
+            && last.at < count.at
+            && last.bytes <= count.bytes
+        {
+            let bytes = count.bytes - last.bytes;
+            self.total += bytes;
+            self.per_second = Some(bytes / (count.at - last.at).as_secs_f64());
+        }
+        self.last = Some(count);
     }
 }
 
-/// A GPU waits from when its utilization falls below the first of these until it reaches the second.
-const WAITING: std::ops::Range<f64> = 0.1..0.5;
+// A GPU waits from when its utilization falls below the first of these until it reaches the second.
+const WAITING_BELOW: f64 = 0.1;
+const WORKING_FROM: f64 = 0.5;
 
 /// How a GPU has alternated between work and waiting.
 #[derive(Clone, Copy, Debug, Default)]
@@ -73,45 +88,50 @@ pub(super) struct Usage {
     throttled: [Integral; ThrottleReason::ALL.len()],
     /// The driver's counters that have ever answered. Ours never stand in for these, or the
     /// series would jump between two origins.
-    driver_counts: Vec<Signal>,
+    driver_counters: Vec<Signal>,
 }
 
 impl Usage {
     pub(super) fn observe(&mut self, sample: &Sample, role: DriverRole, latest: &Latest) {
-        let reach = |signal| reach(sample.pace.period(signal));
+        let at = sample.at;
+        let max_gap = |signal| reach(sample.pace.period(signal));
         let value = |signal| sample.readings.value(signal);
-        self.busy.add(sample.at, value(Signal::Utilization), reach(Signal::Utilization));
-        if let Some(load) = value(Signal::Utilization) {
-            self.waiting.add(
-                sample.at,
-                Some((load < WAITING.start).into()),
-                reach(Signal::Utilization),
-            );
-            self.bursts += f64::from(self.is_waiting && load >= WAITING.end);
-            self.is_waiting = load < if self.is_waiting { WAITING.end } else { WAITING.start };
+
+        if let Some(utilization) = value(Signal::Utilization) {
+            self.observe_utilization(at, utilization, max_gap(Signal::Utilization));
         }
-        self.energy.add(sample.at, value(Signal::Power), reach(Signal::Power));
+        if let Some(watts) = value(Signal::Power) {
+            self.energy.add(at, watts, max_gap(Signal::Power));
+        }
         if let Some(mask) = value(Signal::ThrottleReasons) {
             for (reason, integral) in ThrottleReason::ALL.iter().zip(&mut self.throttled) {
-                integral.add(
-                    sample.at,
-                    Some(reason.is_in(mask).into()),
-                    reach(Signal::ThrottleReasons),
-                );
+                integral.add(at, f64::from(reason.is_in(mask)), max_gap(Signal::ThrottleReasons));
             }
         }
         for (&signal, traffic) in Signal::TRAFFIC.iter().zip(&mut self.traffic) {
-            if let Some(count) =
-                value(signal).filter(|_| role == DriverRole::Main || latest.lacks(signal))
+            if let Some(bytes) = value(signal)
+                && (role == DriverRole::Main || latest.lacks(signal))
             {
-                traffic.add(sample.at, count, role);
+                traffic.add(ByteCount { at, bytes, role });
             }
         }
-        let counters = ThrottleReason::ALL.iter().filter_map(|reason| reason.counter());
-        for counter in counters.chain([Signal::Energy]) {
-            if value(counter).is_some() && !self.driver_counts.contains(&counter) {
-                self.driver_counts.push(counter);
+
+        let throttle_counters = ThrottleReason::ALL.iter().filter_map(|reason| reason.counter());
+        for counter in throttle_counters.chain([Signal::Energy]) {
+            if value(counter).is_some() && !self.driver_counters.contains(&counter) {
+                self.driver_counters.push(counter);
             }
+        }
+    }
+
+    fn observe_utilization(&mut self, at: Duration, utilization: f64, max_gap: Duration) {
+        self.busy.add(at, utilization, max_gap);
+        self.waiting.add(at, f64::from(utilization < WAITING_BELOW), max_gap);
+        if utilization < WAITING_BELOW {
+            self.is_waiting = true;
+        } else if self.is_waiting && utilization >= WORKING_FROM {
+            self.is_waiting = false;
+            self.bursts += 1.0;
         }
     }
 
@@ -120,7 +140,8 @@ impl Usage {
     }
 
     fn traffic(&self, signal: Signal) -> Option<&Traffic> {
-        Some(&self.traffic[Signal::TRAFFIC.iter().position(|&own| own == signal)?])
+        let position = Signal::TRAFFIC.iter().position(|&traffic| traffic == signal)?;
+        Some(&self.traffic[position])
     }
 
     pub(super) fn bytes_per_second(&self, signal: Signal) -> Option<f64> {
@@ -137,22 +158,28 @@ impl Usage {
     }
 
     pub(super) fn energy_joules(&self, fresh: &Readings) -> Option<f64> {
-        self.counter(fresh, Some(Signal::Energy), fresh.value(Signal::Power).and(self.energy.total))
+        let integrated = fresh.value(Signal::Power).and(self.energy.total);
+        self.counter(fresh, Some(Signal::Energy), integrated)
     }
 
     pub(super) fn throttle_seconds(&self, fresh: &Readings) -> Vec<(ThrottleReason, f64)> {
         let seconds = |(&reason, integral): (&ThrottleReason, &Integral)| {
-            let ours = fresh.value(Signal::ThrottleReasons).and(integral.total);
-            Some((reason, self.counter(fresh, reason.counter(), ours)?))
+            let integrated = fresh.value(Signal::ThrottleReasons).and(integral.total);
+            Some((reason, self.counter(fresh, reason.counter(), integrated)?))
         };
         ThrottleReason::ALL.iter().zip(&self.throttled).filter_map(seconds).collect()
     }
 
-    /// The driver's counter, or ours where the driver has none.
-    fn counter(&self, fresh: &Readings, drivers: Option<Signal>, ours: Option<f64>) -> Option<f64> {
-        let Some(signal) = drivers else { return ours };
+    /// The driver's counter, or the integrated readings where the driver has none.
+    fn counter(
+        &self,
+        fresh: &Readings,
+        of_driver: Option<Signal>,
+        integrated: Option<f64>,
+    ) -> Option<f64> {
+        let Some(signal) = of_driver else { return integrated };
         match fresh.get(signal)? {
-            Err(Unknown::Unsupported) if !self.driver_counts.contains(&signal) => ours,
+            Err(Unknown::Unsupported) if !self.driver_counters.contains(&signal) => integrated,
             reading => reading.ok(),
         }
     }

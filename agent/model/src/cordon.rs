@@ -1,7 +1,7 @@
-//! From what we want and what the scheduler shows, the next thing to do there.
+//! Plans the next step in the scheduler, from the desired state of the node and its present one.
 //!
-//! Nothing is remembered between two plans, so a crash or an outage at any point is made good by
-//! looking again.
+//! Nothing is remembered between two plans. So after a crash or an outage at any point, it is
+//! enough to read the node again.
 
 use serde::{Deserialize, Serialize};
 
@@ -39,13 +39,13 @@ pub enum DesiredState {
     /// Look once for a cordon of ours that the store does not know of.
     #[serde(rename = "find")]
     FindCordon,
-    /// Take the node out.
+    /// Take the node out of service.
     #[serde(rename = "out")]
     Cordon(CordonMark),
-    /// It was seen to be out on our account. If it no longer is, a person has acted.
+    /// The node was seen to be cordoned by gpuwarden. If it no longer is, a person has acted.
     #[serde(rename = "hold")]
     KeepCordoned(CordonMark),
-    /// Undo all that is ours.
+    /// Undo everything that gpuwarden has done to the node.
     #[serde(rename = "in")]
     Uncordon,
 }
@@ -55,7 +55,7 @@ pub enum DesiredState {
 pub struct NodeState {
     pub is_out: bool,
     pub mark: Option<CordonMark>,
-    /// Slurm has put a reason of its own in place of any other, as it does when a GPU is missing.
+    /// Slurm has put its reason in place of any other, as it does when a GPU is missing.
     pub is_overwritten: bool,
     pub is_exempt: bool,
     /// It bears no trace of us, as when it has been deleted and has registered anew.
@@ -64,7 +64,7 @@ pub struct NodeState {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum CordonStep {
-    /// Take a place under the brake, and cordon.
+    /// Take a place under the cluster's limit on cordoned nodes, and cordon.
     Cordon(CordonMark),
     /// Keep the cordon that we have, under this mark.
     Keep(CordonMark),
@@ -73,22 +73,23 @@ pub enum CordonStep {
     Nothing,
 }
 
-/// Where things stand once a move has been made.
+/// The state of the cordon after a step.
 #[derive(Clone, Debug, PartialEq)]
 pub enum CordonOutcome {
     CordonedByUs,
-    /// Someone else has the node out.
+    /// Someone else has taken the node out of service.
     CordonedByOthers,
     /// A person has lifted our cordon.
     Lifted,
     /// Our cordon has gone, and no person has lifted it.
     Forgotten,
     Exempt,
-    /// The brake holds us back, and why.
+    /// The cluster's limit on cordoned nodes prevents it, for this reason.
     Blocked(String),
     Failed(String),
     /// Nothing of ours is left.
     Clear,
+    /// There is a cordon by gpuwarden that the database did not know of.
     Found(CordonMark),
 }
 
@@ -99,44 +100,49 @@ impl CordonOutcome {
             Self::Blocked(why) | Self::Failed(why) => Some(why),
             Self::CordonedByOthers => Some("someone else has the node out of service"),
             Self::Exempt => Some("the node is labelled gpuwarden/cordon=never"),
-            _ => None,
+            Self::CordonedByUs | Self::Lifted | Self::Forgotten | Self::Clear | Self::Found(_) => {
+                None
+            }
         }
     }
 }
 
-pub fn plan(goal: &DesiredState, view: &NodeState) -> (CordonStep, CordonOutcome) {
-    let ours = view.mark.as_ref().filter(|_| view.is_out);
-    match (goal, ours) {
-        (DesiredState::Untouched, _) => (CordonStep::Nothing, CordonOutcome::Clear),
-        (DesiredState::FindCordon, Some(mark)) => {
-            (CordonStep::Nothing, CordonOutcome::Found(mark.clone()))
+/// Returns the next step, and the outcome if that step succeeds.
+pub fn plan(desired: &DesiredState, node: &NodeState) -> (CordonStep, CordonOutcome) {
+    let our_cordon = node.mark.as_ref().filter(|_| node.is_out);
+    match desired {
+        DesiredState::Untouched => (CordonStep::Nothing, CordonOutcome::Clear),
+        DesiredState::Uncordon => (CordonStep::Release, CordonOutcome::Clear),
+        DesiredState::FindCordon => match our_cordon {
+            Some(mark) => (CordonStep::Nothing, CordonOutcome::Found(mark.clone())),
+            None => (CordonStep::Release, CordonOutcome::Clear),
+        },
+        DesiredState::KeepCordoned(mark) => {
+            if our_cordon.is_some() {
+                (CordonStep::Keep(mark.clone()), CordonOutcome::CordonedByUs)
+            } else if node.is_overwritten {
+                (CordonStep::Nothing, CordonOutcome::CordonedByUs)
+            } else if node.is_out {
+                (CordonStep::Release, CordonOutcome::CordonedByOthers)
+            } else if node.is_blank {
+                (CordonStep::Nothing, CordonOutcome::Forgotten)
+            } else {
+                (CordonStep::Nothing, CordonOutcome::Lifted)
+            }
         }
-        (DesiredState::FindCordon | DesiredState::Uncordon, _) => {
-            (CordonStep::Release, CordonOutcome::Clear)
-        }
-        (DesiredState::KeepCordoned(mark), Some(_)) => {
-            (CordonStep::Keep(mark.clone()), CordonOutcome::CordonedByUs)
-        }
-        // We may have stopped before the brake had been checked.
-        (DesiredState::Cordon(mark), Some(_)) => {
-            (CordonStep::Cordon(mark.clone()), CordonOutcome::CordonedByUs)
-        }
-        (DesiredState::KeepCordoned(_), None) if view.is_overwritten => {
-            (CordonStep::Nothing, CordonOutcome::CordonedByUs)
-        }
-        (_, None) if view.is_out => (CordonStep::Release, CordonOutcome::CordonedByOthers),
-        (DesiredState::KeepCordoned(_), None) if view.is_blank => {
-            (CordonStep::Nothing, CordonOutcome::Forgotten)
-        }
-        (DesiredState::KeepCordoned(_), None) => (CordonStep::Nothing, CordonOutcome::Lifted),
-        (DesiredState::Cordon(mark), None) if view.mark.as_ref() == Some(mark) => {
-            (CordonStep::Nothing, CordonOutcome::Lifted)
-        }
-        (DesiredState::Cordon(_), None) if view.is_exempt => {
-            (CordonStep::Release, CordonOutcome::Exempt)
-        }
-        (DesiredState::Cordon(mark), None) => {
-            (CordonStep::Cordon(mark.clone()), CordonOutcome::CordonedByUs)
+        DesiredState::Cordon(mark) => {
+            if our_cordon.is_some() {
+                // The agent may have stopped before it had checked the cluster's limit.
+                (CordonStep::Cordon(mark.clone()), CordonOutcome::CordonedByUs)
+            } else if node.is_out {
+                (CordonStep::Release, CordonOutcome::CordonedByOthers)
+            } else if node.mark.as_ref() == Some(mark) {
+                (CordonStep::Nothing, CordonOutcome::Lifted)
+            } else if node.is_exempt {
+                (CordonStep::Release, CordonOutcome::Exempt)
+            } else {
+                (CordonStep::Cordon(mark.clone()), CordonOutcome::CordonedByUs)
+            }
         }
     }
 }
@@ -146,7 +152,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_mark_survives_slurms_additions_and_no_persons() {
+    fn a_mark_survives_slurms_additions_but_not_a_persons_rewording() {
         let mark = CordonMark { incident: 7, cause: "GPU 3 xid:79".into() };
         assert_eq!(CordonMark::parse(&format!("{mark} : reboot issued")), Some(mark.clone()));
         for reworded in

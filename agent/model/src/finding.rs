@@ -1,19 +1,57 @@
 //! Advice for a job's owner.
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumString, IntoStaticStr};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "snake_case", const_into_str)]
+pub enum FindingKind {
+    NoGpuUse,
+    UnusedGpus,
+    Abandoned,
+    Stuck,
+    Oversized,
+    Underused,
+    InputBound,
+    Imbalanced,
+    LikelyOom,
+}
+
+impl FindingKind {
+    /// An episode stays in the report when it is over. The other kinds describe the whole job, and
+    /// are dropped once they no longer hold.
+    pub fn is_episode(self) -> bool {
+        match self {
+            Self::Abandoned | Self::Stuck | Self::LikelyOom => true,
+            Self::NoGpuUse
+            | Self::UnusedGpus
+            | Self::Oversized
+            | Self::Underused
+            | Self::InputBound
+            | Self::Imbalanced => false,
+        }
+    }
+}
 
 /// The kind of finding for a job that seems to have run out of GPU memory.
-pub const LIKELY_OOM: &str = "likely_oom";
+pub const LIKELY_OOM: &str = FindingKind::LikelyOom.into_str();
 
-/// It is stored and served as it is here.
+/// It is stored and served under these field names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {
+    /// A `FindingKind`. It is text, so that the findings of a newer release can be shown.
     pub kind: String,
     pub evidence: String,
     pub fix: String,
-    /// At stake so far, on this node.
+    /// The GPU-hours that it has cost so far, on this node.
     pub gpu_hours: f64,
     /// The MIG profile that an oversized job would fit in.
     #[serde(default)]
     pub profile: Option<String>,
+}
+
+impl Finding {
+    pub fn is(&self, kind: FindingKind) -> bool {
+        self.kind == kind.into_str()
+    }
 }

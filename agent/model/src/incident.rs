@@ -1,18 +1,54 @@
-//! The records of what happened and of what was done. They are stored and served as they are here.
+//! The records of what happened and of what was done. They are stored and served under these
+//! field names. Their words are kept as text, so that those of a newer release can be shown.
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, IntoStaticStr};
 
 use crate::reaper::JobEvidence;
 
 pub const MAX_CAUSES: usize = 64;
 
-/// Times are in Unix seconds.
+/// How an incident was closed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum IncidentResolution {
+    Acknowledged,
+    /// A person has returned the node to service although the fault is still present.
+    Accepted,
+    Recovered,
+}
+
+/// What was done to the node or to a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Action {
+    Cordon,
+    Uncordon,
+    Acknowledge,
+    Recover,
+    Warn,
+    Withdraw,
+    End,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum ActionOutcome {
+    Done,
+    /// A dry run would have done it.
+    Recorded,
+    Skipped,
+    Blocked,
+    Failed,
+}
+
+/// A time in which the node had a critical fault. Times are in Unix seconds.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Incident {
     pub id: u64,
     pub opened_at: f64,
     pub closed_at: Option<f64>,
-    /// `acknowledged`, `accepted` or `recovered`.
+    /// An `IncidentResolution`.
     pub resolution: Option<String>,
     /// The first is the one that opened it. There is none if it is known only from its cordon.
     pub causes: Vec<Cause>,
@@ -21,7 +57,7 @@ pub struct Incident {
 }
 
 impl Incident {
-    /// Adds those that it does not have yet. Returns whether there were any.
+    /// Adds the causes that the incident does not have yet. Returns whether there were any.
     pub fn add_causes(&mut self, mut causes: Vec<Cause>) -> bool {
         causes.retain(|new| !self.causes.iter().any(|known| known.is_same_fault(new)));
         if causes.is_empty() || self.causes.len() >= MAX_CAUSES {
@@ -48,7 +84,7 @@ pub struct Cause {
     pub uuid: Option<String>,
     pub serial: Option<String>,
     pub pci_bus_id: Option<String>,
-    /// Text and no `Rule`, so that the cause of a newer release can be shown.
+    /// The name of a `Rule`.
     pub rule: String,
     pub kind: String,
     pub xid: Option<u32>,
@@ -59,10 +95,10 @@ pub struct Cause {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ActionRecord {
     pub at: f64,
-    /// `cordon`, `uncordon`, `acknowledge` or `recover`; or of a job, `warn`, `withdraw` or `end`.
+    /// An `Action`.
     pub action: String,
     pub mode: String,
-    /// `done`, `recorded` in a dry run, `skipped`, `blocked` or `failed`.
+    /// An `ActionOutcome`.
     pub outcome: String,
     pub incident: Option<u64>,
     pub detail: String,
@@ -70,29 +106,29 @@ pub struct ActionRecord {
     pub job: Option<Box<JobEvidence>>,
 }
 
-/// So many are kept at hand for `/api/v1/incidents`.
+/// The number of incidents that are kept in memory for `/api/v1/incidents`.
 pub const RECENT_INCIDENTS: usize = 20;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AuditRecord {
-    /// It has opened, gained a cause or closed.
+    /// The incident has opened, gained a cause or closed.
     Incident(Incident),
     Action(ActionRecord),
 }
 
-/// Gives the incidents that opened before the stored ones were known their place after those.
+/// New ids for the incidents that opened before the database could be read. They follow the stored ones.
 #[derive(Debug, Default)]
 pub struct Renumbering {
     pub offset: u64,
-    /// A node has one open incident, so ours becomes part of the stored one. These are their ids.
+    /// A node has one open incident, so this run's joins the stored one. These are the two ids.
     pub joined: Option<(u64, u64)>,
 }
 
 impl Renumbering {
     pub fn of(&self, id: u64) -> u64 {
         match self.joined {
-            Some((ours, stored)) if id == ours => stored,
+            Some((of_this_run, stored)) if id == of_this_run => stored,
             _ => id + self.offset,
         }
     }

@@ -34,7 +34,7 @@ pub struct LedgerRow {
     pub pod_namespace: Option<String>,
     /// The limit that the job chose for itself.
     pub idle_limit_seconds: Option<f64>,
-    /// Those of the whole job on this node, up to the row's end.
+    /// The findings of the whole job on this node, up to the row's end.
     pub findings: Arc<[Finding]>,
 
     /// Whether the agent was down, and made the row when it started again.
@@ -43,13 +43,13 @@ pub struct LedgerRow {
 
     #[serde(flatten)]
     pub amounts: Amounts,
-    /// What is left of `inactive_seconds` lay in no phase.
+    /// The rest of `inactive_seconds` was in no phase.
     #[serde(default)]
     pub inactive_seconds_by_phase: BTreeMap<String, f64>,
 }
 
 impl LedgerRow {
-    /// Another row of the same job, GPU and time.
+    /// A row of the same job, GPU and time, with other amounts.
     pub fn with(&self, amounts: Amounts) -> Self {
         Self { amounts, inactive_seconds_by_phase: BTreeMap::new(), ..self.clone() }
     }
@@ -70,17 +70,19 @@ pub struct Amounts {
     pub memory_byte_seconds: f64,
     pub memory_seconds: f64,
     pub near_oom_events: u32,
-    /// By the reaper.
+    /// The time that the reaper freed by ending the job.
     pub recovered_seconds: f64,
 }
 
 /// What is unknown adds nothing, and a sum of unknowns is unknown.
 pub fn add_known(sum: &mut Option<f64>, more: Option<f64>) {
-    *sum = more.map(|more| sum.unwrap_or(0.0) + more).or(*sum);
+    if let Some(more) = more {
+        *sum = Some(sum.unwrap_or(0.0) + more);
+    }
 }
 
 impl Amounts {
-    /// For a job, that is what it is billed.
+    /// The time in all states. For a job, this is the time that it is billed.
     pub fn seconds(&self) -> f64 {
         self.active_seconds
             + self.inactive_seconds
@@ -93,14 +95,14 @@ impl Amounts {
         (self.memory_seconds > 0.0).then(|| self.memory_byte_seconds / self.memory_seconds)
     }
 
-    /// Takes `share` of all but the peak and the events.
+    /// Adds that share of `more`. The peak and the count of events are taken whole.
     pub fn add(&mut self, more: &Self, share: f64) {
         self.active_seconds += share * more.active_seconds;
         self.inactive_seconds += share * more.inactive_seconds;
         self.unknown_seconds += share * more.unknown_seconds;
         self.idle_seconds += share * more.idle_seconds;
-        add_known(&mut self.busy_seconds, more.busy_seconds.map(|own| share * own));
-        add_known(&mut self.energy_joules, more.energy_joules.map(|own| share * own));
+        add_known(&mut self.busy_seconds, more.busy_seconds.map(|seconds| share * seconds));
+        add_known(&mut self.energy_joules, more.energy_joules.map(|joules| share * joules));
         self.unallocated_seconds += share * more.unallocated_seconds;
         self.unhealthy_seconds += share * more.unhealthy_seconds;
         if more.peak_memory_bytes > self.peak_memory_bytes {
@@ -114,13 +116,15 @@ impl Amounts {
 }
 
 pub fn add_to_phase(sums: &mut BTreeMap<String, f64>, phase: &str, seconds: f64) {
-    match sums.get_mut(phase) {
-        Some(sum) => *sum += seconds,
-        None => drop(sums.insert(phase.into(), seconds)),
+    // `entry` would allocate the name at every step.
+    if let Some(sum) = sums.get_mut(phase) {
+        *sum += seconds;
+    } else {
+        sums.insert(phase.into(), seconds);
     }
 }
 
-/// Of the format of `state.ledger_log`.
+/// The version of the format of `state.ledger_log`.
 pub const LOG_VERSION: u32 = 1;
 
 /// A row as it stands in `state.ledger_log`.

@@ -1,4 +1,4 @@
-//! What no agent can have written into a row, and so is damage.
+//! Finds the figures in a row that no agent can have written, and that must be damage.
 
 use crate::ledger::LedgerRow;
 
@@ -6,9 +6,15 @@ use crate::ledger::LedgerRow;
 const CLOCK_STEP_SECONDS: f64 = 3_600.0;
 
 /// Sums of shares can round to just under zero.
-const LEAST: f64 = -1e-6;
+const MIN_FIGURE: f64 = -1e-6;
+
+// These are far above any real value. The first is for prices, and for times beyond the row.
+const MAX_FIGURE: f64 = 1e11;
+const MAX_BYTES: f64 = 1e15;
+const MAX_JOULES: f64 = 1e15;
 
 impl LedgerRow {
+    /// The most GPU-seconds that the row can hold.
     pub fn most_seconds(&self) -> f64 {
         (self.ended_at - self.started_at).max(0.0) + CLOCK_STEP_SECONDS
     }
@@ -26,29 +32,34 @@ impl LedgerRow {
             ("unallocated_seconds", &mut amounts.unallocated_seconds, most_seconds),
             ("unhealthy_seconds", &mut amounts.unhealthy_seconds, most_seconds),
             ("memory_seconds", &mut amounts.memory_seconds, most_seconds),
-            ("recovered_seconds", &mut amounts.recovered_seconds, 1e11),
-            ("memory_byte_seconds", &mut amounts.memory_byte_seconds, 1e15 * most_seconds),
+            ("recovered_seconds", &mut amounts.recovered_seconds, MAX_FIGURE),
+            ("memory_byte_seconds", &mut amounts.memory_byte_seconds, MAX_BYTES * most_seconds),
         ];
         let phases = self.inactive_seconds_by_phase.values_mut();
         let phases = phases.map(|seconds| ("inactive_seconds_by_phase", seconds, most_seconds));
         for (name, value, most) in figures.into_iter().chain(phases) {
-            if !(LEAST..most).contains(value) {
+            if !(MIN_FIGURE..most).contains(value) {
                 *value = 0.0;
                 cleared.push(name);
             }
         }
         for (name, value, most) in [
-            ("gpu_hour_price", &mut self.gpu_hour_price, 1e11),
-            ("idle_limit_seconds", &mut self.idle_limit_seconds, 1e11),
+            ("gpu_hour_price", &mut self.gpu_hour_price, MAX_FIGURE),
+            ("idle_limit_seconds", &mut self.idle_limit_seconds, MAX_FIGURE),
             ("busy_seconds", &mut amounts.busy_seconds, most_seconds),
-            ("energy_joules", &mut amounts.energy_joules, 1e15),
-            ("peak_memory_bytes", &mut amounts.peak_memory_bytes, 1e15),
+            ("energy_joules", &mut amounts.energy_joules, MAX_JOULES),
+            ("peak_memory_bytes", &mut amounts.peak_memory_bytes, MAX_BYTES),
         ] {
-            if value.take_if(|value| !(LEAST..most).contains(value)).is_some() {
+            if value.is_some_and(|value| !(MIN_FIGURE..most).contains(&value)) {
+                *value = None;
                 cleared.push(name);
             }
         }
-        if self.findings.iter().any(|finding| !(LEAST..1e11).contains(&finding.gpu_hours)) {
+        if self
+            .findings
+            .iter()
+            .any(|finding| !(MIN_FIGURE..MAX_FIGURE).contains(&finding.gpu_hours))
+        {
             self.findings = [].into();
             cleared.push("gpu_hours");
         }

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::allocation::JobDetails;
 use crate::job::JobId;
 
+/// What comes before the idle limit in a Slurm job's comment.
 pub const LIMIT_COMMENT: &str = "gpuwarden:idle-after=";
+/// The annotation that holds a pod's idle limit.
 pub const LIMIT_ANNOTATION: &str = "gpuwarden/idle-after";
 
 #[derive(Clone, Debug)]
@@ -23,9 +25,9 @@ pub struct ReaperRequest {
 pub enum ReaperTask {
     Review,
     Warn(String),
-    /// Nothing comes back of this one.
+    /// Withdraws a warning with this text. It gets no reply.
     Withdraw(String),
-    /// If it has been running and idle for that long even then.
+    /// Ends the job, if a last check shows that it has been running and idle for that long.
     End {
         reason: String,
         idle_for: Duration,
@@ -51,11 +53,11 @@ pub struct JobReview {
     pub time_left: Option<Duration>,
     pub other_nodes: Option<OtherNodes>,
     pub obstacle: Option<ReaperObstacle>,
-    /// With which its owner sets its limit, up to the duration itself.
+    /// The command with which the job's owner sets its limit. The duration is appended to it.
     pub extend_command: String,
 }
 
-/// Of a job's other nodes: the shortest stretch without activity, and the oldest sample that tells so.
+/// The shortest idle time among a job's other nodes, and the age of the oldest sample behind it.
 #[derive(Clone, Copy, Debug)]
 pub struct OtherNodes {
     pub idle_for: Duration,
@@ -64,15 +66,15 @@ pub struct OtherNodes {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum ReaperObstacle {
-    /// Another of its nodes sees to it.
+    /// Another of the job's nodes decides.
     NotFirst,
-    /// It is only flagged, for this reason.
+    /// The job is only flagged as idle, for this reason.
     Spared(String),
     /// Too little is known just now.
     Unknown(String),
 }
 
-/// Of an action on a job. It is stored and printed as it is here.
+/// What was known of a job when an action was taken. It is stored and printed under these names.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct JobEvidence {
     pub scheduler: String,

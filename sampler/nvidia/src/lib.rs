@@ -9,6 +9,7 @@ mod codes;
 #[allow(unsafe_code)]
 mod dcgm;
 mod loader;
+mod mig_profiles;
 #[allow(unsafe_code)]
 mod nvml;
 mod trace;

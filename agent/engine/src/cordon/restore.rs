@@ -1,20 +1,23 @@
-//! Takes in the stored incidents. That is at the start, unless the database could not be read then.
-//! In that case this run may have numbered incidents of its own from 1.
+//! Takes in the stored incidents.
+//!
+//! That happens at the start, unless the database could not be read then. In that case this run
+//! may already have opened incidents, numbered from 1, which must be fitted in after the stored ones.
 
-use gpuwarden_config::{CordonSettings as Settings, Mode};
+use gpuwarden_config::{CordonSettings, Mode};
 use gpuwarden_model::cordon::DesiredState;
 use gpuwarden_model::incident::{AuditRecord, Incident, Renumbering};
 
-use super::{Cordon, Open, State};
+use super::controller::Cordon;
+use super::state::State;
 
 impl Cordon {
-    /// Has the scheduler searched for a cordon of ours that we know nothing of.
-    pub(crate) fn find_unknown_cordon(&mut self, settings: &Settings) {
+    /// Asks the scheduler for a cordon by gpuwarden that the database knows nothing of.
+    pub(crate) fn find_unknown_cordon(&mut self, settings: &CordonSettings) {
         if self.state.goal == DesiredState::Untouched
             && self.state.open.is_none()
             && settings.mode == Mode::Enforce
         {
-            self.aim(DesiredState::FindCordon);
+            self.set_desired(DesiredState::FindCordon);
         }
     }
 
@@ -25,43 +28,21 @@ impl Cordon {
         newest: Option<&Incident>,
         boot_id: &str,
     ) -> Renumbering {
-        let is_row_damaged = stored.open.as_ref().is_some_and(|open| {
+        let is_row_outdated = stored.open.as_ref().is_some_and(|open| {
             let Incident { id, causes, .. } = &open.incident;
             newest.is_none_or(|row| (row.id, row.causes.len()) < (*id, causes.len()))
         });
         if let Some(incident) = newest {
-            stored.make_up_for_damage(incident, boot_id);
+            stored.repair_from(incident, boot_id);
         }
-        let ours = std::mem::replace(&mut self.state, stored);
-        self.standing = None;
 
-        let mut renumbering = Renumbering { offset: self.state.last_incident, joined: None };
-        self.state.last_incident += ours.last_incident;
-        self.state.recovered_at = ours.recovered_at.or(self.state.recovered_at);
-        match (ours.open, &mut self.state.open) {
-            (Some(our_open), Some(stored_open)) => {
-                renumbering.joined = Some((our_open.incident.id, stored_open.incident.id));
-                self.state.last_incident = renumbering.offset + ours.last_incident - 1;
-                stored_open.incident.add_causes(our_open.incident.causes);
-                stored_open.failed_in = our_open.failed_in;
-                if matches!(ours.goal, DesiredState::KeepCordoned(_)) {
-                    self.state.goal = ours.goal;
-                }
-            }
-            (Some(mut our_open), None) => {
-                our_open.incident.id += renumbering.offset;
-                self.state.open = Some(our_open);
-                self.state.goal = ours.goal;
-            }
-            (None, None) if ours.last_incident > 0 => {
-                self.state.goal = ours.goal;
-                self.state.lifting = ours.lifting;
-            }
-            (None, _) => {}
-        }
+        let this_run = std::mem::replace(&mut self.state, stored);
+        self.standing = None;
+        let renumbering = merge(&mut self.state, this_run);
         renumbering.apply_to(&mut self.records);
+
         if let Some(open) = &self.state.open
-            && (is_row_damaged || renumbering.joined.is_some())
+            && (is_row_outdated || renumbering.joined.is_some())
         {
             self.records.push(AuditRecord::Incident(open.incident.clone()));
         }
@@ -69,23 +50,33 @@ impl Cordon {
     }
 }
 
-impl State {
-    /// The table of incidents says again some of what the state may have lost.
-    fn make_up_for_damage(&mut self, newest: &Incident, boot_id: &str) {
-        let is_newest = newest.id >= self.last_incident;
-        self.last_incident = self.last_incident.max(newest.id);
-        if let Some(open) = self.open.as_mut().filter(|open| open.incident.id == newest.id)
-            && open.incident.causes.len() < newest.causes.len()
-        {
-            open.incident = newest.clone();
+/// Adds what this run has seen to the stored state.
+fn merge(stored: &mut State, this_run: State) -> Renumbering {
+    let mut renumbering = Renumbering { offset: stored.last_incident, joined: None };
+    stored.last_incident += this_run.last_incident;
+    stored.recovered_at = this_run.recovered_at.or(stored.recovered_at);
+
+    match (this_run.open, &mut stored.open) {
+        (Some(new), Some(old)) => {
+            // A node has one open incident, so the new one becomes part of the stored one.
+            renumbering.joined = Some((new.incident.id, old.incident.id));
+            stored.last_incident -= 1;
+            old.incident.add_causes(new.incident.causes);
+            old.failed_in_boot = new.failed_in_boot;
+            if matches!(this_run.goal, DesiredState::KeepCordoned(_)) {
+                stored.goal = this_run.goal;
+            }
         }
-        if self.open.is_none() && newest.closed_at.is_none() && is_newest {
-            self.open = Some(Open {
-                incident: newest.clone(),
-                failed_in: boot_id.into(),
-                gpus: 0,
-                dry_run_recorded: true,
-            });
+        (Some(mut new), None) => {
+            new.incident.id += renumbering.offset;
+            stored.open = Some(new);
+            stored.goal = this_run.goal;
         }
+        (None, None) if this_run.last_incident > 0 => {
+            stored.goal = this_run.goal;
+            stored.is_lifting = this_run.is_lifting;
+        }
+        (None, _) => {}
     }
+    renumbering
 }

@@ -1,128 +1,113 @@
-//! Prices each step's charges, and takes them to the totals, the ledger and the findings.
-
-use std::collections::BTreeMap;
+//! Prices each step's charges, and adds them to the totals, the ledger and the jobs' profiles.
 
 use gpuwarden_model::allocation::Coverage;
-use gpuwarden_model::job::{JobId, SchedulerKind, UNTAGGED};
-use gpuwarden_model::ledger::{Amounts, LedgerRow, add_to_phase};
-use serde::{Deserialize, Serialize};
+use gpuwarden_model::job::{SchedulerKind, UNTAGGED};
+use gpuwarden_model::ledger::{Amounts, add_to_phase};
 
-use super::books::{Books, Charge, Spare};
-use super::phases::Phases;
-use super::{Jobs, Moment, stored_name};
+use super::context::Moment;
+use super::gpu_account::{Charge, SpareSlices};
+use super::job::RunningJob;
+use super::occupancy::JobOnGpu;
+use super::state::Jobs;
 use crate::GpuSnapshot;
-use crate::findings::Study;
-use crate::ledger::{Ledger, Line, Posting};
-
-/// What jobs take across a restart, by `scheduler/job`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub(crate) struct Carried {
-    pub(super) studies: BTreeMap<String, Study>,
-    pub(super) phases: BTreeMap<String, Phases>,
-    /// By that and the GPU's key.
-    pub(super) uncredited: BTreeMap<String, Vec<LedgerRow>>,
-}
-
-impl Books {
-    pub(super) fn close(&mut self, ledger: &mut Ledger) {
-        self.unheld.close(ledger);
-        self.unowned.close(ledger);
-    }
-}
+use crate::ledger::{Ledger, UsageDelta};
 
 impl Jobs {
-    pub(super) fn settle(&mut self, moment: &Moment, board: &mut GpuSnapshot) {
-        let &Moment { now, time, gpus, config, labels, .. } = moment;
+    /// Bills the time since the last step to those who held the board then.
+    pub(super) fn bill_board(&mut self, context: &Moment, board: &mut GpuSnapshot) {
+        let &Moment { now, gpus, config, labels, .. } = context;
         for part in board.parts() {
             if let Some(gpu) = gpus.all.get(&part.key) {
-                self.tenancies.entry(part.key.clone()).or_default().advance(now, &gpu.idle_clock);
+                let occupancy = self.occupancies.entry(part.key.clone()).or_default();
+                occupancy.advance_clocks(now, &gpu.idle_clock);
             }
         }
-        let price = |qos: Option<&str>| config.cost.price(board.info.model.as_deref(), qos, labels);
-        let posting = |gpu, elapsed, price, amounts| Posting {
-            at: time,
-            elapsed,
-            gpu,
-            price,
-            currency: &config.cost.currency,
-            amounts,
-        };
+
+        let price_for =
+            |qos: Option<&str>| config.cost.price(board.info.model.as_deref(), qos, labels);
+        let base_price = price_for(None);
         let mut unowned = Amounts::default();
-        let bill = |Charge { holder, part, is_shared, spend, elapsed }: Charge| {
-            let Some((job, hold)) =
-                holder.and_then(|(id, hold)| Some((self.running.get_mut(id)?, hold)))
-            else {
-                unowned.add(&spend.amounts(), 1.0);
-                return self.bills.charge(UNTAGGED, spend.priced(price(None)));
-            };
-            let price = price(job.allocation.as_ref().and_then(|own| own.details.qos.as_deref()));
-            job.bill.usage += spend.priced(price);
-            self.bills.charge(&job.bill.counted_for, spend.priced(price));
-            job.study.spend(part, is_shared, &spend, elapsed, &config.findings);
-
-            let memory = hold.memory_bytes.map(|bytes| bytes as f64);
-            let amounts = Amounts {
-                peak_memory_bytes: memory,
-                memory_byte_seconds: memory.unwrap_or(0.0) * elapsed,
-                memory_seconds: memory.map_or(0.0, |_| elapsed),
-                ..spend.amounts()
-            };
-            let line = job.lines.entry(part.key.clone()).or_default();
-            line.post(
-                &mut self.ledger,
-                &Posting { gpu: part, ..posting(&*board, elapsed, price, amounts) },
-            );
-            if let Some(phase) = job.phases.current().filter(|_| spend.inactive > 0.0) {
-                add_to_phase(&mut line.entry.inactive_seconds_by_phase, phase, spend.inactive);
-                add_to_phase(&mut job.bill.inactive_by_phase, phase, spend.inactive);
+        let account = self.accounts.entry(board.key.clone()).or_default();
+        let remainder = account.settle(context, board, &mut self.occupancies, |charge| {
+            if let Some((id, on_gpu)) = charge.holder
+                && let Some(job) = self.running.get_mut(id)
+            {
+                let price = price_for(job.qos());
+                let priced = charge.usage.priced(price);
+                job.totals.usage += priced;
+                self.totals.charge_team(&job.totals.counted_for, priced);
+                record_charge(context, job, on_gpu, &charge, price, &mut self.ledger);
+            } else {
+                unowned.add(&charge.usage.amounts(), 1.0);
+                self.totals.charge_team(UNTAGGED, charge.usage.priced(base_price));
             }
-            // Its processes may be beyond our sight.
-            job.phases.has_started |= spend.active > 0.0 && !is_shared;
-            line.credit_idle(&mut self.ledger, spend.inactive, hold.stretch, config.idle.after);
+        });
+
+        let unheld = UsageDelta {
+            unix_time: context.time,
+            elapsed_seconds: remainder.elapsed_seconds,
+            gpu: board,
+            price: base_price,
+            currency: &config.cost.currency,
+            amounts: remainder.amounts,
         };
-        let books = self.boards.entry(board.key.clone()).or_default();
-        let (elapsed, unheld) = books.settle(moment, board, &mut self.tenancies, bill);
-        books.unheld.post(&mut self.ledger, &posting(board, elapsed, price(None), unheld));
+        account.unheld_rows.add(&mut self.ledger, &unheld);
+
+        // A board has rows of unowned work only from the first such work on.
+        let unowned_row = &mut account.unowned_rows.open_row;
         if unowned.seconds() > 0.0 {
-            let entry = &mut books.unowned.entry;
-            (entry.scheduler, entry.job_id) =
-                (Some(SchedulerKind::None.as_str().into()), Some("unknown".into()));
-            entry.team = Some(UNTAGGED.into());
+            unowned_row.scheduler = Some(SchedulerKind::None.as_str().into());
+            unowned_row.job_id = Some("unknown".into());
+            unowned_row.team = Some(UNTAGGED.into());
         }
-        if books.unowned.entry.team.is_some() {
-            books.unowned.post(&mut self.ledger, &posting(board, elapsed, price(None), unowned));
+        if unowned_row.team.is_some() {
+            account.unowned_rows.add(&mut self.ledger, &UsageDelta { amounts: unowned, ..unheld });
         }
-        board.price = price(None).map(|own| (own, config.cost.currency.clone()));
-        board.time = Some(books.time);
-        books.spare = match self.placements.allocations.coverage {
-            _ if self.placements.is_held(&board.key) => Spare::Held,
-            Coverage::Partial => Spare::Unknown,
-            _ => Spare::Free,
+
+        board.price = base_price.map(|price| (price, config.cost.currency.clone()));
+        board.time = Some(account.time);
+        account.spare_slices = if self.placements.is_held(&board.key) {
+            SpareSlices::Held
+        } else if self.placements.allocations.coverage == Coverage::Partial {
+            SpareSlices::Unknown
+        } else {
+            SpareSlices::Free
         };
     }
+}
 
-    pub(crate) fn open_entries(&self) -> Vec<LedgerRow> {
-        let of_boards = self.boards.values().flat_map(|own| [&own.unheld, &own.unowned]);
-        let lines = of_boards.chain(self.running.values().flat_map(|job| job.lines.values()));
-        lines.filter(|line| line.has_time()).map(|line| line.entry.clone()).collect()
-    }
+/// Adds a charge to the job's profile, its rows of the ledger and its phases.
+fn record_charge(
+    context: &Moment,
+    job: &mut RunningJob,
+    on_gpu: &JobOnGpu,
+    charge: &Charge,
+    price: Option<f64>,
+    ledger: &mut Ledger,
+) {
+    let config = context.config;
+    let &Charge { gpu, is_shared, usage, elapsed_seconds, .. } = charge;
+    job.profile.add_usage(gpu, is_shared, &usage, elapsed_seconds, &config.findings);
 
-    /// One of the job's open rows.
-    pub(crate) fn entry_of(&self, job: &JobId) -> Option<&LedgerRow> {
-        Some(&self.running.get(job)?.lines.values().next()?.entry)
+    let mut amounts = usage.amounts();
+    if let Some(bytes) = on_gpu.memory_bytes {
+        amounts.peak_memory_bytes = Some(bytes as f64);
+        amounts.memory_byte_seconds = bytes as f64 * elapsed_seconds;
+        amounts.memory_seconds = elapsed_seconds;
     }
+    let currency = &config.cost.currency;
+    let delta =
+        UsageDelta { unix_time: context.time, elapsed_seconds, gpu, price, currency, amounts };
+    let rows = job.rows.entry(gpu.key.clone()).or_default();
+    rows.add(ledger, &delta);
+    rows.credit_idle(ledger, usage.inactive, on_gpu.inactive_for, config.idle.after);
 
-    pub(crate) fn carried(&self) -> Carried {
-        let mut carried = self.carried.clone();
-        for (id, job) in &self.running {
-            carried.studies.insert(stored_name(id, None), job.study.clone());
-            carried.phases.insert(stored_name(id, None), job.phases.clone());
-            for (key, line) in &job.lines {
-                let entries = line.uncredited.iter().cloned().chain(Line::pending(line));
-                carried.uncredited.entry(stored_name(id, Some(key))).or_default().extend(entries);
-            }
-        }
-        carried
+    if usage.inactive > 0.0
+        && let Some(phase) = job.phases.current()
+    {
+        add_to_phase(&mut rows.open_row.inactive_seconds_by_phase, phase, usage.inactive);
+        add_to_phase(&mut job.totals.inactive_by_phase, phase, usage.inactive);
     }
+    // Activity also ends the start-up, because the job's processes may be hidden from the agent.
+    job.phases.has_started |= usage.active > 0.0 && !is_shared;
 }

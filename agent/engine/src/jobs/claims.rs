@@ -4,52 +4,79 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use gpuwarden_model::allocation::{Allocation, AllocationSource, Allocations, Problem};
-use gpuwarden_model::device::{Inventory, KnownDevice};
+use gpuwarden_model::device::Inventory;
 use gpuwarden_model::job::{JobId, OwnedProcess};
 
 #[derive(Default)]
-pub(super) struct Claim<'a> {
+pub(super) struct JobClaim<'a> {
     pub(super) allocated: bool,
     pub(super) processes: Vec<&'a OwnedProcess>,
 }
 
+/// The claims on one GPU or MIG instance.
 #[derive(Default)]
 pub(super) struct Claims<'a> {
-    pub(super) jobs: BTreeMap<JobId, Claim<'a>>,
-    /// Daemons, and processes that may be any holder's.
-    pub(super) others: Vec<&'a OwnedProcess>,
+    pub(super) jobs: BTreeMap<JobId, JobClaim<'a>>,
+    /// Daemons, and processes that may belong to any of the holders.
+    pub(super) unattributed: Vec<&'a OwnedProcess>,
 }
 
-/// The allocations, with their devices looked up.
+impl<'a> Claims<'a> {
+    /// `holders` are the jobs to which the scheduler has given this GPU.
+    fn add_process(&mut self, job: JobId, process: &'a OwnedProcess, holders: &[JobId]) {
+        // A Slurm job in a pod is charged in the pod's place.
+        let pod_uid = process.owner.pod_uid.as_deref();
+        let pod = holders.iter().find(|holder| **holder != job && Some(&*holder.id) == pod_uid);
+
+        let claim = self.jobs.entry(job).or_default();
+        claim.allocated |= pod.is_some();
+        claim.processes.push(process);
+
+        if let Some(pod) = pod
+            && self.jobs.get(pod).is_some_and(|claim| claim.processes.is_empty())
+        {
+            self.jobs.remove(pod);
+        }
+    }
+}
+
+/// The scheduler's allocations, with their devices matched to this node's GPUs.
 #[derive(Default)]
 pub(super) struct Placements {
     pub(super) allocations: Allocations,
-    /// By key.
+    /// By GPU key.
     holders: BTreeMap<String, Vec<JobId>>,
-    /// The jobs that may hold more than we have found.
+    /// The jobs that may hold more GPUs than could be matched.
     pub(super) unplaced: Vec<JobId>,
     pub(super) mismatch: Option<Problem>,
 }
 
 impl Placements {
     pub(super) fn place(&mut self, inventory: &Inventory) {
-        (self.holders, self.unplaced, self.mismatch) = Default::default();
+        self.holders.clear();
+        self.unplaced.clear();
+        self.mismatch = None;
+
         for Allocation { job, devices, .. } in self.allocations.jobs.iter().map(Arc::as_ref) {
-            let found: Vec<_> = devices.iter().flatten().map(|own| own.find(inventory)).collect();
-            if devices.is_none() || found.contains(&None) {
+            let keys: Vec<_> =
+                devices.iter().flatten().map(|device| device.find(inventory)).collect();
+            let has_unmatched_device = keys.contains(&None);
+            if devices.is_none() || has_unmatched_device {
                 self.unplaced.push(job.clone());
             }
-            if found.contains(&None) && inventory.whole && !inventory.known.is_empty() {
+            if has_unmatched_device && inventory.whole && !inventory.known.is_empty() {
                 self.mismatch = Some(Problem::new(
                     format!("the GPUs of {job} cannot be matched with this node's"),
                     "Compare the scheduler's list of devices with `nvidia-smi -L`",
                 ));
             }
-            for key in found.into_iter().flatten() {
-                // Whoever is given a divided board has all its instances.
-                let is_part = |own: &&KnownDevice| own.key == key || own.info.uuid == key;
-                for part in inventory.known.iter().filter(is_part) {
-                    self.holders.entry(part.key.into()).or_default().push(job.clone());
+
+            for key in keys.into_iter().flatten() {
+                for device in &inventory.known {
+                    // A job that is given a divided board has all of its instances.
+                    if device.key == key || device.info.uuid == key {
+                        self.holders.entry(device.key.into()).or_default().push(job.clone());
+                    }
                 }
             }
         }
@@ -59,47 +86,34 @@ impl Placements {
         self.holders.contains_key(key)
     }
 
-    pub(super) fn of(&self, job: &JobId) -> Option<&Arc<Allocation>> {
-        self.allocations.jobs.iter().find(|own| own.is_called(job))
+    pub(super) fn allocation_of(&self, job: &JobId) -> Option<&Arc<Allocation>> {
+        self.allocations.jobs.iter().find(|allocation| allocation.is_called(job))
     }
 
-    /// `name` gives the id of the job that a cgroup calls so.
+    /// `job_called` turns the name that a cgroup gives a job into the scheduler's id.
     pub(super) fn claims<'a>(
         &self,
         key: &str,
         processes: &'a [OwnedProcess],
-        name: impl Fn(&JobId) -> JobId,
+        job_called: impl Fn(&JobId) -> JobId,
     ) -> Claims<'a> {
-        let holders = self.holders.get(key).map_or(&[][..], Vec::as_slice);
+        let holders = self.holders.get(key).map(Vec::as_slice).unwrap_or_default();
         let mut claims = Claims::default();
-        holders.iter().for_each(|job| claims.jobs.entry(job.clone()).or_default().allocated = true);
+        for holder in holders {
+            claims.jobs.entry(holder.clone()).or_default().allocated = true;
+        }
+
+        let is_from_folder = self.allocations.source == Some(AllocationSource::Folder);
         for process in processes {
-            let (owner, mut job) = (&process.owner, name(&process.owner.job));
-            let is_anyones = job.tells_nothing()
-                || (self.allocations.source == Some(AllocationSource::Folder)
-                    && !holders.contains(&job));
-            match holders {
-                _ if owner.is_daemon => claims.others.push(process),
-                [_, _, ..] if is_anyones => claims.others.push(process),
-                _ => {
-                    if let [holder] = holders
-                        && is_anyones
-                    {
-                        job = holder.clone();
-                    }
-                    // A Slurm job in a pod is charged in the pod's place.
-                    let pod = holders
-                        .iter()
-                        .find(|pod| **pod != job && Some(&*pod.id) == owner.pod_uid.as_deref());
-                    let claim = claims.jobs.entry(job).or_default();
-                    claim.allocated |= pod.is_some();
-                    claim.processes.push(process);
-                    if let Some(pod) = pod.filter(|&pod| {
-                        claims.jobs.get(pod).is_some_and(|own| own.processes.is_empty())
-                    }) {
-                        claims.jobs.remove(pod);
-                    }
-                }
+            let job = job_called(&process.owner.job);
+            let may_be_any_holders =
+                job.tells_nothing() || (is_from_folder && !holders.contains(&job));
+            if process.owner.is_daemon || (may_be_any_holders && holders.len() > 1) {
+                claims.unattributed.push(process);
+            } else if may_be_any_holders && let [holder] = holders {
+                claims.add_process(holder.clone(), process, holders);
+            } else {
+                claims.add_process(job, process, holders);
             }
         }
         claims
@@ -107,19 +121,25 @@ impl Placements {
 }
 
 #[cfg(test)]
-#[test]
-fn a_slurm_job_in_a_pod_is_charged_in_the_pods_place() {
+mod tests {
     use gpuwarden_model::job::{Owner, SchedulerKind};
-    let (job, pod) =
-        (JobId::new(SchedulerKind::Slurm, "7"), JobId::new(SchedulerKind::Kubernetes, "uid"));
-    let owner = Owner { job: job.clone(), pod_uid: Some("uid".into()), ..Owner::default() };
-    let processes =
-        [OwnedProcess { pid: 1, memory_bytes: None, utilization: None, owner: owner.into() }];
-    let placements =
-        Placements { holders: [("gpu".into(), vec![pod])].into(), ..Placements::default() };
-    let claims = placements.claims("gpu", &processes, JobId::clone);
-    assert_eq!(
-        Vec::from_iter(claims.jobs.iter().map(|(id, own)| (id, own.allocated))),
-        [(&job, true)]
-    );
+
+    use super::*;
+
+    #[test]
+    fn a_slurm_job_in_a_pod_is_charged_in_the_pods_place() {
+        let job = JobId::new(SchedulerKind::Slurm, "7");
+        let pod = JobId::new(SchedulerKind::Kubernetes, "uid");
+        let owner = Owner { job: job.clone(), pod_uid: Some("uid".into()), ..Owner::default() };
+        let processes =
+            [OwnedProcess { pid: 1, memory_bytes: None, utilization: None, owner: owner.into() }];
+        let placements =
+            Placements { holders: [("gpu".into(), vec![pod])].into(), ..Placements::default() };
+
+        let claims = placements.claims("gpu", &processes, JobId::clone);
+
+        let allocated: Vec<_> =
+            claims.jobs.iter().map(|(id, claim)| (id, claim.allocated)).collect();
+        assert_eq!(allocated, [(&job, true)]);
+    }
 }

@@ -1,4 +1,4 @@
-//! Judges each job at the end of a step, and describes the jobs and teams for the snapshot.
+//! Updates each job's idleness and findings at the end of a step, and describes jobs and teams.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,104 +7,133 @@ use gpuwarden_config::Config;
 use gpuwarden_model::job::JobId;
 use gpuwarden_sampler::Signal;
 
-use super::job::Job;
-use super::{GpuUsage, JobTotals, Jobs, Moment};
-use crate::findings::{Glance, Place};
+use super::claims::Placements;
+use super::context::Moment;
+use super::job::RunningJob;
+use super::occupancy::{GpuOccupancy, JobOnGpu};
+use super::state::Jobs;
+use super::totals::JobTotals;
+use crate::activity::Activity;
+use crate::findings::{GpuView, JobView};
 use crate::{FlagChange, FlagSubject, GpuSnapshot, JobGpu, JobSnapshot, TeamSnapshot};
+
+/// An undivided board or a MIG instance, with the jobs on it.
+struct OccupiedGpu<'a> {
+    snapshot: &'a GpuSnapshot,
+    occupancy: &'a GpuOccupancy,
+    activity: Activity,
+}
+
+impl<'a> OccupiedGpu<'a> {
+    fn for_snapshot(&self, job: &JobOnGpu) -> JobGpu {
+        let readings = &self.snapshot.readings;
+        let of_gpu = readings.value(Signal::Utilization).or(readings.value(Signal::GraphicsActive));
+        JobGpu {
+            info: self.snapshot.info.clone(),
+            mig_instance: self.snapshot.mig.as_ref().map(|mig| mig.id),
+            allocated: job.allocated,
+            memory_bytes: job.memory_bytes,
+            utilization: self.occupancy.utilization(job, of_gpu),
+        }
+    }
+
+    fn for_findings(&self, job: &'a JobOnGpu) -> GpuView<'a> {
+        GpuView {
+            gpu: self.snapshot,
+            allocated: job.allocated,
+            is_shared: self.occupancy.is_shared(),
+            activity: self.occupancy.activity(job, self.activity),
+            inactive_for: job.inactive_for,
+            pids: self.occupancy.listed_at.map(|_| job.pids.as_slice()),
+            memory_bytes: job.memory_bytes,
+        }
+    }
+}
 
 impl Jobs {
     pub(super) fn describe(
         &mut self,
-        moment: &Moment,
+        context: &Moment,
         boards: &[&mut GpuSnapshot],
-        events: &mut Vec<FlagChange>,
+        flag_changes: &mut Vec<FlagChange>,
     ) -> Vec<JobSnapshot> {
-        let &Moment { now, gpus, working, config, .. } = moment;
-        let parts: Vec<_> = boards
-            .iter()
-            .flat_map(|board| board.parts())
-            .filter_map(|part| {
-                Some((part, self.tenancies.get(&part.key)?, gpus.all.get(&part.key)?))
-            })
-            .collect();
-        let describe = |(id, job): (&JobId, &mut Job)| {
-            let (mut held, mut places, mut is_given) = (Vec::new(), Vec::new(), false);
-            for &(part, tenancy, gpu) in &parts {
-                let Some(hold) = tenancy.holds.get(id) else { continue };
-                let whole = [Signal::Utilization, Signal::GraphicsActive]
-                    .into_iter()
-                    .find_map(|own| part.readings.value(own));
-                held.push(JobGpu {
-                    info: part.info.clone(),
-                    mig_instance: part.mig.as_ref().map(|mig| mig.id),
-                    allocated: hold.allocated,
-                    memory_bytes: hold.memory_bytes,
-                    utilization: tenancy.utilization(hold, whole),
-                });
-                places.push(Place {
-                    gpu: part,
-                    allocated: hold.allocated,
-                    is_shared: tenancy.is_shared(),
+        let mut occupied = Vec::new();
+        for snapshot in boards.iter().flat_map(|board| board.parts()) {
+            if let Some(occupancy) = self.occupancies.get(&snapshot.key)
+                && let Some(gpu) = context.gpus.all.get(&snapshot.key)
+            {
+                let activity = gpu.activity(context.now, &context.config.sampling);
+                occupied.push(OccupiedGpu { snapshot, occupancy, activity });
+            }
+        }
 
-                    activity: tenancy.activity(hold, gpu.activity(now, &config.sampling)),
-                    stretch: hold.stretch,
-                    pids: tenancy.listed_at.map(|_| &hold.pids[..]),
-                    memory_bytes: hold.memory_bytes,
-                });
-                is_given |= hold.allocated;
-            }
-            let unseen = match is_given {
-                true => self.placements.unplaced.contains(id),
-                false => working
-                    .iter()
-                    .any(|&index| job.could_work_unseen(index, now, gpus, &config.sampling)),
-            };
-            let idleness = job.judge(now, &places, unseen, config.idle.after);
-            events.extend(
-                job.idle_flag
-                    .update(now, job.stretch, config.idle.after, || FlagSubject::Job(id.clone())),
-            );
-            let details =
-                job.allocation.as_ref().map(|own| own.details.clone()).unwrap_or_default();
-            let findings = job.examine(&Glance {
-                now,
-                job: id,
-                details: &details,
-                places: &places,
-                idleness,
-                rules: &config.findings,
-            });
-            JobSnapshot {
-                totals: job.bill.clone(),
-                details,
-                first_seen: job.first_seen,
-                gpus: held,
-                idleness,
-                findings,
-                share: job.study.share(),
-                phase: job.phases.current().map(Into::into),
-                chosen_limit: None,
-                reap_deadline: None,
-            }
-        };
-        self.running.iter_mut().map(describe).collect()
+        let mut jobs = Vec::with_capacity(self.running.len());
+        for (id, job) in &mut self.running {
+            jobs.push(describe_job(context, id, job, &occupied, &self.placements, flag_changes));
+        }
+        jobs
     }
 
     pub(crate) fn ended(&mut self, now: Duration, config: &Config) -> Vec<Arc<JobTotals>> {
-        self.bills.ended(now, config.owners.keep_ended)
+        self.totals.recently_ended(now, config.owners.keep_ended)
     }
 
     pub(crate) fn teams(&self, jobs: &[JobSnapshot], config: &Config) -> Vec<TeamSnapshot> {
-        let describe = |(name, &spend): (&Arc<str>, &GpuUsage)| {
-            let mut own = jobs.iter().filter(|job| job.totals.counted_for == *name);
-            let memory_bytes = own.try_fold(0_u64, |sum, job| sum.checked_add(job.memory_bytes()?));
-            TeamSnapshot {
-                name: name.clone(),
-                usage: spend,
-                memory_bytes,
-                currency: config.cost.currency.clone(),
-            }
+        let memory_of = |team: &Arc<str>| {
+            let mut of_team = jobs.iter().filter(|job| job.totals.counted_for == *team);
+            of_team.try_fold(0_u64, |total, job| total.checked_add(job.memory_bytes()?))
         };
-        self.bills.teams.iter().map(describe).collect()
+        let teams = self.totals.teams.iter().map(|(name, &usage)| TeamSnapshot {
+            name: name.clone(),
+            usage,
+            memory_bytes: memory_of(name),
+            currency: config.cost.currency.clone(),
+        });
+        teams.collect()
+    }
+}
+
+fn describe_job(
+    context: &Moment,
+    id: &JobId,
+    job: &mut RunningJob,
+    occupied: &[OccupiedGpu],
+    placements: &Placements,
+    flag_changes: &mut Vec<FlagChange>,
+) -> JobSnapshot {
+    let &Moment { now, gpus, working, config, .. } = context;
+    let mut held = Vec::new();
+    let mut views = Vec::new();
+    for gpu in occupied {
+        if let Some(on_gpu) = gpu.occupancy.jobs.get(id) {
+            held.push(gpu.for_snapshot(on_gpu));
+            views.push(gpu.for_findings(on_gpu));
+        }
+    }
+
+    let may_work_elsewhere = if views.iter().any(|view| view.allocated) {
+        placements.unplaced.contains(id)
+    } else {
+        working.iter().any(|&index| job.could_work_unseen(index, now, gpus, &config.sampling))
+    };
+    let idleness = job.update_idleness(now, &views, may_work_elsewhere, config.idle.after);
+    let subject = || FlagSubject::Job(id.clone());
+    flag_changes.extend(job.idle_flag.update(now, job.inactive_for, config.idle.after, subject));
+
+    let details = job.details();
+    let settings = &config.findings;
+    let view = JobView { now, id, details: &details, gpus: &views, idleness, settings };
+    let findings = job.update_findings(&view);
+    JobSnapshot {
+        totals: job.totals.clone(),
+        details,
+        first_seen: job.first_seen,
+        gpus: held,
+        idleness,
+        findings,
+        share: job.profile.gpu_share(),
+        phase: job.phases.current().map(String::from),
+        chosen_limit: None,
+        reap_deadline: None,
     }
 }

@@ -1,139 +1,174 @@
-//! One job: who it is, and its idle clock, which is the least of those of its holds.
+//! One running job: who it is, its rows of the ledger, and its idle clock across all of its GPUs.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwarden_config::{Config, SamplingSettings};
-use gpuwarden_model::allocation::Allocation;
-use gpuwarden_model::finding::{Finding, LIKELY_OOM};
+use gpuwarden_model::allocation::{Allocation, JobDetails};
+use gpuwarden_model::finding::{Finding, FindingKind};
+use gpuwarden_model::job::SchedulerKind;
 
-use super::bills::JobTotals;
-use super::phases::Phases;
+use super::phases::{JobPhases, PhaseMark};
+use super::totals::JobTotals;
 use crate::Idleness;
 use crate::activity::Activity;
-use crate::findings::{Glance, Place, Study};
+use crate::findings::{GpuView, JobProfile, JobView};
 use crate::gpu::Gpu;
 use crate::gpus::Gpus;
 use crate::idle::{IdleFlag, MAX_UNKNOWN};
-use crate::ledger::{Ledger, Line};
+use crate::ledger::{Ledger, RowWriter};
 
-pub(super) struct Job {
-    pub(super) bill: JobTotals,
-    /// The last that the scheduler told of it, which a process may outlive.
+#[derive(Default)]
+pub(super) struct RunningJob {
+    pub(super) totals: JobTotals,
+    /// The last that the scheduler reported. A process may outlive it.
     pub(super) allocation: Option<Arc<Allocation>>,
     /// When it last had an allocation or a listed process.
     pub(super) seen_at: Duration,
     pub(super) idle_flag: IdleFlag,
-    pub(super) stretch: Duration,
-    pub(super) study: Study,
-    pub(super) phases: Phases,
-    /// Its rows of the ledger, by key.
-    pub(super) lines: BTreeMap<String, Line>,
+    /// No longer than on any one of its GPUs.
+    pub(super) inactive_for: Duration,
+    pub(super) profile: JobProfile,
+    pub(super) phases: JobPhases,
+    /// Its rows of the ledger, by GPU key.
+    pub(super) rows: BTreeMap<String, RowWriter>,
     pub(super) chosen_limit: Option<Duration>,
     pub(super) first_seen: Duration,
-    judged_at: Duration,
-    known_at: Duration,
+    clock_updated_at: Duration,
+    activity_known_at: Duration,
 }
 
-impl Job {
-    pub(super) fn new(bill: JobTotals, study: Study, now: Duration) -> Self {
-        let (allocation, idle_flag, stretch, lines, chosen_limit) = Default::default();
+/// This runs for every row at every step, so it allocates only when the text has changed.
+fn set_text(field: &mut Option<String>, text: Option<&str>) {
+    if field.as_deref() != text {
+        *field = text.map(String::from);
+    }
+}
+
+impl RunningJob {
+    pub(super) fn new(
+        totals: JobTotals,
+        profile: JobProfile,
+        phases: JobPhases,
+        now: Duration,
+    ) -> Self {
         Self {
-            bill,
-            allocation,
+            totals,
+            profile,
+            phases,
             seen_at: now,
-            idle_flag,
-            stretch,
-            study,
-            phases: Phases::default(),
-            lines,
-            chosen_limit,
             first_seen: now,
-            judged_at: now,
-            known_at: now,
+            clock_updated_at: now,
+            activity_known_at: now,
+            ..Self::default()
         }
     }
 
-    /// Returns its findings now.
-    pub(super) fn examine(&mut self, glance: &Glance) -> Arc<[Finding]> {
-        for place in glance.places {
-            let line = self.lines.get_mut(&place.gpu.key);
-            if let Some(line) = line
-                && self.study.has_filled(place, glance)
-            {
-                line.entry.amounts.near_oom_events += 1;
-                self.bill.near_oom_events += 1;
+    /// What the scheduler says of the job, which is nothing if it has no allocation.
+    pub(super) fn details(&self) -> Arc<JobDetails> {
+        self.allocation.as_ref().map(|allocation| allocation.details.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn qos(&self) -> Option<&str> {
+        self.allocation.as_ref()?.details.qos.as_deref()
+    }
+
+    pub(super) fn is_meant_by(&self, mark: &PhaseMark) -> bool {
+        let has_that_name = self.totals.job == mark.job
+            || self.allocation.as_ref().is_some_and(|allocation| allocation.is_called(&mark.job));
+        // Two users can each give a unit the same name.
+        let is_named_by_user =
+            matches!(mark.job.scheduler, SchedulerKind::Systemd | SchedulerKind::None);
+        has_that_name && (!is_named_by_user || mark.user.is_none() || mark.user == self.totals.user)
+    }
+
+    /// Returns the findings that hold now.
+    pub(super) fn update_findings(&mut self, job: &JobView) -> Arc<[Finding]> {
+        for view in job.gpus {
+            let Some(rows) = self.rows.get_mut(&view.gpu.key) else { continue };
+            let has_just_filled = self.profile.observe_memory(view, job.now, job.settings);
+            if has_just_filled {
+                rows.open_row.amounts.near_oom_events += 1;
+                self.totals.near_oom_events += 1;
             }
         }
-        let findings = self.study.examine(glance);
-        self.sign();
+        let findings = self.profile.update_findings(job);
+        self.label_open_rows();
         findings
     }
 
-    /// Brings the names and the findings in its open rows up to date.
-    fn sign(&mut self) {
-        self.bill.is_likely_oom |= self.study.so_far.iter().any(|own| own.kind == LIKELY_OOM);
-        let (bill, details) = (&self.bill, self.allocation.as_ref().map(|own| &own.details));
-        for Line { entry, .. } in self.lines.values_mut() {
-            for (field, text) in [
-                (&mut entry.scheduler, Some(bill.job.scheduler.as_str())),
-                (&mut entry.job_id, Some(&*bill.job.id)),
-                (
-                    &mut entry.job_name,
-                    details.and_then(|own| own.name.as_deref().or(own.pod_name.as_deref())),
-                ),
-                (&mut entry.user, bill.user.as_deref()),
-                (&mut entry.team, Some(&*bill.team)),
-                (&mut entry.pod_namespace, details.and_then(|own| own.namespace.as_deref())),
-            ] {
-                if field.as_deref() != text {
-                    *field = text.map(String::from);
-                }
-            }
-            entry.uid = bill.uid;
-            entry.idle_limit_seconds = self.chosen_limit.map(|limit| limit.as_secs_f64());
-            entry.findings = self.study.so_far.clone();
+    /// Brings the names and the findings in the job's open rows up to date.
+    fn label_open_rows(&mut self) {
+        let findings = &self.profile.findings_so_far;
+        self.totals.is_likely_oom |=
+            findings.iter().any(|finding| finding.is(FindingKind::LikelyOom));
+
+        let totals = &self.totals;
+        let details = self.allocation.as_ref().map(|allocation| &allocation.details);
+        let name =
+            details.and_then(|details| details.name.as_deref().or(details.pod_name.as_deref()));
+        let namespace = details.and_then(|details| details.namespace.as_deref());
+        for RowWriter { open_row: row, .. } in self.rows.values_mut() {
+            set_text(&mut row.scheduler, Some(totals.job.scheduler.as_str()));
+            set_text(&mut row.job_id, Some(&totals.job.id));
+            set_text(&mut row.job_name, name);
+            set_text(&mut row.user, totals.user.as_deref());
+            set_text(&mut row.team, Some(&totals.team));
+            set_text(&mut row.pod_namespace, namespace);
+            row.uid = totals.uid;
+            row.idle_limit_seconds = self.chosen_limit.map(|limit| limit.as_secs_f64());
+            row.findings = findings.clone();
         }
     }
 
-    /// Closes its rows of the GPUs that it no longer holds.
-    pub(super) fn let_go(
+    /// Closes the job's rows on the GPUs that it no longer holds.
+    pub(super) fn release_gpus(
         &mut self,
         is_held: impl Fn(&str) -> bool,
         now: Duration,
         config: &Config,
         ledger: &mut Ledger,
     ) {
-        if self.lines.keys().any(|key| !is_held(key)) {
-            self.study.let_go(&is_held, now, &config.findings);
-            self.sign();
-            self.lines
-                .extract_if(.., |key, _| !is_held(key))
-                .for_each(|(_, mut line)| line.close(ledger));
+        if self.rows.keys().all(|key| is_held(key)) {
+            return;
+        }
+        self.profile.release_gpus(&is_held, now, &config.findings);
+        self.label_open_rows();
+        for (_, mut rows) in self.rows.extract_if(.., |key, _| !is_held(key)) {
+            rows.close(ledger);
         }
     }
 
-    /// `unseen` is whether it may work elsewhere.
-    pub(super) fn judge(
+    /// Moves the job's idle clock on. Returns `None` if it is not known whether the job is working.
+    pub(super) fn update_idleness(
         &mut self,
         now: Duration,
-        places: &[Place],
-        unseen: bool,
-        after: Duration,
+        gpus: &[GpuView],
+        may_work_elsewhere: bool,
+        idle_after: Duration,
     ) -> Option<Idleness> {
-        let any = |activity| places.iter().any(|own| own.activity == activity);
-        let known = any(Activity::Active) || !(unseen || any(Activity::Unknown));
-        let elapsed = now.saturating_sub(std::mem::replace(&mut self.judged_at, now));
-        if now > self.known_at + MAX_UNKNOWN {
-            self.stretch = Duration::ZERO;
+        let any_is = |activity| gpus.iter().any(|gpu| gpu.activity == activity);
+        let is_known =
+            any_is(Activity::Active) || !(may_work_elsewhere || any_is(Activity::Unknown));
+        let elapsed = now.saturating_sub(self.clock_updated_at);
+        self.clock_updated_at = now;
+
+        if now > self.activity_known_at + MAX_UNKNOWN {
+            self.inactive_for = Duration::ZERO;
         }
-        if known {
-            (self.known_at, self.stretch) = (now, self.stretch + elapsed);
+        if is_known {
+            self.activity_known_at = now;
+            self.inactive_for += elapsed;
         }
-        // So the clock does not jump when the job lets go of the one GPU that it worked on.
-        self.stretch = places.iter().map(|own| own.stretch).fold(self.stretch, Duration::min);
-        known.then_some(Idleness { idle: self.stretch >= after, inactive_for: self.stretch })
+        // The clock is only ever lowered to a GPU's. So it does not jump ahead when the job
+        // releases the one GPU that it worked on.
+        for gpu in gpus {
+            self.inactive_for = self.inactive_for.min(gpu.inactive_for);
+        }
+
+        let inactive_for = self.inactive_for;
+        is_known.then_some(Idleness { idle: inactive_for >= idle_after, inactive_for })
     }
 
     /// Whether the GPU at `index` may be busy with this job, although no list of processes says so.
@@ -144,18 +179,21 @@ impl Job {
         gpus: &Gpus,
         sampling: &SamplingSettings,
     ) -> bool {
-        let is_seen = |gpu: &Gpu| {
-            let listed_since = gpu.processes.as_ref().is_some_and(|&(at, _)| at >= self.first_seen);
+        let is_accounted_for = |gpu: &Gpu| {
+            let was_listed = gpu.processes.as_ref().is_some_and(|&(at, _)| at >= self.first_seen);
             // No job can move onto a GPU that has hung.
-            let hung = listed_since && !gpu.is_up(now, sampling);
-            hung || gpu.fresh_processes(now, sampling).is_some()
+            let has_hung_since = was_listed && !gpu.is_up(now, sampling);
+            has_hung_since
+                || gpu.fresh_processes(now, sampling).is_some()
                 || gpu.activity(now, sampling) == Activity::Inactive
         };
-        !gpus.boards().filter(|board| board.info.index == index).any(|board| {
-            let hung_and_divided = !board.is_up(now, sampling) && !board.instances.is_empty();
-            let by_instances =
-                gpus.knows_instances(board, now, sampling).unwrap_or(hung_and_divided);
-            is_seen(board) || (by_instances && gpus.instances(board).all(is_seen))
-        })
+        let is_board_accounted_for = |board: &Gpu| {
+            let is_hung_and_divided = !board.is_up(now, sampling) && !board.instances.is_empty();
+            let knows_instances =
+                gpus.knows_instances(board, now, sampling).unwrap_or(is_hung_and_divided);
+            is_accounted_for(board)
+                || (knows_instances && gpus.instances(board).all(is_accounted_for))
+        };
+        !gpus.boards().filter(|board| board.info.index == index).any(is_board_accounted_for)
     }
 }

@@ -9,91 +9,123 @@ use gpuwarden_model::job::{JobId, UNTAGGED};
 use gpuwarden_model::rule::AnomalyKind;
 
 use super::claims::Placements;
-use super::tenancy::{Hold, Tenancy};
+use super::occupancy::{GpuOccupancy, JobOnGpu, Misuse, MisuseKind};
 
-/// Why a process should not be where it is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stray {
-    Leaked,
-    Unallocated,
+/// Whether a job's processes belong on the GPU where they are.
+enum Assessment {
+    Allowed,
+    Misuse(MisuseKind),
+    /// The scheduler cannot tell just now.
+    Undecided,
 }
 
-/// The outer `None` means that the scheduler cannot tell just now.
-fn stray(job: &JobId, hold: &Hold, placements: &Placements) -> Option<Option<Stray>> {
+fn assess(id: &JobId, job: &JobOnGpu, placements: &Placements) -> Assessment {
     let allocations = &placements.allocations;
-    if hold.allocated || job.tells_nothing() || allocations.coverage == Coverage::Processes {
-        Some(None)
-    } else if placements.of(job).is_some() {
-        (!placements.unplaced.contains(job)).then_some(Some(Stray::Unallocated))
-    } else if allocations.source?.lists(job.scheduler) {
-        (allocations.coverage == Coverage::Complete && !allocations.lags)
-            .then(|| (hold.memory_bytes != Some(0)).then_some(Stray::Leaked))
+    if job.allocated || id.tells_nothing() || allocations.coverage == Coverage::Processes {
+        return Assessment::Allowed;
+    }
+    if placements.allocation_of(id).is_some() {
+        if placements.unplaced.contains(id) {
+            return Assessment::Undecided;
+        }
+        return Assessment::Misuse(MisuseKind::Unallocated);
+    }
+
+    let Some(source) = allocations.source else { return Assessment::Undecided };
+    if !source.lists(id.scheduler) {
+        if allocations.problem.is_some() {
+            return Assessment::Undecided;
+        }
+        return Assessment::Misuse(MisuseKind::Unallocated);
+    }
+
+    // The job's scheduler does not list it, so it has ended, unless the list is incomplete.
+    if allocations.coverage != Coverage::Complete || allocations.lags {
+        Assessment::Undecided
+    } else if job.memory_bytes == Some(0) {
+        Assessment::Allowed
     } else {
-        allocations.problem.is_none().then_some(Some(Stray::Unallocated))
+        Assessment::Misuse(MisuseKind::Leaked)
     }
 }
 
-/// Adds what has lasted long enough on one GPU or instance to `found`, by kind.
-pub(super) fn examine<'a>(
+fn has_lasted(misuse: Misuse, now: Duration, settings: &HealthSettings) -> bool {
+    let limit = match misuse.kind {
+        MisuseKind::Leaked => settings.leaked_after,
+        MisuseKind::Unallocated => settings.misuse_after,
+    };
+    now >= misuse.since + limit
+}
+
+/// Adds evidence of the processes that have been out of place on one GPU for long enough.
+pub(super) fn find_processes(
     now: Duration,
-    tenancy: &mut Tenancy,
+    occupancy: &mut GpuOccupancy,
     placements: &Placements,
-    team: impl Fn(&JobId) -> &'a str,
-    rules: &HealthSettings,
-    found: &mut BTreeMap<AnomalyKind, String>,
+    settings: &HealthSettings,
+    evidence: &mut BTreeMap<AnomalyKind, String>,
 ) {
-    let (mut teams, elapsed) =
-        (BTreeSet::new(), now.saturating_sub(std::mem::replace(&mut tenancy.examined_at, now)));
-    for (job, hold) in &mut tenancy.holds {
-        let Some(pid) = hold.pids.first().copied().filter(|_| tenancy.listed_at.is_some()) else {
-            hold.stray = None;
+    let elapsed = now.saturating_sub(occupancy.misuse_checked_at);
+    occupancy.misuse_checked_at = now;
+    let has_lasted = |misuse| has_lasted(misuse, now, settings);
+
+    for (id, job) in &mut occupancy.jobs {
+        if job.pids.is_empty() || occupancy.listed_at.is_none() {
+            job.misuse = None;
             continue;
-        };
-        teams.extend(Some(team(job)).filter(|&team| team != UNTAGGED));
-        let has_lasted = |&(kind, since): &(Stray, Duration)| {
-            now >= since
-                + if kind == Stray::Leaked { rules.leaked_after } else { rules.misuse_after }
-        };
-        hold.stray = match stray(job, hold, placements) {
-            Some(verdict) => verdict
-                .map(|kind| hold.stray.filter(|&(own, _)| own == kind).unwrap_or((kind, now))),
-            None if placements.of(job).is_some() => {
-                hold.stray.filter(|own| own.0 != Stray::Leaked && has_lasted(own))
+        }
+        job.misuse = match assess(id, job, placements) {
+            Assessment::Allowed => None,
+            Assessment::Misuse(kind) => {
+                let ongoing = job.misuse.filter(|misuse| misuse.kind == kind);
+                Some(ongoing.unwrap_or(Misuse { kind, since: now }))
             }
-            // Doubt, as when any job starts, stops its time.
-            None => hold.stray.map(|own| {
-                (
-                    own.0,
-                    own.1
-                        + if has_lasted(&(own.0, own.1 + elapsed)) {
-                            Duration::ZERO
-                        } else {
-                            elapsed
-                        },
-                )
+            // The job is running, so it has leaked nothing. What was already reported stands.
+            Assessment::Undecided if placements.allocation_of(id).is_some() => {
+                job.misuse.filter(|&misuse| misuse.kind != MisuseKind::Leaked && has_lasted(misuse))
+            }
+            // Time in which the scheduler cannot tell, as whenever a job starts, does not count.
+            Assessment::Undecided => job.misuse.map(|misuse| {
+                let paused = Misuse { since: misuse.since + elapsed, ..misuse };
+                if has_lasted(paused) { misuse } else { paused }
             }),
         };
-        match hold.stray.filter(has_lasted) {
-            Some((Stray::Leaked, _)) => {
-                found.insert(
-                    AnomalyKind::LeakedProcess,
-                    format!("process {pid} still holds memory, although {job} has ended"),
-                );
-            }
-            Some((Stray::Unallocated, _)) => {
-                found.insert(
-                    AnomalyKind::UnallocatedUse,
-                    format!("process {pid} of {job} uses a GPU that it was not given"),
-                );
-            }
-            _ => {}
-        }
+
+        let Some(misuse) = job.misuse.filter(|&misuse| has_lasted(misuse)) else { continue };
+        let pid = job.pids[0];
+        match misuse.kind {
+            MisuseKind::Leaked => evidence.insert(
+                AnomalyKind::LeakedProcess,
+                format!("process {pid} still holds memory, although {id} has ended"),
+            ),
+            MisuseKind::Unallocated => evidence.insert(
+                AnomalyKind::UnallocatedUse,
+                format!("process {pid} of {id} uses a GPU that it was not given"),
+            ),
+        };
     }
-    let since = &mut tenancy.shared_by_teams_since;
-    *since = (teams.len() > 1).then(|| since.unwrap_or(now));
-    if since.is_some_and(|since| now >= since + rules.misuse_after) {
+}
+
+/// Adds evidence if several teams have had processes on one GPU for long enough.
+pub(super) fn find_sharing<'a>(
+    now: Duration,
+    occupancy: &mut GpuOccupancy,
+    team_of: impl Fn(&JobId) -> &'a str,
+    settings: &HealthSettings,
+    evidence: &mut BTreeMap<AnomalyKind, String>,
+) {
+    let with_processes = occupancy.jobs.iter().filter(|(_, job)| !job.pids.is_empty());
+    let teams: BTreeSet<&str> =
+        with_processes.map(|(id, _)| team_of(id)).filter(|&team| team != UNTAGGED).collect();
+    if teams.len() < 2 || occupancy.listed_at.is_none() {
+        occupancy.shared_by_teams_since = None;
+        return;
+    }
+
+    let since = *occupancy.shared_by_teams_since.get_or_insert(now);
+    if now >= since + settings.misuse_after {
         let teams = Vec::from_iter(teams).join(", ");
-        found.insert(
+        evidence.insert(
             AnomalyKind::CrossTeamSharing,
             format!("these teams have processes on it, with no MIG between them: {teams}"),
         );

@@ -1,24 +1,23 @@
-//! What each job says that it is doing, by which its inactive time is split.
+//! The phases that a job reports, such as `checkpoint`, by which its inactive time is split.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use gpuwarden_model::job::{JobId, SchedulerKind};
+use gpuwarden_model::job::JobId;
 use serde::{Deserialize, Serialize};
 
-use super::job::Job;
-
-/// Until its first GPU process.
+/// The phase of a job until its first GPU process.
 const STARTUP: &str = "startup";
 
-/// Further names of one job count as `OTHER`.
+/// Further names from one job count as `OTHER`.
 const MAX_NAMES: usize = 16;
 const OTHER: &str = "other";
 
-/// A job's first line can come before its allocation, or with no scheduler long before its process.
+/// A job's first mark can come before its allocation, or with no scheduler long before its process.
 const WAIT_FOR_JOB: Duration = Duration::from_mins(10);
-const MAX_WAITING: usize = 1_024;
+const MAX_PENDING_MARKS: usize = 1_024;
 
+/// A job's report that it has entered a phase.
 pub struct PhaseMark {
     /// As the caller's cgroup names it.
     pub job: JobId,
@@ -27,52 +26,57 @@ pub struct PhaseMark {
     pub name: String,
 }
 
-/// It is stored across a restart as it is here.
+/// It is stored across a restart under these field names.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Phases {
+pub(super) struct JobPhases {
     marked: Option<String>,
     names: BTreeSet<String>,
     pub(super) has_started: bool,
 }
 
-impl Phases {
+impl JobPhases {
     pub(super) fn current(&self) -> Option<&str> {
-        self.marked.as_deref().or((!self.has_started).then_some(STARTUP))
+        match &self.marked {
+            Some(name) => Some(name),
+            None if self.has_started => None,
+            None => Some(STARTUP),
+        }
     }
 
-    fn mark(&mut self, name: &str) {
+    pub(super) fn enter(&mut self, name: &str) {
         if self.names.len() < MAX_NAMES {
             self.names.insert(name.into());
         }
-        self.marked = Some(if self.names.contains(name) { name } else { OTHER }.into());
+        let name = if self.names.contains(name) { name } else { OTHER };
+        self.marked = Some(name.into());
     }
 }
 
-/// The marks whose jobs have yet to be seen, the oldest first.
+/// The marks whose jobs have yet to be seen.
 #[derive(Default)]
-pub(super) struct Waiting(VecDeque<(Duration, PhaseMark)>);
+pub(super) struct PendingMarks {
+    /// The oldest first, each with the time at which it came.
+    marks: VecDeque<(Duration, PhaseMark)>,
+}
 
-impl Waiting {
+impl PendingMarks {
     pub(super) fn add(&mut self, now: Duration, mark: PhaseMark) {
-        self.0.retain(|(_, own)| (&own.job, &own.user) != (&mark.job, &mark.user));
-        if self.0.len() >= MAX_WAITING {
-            self.0.pop_front();
+        self.marks.retain(|(_, older)| older.job != mark.job || older.user != mark.user);
+        if self.marks.len() >= MAX_PENDING_MARKS {
+            self.marks.pop_front();
         }
-        self.0.push_back((now, mark));
+        self.marks.push_back((now, mark));
     }
 
-    pub(super) fn deliver(&mut self, now: Duration, running: &mut BTreeMap<JobId, Job>) {
-        self.0.retain(|(at, mark)| {
-            let is_meant = |job: &&mut Job| {
-                let is_called = job.bill.job == mark.job
-                    || job.allocation.as_ref().is_some_and(|own| own.is_called(&mark.job));
-                // Two users can each give a unit of their own the same name.
-                let is_named_by_users = mark.job.scheduler >= SchedulerKind::Systemd;
-                is_called
-                    && (!is_named_by_users || mark.user.is_none() || mark.user == job.bill.user)
-            };
-            let job = running.values_mut().find(is_meant);
-            job.map(|job| job.phases.mark(&mark.name)).is_none() && now < *at + WAIT_FOR_JOB
+    /// Passes each mark to `give_to_job`, which returns whether it has found the job.
+    pub(super) fn deliver(
+        &mut self,
+        now: Duration,
+        mut give_to_job: impl FnMut(&PhaseMark) -> bool,
+    ) {
+        self.marks.retain(|(at, mark)| {
+            let is_delivered = give_to_job(mark);
+            !is_delivered && now < *at + WAIT_FOR_JOB
         });
     }
 }

@@ -1,3 +1,5 @@
+//! Where each second and each joule of a GPU goes.
+
 use proptest::prelude::*;
 
 use super::*;
@@ -35,7 +37,7 @@ fn a_free_gpu_with_a_critical_fault_is_unhealthy() {
 }
 
 #[test]
-fn a_stretch_is_credited_whole_once_it_is_long_enough_and_only_while_held() {
+fn inactivity_is_credited_whole_once_it_is_long_enough_and_only_while_held() {
     let mut rig = Rig::new();
     rig.allocate(&[]).run(300.0);
     let mut idle_after = |utilization, seconds| {
@@ -73,7 +75,8 @@ fn a_jobs_totals_stay_five_minutes_and_carry_on_if_it_returns() {
     }
     assert_near([rig.run(0.0).ended_jobs[0].usage.held()], [20.0]);
     let snapshot = rig.run(11.0);
-    assert_eq!((snapshot.ended_jobs.len(), snapshot.teams.len()), (0, 1));
+    assert_eq!(snapshot.ended_jobs.len(), 0);
+    assert_eq!(snapshot.teams.len(), 1);
 }
 
 #[test]
@@ -88,30 +91,29 @@ fn ten_thousand_short_jobs_leave_no_memory_behind() {
         }
         let snapshot = rig.allocate(&[]).run(301.0);
         rig.engine.take_ledger_update();
-        assert_eq!(
-            (snapshot.jobs.len(), snapshot.ended_jobs.len(), snapshot.teams.len()),
-            (0, 0, 2)
-        );
+        assert_eq!(snapshot.jobs.len(), 0);
+        assert_eq!(snapshot.ended_jobs.len(), 0);
+        assert_eq!(snapshot.teams.len(), 2);
     };
     churn(0..10);
     let memory = allocation_counter::measure(|| churn(10..5_010));
-    // A reel of history may be a little longer than before.
+    // A chunk of history may be a little longer than before.
     assert!(memory.bytes_max > 100_000 && memory.bytes_current < 1_000, "{memory:?}");
 }
 
 #[derive(Clone, Debug)]
-enum Turn {
+enum Change {
     Allocate(Coverage, Vec<(&'static str, Vec<usize>)>),
     Processes(usize, Vec<&'static str>),
     Load(&'static str, Option<f64>),
     Work(usize, Option<f64>),
     Hang(usize, bool),
     Divide,
-    /// The engine's own thread stands still.
-    Gap(u64),
+    /// The engine's thread stands still.
+    Stall(u64),
 }
 
-fn turn() -> impl Strategy<Value = Turn> {
+fn change() -> impl Strategy<Value = Change> {
     let job = || prop::sample::select(&["a1", "a2", "b1", "c1"][..]);
     let ratio = || prop::option::weighted(0.8, prop::sample::select(&[0.0, 0.0, 0.3, 1.0][..]));
     let coverage = prop::sample::select(
@@ -119,62 +121,66 @@ fn turn() -> impl Strategy<Value = Turn> {
     );
     let jobs = prop::collection::btree_map(job(), prop::collection::vec(0..4_usize, 0..3), 0..4);
     prop_oneof![
-        4 => (coverage, jobs).prop_map(|(coverage, jobs)| Turn::Allocate(coverage, jobs.into_iter().collect())),
-        4 => (0..4_usize, prop::collection::vec(job(), 0..3)).prop_map(|(gpu, jobs)| Turn::Processes(gpu, jobs)),
-        4 => (job(), ratio()).prop_map(|(job, load)| Turn::Load(job, load)),
-        6 => (0..4_usize, ratio()).prop_map(|(gpu, ratio)| Turn::Work(gpu, ratio)),
-        2 => (0..4_usize, prop::bool::weighted(0.3)).prop_map(|(gpu, hung)| Turn::Hang(gpu, hung)),
-        1 => Just(Turn::Divide),
-        1 => (1..150_u64).prop_map(Turn::Gap),
+        4 => (coverage, jobs).prop_map(|(coverage, jobs)| Change::Allocate(coverage, jobs.into_iter().collect())),
+        4 => (0..4_usize, prop::collection::vec(job(), 0..3)).prop_map(|(gpu, jobs)| Change::Processes(gpu, jobs)),
+        4 => (job(), ratio()).prop_map(|(job, load)| Change::Load(job, load)),
+        6 => (0..4_usize, ratio()).prop_map(|(gpu, ratio)| Change::Work(gpu, ratio)),
+        2 => (0..4_usize, prop::bool::weighted(0.3)).prop_map(|(gpu, hung)| Change::Hang(gpu, hung)),
+        1 => Just(Change::Divide),
+        1 => (1..150_u64).prop_map(Change::Stall),
     ]
 }
 
-fn take(rig: &mut Rig, turn: Turn, always_held: bool) {
-    match turn {
-        Turn::Allocate(coverage, mut jobs) => {
-            jobs.extend(always_held.then(|| ("d", vec![0, 1])));
+fn apply_change(rig: &mut Rig, change: Change, always_held: bool) {
+    match change {
+        Change::Allocate(coverage, mut jobs) => {
+            if always_held {
+                jobs.push(("d", vec![0, 1]));
+            }
             let jobs: Vec<_> = jobs.iter().map(|(id, places)| (*id, &places[..])).collect();
             rig.report(AllocationSource::Slurm, coverage, &jobs);
         }
-        Turn::Processes(gpu, jobs) => rig.jobs[gpu] = jobs,
-        Turn::Load(job, Some(load)) => drop(rig.loads.insert(job, load)),
-        Turn::Load(job, None) => drop(rig.loads.remove(job)),
-        Turn::Work(gpu, ratio) => {
+        Change::Processes(gpu, jobs) => rig.jobs[gpu] = jobs,
+        Change::Load(job, Some(load)) => drop(rig.loads.insert(job, load)),
+        Change::Load(job, None) => drop(rig.loads.remove(job)),
+        Change::Work(gpu, ratio) => {
             let signal = if gpu < 2 { Signal::Utilization } else { Signal::GraphicsActive };
             rig.readings[gpu].insert(signal, ratio.ok_or(Unknown::Denied));
         }
-        Turn::Hang(gpu, hung) => rig.hung[gpu] = hung,
-        Turn::Divide if always_held => {}
-        Turn::Divide => drop(rig.divide(&[(1, "x"), (2, "y")])),
-        Turn::Gap(seconds) => rig.now += Duration::from_secs(seconds),
+        Change::Hang(gpu, hung) => rig.hung[gpu] = hung,
+        Change::Divide if always_held => {}
+        Change::Divide => drop(rig.divide(&[(1, "x"), (2, "y")])),
+        Change::Stall(seconds) => rig.now += Duration::from_secs(seconds),
     }
 }
 
-fn sum(spends: impl Iterator<Item = GpuUsage>) -> GpuUsage {
-    spends.fold(GpuUsage::default(), |mut sum, more| {
-        sum += more;
-        sum
-    })
+fn sum(usages: impl Iterator<Item = GpuUsage>) -> GpuUsage {
+    let mut sum = GpuUsage::default();
+    for usage in usages {
+        sum += usage;
+    }
+    sum
 }
 
 proptest! {
     #[test]
     fn in_any_history_the_states_add_up_to_elapsed_time_and_the_shares_to_the_whole(
-        history in prop::collection::vec((turn(), 1..60_u32), 1..30), always_held: bool,
+        history in prop::collection::vec((change(), 1..60_u32), 1..30), always_held: bool,
     ) {
         let mut rig = Rig::new();
         rig.engine.config.idle.after = Duration::from_secs(3);
         rig.engine.config.owners.keep_ended = Duration::from_hours(2);
-        take(&mut rig, Turn::Allocate(Coverage::Complete, Vec::new()), always_held);
+        apply_change(&mut rig, Change::Allocate(Coverage::Complete, Vec::new()), always_held);
         // So that the first step comes with the first reading of energy.
         rig.now = Duration::from_millis(500);
-        let (first, mut has_hung) = (rig.lack_energy().run(0.5), false);
+        let first = rig.lack_energy().run(0.5);
+        let mut has_hung = false;
         let joules = |snapshot: &Snapshot| snapshot.gpus.iter().filter_map(|gpu| gpu.energy_joules).sum::<f64>();
         let mut before = first.clone();
-        let same = |a: f64, b: f64| (a - b).abs() < 1e-6;
-        for (turn, tenths) in history {
-            has_hung |= matches!(turn, Turn::Hang(_, true));
-            take(&mut rig, turn, always_held);
+        let same = |left: f64, right: f64| (left - right).abs() < 1e-6;
+        for (change, tenths) in history {
+            has_hung |= matches!(change, Change::Hang(_, true));
+            apply_change(&mut rig, change, always_held);
             let now = rig.run(f64::from(tenths) / 10.0);
             let elapsed = (now.at - first.at).as_secs_f64();
             for (gpu, earlier) in now.gpus.iter().zip(&before.gpus) {
@@ -182,19 +188,26 @@ proptest! {
                 prop_assert!(states(gpu).iter().zip(states(earlier)).all(|(&now, then)| now >= then));
                 prop_assert!(gpu.time.unwrap().idle <= gpu.time.unwrap().inactive + 1e-6);
             }
-            let of_gpus = |state: usize| now.gpus.iter().map(|gpu| states(gpu)[state]).sum::<f64>();
-            let bills = || now.jobs.iter().map(|job| &job.totals).chain(now.ended_jobs.iter().map(Arc::as_ref));
-            let (teams, jobs) = (sum(now.teams.iter().map(|team| team.usage)), sum(bills().map(|bill| bill.usage)));
-            prop_assert!(bills().all(|bill| bill.usage.idle <= bill.usage.inactive + 1e-6));
+            let of_gpus = |state: fn(GpuTime) -> f64| -> f64 {
+                now.gpus.iter().map(|gpu| state(gpu.time.unwrap())).sum()
+            };
+            let known_use = of_gpus(|time| time.active) + of_gpus(|time| time.inactive);
+            let job_totals = || now.jobs.iter().map(|job| &job.totals).chain(now.ended_jobs.iter().map(Arc::as_ref));
+            let teams = sum(now.teams.iter().map(|team| team.usage));
+            let jobs = sum(job_totals().map(|totals| totals.usage));
+            prop_assert!(job_totals().all(|totals| totals.usage.idle <= totals.usage.inactive + 1e-6));
             // Work that nobody owns is a team's and no job's. Unknown time may be nobody's.
-            prop_assert!(same(teams.inactive, jobs.inactive) && same(teams.unknown, jobs.unknown) && same(teams.idle, jobs.idle));
-            prop_assert!(teams.held() >= of_gpus(0) + of_gpus(1) - 1e-6);
-            prop_assert!(teams.held() <= of_gpus(0) + of_gpus(1) + of_gpus(4) + 1e-6);
+            prop_assert!(same(teams.inactive, jobs.inactive));
+            prop_assert!(same(teams.unknown, jobs.unknown));
+            prop_assert!(same(teams.idle, jobs.idle));
+            prop_assert!(teams.held() >= known_use - 1e-6);
+            prop_assert!(teams.held() <= known_use + of_gpus(|time| time.unknown) + 1e-6);
             let all = KEYS[..2].iter().filter_map(|key| rig.engine.totals(key)?.energy_joules);
             let joules = all.sum::<f64>() - joules(&first);
             prop_assert!(teams.joules.unwrap_or_default() <= joules + 1e-6);
             if always_held {
-                prop_assert!(same(jobs.held(), 2.0 * elapsed) && same(teams.held(), jobs.held()));
+                prop_assert!(same(jobs.held(), 2.0 * elapsed));
+                prop_assert!(same(teams.held(), jobs.held()));
                 prop_assert!(has_hung || same(jobs.joules.unwrap_or_default(), joules), "{jobs:?} of {joules} J");
             }
             before = now;

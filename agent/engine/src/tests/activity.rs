@@ -1,3 +1,5 @@
+//! Which signals show that a GPU is working.
+
 use super::*;
 
 #[test]
@@ -18,8 +20,9 @@ fn traffic_over_ten_megabytes_a_second_is_activity() {
     for &signal in Signal::TRAFFIC {
         for (per_second, idle) in [(9e6, true), (11e6, false)] {
             let mut rig = Rig::new();
-            (0..90)
-                .for_each(|second| _ = rig.set(0, signal, per_second * f64::from(second)).run(1.0));
+            for second in 0..90 {
+                rig.set(0, signal, per_second * f64::from(second)).run(1.0);
+            }
             assert_eq!(rig.gpu_after(0.1).idleness.unwrap().idle, idle, "{signal:?}");
         }
     }
@@ -34,24 +37,31 @@ fn traffic_totals_never_fall_when_the_gpu_is_opened_anew() {
     assert_eq!(totals, [0.0, 70.0, 70.0, 75.0].map(Some));
 }
 
-#[test]
-fn a_supplement_fills_gaps_but_neither_counts_time_twice_nor_keeps_a_gpu_up() {
-    let mut rig = Rig::new();
+/// The first GPU after that many seconds, in each of which a second library reads `GraphicsActive`.
+fn gpu_after_supplement(rig: &mut Rig, seconds: u32) -> GpuSnapshot {
     rig.fail(0, Signal::GraphicsActive, Unknown::Unsupported);
-    let second = |rig: &mut Rig| {
-        let mut sample = Sample::default();
-        sample.at = rig.now.saturating_sub(4 * TICK);
+    for _ in 0..seconds {
+        let mut sample = Sample { at: rig.now.saturating_sub(4 * TICK), ..Sample::default() };
         sample.readings.set(Signal::GraphicsActive, Ok(0.001));
         rig.engine.apply(Input::Sample { key: "0", role: DriverRole::Supplement, sample: &sample });
-        rig.gpu_after(1.0)
-    };
-    let gpu = (0..10).map(|_| second(&mut rig)).last().unwrap();
-    assert_eq!(
-        (gpu.readings.value(Signal::GraphicsActive), tenths(gpu.idleness)),
-        (Some(0.001), Some((false, 99)))
-    );
+        rig.run(1.0);
+    }
+    rig.gpu_after(0.0)
+}
+
+#[test]
+fn a_supplement_fills_gaps_and_counts_no_time_twice() {
+    let gpu = gpu_after_supplement(&mut Rig::new(), 10);
+    assert_eq!(gpu.readings.value(Signal::GraphicsActive), Some(0.001));
+    assert_eq!(tenths(gpu.idleness), Some((false, 99)));
+}
+
+#[test]
+fn a_supplement_does_not_keep_a_hung_gpu_up() {
+    let mut rig = Rig::new();
+    gpu_after_supplement(&mut rig, 10);
     rig.hung[0] = true;
-    assert!(!(0..6).map(|_| second(&mut rig)).last().unwrap().up);
+    assert!(!gpu_after_supplement(&mut rig, 6).up);
 }
 
 #[test]
@@ -61,7 +71,9 @@ fn a_pause_raises_nothing_and_is_unknown_time() {
     rig.engine.apply(Input::Driver(DriverRole::Main, DriverState::Paused));
     rig.hung = [true; 4];
     let paused = rig.gpu_after(60.0);
-    assert_eq!((paused.up, paused.idleness, paused.health()), (false, None, None));
+    assert!(!paused.up);
+    assert_eq!(paused.idleness, None);
+    assert_eq!(paused.health(), None);
 
     rig.engine.apply(Input::Driver(DriverRole::Main, DriverState::Up { version: None, gpus: 2 }));
     rig.hung = [false; 4];

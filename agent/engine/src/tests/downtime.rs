@@ -5,10 +5,10 @@ use proptest::prelude::*;
 use super::*;
 
 /// The seconds of that job, or of nobody, and how many of them are unknown.
-fn held_and_unknown(entries: &[LedgerRow], job: Option<&str>) -> [f64; 2] {
+fn held_and_unknown(rows: &[LedgerRow], job: Option<&str>) -> [f64; 2] {
     let mut sum = Amounts::default();
-    for entry in entries.iter().filter(|entry| entry.job_id.as_deref() == job) {
-        sum.add(&entry.amounts, 1.0);
+    for row in rows.iter().filter(|row| row.job_id.as_deref() == job) {
+        sum.add(&row.amounts, 1.0);
     }
     [sum.seconds(), sum.unknown_seconds]
 }
@@ -19,12 +19,10 @@ fn a_job_that_outlasts_the_downtime_is_billed_for_it_as_unknown_time() {
     rig.allocate(&[("a1", &[0])]).run(20.0);
     rig.restart(25.0, "boot").allocate(&[("a1", &[0])]).run(25.0);
 
-    let entries = rig.ledger();
-    assert_near(held_and_unknown(&entries, Some("a1")), [70.0, 25.0]);
-    assert_near(held_and_unknown(&entries, None), [70.0, 25.0]);
-    assert!(
-        entries.iter().all(|entry| entry.job_id.is_none() || entry.team.as_deref() == Some("a"))
-    );
+    let rows = rig.ledger();
+    assert_near(held_and_unknown(&rows, Some("a1")), [70.0, 25.0]);
+    assert_near(held_and_unknown(&rows, None), [70.0, 25.0]);
+    assert!(rows.iter().all(|row| row.job_id.is_none() || row.team.as_deref() == Some("a")));
 }
 
 #[test]
@@ -34,10 +32,10 @@ fn a_job_that_started_meanwhile_is_billed_from_its_start_and_one_that_ended_is_n
     rig.details.started_at = Some(EPOCH + 50.0);
     rig.restart(40.0, "boot").allocate(&[("b2", &[0, 1])]).run(20.0);
 
-    let entries = rig.ledger();
-    assert_near([held_and_unknown(&entries, Some("a1"))[0] / 2.0], [20.0]);
-    assert_near(held_and_unknown(&entries, Some("b2")).map(|both| both / 2.0), [30.0, 10.0]);
-    assert_near([held_and_unknown(&entries, None)[1] / 2.0], [30.0]);
+    let rows = rig.ledger();
+    assert_near([held_and_unknown(&rows, Some("a1"))[0] / 2.0], [20.0]);
+    assert_near(held_and_unknown(&rows, Some("b2")).map(|both| both / 2.0), [30.0, 10.0]);
+    assert_near([held_and_unknown(&rows, None)[1] / 2.0], [30.0]);
 }
 
 #[test]
@@ -78,9 +76,9 @@ fn a_long_downtime_goes_to_the_hours_in_which_it_lay() {
     rig.allocate(&[("a1", &[0])]).run(10.0);
     rig.restart(9_000.0, "boot").allocate(&[("a1", &[0])]).run(10.0);
 
-    let mut entries = rig.ledger();
-    entries.retain(|entry| entry.job_id.is_some() && entry.amounts.unknown_seconds > 100.0);
-    let hours: Vec<f64> = entries.iter().map(|entry| entry.amounts.unknown_seconds).collect();
+    let mut rows = rig.ledger();
+    rows.retain(|row| row.job_id.is_some() && row.amounts.unknown_seconds > 100.0);
+    let hours: Vec<f64> = rows.iter().map(|row| row.amounts.unknown_seconds).collect();
     assert_near(<[f64; 3]>::try_from(hours).unwrap(), [3_590.0, 3_600.0, 1_810.0]);
 }
 
@@ -94,7 +92,8 @@ proptest! {
     ) {
         let mut rig = Rig::new();
         rig.allocate(&[("a1", &[0])]).run(5.0);
-        let (mut elapsed, mut down) = (5.0, 0.0);
+        let mut elapsed = 5.0;
+        let mut down = 0.0;
         for (length, downtime, is_answered) in runs.into_iter().chain([(10, 1, true)]) {
             rig.restart(downtime.into(), "boot").apply(Input::Allocations(Allocations::awaited()));
             rig.run(0.0);
@@ -105,9 +104,9 @@ proptest! {
             elapsed += f64::from(length) + f64::from(downtime);
             down += f64::from(downtime);
         }
-        let entries = rig.ledger();
-        let total: f64 = entries.iter().map(|entry| entry.amounts.seconds()).sum();
+        let rows = rig.ledger();
+        let total: f64 = rows.iter().map(|row| row.amounts.seconds()).sum();
         prop_assert!((total - 2.0 * elapsed).abs() <= 1.0, "{total} in {elapsed} s");
-        prop_assert!(held_and_unknown(&entries, Some("a1"))[1] >= down - 1e-3);
+        prop_assert!(held_and_unknown(&rows, Some("a1"))[1] >= down - 1e-3);
     }
 }

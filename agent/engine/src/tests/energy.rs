@@ -55,9 +55,15 @@ fn one_wild_reading_leaves_no_trace() {
 }
 
 #[test]
-fn a_counter_that_starts_anew_or_catches_up_is_believed() {
+fn a_counter_that_catches_up_is_believed() {
     let mut rig = metered();
     rig.run(60.0);
     assert_eq!(draw(&mut rig, 60.0 * 700.0, 1), 42_000.0);
+}
+
+#[test]
+fn a_counter_that_starts_again_is_believed() {
+    let mut rig = metered();
+    draw(&mut rig, 700.0, 1);
     assert_eq!(rig.set(0, Signal::Energy, 10.0).gpu_after(1.0).energy_joules, Some(10.0));
 }

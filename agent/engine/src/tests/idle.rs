@@ -1,3 +1,5 @@
+//! The idle clock of a GPU.
+
 use super::*;
 
 #[test]
@@ -16,7 +18,12 @@ fn a_gpu_is_idle_after_unbroken_inactivity_and_one_sample_ends_it() {
 
     let first =
         |event: &&FlagChange| matches!(&event.subject, FlagSubject::Gpu(gpu, _) if gpu.index == 0);
-    let flags: Vec<_> = rig.events.iter().filter(first).map(|e| (e.kind, e.raised, e.at)).collect();
+    let flags: Vec<_> = rig
+        .events
+        .iter()
+        .filter(first)
+        .map(|change| (change.kind, change.raised, change.at))
+        .collect();
     assert_eq!(flags, [("idle", true, TICK * 601), ("idle", false, TICK * 602)]);
 }
 
@@ -49,10 +56,10 @@ fn unreadable_utilization_is_neither_idle_nor_zero() {
     let mut rig = Rig::new();
     rig.set(1, Signal::Utilization, 1.0).set(0, Signal::Encoder, 0.0);
     let gpu = rig.fail(0, Signal::Utilization, Unknown::Unsupported).gpu_after(300.0);
-    assert_eq!(
-        (gpu.up, gpu.idleness, gpu.busy_seconds, gpu.utilization_window.map(drop)),
-        (true, None, None, None)
-    );
+    assert!(gpu.up);
+    assert_eq!(gpu.idleness, None);
+    assert_eq!(gpu.busy_seconds, None);
+    assert_eq!(gpu.utilization_window.map(drop), None);
     assert_eq!(rig.events, []);
 }
 

@@ -1,3 +1,5 @@
+//! Which GPUs a job holds, and when it is idle.
+
 use super::*;
 
 fn job_after(rig: &mut Rig, seconds: f64, id: &str) -> Option<(bool, u128)> {
@@ -63,7 +65,8 @@ fn a_jobs_memory_is_the_sum_of_its_processes_and_goes_with_them() {
 #[test]
 fn no_job_is_idle_while_it_could_be_working_on_a_gpu_that_we_cannot_see_into() {
     let mut rig = Rig::new();
-    (rig.jobs[0], rig.hung[1]) = (vec!["a"], true);
+    rig.jobs[0] = vec!["a"];
+    rig.hung[1] = true;
     assert_eq!(job_after(&mut rig, 100.0, "a"), None);
     rig.hung[1] = false;
     rig.set(1, Signal::Utilization, 1.0).fail(1, Signal::ComputeProcesses, Unknown::Denied);
@@ -102,7 +105,8 @@ fn a_job_with_no_process_is_idle_from_its_allocation_and_goes_with_it() {
 #[test]
 fn a_job_with_a_gpu_that_we_cannot_find_is_never_idle_and_no_gpu_is_free() {
     let snapshot = Rig::new().allocate(&[("a", &[0, 4])]).run(90.0);
-    assert_eq!((idle_jobs(&snapshot), snapshot.gpus[1].allocated), (vec![None], None));
+    assert_eq!(idle_jobs(&snapshot), vec![None]);
+    assert_eq!(snapshot.gpus[1].allocated, None);
 }
 
 #[test]
@@ -119,6 +123,7 @@ fn a_job_from_the_mapping_folder_is_credited_with_the_processes_on_its_gpu() {
     rig.jobs[0] = vec!["shepherd"];
     let snapshot =
         rig.report(AllocationSource::Folder, Coverage::Complete, &[("a", &[0])]).run(90.0);
-    assert_eq!((snapshot.jobs.len(), job(&snapshot, "a").memory_bytes()), (1, Some(1_000)));
+    assert_eq!(snapshot.jobs.len(), 1);
+    assert_eq!(job(&snapshot, "a").memory_bytes(), Some(1_000));
     assert!(snapshot.gpus[0].anomalies.is_empty());
 }

@@ -1,18 +1,24 @@
+//! The idleness of MIG instances, their jobs and their board.
+
 use super::*;
 
 /// Two resting instances, with a job on each.
 fn rig() -> Rig {
     let mut rig = Rig::new();
     rig.divide(&[(1, "a"), (2, "b")]);
-    (rig.jobs[2], rig.jobs[3]) = (vec!["first"], vec!["second"]);
+    rig.jobs[2] = vec!["first"];
+    rig.jobs[3] = vec!["second"];
     rig
 }
 
 /// Whether the board, each instance and each job is idle.
 fn idle(snapshot: Snapshot) -> Vec<Option<bool>> {
     let board = &snapshot.gpus[0];
-    let devices = [board].into_iter().chain(&board.instances).map(|own| own.idleness);
-    devices.chain(snapshot.jobs.iter().map(|job| job.idleness)).map(|own| Some(own?.idle)).collect()
+    let devices = [board].into_iter().chain(&board.instances).map(|gpu| gpu.idleness);
+    devices
+        .chain(snapshot.jobs.iter().map(|job| job.idleness))
+        .map(|idleness| Some(idleness?.idle))
+        .collect()
 }
 
 #[test]

@@ -1,3 +1,5 @@
+//! Processes that should not be on the GPU where they are.
+
 use super::*;
 
 #[test]
@@ -18,10 +20,8 @@ fn a_process_on_a_gpu_that_its_job_was_not_given_is_flagged_there() {
     rig.allocate(&[("a", &[0])]).jobs[..2].fill(vec!["a"]);
     assert!(rig.raised_after(9.0).is_empty());
     let snapshot = rig.run(3.0);
-    assert_eq!(
-        (snapshot.gpus[0].health(), snapshot.gpus[1].anomalies[0].rule.kind().as_str()),
-        (Some(0), "unallocated_use")
-    );
+    assert_eq!(snapshot.gpus[0].health(), Some(0));
+    assert_eq!(snapshot.gpus[1].anomalies[0].rule.kind().as_str(), "unallocated_use");
     assert_eq!(snapshot.gpus[1].allocated, Some(false));
 }
 

@@ -12,10 +12,12 @@ impl Rig {
     }
 
     fn inactive_by_phase(&mut self, id: &str) -> BTreeMap<String, f64> {
-        let (mut sums, entries) = (BTreeMap::new(), self.ledger());
-        let own = entries.iter().filter(|own| own.job_id.as_deref() == Some(id));
-        own.flat_map(|own| &own.inactive_seconds_by_phase)
-            .for_each(|(name, &seconds)| add_to_phase(&mut sums, name, seconds));
+        let mut sums = BTreeMap::new();
+        for row in self.ledger().iter().filter(|row| row.job_id.as_deref() == Some(id)) {
+            for (name, &seconds) in &row.inactive_seconds_by_phase {
+                add_to_phase(&mut sums, name, seconds);
+            }
+        }
         sums
     }
 }
@@ -31,15 +33,24 @@ fn startup_ends_with_the_first_process_and_a_phase_outlasts_a_restart() {
     rig.mark("a1", "training").set(0, Signal::Utilization, 1.0).run(10.0);
     let [marked, silent] = ["a1", "b1"].map(|id| rig.inactive_by_phase(id));
     assert_near([marked["startup"], marked["loading"], silent["startup"]], [10.0, 19.0, 49.0]);
-    assert!(marked.get("training") < Some(&1.0) && silent.len() == 1);
+    assert!(marked.get("training") < Some(&1.0));
+    assert_eq!(silent.len(), 1);
 }
 
 #[test]
-fn a_mark_waits_for_its_job_and_names_are_bounded() {
+fn a_mark_waits_for_its_job() {
     let mut rig = Rig::new();
     rig.allocate(&[]).mark("a1", "early").run(5.0);
     assert_eq!(job(&rig.allocate(&[("a1", &[0])]).run(2.0), "a1").phase.as_deref(), Some("early"));
-    (0..40).for_each(|epoch| drop(rig.mark("a1", &format!("epoch{epoch}")).run(1.0)));
+}
+
+#[test]
+fn a_jobs_phases_beyond_sixteen_count_as_other() {
+    let mut rig = Rig::new();
+    rig.allocate(&[("a1", &[0])]).mark("a1", "early").run(2.0);
+    for epoch in 0..40 {
+        rig.mark("a1", &format!("epoch{epoch}")).run(1.0);
+    }
     let sums = rig.inactive_by_phase("a1");
     assert_near([sums["other"]], [25.0]);
     assert_eq!(sums.len(), 17);

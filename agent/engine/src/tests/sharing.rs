@@ -1,3 +1,5 @@
+//! Jobs that share one GPU.
+
 use super::*;
 
 /// Two jobs, each with a share of the first GPU and a process on it.
@@ -18,31 +20,33 @@ fn burst(rig: &mut Rig, worker: Option<&'static str>) -> Snapshot {
 }
 
 #[test]
-fn a_sleeper_beside_a_busy_job_is_idle_and_pays_for_time_but_not_for_work() {
+fn a_resting_job_beside_a_busy_job_is_idle_and_pays_for_time_but_not_for_work() {
     let mut rig = rig();
     rig.loads.insert("a1", 0.8);
     let snapshot = rig.lack_energy().set(0, Signal::Utilization, 0.8).run(100.0);
     assert_eq!(idle_jobs(&snapshot), [Some(false), Some(true)]);
-    let [busy, sleeper] = ["a1", "a2"].map(|id| job(&snapshot, id));
-    assert_eq!([busy, sleeper].map(|job| job.gpus[0].utilization), [Some(0.8), Some(0.0)]);
+    let [busy, resting_job] = ["a1", "a2"].map(|id| job(&snapshot, id));
+    assert_eq!([busy, resting_job].map(|job| job.gpus[0].utilization), [Some(0.8), Some(0.0)]);
     let figures = |job: &JobSnapshot| {
         let GpuUsage { active, inactive, idle, busy, joules, .. } = job.totals.usage;
         [active, inactive, idle, busy.unwrap(), joules.unwrap() / 100.0]
     };
     assert_near(figures(busy), [50.0, 0.0, 0.0, 80.0, 99.0]);
-    assert_near(figures(sleeper), [0.0, 50.0, 50.0, 0.0, 0.0]);
+    assert_near(figures(resting_job), [0.0, 50.0, 50.0, 0.0, 0.0]);
 }
 
 #[test]
-fn a_sleeper_beside_a_bursty_job_is_idle_until_a_burst_is_its_own() {
+fn a_resting_job_beside_a_bursty_job_is_idle_until_a_burst_is_its_own() {
     let mut rig = rig();
-    let last = (0..12).map(|_| burst(&mut rig, Some("a1"))).last().unwrap();
-    assert_eq!(idle_jobs(&last), [Some(false), Some(true)]);
+    for _ in 0..11 {
+        burst(&mut rig, Some("a1"));
+    }
+    assert_eq!(idle_jobs(&burst(&mut rig, Some("a1"))), [Some(false), Some(true)]);
     assert_eq!(idle_jobs(&burst(&mut rig, Some("a2"))), [Some(false); 2]);
 }
 
 #[test]
-fn a_burst_that_no_process_owns_up_to_may_be_anyones() {
+fn a_burst_that_no_process_explains_may_be_anyones() {
     let mut rig = rig();
     assert_eq!(idle_jobs(&rig.run(90.0)), [Some(true); 2]);
     assert_eq!(idle_jobs(&burst(&mut rig, None)), [Some(false); 2]);
@@ -59,7 +63,7 @@ fn without_each_processs_utilization_a_busy_gpu_leaves_its_sharers_unknown() {
 }
 
 #[test]
-fn work_by_a_stranger_may_be_the_holders_own() {
+fn work_from_outside_the_allocation_may_be_the_holders() {
     let mut rig = Rig::new();
     rig.allocate(&[("a", &[0])]).jobs[0] = vec!["container"];
     rig.loads.insert("container", 0.9);

@@ -48,10 +48,13 @@ impl DcgmDriver {
     fn identify(&self, position: u32, gpu: Entity) -> Result<GpuInfo, Unknown> {
         let text = |id| self.dcgm.read_live(gpu, id, RawValue::text);
         let integer = |id| self.dcgm.read_live(gpu, id, RawValue::mask).ok();
+        let uuid = text(identity::UUID)?;
+        let model = text(identity::NAME).ok();
         Ok(GpuInfo {
-            uuid: text(identity::UUID)?,
+            uuid,
             index: integer(identity::NVML_INDEX).map_or(position, |index| index as u32),
-            model: text(identity::NAME).ok(),
+            mig_profiles: crate::mig_profiles::of_model(model.as_deref()),
+            model,
             pci_bus_id: text(identity::PCI_BUS_ID).ok(),
             minor: integer(identity::MINOR).map(|minor| minor as u32),
             serial: text(identity::SERIAL).ok(),

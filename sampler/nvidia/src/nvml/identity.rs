@@ -49,6 +49,7 @@ pub(super) fn identify(handle: &GpuHandle, index: u32) -> Result<GpuInfo, Unknow
     Ok(GpuInfo {
         index,
         uuid,
+        mig_profiles: crate::mig_profiles::of_model(model.as_deref().ok()),
         model: model.ok(),
         serial: serial.and_then(non_empty).ok(),
         pci_bus_id: pci.and_then(|pci| non_empty(pci.bus_id)).ok(),

@@ -79,7 +79,8 @@ impl Timeline {
             None if self.gpus.len() == MAX_GPUS => return Err(fail("more than 1024 GPUs")),
             None => {
                 let index = index.unwrap_or(self.gpus.len() as u32);
-                self.gpus.push(GpuInfo { index, ..row.gpu.clone() });
+                let mig_profiles = crate::mig_profiles::of_model(row.gpu.model.as_deref());
+                self.gpus.push(GpuInfo { index, mig_profiles, ..row.gpu.clone() });
                 let elapsed = row.stamp.since(&self.origin).unwrap_or(0).max(0);
                 self.clocks.push(GpuClock { last: row.stamp, elapsed, went_back: false });
                 self.gpus.len() - 1

@@ -1,11 +1,10 @@
-//! What time and energy are counted in.
+//! The sums in which GPU time, energy and cost are counted.
 
 use std::ops::AddAssign;
-use std::time::Duration;
 
 use gpuwarden_model::ledger::{Amounts, add_known};
 
-/// A job's or a team's. Seconds are GPU-seconds, weighted by its share.
+/// What a job or a team has used. Seconds are GPU-seconds, weighted by its share of each GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GpuUsage {
     pub active: f64,
@@ -13,10 +12,10 @@ pub struct GpuUsage {
     pub unknown: f64,
     /// A part of `inactive`.
     pub idle: f64,
-    /// These two are `None` until they have been read.
+    /// `busy` and `joules` are `None` until they have been read.
     pub busy: Option<f64>,
     pub joules: Option<f64>,
-    /// Of each of `states`, and of `idle`. `None` with no price.
+    /// The cost of each of `states`, in that order. Costs are `None` if no price is set.
     pub cost: [Option<f64>; 3],
     pub idle_cost: Option<f64>,
 }
@@ -30,24 +29,30 @@ impl GpuUsage {
         self.active + self.inactive + self.unknown
     }
 
-    pub(super) fn times(self, share: f64) -> Self {
-        let [active, inactive, unknown, idle] =
-            [self.active, self.inactive, self.unknown, self.idle].map(|own| own * share);
-        let [busy, joules] = [self.busy, self.joules].map(|own| own.map(|own| own * share));
-        Self { active, inactive, unknown, idle, busy, joules, ..Self::default() }
+    /// That share of the usage, without its cost.
+    pub(crate) fn times(self, share: f64) -> Self {
+        Self {
+            active: self.active * share,
+            inactive: self.inactive * share,
+            unknown: self.unknown * share,
+            idle: self.idle * share,
+            busy: self.busy.map(|seconds| seconds * share),
+            joules: self.joules.map(|joules| joules * share),
+            ..Self::default()
+        }
     }
 
-    pub(super) fn priced(self, gpu_hour: Option<f64>) -> Self {
-        let cost = |seconds: f64| Some(seconds * gpu_hour? / 3_600.0);
+    pub(crate) fn priced(self, gpu_hour_price: Option<f64>) -> Self {
+        let cost_of = |seconds: f64| gpu_hour_price.map(|price| seconds * price / 3_600.0);
         Self {
-            cost: self.states().map(|(_, seconds)| cost(seconds)),
-            idle_cost: cost(self.idle),
+            cost: self.states().map(|(_, seconds)| cost_of(seconds)),
+            idle_cost: cost_of(self.idle),
             ..self
         }
     }
 
     /// Without the idle seconds, which the ledger puts into the hours in which they lay.
-    pub(super) fn amounts(&self) -> Amounts {
+    pub(crate) fn amounts(&self) -> Amounts {
         Amounts {
             active_seconds: self.active,
             inactive_seconds: self.inactive,
@@ -68,7 +73,9 @@ impl AddAssign for GpuUsage {
         add_known(&mut self.busy, more.busy);
         add_known(&mut self.joules, more.joules);
         add_known(&mut self.idle_cost, more.idle_cost);
-        self.cost.iter_mut().zip(more.cost).for_each(|(sum, more)| add_known(sum, more));
+        for (sum, cost) in self.cost.iter_mut().zip(more.cost) {
+            add_known(sum, cost);
+        }
     }
 }
 
@@ -94,24 +101,5 @@ impl GpuTime {
             ("unhealthy", unhealthy),
             ("unknown", unknown),
         ]
-    }
-}
-
-/// Holds a stretch's inactive seconds back until it is long enough to count as idle.
-#[derive(Default)]
-pub(crate) struct IdleCredit {
-    pub(crate) stretch: Duration,
-    pub(crate) pending: f64,
-}
-
-impl IdleCredit {
-    /// Returns the seconds that count as idle now.
-    pub(crate) fn add(&mut self, seconds: f64, stretch: Duration, after: Duration) -> f64 {
-        if stretch < std::mem::replace(&mut self.stretch, stretch) {
-            self.pending = 0.0;
-        }
-        // Bursts can come so often that the stretch is never seen to fall.
-        self.pending = (self.pending + seconds).min(stretch.as_secs_f64());
-        if stretch >= after { std::mem::take(&mut self.pending) } else { 0.0 }
     }
 }

@@ -1,0 +1,334 @@
+//! Opens and closes incidents, and decides from them what is wanted of the node in its scheduler.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpuwarden_config::{CordonSettings, Mode};
+use gpuwarden_model::cordon::{CordonMark, CordonOutcome, DesiredState};
+use gpuwarden_model::incident::{
+    Action, ActionOutcome, ActionRecord, AuditRecord, Cause, Incident, IncidentResolution,
+    MAX_CAUSES,
+};
+
+use super::state::{OpenIncident, State};
+
+const MIN_REREAD_INTERVAL: Duration = Duration::from_secs(2);
+const MIN_RECOVERY_INTERVAL: Duration = Duration::from_hours(7 * 24);
+
+/// Why an incident is closed.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Acknowledgement {
+    /// A person has lifted the cordon in the scheduler.
+    Lifted,
+    /// `gpuwarden uncordon`, with or without `--accept`.
+    Command { accept: bool },
+    /// The node has been healthy for `cordon.recover_after` since a reboot.
+    Recovery,
+    /// The incident was only about a missing driver.
+    DriverBack,
+}
+
+impl Acknowledgement {
+    fn action(self) -> Action {
+        match self {
+            Self::Lifted | Self::Command { .. } => Action::Acknowledge,
+            Self::Recovery | Self::DriverBack => Action::Recover,
+        }
+    }
+
+    fn resolution(self) -> IncidentResolution {
+        match self {
+            Self::Lifted | Self::Command { accept: false } => IncidentResolution::Acknowledged,
+            Self::Command { accept: true } => IncidentResolution::Accepted,
+            Self::Recovery | Self::DriverBack => IncidentResolution::Recovered,
+        }
+    }
+
+    fn detail(self) -> &'static str {
+        match self {
+            Self::Lifted => "someone lifted gpuwarden's cordon in the scheduler",
+            Self::Command { accept: false } => "by `gpuwarden uncordon`",
+            Self::Command { accept: true } => "by `gpuwarden uncordon --accept`",
+            Self::Recovery => "the node has been healthy since a reboot",
+            Self::DriverBack => "the driver is back",
+        }
+    }
+}
+
+/// The node's health at one step.
+pub(crate) struct Facts<'a> {
+    pub(crate) now: Duration,
+    pub(crate) causes: Vec<Cause>,
+    /// Whether a rule has found something critical since the last step.
+    pub(crate) has_failed: bool,
+    pub(crate) gpus: usize,
+    /// The GPUs that have fresh readings, and wait for no repair.
+    pub(crate) sound_gpus: usize,
+    pub(crate) boot_id: &'a str,
+}
+
+#[derive(Default)]
+pub(crate) struct Cordon {
+    pub(crate) state: State,
+    /// What came of the last attempt to reach the desired state.
+    pub(crate) standing: Option<CordonOutcome>,
+    /// The number of actions, by the metric's labels: action, mode and outcome.
+    pub(crate) counts: BTreeMap<[&'static str; 3], u64>,
+    pub(crate) records: Vec<AuditRecord>,
+    /// The time of the present step, in Unix seconds.
+    pub(crate) time: f64,
+    /// When the cordon was last seen in place, or else when the incident opened.
+    pub(crate) seen_at: Duration,
+    /// When the scheduler was last asked to read the node again.
+    pub(crate) look_asked_at: Duration,
+    healthy_since: Option<Duration>,
+}
+
+impl Cordon {
+    /// Whether gpuwarden has the node cordoned.
+    pub(crate) fn is_out(&self) -> bool {
+        matches!(self.state.goal, DesiredState::KeepCordoned(_))
+    }
+
+    /// Has the node read again after a new fault. If it is still cordoned then, a later uncordon
+    /// covers that fault too.
+    pub(crate) fn look_after(&mut self, fault_at: Option<Duration>, now: Duration) {
+        let is_new_fault = fault_at > Some(self.seen_at.max(self.look_asked_at));
+        if self.is_out() && is_new_fault && now >= self.look_asked_at + MIN_REREAD_INTERVAL {
+            self.look_asked_at = now;
+        }
+    }
+
+    /// Returns whether the node has recovered, which the caller then acknowledges.
+    pub(crate) fn step(&mut self, facts: Facts, settings: &CordonSettings) -> bool {
+        let Facts { now, mut causes, has_failed, gpus, sound_gpus, boot_id } = facts;
+        causes.truncate(MAX_CAUSES);
+        if let Some(OpenIncident { incident, .. }) = &mut self.state.open {
+            let has_new_causes = incident.add_causes(causes);
+            if has_new_causes {
+                self.records.push(AuditRecord::Incident(incident.clone()));
+            }
+        } else if let Some(first) = causes.first() {
+            self.seen_at = now;
+            self.open_incident(format!("{} {}", first.device, first.rule), causes, boot_id, gpus);
+        }
+        self.update_desired(settings.mode);
+        self.record_dry_run(settings.mode);
+
+        let Some(open) = &mut self.state.open else { return false };
+        // An incident can open before the GPUs have been found.
+        open.gpu_count = open.gpu_count.max(gpus);
+        if has_failed {
+            open.failed_in_boot = boot_id.into();
+        }
+        if open.failed_in_boot != boot_id && sound_gpus >= open.gpu_count.max(1) {
+            self.healthy_since.get_or_insert(now);
+        } else {
+            self.healthy_since = None;
+        }
+        self.has_recovered(now, settings)
+    }
+
+    fn has_recovered(&self, now: Duration, settings: &CordonSettings) -> bool {
+        let Some(healthy_since) = self.healthy_since else { return false };
+        let Some(recover_after) = settings.recover_after else { return false };
+        let is_long_ago = |at: f64| self.time - at >= MIN_RECOVERY_INTERVAL.as_secs_f64();
+        self.state.recovered_at.is_none_or(is_long_ago) && now >= healthy_since + recover_after
+    }
+
+    fn open_incident(
+        &mut self,
+        summary: String,
+        causes: Vec<Cause>,
+        boot_id: &str,
+        gpu_count: usize,
+    ) {
+        self.state.last_incident += 1;
+        let incident = Incident {
+            id: self.state.last_incident,
+            opened_at: self.time,
+            closed_at: None,
+            resolution: None,
+            causes,
+            summary,
+        };
+        self.records.push(AuditRecord::Incident(incident.clone()));
+        self.state.open = Some(OpenIncident {
+            incident,
+            failed_in_boot: boot_id.into(),
+            gpu_count,
+            dry_run_recorded: false,
+        });
+        self.healthy_since = None;
+    }
+
+    pub(super) fn set_desired(&mut self, desired: DesiredState) {
+        if self.state.goal != desired {
+            self.state.goal = desired;
+            self.standing = None;
+        }
+    }
+
+    fn update_desired(&mut self, mode: Mode) {
+        if let Some(mark) = self.state.open.as_ref().map(OpenIncident::mark) {
+            self.state.is_lifting = false;
+            // Changing the mode does not lift an existing cordon.
+            if self.is_out() {
+                self.set_desired(DesiredState::KeepCordoned(mark));
+                return;
+            }
+            if mode == Mode::Enforce {
+                self.set_desired(DesiredState::Cordon(mark));
+                return;
+            }
+        }
+        match self.state.goal {
+            DesiredState::Cordon(_) | DesiredState::KeepCordoned(_) => {
+                self.set_desired(DesiredState::Uncordon);
+            }
+            DesiredState::Untouched | DesiredState::FindCordon | DesiredState::Uncordon => {}
+        }
+    }
+
+    /// Records once for each incident what `enforce` would have done.
+    fn record_dry_run(&mut self, mode: Mode) {
+        if mode == Mode::DryRun
+            && !self.is_out()
+            && let Some(open) = &mut self.state.open
+            && !open.dry_run_recorded
+        {
+            open.dry_run_recorded = true;
+            let detail = format!("would cordon the node for {}", open.incident.summary);
+            self.record(Action::Cordon, ActionOutcome::Recorded, mode, detail);
+        }
+    }
+
+    /// Closes the incident. A fault that is still there opens another at the next step.
+    pub(crate) fn acknowledge(&mut self, how: Acknowledgement, mode: Mode) {
+        let Some(OpenIncident { mut incident, .. }) = self.state.open.take() else { return };
+        incident.closed_at = Some(self.time);
+        incident.resolution = Some(how.resolution().to_string());
+        self.records.push(AuditRecord::Incident(incident));
+        self.record(how.action(), ActionOutcome::Done, mode, how.detail().into());
+
+        self.state.is_lifting = self.is_out() && how != Acknowledgement::Lifted;
+        match how {
+            Acknowledgement::Lifted => self.set_desired(DesiredState::Uncordon),
+            Acknowledgement::Recovery => self.state.recovered_at = Some(self.time),
+            Acknowledgement::Command { .. } | Acknowledgement::DriverBack => {}
+        }
+    }
+
+    /// Takes in what came of `desired`. Returns whether a person has lifted the cordon.
+    pub(crate) fn acted(
+        &mut self,
+        desired: &DesiredState,
+        outcome: CordonOutcome,
+        mode: Mode,
+        boot_id: &str,
+        gpu_count: usize,
+    ) -> bool {
+        if *desired != self.state.goal {
+            return false;
+        }
+        if !self.is_repeat(&outcome)
+            && let Some((action, action_outcome, detail)) = action_to_record(desired, &outcome)
+        {
+            self.record(action, action_outcome, mode, detail);
+        }
+
+        match &outcome {
+            CordonOutcome::Lifted => return true,
+            CordonOutcome::CordonedByUs => {
+                if let DesiredState::Cordon(mark) = desired {
+                    self.set_desired(DesiredState::KeepCordoned(mark.clone()));
+                }
+            }
+            CordonOutcome::CordonedByOthers | CordonOutcome::Forgotten => {
+                if let DesiredState::KeepCordoned(mark) = desired {
+                    self.set_desired(DesiredState::Cordon(mark.clone()));
+                }
+            }
+            CordonOutcome::Clear => {
+                if self.state.is_lifting {
+                    self.state.is_lifting = false;
+                    let detail = "gpuwarden's cordon is lifted".into();
+                    self.record(Action::Uncordon, ActionOutcome::Done, mode, detail);
+                }
+                self.set_desired(DesiredState::Untouched);
+            }
+            CordonOutcome::Found(mark) => self.adopt_cordon(mark, boot_id, gpu_count),
+            CordonOutcome::Exempt | CordonOutcome::Blocked(_) | CordonOutcome::Failed(_) => {}
+        }
+        self.standing = Some(outcome);
+        false
+    }
+
+    fn is_repeat(&self, outcome: &CordonOutcome) -> bool {
+        let Some(last) = &self.standing else { return false };
+        // The texts of these two vary from one attempt to the next.
+        let has_same_obstacle = matches!(
+            (last, outcome),
+            (CordonOutcome::Blocked(_), CordonOutcome::Blocked(_))
+                | (CordonOutcome::Failed(_), CordonOutcome::Failed(_))
+        );
+        has_same_obstacle || last == outcome
+    }
+
+    /// Opens an incident for a cordon that the database did not know of. Its causes were lost with
+    /// the database, so only a person or a recovery can close it.
+    fn adopt_cordon(&mut self, mark: &CordonMark, boot_id: &str, gpu_count: usize) {
+        // Anyone can write a mark, so its number is limited to one that cannot overflow later.
+        let id_in_mark = mark.incident.min(u32::MAX.into());
+        self.state.last_incident = self.state.last_incident.max(id_in_mark.saturating_sub(1));
+        self.open_incident(mark.cause.clone(), Vec::new(), boot_id, gpu_count);
+        let mark = CordonMark { incident: self.state.last_incident, cause: mark.cause.clone() };
+        self.set_desired(DesiredState::KeepCordoned(mark));
+    }
+
+    fn record(&mut self, action: Action, outcome: ActionOutcome, mode: Mode, detail: String) {
+        *self.counts.entry([action.into(), mode.as_str(), outcome.into()]).or_default() += 1;
+        self.records.push(AuditRecord::Action(ActionRecord {
+            at: self.time,
+            action: action.to_string(),
+            mode: mode.as_str().into(),
+            outcome: outcome.to_string(),
+            incident: Some(self.state.last_incident).filter(|&id| id > 0),
+            detail,
+            job: None,
+        }));
+    }
+}
+
+/// The action, its outcome and its detail for the audit log, if the attempt is worth a record.
+fn action_to_record(
+    desired: &DesiredState,
+    outcome: &CordonOutcome,
+) -> Option<(Action, ActionOutcome, String)> {
+    match desired {
+        DesiredState::Cordon(mark) => {
+            let action_outcome = match outcome {
+                CordonOutcome::CordonedByUs => ActionOutcome::Done,
+                CordonOutcome::CordonedByOthers | CordonOutcome::Exempt => ActionOutcome::Skipped,
+                CordonOutcome::Blocked(_) => ActionOutcome::Blocked,
+                CordonOutcome::Failed(_) => ActionOutcome::Failed,
+                CordonOutcome::Lifted
+                | CordonOutcome::Forgotten
+                | CordonOutcome::Clear
+                | CordonOutcome::Found(_) => return None,
+            };
+            let detail = outcome.obstacle().map_or_else(|| mark.to_string(), String::from);
+            Some((Action::Cordon, action_outcome, detail))
+        }
+        DesiredState::KeepCordoned(_) => {
+            let detail = "someone else has taken over gpuwarden's cordon";
+            let is_taken_over = *outcome == CordonOutcome::CordonedByOthers;
+            is_taken_over.then(|| (Action::Cordon, ActionOutcome::Skipped, detail.into()))
+        }
+        DesiredState::Uncordon => {
+            let CordonOutcome::Failed(reason) = outcome else { return None };
+            Some((Action::Uncordon, ActionOutcome::Failed, reason.clone()))
+        }
+        DesiredState::Untouched | DesiredState::FindCordon => None,
+    }
+}

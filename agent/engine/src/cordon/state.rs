@@ -1,0 +1,58 @@
+//! What the cordon must keep across a restart. It is stored under the serde names.
+
+use gpuwarden_model::cordon::{CordonMark, DesiredState};
+use gpuwarden_model::incident::Incident;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct State {
+    #[serde(rename = "goal")]
+    pub goal: DesiredState,
+    /// The id of the newest incident, or 0.
+    pub last_incident: u64,
+    pub open: Option<OpenIncident>,
+    /// Whether a person or a recovery has asked for the cordon to be lifted, and it is not yet.
+    #[serde(rename = "lifting")]
+    pub(super) is_lifting: bool,
+    /// The Unix time of the last automatic recovery.
+    pub(super) recovered_at: Option<f64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OpenIncident {
+    pub incident: Incident,
+    /// The id of the boot in which a fault was last seen.
+    #[serde(rename = "failed_in")]
+    pub(super) failed_in_boot: String,
+    /// The most GPUs that the node has had during the incident. All must be healthy for a recovery.
+    #[serde(rename = "gpus")]
+    pub(super) gpu_count: usize,
+    pub(super) dry_run_recorded: bool,
+}
+
+impl OpenIncident {
+    pub(super) fn mark(&self) -> CordonMark {
+        CordonMark { incident: self.incident.id, cause: self.incident.summary.clone() }
+    }
+}
+
+impl State {
+    /// Fills in what a damaged state has lost, from the newest row of the table of incidents.
+    pub(super) fn repair_from(&mut self, newest: &Incident, boot_id: &str) {
+        let is_last_incident = newest.id >= self.last_incident;
+        self.last_incident = self.last_incident.max(newest.id);
+        if let Some(open) = &mut self.open {
+            if open.incident.id == newest.id && open.incident.causes.len() < newest.causes.len() {
+                open.incident = newest.clone();
+            }
+        } else if newest.closed_at.is_none() && is_last_incident {
+            self.open = Some(OpenIncident {
+                incident: newest.clone(),
+                failed_in_boot: boot_id.into(),
+                gpu_count: 0,
+                dry_run_recorded: true,
+            });
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! What the rest of the engine tells the job accounting at each step.
+
+use std::time::Duration;
+
+use gpuwarden_config::{Config, NodeLabels};
+
+use crate::gpus::Gpus;
+
+pub(crate) struct Moment<'a> {
+    pub(crate) now: Duration,
+    /// `now` in Unix seconds.
+    pub(crate) time: f64,
+    /// The node's Kubernetes labels, once they are known.
+    pub(crate) labels: Option<&'a NodeLabels>,
+    pub(crate) gpus: &'a Gpus,
+    /// The number of GPUs that the driver lists.
+    pub(crate) listed: u32,
+    /// The index of every GPU that could be running anything, whether or not it answers.
+    pub(crate) working: &'a [u32],
+    pub(crate) config: &'a Config,
+    pub(crate) is_cordoned: bool,
+}

@@ -1,0 +1,302 @@
+//! Gives each second and each joule of one board to a state, and to the jobs that held it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpuwarden_model::job::JobId;
+use gpuwarden_model::ledger::Amounts;
+use gpuwarden_sampler::Signal;
+
+use super::context::Moment;
+use super::occupancy::{GpuOccupancy, JobOnGpu};
+use crate::activity::Activity;
+use crate::idle::ActivityTotals;
+use crate::ledger::{GpuTime, GpuUsage, IdleCredit, Ledger, RowWriter};
+use crate::{GpuSnapshot, Severity};
+
+/// The compute slices of a board whose instances do not say. Only the smallest boards have fewer.
+const USUAL_SLICES: u32 = 7;
+
+/// The state of the slices of a divided board that are in no MIG instance.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum SpareSlices {
+    #[default]
+    Unknown,
+    Free,
+    /// A job has been given the whole board.
+    Held,
+}
+
+/// What one job has used in one step, on one GPU or MIG instance.
+pub(super) struct Charge<'a> {
+    /// `None` for work that no known job did.
+    pub(super) holder: Option<(&'a JobId, &'a JobOnGpu)>,
+    pub(super) gpu: &'a GpuSnapshot,
+    pub(super) is_shared: bool,
+    pub(super) usage: GpuUsage,
+    pub(super) elapsed_seconds: f64,
+}
+
+/// The part of one step for which nobody is charged.
+pub(super) struct Remainder {
+    pub(super) elapsed_seconds: f64,
+    pub(super) amounts: Amounts,
+}
+
+#[derive(Default)]
+pub(super) struct GpuAccount {
+    /// The ledger's rows for the time in which no job held the board.
+    pub(super) unheld_rows: RowWriter,
+    /// The ledger's rows for work that no known job did.
+    pub(super) unowned_rows: RowWriter,
+    pub(super) spare_slices: SpareSlices,
+    pub(super) time: GpuTime,
+    /// How many Xids of each code have been looked at for attribution to jobs.
+    pub(super) attributed_xids: BTreeMap<u32, u64>,
+    settled_at: Option<Duration>,
+    busy_seconds: CounterIncrease,
+    joules: CounterIncrease,
+    /// By GPU key.
+    splitters: BTreeMap<String, TimeSplitter>,
+}
+
+/// Splits the length of each step into active, inactive and unknown time.
+///
+/// Samples lag behind the engine's clock. So a step takes its time from what the samples have shown
+/// and no earlier step has taken. What they cannot cover is unknown.
+#[derive(Default)]
+struct TimeSplitter {
+    last_totals: Option<ActivityTotals>,
+    active_left: Duration,
+    inactive_left: Duration,
+    idle_credit: IdleCredit,
+}
+
+impl TimeSplitter {
+    fn split(&mut self, elapsed: Duration, totals: ActivityTotals) -> GpuUsage {
+        let before = self.last_totals.unwrap_or(totals);
+        self.last_totals = Some(totals);
+        self.active_left += totals.active.saturating_sub(before.active);
+        self.inactive_left += totals.inactive.saturating_sub(before.inactive);
+
+        let active = self.active_left.min(elapsed);
+        let inactive = self.inactive_left.min(elapsed - active);
+        self.active_left -= active;
+        self.inactive_left -= inactive;
+        GpuUsage {
+            active: active.as_secs_f64(),
+            inactive: inactive.as_secs_f64(),
+            unknown: (elapsed - active - inactive).as_secs_f64(),
+            ..GpuUsage::default()
+        }
+    }
+}
+
+#[derive(Default)]
+struct CounterIncrease {
+    last: Option<f64>,
+}
+
+impl CounterIncrease {
+    /// Returns what the counter has gained. One that fell or could not be read starts again.
+    fn update(&mut self, value: Option<f64>) -> Option<f64> {
+        let before = self.last;
+        self.last = value;
+        value.map(|value| (value - before.unwrap_or(value)).max(0.0))
+    }
+}
+
+/// How a board is divided for billing.
+struct BoardShares<'a> {
+    /// The board itself or else its MIG instances, each with its share of the board.
+    parts: Vec<(&'a GpuSnapshot, f64)>,
+    /// The share that is in no instance.
+    spare: f64,
+}
+
+impl<'a> BoardShares<'a> {
+    fn of(board: &'a GpuSnapshot, spare_slices: SpareSlices) -> Self {
+        let instances =
+            board.instances.iter().filter_map(|instance| Some((instance, instance.mig.as_ref()?)));
+        let used: u32 = instances.clone().map(|(_, mig)| mig.slices.unwrap_or(1)).sum();
+        if used == 0 {
+            return Self { parts: vec![(board, 1.0)], spare: 0.0 };
+        }
+
+        let on_board = instances.clone().find_map(|(_, mig)| mig.board_slices);
+        let total = match spare_slices {
+            SpareSlices::Held => used,
+            SpareSlices::Free | SpareSlices::Unknown => on_board.unwrap_or(USUAL_SLICES).max(used),
+        };
+        let share = |slices| f64::from(slices) / f64::from(total);
+        let parts = instances.map(|(instance, mig)| (instance, share(mig.slices.unwrap_or(1))));
+        Self { parts: parts.collect(), spare: share(total - used) }
+    }
+}
+
+/// The GPU-seconds and the energy of one step that have gone to no job.
+#[derive(Default)]
+struct Uncharged {
+    free_seconds: f64,
+    unknown_seconds: f64,
+    joules: Option<f64>,
+}
+
+impl Uncharged {
+    fn add_seconds(&mut self, seconds: f64, is_free: bool) {
+        if is_free {
+            self.free_seconds += seconds;
+        } else {
+            self.unknown_seconds += seconds;
+        }
+    }
+
+    fn deduct_energy(&mut self, charged: &GpuUsage) {
+        if let Some(left) = &mut self.joules {
+            *left = (*left - charged.joules.unwrap_or(0.0)).max(0.0);
+        }
+    }
+
+    fn amounts(&self, is_out_of_service: bool) -> Amounts {
+        let mut amounts = Amounts {
+            unknown_seconds: self.unknown_seconds,
+            energy_joules: self.joules,
+            ..Amounts::default()
+        };
+        if is_out_of_service {
+            amounts.unhealthy_seconds = self.free_seconds;
+        } else {
+            amounts.unallocated_seconds = self.free_seconds;
+        }
+        amounts
+    }
+}
+
+pub(super) fn has_critical_anomaly(board: &GpuSnapshot) -> bool {
+    board.anomalies.iter().any(|anomaly| anomaly.severity == Severity::Critical)
+}
+
+impl GpuAccount {
+    pub(super) fn forget(&mut self, key: &str) {
+        self.splitters.remove(key);
+    }
+
+    pub(super) fn close(&mut self, ledger: &mut Ledger) {
+        self.unheld_rows.close(ledger);
+        self.unowned_rows.close(ledger);
+    }
+
+    /// Accounts for the time since the last call, and passes each job's part of it to `bill`.
+    pub(super) fn settle(
+        &mut self,
+        context: &Moment,
+        board: &GpuSnapshot,
+        occupancies: &mut BTreeMap<String, GpuOccupancy>,
+        mut bill: impl FnMut(Charge),
+    ) -> Remainder {
+        let idle_after = context.config.idle.after;
+        let elapsed = context.now.saturating_sub(self.settled_at.unwrap_or(context.now));
+        let elapsed_seconds = elapsed.as_secs_f64();
+        self.settled_at = Some(context.now);
+        let board_busy = self.busy_seconds.update(board.busy_seconds);
+        let joules = self.joules.update(board.energy_joules);
+
+        let shares = BoardShares::of(board, self.spare_slices);
+        self.splitters.retain(|key, _| shares.parts.iter().any(|(part, _)| part.key == *key));
+        let mut uncharged = Uncharged { joules, ..Uncharged::default() };
+        let are_spare_slices_free = board.up && self.spare_slices == SpareSlices::Free;
+        uncharged.add_seconds(elapsed_seconds * shares.spare, are_spare_slices_free);
+
+        for (part, share) in shares.parts {
+            let Some(gpu) = context.gpus.all.get(&part.key) else { continue };
+            let splitter = self.splitters.entry(part.key.clone()).or_default();
+            let busy = if part.mig.is_some() {
+                part.readings.value(Signal::GraphicsActive).map(|ratio| ratio * elapsed_seconds)
+            } else {
+                board_busy
+            };
+            let whole = GpuUsage { busy, joules, ..splitter.split(elapsed, gpu.idle_clock.totals) };
+            let usage = whole.times(share);
+            self.time.active += usage.active;
+
+            let occupancy = occupancies.get_mut(&part.key);
+            let is_free = occupancy.as_ref().is_some_and(|occupancy| occupancy.is_free);
+            if let Some(occupancy) = occupancy.filter(|occupancy| !occupancy.jobs.is_empty()) {
+                // Inactivity from before any job held the GPU is not idle time.
+                let while_held =
+                    splitter.idle_credit.inactive_for + Duration::from_secs_f64(whole.inactive);
+                let inactive_for = gpu.idle_clock.stretch.min(while_held);
+                self.time.idle +=
+                    splitter.idle_credit.add(usage.inactive, inactive_for, idle_after);
+                self.time.inactive += usage.inactive;
+                self.time.unknown += usage.unknown;
+
+                let is_shared = occupancy.is_shared();
+                divide_among_jobs(usage, occupancy, idle_after, |id, job, usage| {
+                    uncharged.deduct_energy(&usage);
+                    let holder = Some((id, job));
+                    bill(Charge { holder, gpu: part, is_shared, usage, elapsed_seconds });
+                });
+            } else {
+                splitter.idle_credit = IdleCredit::default();
+                uncharged.add_seconds(usage.inactive + usage.unknown, is_free);
+                if usage.active > 0.0 {
+                    let usage = active_part(usage);
+                    uncharged.deduct_energy(&usage);
+                    bill(Charge {
+                        holder: None,
+                        gpu: part,
+                        is_shared: false,
+                        usage,
+                        elapsed_seconds,
+                    });
+                }
+            }
+        }
+
+        let amounts = uncharged.amounts(has_critical_anomaly(board) || context.is_cordoned);
+        self.time.unhealthy += amounts.unhealthy_seconds;
+        self.time.unallocated += amounts.unallocated_seconds;
+        self.time.unknown += amounts.unknown_seconds;
+        Remainder { elapsed_seconds, amounts }
+    }
+}
+
+/// The active time alone, with its share of the energy.
+fn active_part(usage: GpuUsage) -> GpuUsage {
+    let joules = usage.joules.map(|joules| joules * usage.active / usage.held());
+    GpuUsage { inactive: 0.0, unknown: 0.0, joules, ..usage }
+}
+
+/// Time is split equally. Busy time and energy follow the jobs' utilization where that is known.
+fn divide_among_jobs(
+    usage: GpuUsage,
+    occupancy: &mut GpuOccupancy,
+    idle_after: Duration,
+    mut charge: impl FnMut(&JobId, &JobOnGpu, GpuUsage),
+) {
+    let equal_share = 1.0 / occupancy.jobs.len() as f64;
+    let total_load: f64 = occupancy.jobs.values().map(|job| job.load).sum();
+    let follows_load = total_load > 0.0 && usage.active > 0.0;
+    let activities: Vec<_> =
+        occupancy.jobs.values().map(|job| occupancy.activity_on_active_gpu(job)).collect();
+
+    for ((id, job), activity) in occupancy.jobs.iter_mut().zip(activities) {
+        let work = usage.times(if follows_load { job.load / total_load } else { equal_share });
+        let mut of_job =
+            GpuUsage { busy: work.busy, joules: work.joules, ..usage.times(equal_share) };
+        match activity {
+            Activity::Active => {}
+            Activity::Inactive => {
+                of_job.inactive += of_job.active;
+                of_job.active = 0.0;
+            }
+            Activity::Unknown => {
+                of_job.unknown += of_job.active;
+                of_job.active = 0.0;
+            }
+        }
+        of_job.idle = job.idle_credit.add(of_job.inactive, job.inactive_for, idle_after);
+        charge(id, job, of_job);
+    }
+}

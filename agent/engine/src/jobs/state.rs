@@ -1,0 +1,98 @@
+//! All that the engine keeps about jobs.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpuwarden_config::{Config, SchedulerName, SourceName};
+use gpuwarden_model::allocation::{AllocationSource, Allocations, Problem};
+use gpuwarden_model::job::{JobId, SchedulerKind};
+use gpuwarden_model::ledger::LedgerRow;
+
+use super::carryover::Carried;
+use super::claims::Placements;
+use super::gpu_account::GpuAccount;
+use super::handover::Downtime;
+use super::job::RunningJob;
+use super::occupancy::{GpuOccupancy, JobOnGpu};
+use super::phases::{PendingMarks, PhaseMark};
+use super::totals::UsageTotals;
+use crate::ledger::Ledger;
+
+#[derive(Default)]
+pub(crate) struct Jobs {
+    pub(super) placements: Placements,
+    /// By GPU key. A board that is divided into MIG instances has none, and each instance has one.
+    pub(super) occupancies: BTreeMap<String, GpuOccupancy>,
+    /// By the board's UUID.
+    pub(super) accounts: BTreeMap<String, GpuAccount>,
+    pub(super) running: BTreeMap<JobId, RunningJob>,
+    pub(super) totals: UsageTotals,
+    pub(super) pending_marks: PendingMarks,
+    pub(crate) ledger: Ledger,
+    /// What the last run stored, kept until its jobs are seen again.
+    pub(crate) carried: Carried,
+    pub(crate) downtime: Downtime,
+}
+
+impl Jobs {
+    pub(crate) fn allocate(&mut self, allocations: Allocations) {
+        self.placements.allocations = allocations;
+    }
+
+    pub(crate) fn mark(&mut self, now: Duration, mark: PhaseMark) {
+        self.pending_marks.add(now, mark);
+    }
+
+    /// Where allocations come from, and what is wrong there.
+    pub(crate) fn source(&self) -> Option<(AllocationSource, Option<Problem>)> {
+        let Placements { allocations, mismatch, .. } = &self.placements;
+        Some((allocations.source?, allocations.problem.clone().or(mismatch.clone())))
+    }
+
+    /// Whether the scheduler keeps who runs what from other users, or may turn out to.
+    pub(crate) fn hides_jobs(&self, config: &Config) -> bool {
+        let allocations = &self.placements.allocations;
+        // A Slurm job's process can be seen a few seconds before Slurm itself is detected.
+        let awaits_slurm = allocations.source.is_none()
+            && config.owners.scheduler == SchedulerName::Auto
+            && config.sampling.source != SourceName::Sim
+            && self.running.keys().any(|job| job.scheduler == SchedulerKind::Slurm);
+        allocations.hides_jobs || awaits_slurm
+    }
+
+    /// Forgets a board or an instance that has gone, since another may come with the same key.
+    pub(crate) fn forget(&mut self, key: &str) {
+        self.occupancies.remove(key);
+        for account in self.accounts.values_mut() {
+            account.forget(key);
+        }
+    }
+
+    /// Notes the idle limit that a job has chosen, for its rows in the ledger.
+    pub(crate) fn set_chosen_limit(&mut self, id: &JobId, limit: Option<Duration>) {
+        if let Some(job) = self.running.get_mut(id) {
+            job.chosen_limit = limit;
+        }
+    }
+
+    /// The ledger's open rows that hold any time.
+    pub(crate) fn open_entries(&self) -> Vec<LedgerRow> {
+        let of_boards = self
+            .accounts
+            .values()
+            .flat_map(|account| [&account.unheld_rows, &account.unowned_rows]);
+        let of_jobs = self.running.values().flat_map(|job| job.rows.values());
+        let with_time = of_boards.chain(of_jobs).filter(|rows| rows.has_time());
+        with_time.map(|rows| rows.open_row.clone()).collect()
+    }
+
+    /// Any one of the job's open rows.
+    pub(crate) fn open_row_of(&self, id: &JobId) -> Option<&LedgerRow> {
+        let rows = self.running.get(id)?.rows.values().next()?;
+        Some(&rows.open_row)
+    }
+
+    pub(super) fn job_on_gpu(&self, id: &JobId, gpu_key: &str) -> Option<&JobOnGpu> {
+        self.occupancies.get(gpu_key)?.jobs.get(id)
+    }
+}

@@ -1,0 +1,237 @@
+//! One step of the engine: bills the time since the last step, then finds who holds each GPU now.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpuwarden_config::Config;
+use gpuwarden_model::allocation::Coverage;
+use gpuwarden_model::job::{JobId, UNTAGGED};
+use gpuwarden_model::xid::{self, Class};
+use gpuwarden_sampler::Signal;
+
+use super::carryover::{Carried, stored_name};
+use super::claims::Claims;
+use super::context::Moment;
+use super::gpu_account::has_critical_anomaly;
+use super::job::RunningJob;
+use super::misuse;
+use super::state::Jobs;
+use crate::idle::MAX_UNKNOWN;
+use crate::memory::Stretches;
+use crate::{FlagChange, GpuSnapshot, JobSnapshot};
+
+impl Jobs {
+    /// Returns the running jobs, and fills in what `boards` say about jobs.
+    pub(crate) fn step(
+        &mut self,
+        context: &Moment,
+        boards: &mut [GpuSnapshot],
+        saved_inactivity: &mut Stretches,
+        flag_changes: &mut Vec<FlagChange>,
+    ) -> Vec<JobSnapshot> {
+        let &Moment { now, gpus, listed, config, .. } = context;
+        self.placements.place(&gpus.inventory(listed, now, &config.sampling));
+
+        let mut boards: Vec<_> = boards.iter_mut().filter(|board| !board.key.is_empty()).collect();
+        for board in &mut boards {
+            self.bill_board(context, board);
+            self.find_holders(context, board);
+        }
+        self.drop_removed_gpus(context);
+        if now > MAX_UNKNOWN {
+            self.carried = Carried::default();
+        }
+
+        self.end_finished_jobs(now, config);
+        self.update_owners(config);
+        self.deliver_phase_marks(now);
+        self.resume_idle_clocks(context, saved_inactivity);
+        for board in &mut boards {
+            self.find_misuse(context, board);
+            self.attribute_xids(board);
+        }
+
+        let jobs = self.describe(context, &boards, flag_changes);
+        self.account_for_downtime(context, &boards);
+        jobs
+    }
+
+    fn find_holders(&mut self, context: &Moment, board: &mut GpuSnapshot) {
+        let is_critical = has_critical_anomaly(board);
+        if board.instances.is_empty() {
+            self.find_holders_of_part(context, board, is_critical);
+            return;
+        }
+
+        for instance in &mut board.instances {
+            self.find_holders_of_part(context, instance, is_critical);
+        }
+        let any_is = |allocated| board.instances.iter().any(|part| part.allocated == allocated);
+        board.allocated = if any_is(Some(true)) {
+            Some(true)
+        } else if any_is(None) {
+            None
+        } else {
+            Some(false)
+        };
+    }
+
+    /// `part` is an undivided board or a MIG instance.
+    fn find_holders_of_part(
+        &mut self,
+        context: &Moment,
+        part: &mut GpuSnapshot,
+        is_critical: bool,
+    ) {
+        let Some(gpu) = context.gpus.all.get(&part.key) else { return };
+        let processes = part.processes.as_deref().unwrap_or_default();
+        let claims = self.placements.claims(&part.key, processes, |name| self.job_called(name));
+        self.start_new_jobs(&claims, context.now);
+
+        let listed_at = part.processes.as_ref().and(gpu.processes.as_ref()).map(|&(at, _)| at);
+        let occupancy = self.occupancies.entry(part.key.clone()).or_default();
+        occupancy.update_jobs(&claims, listed_at, &gpu.idle_clock, context.config.idle.threshold);
+
+        // Nothing can run on a board that is in MIG mode and has no instance.
+        let is_empty_mig_board =
+            part.readings.value(Signal::MigMode) == Some(1.0) && part.idleness.is_some();
+        let knows_processes = listed_at.is_some() || is_empty_mig_board;
+        let coverage = self.placements.allocations.coverage;
+        let knows_holders = match coverage {
+            Coverage::Processes => knows_processes,
+            Coverage::Partial => false,
+            Coverage::Complete => self.placements.unplaced.is_empty(),
+        };
+        let is_held =
+            occupancy.jobs.values().any(|job| job.allocated || coverage == Coverage::Processes);
+        part.allocated = if is_held { Some(true) } else { knows_holders.then_some(false) };
+        occupancy.is_free =
+            knows_holders && (knows_processes || part.idleness.is_some() || is_critical);
+    }
+
+    /// The scheduler's id of the job that a cgroup calls `name`.
+    fn job_called(&self, name: &JobId) -> JobId {
+        let mut remembered = self.running.values().filter_map(|job| job.allocation.as_ref());
+        let current = self.placements.allocation_of(name);
+        let allocation = current.or_else(|| remembered.find(|known| known.is_called(name)));
+        allocation.map_or(name, |allocation| &allocation.job).clone()
+    }
+
+    /// Starts the jobs that are new among `claims`, and notes that all of them have been seen.
+    fn start_new_jobs(&mut self, claims: &Claims, now: Duration) {
+        for (id, claim) in &claims.jobs {
+            let job = self.running.entry(id.clone()).or_insert_with(|| {
+                let name = stored_name(id);
+                let profile = self.carried.profiles.remove(&name).unwrap_or_default();
+                let phases = self.carried.phases.remove(&name).unwrap_or_default();
+                RunningJob::new(self.totals.start_job(id), profile, phases, now)
+            });
+            job.seen_at = now;
+            job.phases.has_started |= !claim.processes.is_empty();
+            for process in &claim.processes {
+                job.totals.learn_user_from(&process.owner);
+            }
+        }
+    }
+
+    fn drop_removed_gpus(&mut self, context: &Moment) {
+        let gpus = &context.gpus.all;
+        self.occupancies.retain(|key, _| gpus.get(key).is_some_and(|gpu| gpu.instances.is_empty()));
+        for (_, mut account) in self.accounts.extract_if(.., |uuid, _| !gpus.contains_key(uuid)) {
+            account.close(&mut self.ledger);
+        }
+    }
+
+    /// Closes each job's rows on the GPUs that it has left, and ends the jobs that hold nothing.
+    fn end_finished_jobs(&mut self, now: Duration, config: &Config) {
+        // If none of a job's GPUs answers, no list of processes will ever show that it has ended.
+        let was_seen_lately =
+            |id: &JobId| self.running.get(id).is_some_and(|job| now <= job.seen_at + MAX_UNKNOWN);
+        for occupancy in self.occupancies.values_mut() {
+            occupancy.jobs.retain(|id, _| was_seen_lately(id));
+        }
+
+        for (id, job) in &mut self.running {
+            let is_held =
+                |key: &str| self.occupancies.get(key).is_some_and(|occupancy| occupancy.has(id));
+            job.release_gpus(is_held, now, config, &mut self.ledger);
+        }
+
+        let holds_a_gpu = |id: &JobId| self.occupancies.values().any(|occupancy| occupancy.has(id));
+        for (_, job) in self.running.extract_if(.., |id, _| !holds_a_gpu(id)) {
+            self.totals.end_job(now, job.totals);
+        }
+    }
+
+    /// Brings each job's allocation, user and team up to date.
+    fn update_owners(&mut self, config: &Config) {
+        for (id, job) in &mut self.running {
+            if let Some(allocation) = self.placements.allocation_of(id) {
+                job.allocation = Some(allocation.clone());
+            }
+            let details = job.details();
+            if let Some(user) = &details.user {
+                job.totals.set_user(user, details.uid);
+            }
+            let team = config.owners.teams.of(job.totals.user.as_deref(), &details);
+            if *job.totals.team != *team {
+                job.totals.team = team.into();
+                job.totals.counted_for = self.totals.register_team(team);
+            }
+        }
+    }
+
+    fn deliver_phase_marks(&mut self, now: Duration) {
+        self.pending_marks.deliver(now, |mark| {
+            let job = self.running.values_mut().find(|job| job.is_meant_by(mark));
+            let Some(job) = job else { return false };
+            job.phases.enter(&mark.name);
+            true
+        });
+    }
+
+    fn find_misuse(&mut self, context: &Moment, board: &mut GpuSnapshot) {
+        let team_of = |id: &JobId| self.running.get(id).map_or(UNTAGGED, |job| &*job.totals.team);
+        let settings = &context.config.health;
+        let mut evidence = BTreeMap::new();
+        for part in board.parts() {
+            let Some(occupancy) = self.occupancies.get_mut(&part.key) else { continue };
+            misuse::find_processes(
+                context.now,
+                occupancy,
+                &self.placements,
+                settings,
+                &mut evidence,
+            );
+            misuse::find_sharing(context.now, occupancy, team_of, settings, &mut evidence);
+        }
+        board.misuse = evidence;
+    }
+
+    /// Counts each new application Xid against the job that caused it, where that is known.
+    fn attribute_xids(&mut self, board: &GpuSnapshot) {
+        for error in &board.xids {
+            if xid::describe(error.code).class != Class::Application {
+                continue;
+            }
+            let account = self.accounts.entry(board.key.clone()).or_default();
+            let counted = account.attributed_xids.insert(error.code, error.count).unwrap_or(0);
+            let new = error.count.saturating_sub(counted);
+            if new > 0
+                && let Some(id) = self.job_behind_xid(board, error.pid)
+                && let Some(job) = self.running.get_mut(&id)
+            {
+                *job.totals.xids.entry(error.code).or_default() += new;
+            }
+        }
+    }
+
+    /// The job of the process that the kernel log names, or else the board's only job.
+    fn job_behind_xid(&self, board: &GpuSnapshot, pid: Option<u32>) -> Option<JobId> {
+        let occupancies = board.parts().iter().filter_map(|part| self.occupancies.get(&part.key));
+        let jobs: Vec<_> = occupancies.flat_map(|occupancy| &occupancy.jobs).collect();
+        let named = jobs.iter().find(|(_, job)| pid.is_some_and(|pid| job.pids.contains(&pid)));
+        let only = jobs.first().filter(|_| jobs.len() == 1);
+        named.or(only).map(|&(id, _)| id.clone())
+    }
+}

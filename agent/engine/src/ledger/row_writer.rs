@@ -1,0 +1,129 @@
+//! Adds each step's usage to an open row, and starts a new row when the hour or the price changes.
+
+use std::time::Duration;
+
+use gpuwarden_model::ledger::{Amounts, LedgerRow};
+
+use super::closed_rows::Ledger;
+use super::idle_credit::IdleCredit;
+use crate::GpuSnapshot;
+
+/// A job's QOS and the node's labels come a little after the first samples. A row younger than this
+/// takes the new price, and an older one is closed.
+const REPRICE_WITHIN_SECONDS: f64 = 30.0;
+
+/// What was used in one step of the engine, on one GPU or MIG instance.
+pub(crate) struct UsageDelta<'a> {
+    pub(crate) unix_time: f64,
+    pub(crate) elapsed_seconds: f64,
+    pub(crate) gpu: &'a GpuSnapshot,
+    /// The price of a GPU-hour.
+    pub(crate) price: Option<f64>,
+    pub(crate) currency: &'a str,
+    pub(crate) amounts: Amounts,
+}
+
+/// Writes the rows of one job on one GPU, or those of a GPU's time that is no job's.
+#[derive(Default)]
+pub(crate) struct RowWriter {
+    pub(crate) open_row: LedgerRow,
+    /// The share of the board that the last step was billed for.
+    pub(crate) board_share: f64,
+    idle_credit: IdleCredit,
+    /// Rows that add idle time to closed hours, if the present inactivity lasts until it is idle.
+    pending_idle_rows: Vec<LedgerRow>,
+}
+
+fn hour_of(unix_time: f64) -> f64 {
+    (unix_time / 3_600.0).floor()
+}
+
+impl RowWriter {
+    pub(crate) fn add(&mut self, ledger: &mut Ledger, delta: &UsageDelta) {
+        if self.needs_new_row(delta) {
+            self.close(ledger);
+            self.open(ledger, delta);
+        }
+        self.open_row.ended_at = delta.unix_time.max(self.open_row.ended_at);
+        self.open_row.gpu_hour_price = delta.price;
+        self.open_row.amounts.add(&delta.amounts, 1.0);
+        if delta.elapsed_seconds > 0.0 {
+            self.board_share = delta.amounts.seconds() / delta.elapsed_seconds;
+        }
+    }
+
+    fn needs_new_row(&self, delta: &UsageDelta) -> bool {
+        let row = &self.open_row;
+        let is_too_old_to_reprice = row.ended_at - row.started_at > REPRICE_WITHIN_SECONDS;
+        row.id.is_empty()
+            || hour_of(delta.unix_time) != hour_of(row.ended_at)
+            || (row.gpu_hour_price != delta.price && is_too_old_to_reprice)
+    }
+
+    fn open(&mut self, ledger: &mut Ledger, delta: &UsageDelta) {
+        let gpu = delta.gpu;
+        self.open_row = LedgerRow {
+            id: ledger.next_id(),
+            node: ledger.node.clone(),
+            started_at: delta.unix_time - delta.elapsed_seconds,
+            ended_at: delta.unix_time,
+            uuid: gpu.info.uuid.clone(),
+            gpu: gpu.info.index,
+            model: gpu.info.model.clone(),
+            mig_instance: gpu.mig.as_ref().map(|mig| mig.id),
+            currency: delta.currency.into(),
+            ..self.open_row.with(Amounts::default())
+        };
+    }
+
+    /// Call it after `add`, with the inactive seconds that were added.
+    pub(crate) fn credit_idle(
+        &mut self,
+        ledger: &mut Ledger,
+        inactive_seconds: f64,
+        inactive_for: Duration,
+        idle_after: Duration,
+    ) {
+        if inactive_for < self.idle_credit.inactive_for {
+            self.pending_idle_rows.clear();
+        }
+        let idle_seconds = self.idle_credit.add(inactive_seconds, inactive_for, idle_after);
+        self.open_row.amounts.idle_seconds += idle_seconds;
+        if inactive_for >= idle_after {
+            for row in self.pending_idle_rows.drain(..) {
+                ledger.add(row);
+            }
+        }
+    }
+
+    /// The open row's inactive seconds that may yet turn idle, as a separate row.
+    fn pending_part_of_open_row(&self) -> Option<LedgerRow> {
+        let idle_seconds = self.idle_credit.pending_seconds;
+        let amounts = Amounts { idle_seconds, ..Amounts::default() };
+        (idle_seconds > 0.0).then(|| self.open_row.with(amounts))
+    }
+
+    /// What `resume` needs after a restart.
+    pub(crate) fn all_pending_idle_rows(&self) -> impl Iterator<Item = LedgerRow> {
+        self.pending_idle_rows.iter().cloned().chain(self.pending_part_of_open_row())
+    }
+
+    /// Goes on with inactivity from before a restart.
+    pub(crate) fn resume(&mut self, inactive_for: Duration, pending_idle_rows: Vec<LedgerRow>) {
+        self.idle_credit.inactive_for = inactive_for;
+        self.pending_idle_rows = pending_idle_rows;
+    }
+
+    /// Whether the open row is worth keeping.
+    pub(crate) fn has_time(&self) -> bool {
+        self.open_row.amounts.seconds() > 0.0
+    }
+
+    pub(crate) fn close(&mut self, ledger: &mut Ledger) {
+        self.pending_idle_rows.extend(self.pending_part_of_open_row());
+        self.idle_credit.pending_seconds = 0.0;
+        if self.has_time() {
+            ledger.close(self.open_row.clone());
+        }
+    }
+}

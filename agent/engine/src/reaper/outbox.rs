@@ -1,0 +1,55 @@
+//! The requests and records that the reaper produces, and its limit on endings in an hour.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gpuwarden_config::{Config, Mode};
+use gpuwarden_model::incident::{Action, ActionOutcome, ActionRecord};
+use gpuwarden_model::reaper::{JobEvidence, ReaperRequest};
+
+/// What all jobs share.
+#[derive(Default)]
+pub(crate) struct ReaperOutbox {
+    pub(crate) intents: Vec<ReaperRequest>,
+    /// The Unix times of the endings of the last hour, and of those under way.
+    pub(crate) ended_at: Vec<f64>,
+    pub(super) actions: Vec<ActionRecord>,
+    /// By the metric's labels: action, mode and outcome.
+    pub(super) action_counts: BTreeMap<[&'static str; 3], u64>,
+}
+
+/// One step of the reaper.
+pub(super) struct ReaperStep<'a> {
+    pub(super) now: Duration,
+    pub(super) unix_time: f64,
+    pub(super) config: &'a Config,
+    pub(super) outbox: &'a mut ReaperOutbox,
+}
+
+impl ReaperStep<'_> {
+    pub(super) fn record(
+        &mut self,
+        action: Action,
+        outcome: ActionOutcome,
+        mode: Mode,
+        detail: String,
+        job: JobEvidence,
+    ) {
+        let labels = [action.into(), mode.as_str(), outcome.into()];
+        *self.outbox.action_counts.entry(labels).or_default() += 1;
+        self.outbox.actions.push(ActionRecord {
+            at: self.unix_time,
+            action: action.to_string(),
+            mode: mode.as_str().into(),
+            outcome: outcome.to_string(),
+            incident: None,
+            detail,
+            job: Some(job.into()),
+        });
+    }
+
+    /// The GPU-hours that the latest action has recovered, if it ended a job.
+    pub(super) fn last_recovered_hours(&self) -> Option<f64> {
+        self.outbox.actions.last()?.job.as_ref()?.recovered_gpu_hours
+    }
+}
