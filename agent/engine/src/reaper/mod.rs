@@ -5,4 +5,13 @@ mod outbox;
 mod step;
 mod watched_job;
 
+use std::time::Duration;
+
 pub(crate) use self::step::Reaper;
+use crate::{Engine, JobSnapshot, ReaperSnapshot};
+
+impl Engine {
+    pub(crate) fn reap(&mut self, now: Duration, jobs: &mut [JobSnapshot]) -> ReaperSnapshot {
+        self.reaper.step(now, self.epoch, &self.config, &mut self.jobs, jobs, &mut self.records)
+    }
+}

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpuwarden_config::Config;
 use gpuwarden_model::incident::AuditRecord;
 use gpuwarden_model::job::JobId;
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
@@ -12,7 +13,7 @@ use super::limits;
 use super::outbox::{ReaperOutbox, ReaperStep};
 use super::watched_job::WatchedJob;
 use crate::jobs::Jobs;
-use crate::{Engine, JobSnapshot, ReaperSnapshot};
+use crate::{JobSnapshot, ReaperSnapshot};
 
 #[derive(Default)]
 pub(crate) struct Reaper {
@@ -34,7 +35,7 @@ impl WatchedJobs {
     fn observe(&mut self, step: &mut ReaperStep, jobs: &[&mut JobSnapshot]) {
         // Nothing is known of a job that is no longer among `jobs`.
         for watched in self.by_id.values_mut() {
-            watched.job.idleness = None;
+            watched.snapshot.idleness = None;
         }
         for job in jobs {
             let new = || WatchedJob::new(JobSnapshot::clone(job), step.config.reaper.mode);
@@ -75,16 +76,22 @@ impl WatchedJobs {
     }
 }
 
-impl Engine {
-    /// Runs the reaper, and adds each job's limit and deadline to its snapshot.
-    pub(crate) fn reap(&mut self, now: Duration, jobs: &mut [JobSnapshot]) -> ReaperSnapshot {
-        let Reaper { watched, answers, desk: outbox } = &mut self.reaper;
-        let config = &self.config;
-        let mut step =
-            ReaperStep { now, unix_time: self.epoch + now.as_secs_f64(), config, outbox };
+impl Reaper {
+    /// Adds each job's limit and deadline to its snapshot. `epoch` is the Unix time at which `now` was zero.
+    pub(crate) fn step(
+        &mut self,
+        now: Duration,
+        epoch: f64,
+        config: &Config,
+        accounting: &mut Jobs,
+        jobs: &mut [JobSnapshot],
+        records: &mut Vec<AuditRecord>,
+    ) -> ReaperSnapshot {
+        let Self { watched, answers, desk: outbox } = self;
+        let mut step = ReaperStep { now, unix_time: epoch + now.as_secs_f64(), config, outbox };
 
         // Only the simulator allocates with no source.
-        let source = self.jobs.source().map(|(source, _)| source);
+        let source = accounting.source().map(|(source, _)| source);
         let can_be_ended = |job: &&mut JobSnapshot| {
             job.gpus.iter().any(|gpu| gpu.allocated)
                 && source.is_none_or(|source| source.lists(job.totals.job.scheduler))
@@ -93,19 +100,19 @@ impl Engine {
 
         watched.observe(&mut step, &jobs);
         for (id, reply) in answers.drain(..) {
-            watched.handle_reply(&mut step, id, reply, &mut self.jobs);
+            watched.handle_reply(&mut step, id, reply, accounting);
         }
         for snapshot in &mut jobs {
             let Some(job) = watched.by_id.get_mut(&snapshot.totals.job) else { continue };
             job.advance(&mut step);
-            snapshot.chosen_limit = limits::chosen_limit(&job.job.details, config);
-            snapshot.reap_deadline = job.deadline().map(|at| self.epoch + at.as_secs_f64());
-            self.jobs.set_chosen_limit(&snapshot.totals.job, snapshot.chosen_limit);
+            snapshot.chosen_limit = limits::chosen_limit(&job.snapshot.details, config);
+            snapshot.reap_deadline = job.deadline().map(|at| epoch + at.as_secs_f64());
+            accounting.set_chosen_limit(&snapshot.totals.job, snapshot.chosen_limit);
         }
         let is_running = |id: &JobId| jobs.iter().any(|job| job.totals.job == *id);
         watched.by_id.retain(|id, job| job.awaits_reply() || is_running(id));
 
-        self.records.extend(outbox.actions.drain(..).map(AuditRecord::Action));
+        records.extend(outbox.actions.drain(..).map(AuditRecord::Action));
         ReaperSnapshot {
             mode: config.reaper.mode,
             actions: outbox.action_counts.clone(),

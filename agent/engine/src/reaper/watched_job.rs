@@ -68,7 +68,7 @@ enum Pending {
 /// A job that the reaper could end.
 pub(super) struct WatchedJob {
     /// As last seen, with the details of the last review if those are newer.
-    pub(super) job: JobSnapshot,
+    pub(super) snapshot: JobSnapshot,
     /// The details that the node had at that review. They are ignored until they change.
     details_before_review: Option<Arc<JobDetails>>,
     mode: Mode,
@@ -83,9 +83,9 @@ pub(super) struct WatchedJob {
 }
 
 impl WatchedJob {
-    pub(super) fn new(job: JobSnapshot, mode: Mode) -> Self {
+    pub(super) fn new(snapshot: JobSnapshot, mode: Mode) -> Self {
         Self {
-            job,
+            snapshot,
             details_before_review: None,
             mode,
             inactive_for: Duration::ZERO,
@@ -113,12 +113,12 @@ impl WatchedJob {
     pub(super) fn observe(&mut self, step: &mut ReaperStep, job: &JobSnapshot) {
         let mut job = job.clone();
         if self.details_before_review.as_ref() == Some(&job.details) {
-            job.details = self.job.details.clone();
+            job.details = self.snapshot.details.clone();
         } else {
             self.details_before_review = None;
         }
         let inactive_for = job.idleness.map_or(self.inactive_for, |idleness| idleness.inactive_for);
-        self.job = job;
+        self.snapshot = job;
 
         if step.config.reaper.mode != self.mode {
             // The warning of a dry run has reached nobody, so it must not count once enforced.
@@ -141,7 +141,7 @@ impl WatchedJob {
 
     /// Asks for a review if the job is over its limit and one is due.
     pub(super) fn advance(&mut self, step: &mut ReaperStep) {
-        if self.awaits_reply() || self.mode == Mode::Off || self.job.idleness.is_none() {
+        if self.awaits_reply() || self.mode == Mode::Off || self.snapshot.idleness.is_none() {
             return;
         }
         if self.inactive_for < self.limit(step.config) {
@@ -190,12 +190,12 @@ impl WatchedJob {
             return;
         };
         self.uncount_ending(step);
-        let known_details = std::mem::replace(&mut self.job.details, review.details.into());
+        let known_details = std::mem::replace(&mut self.snapshot.details, review.details.into());
         self.details_before_review.get_or_insert(known_details);
 
         let limit = self.limit(config);
         let is_still_due = self.mode != Mode::Off
-            && self.job.idleness.is_some()
+            && self.snapshot.idleness.is_some()
             && self.inactive_for >= limit
             && self.exemption(config).is_none();
         if !is_still_due {
@@ -338,11 +338,11 @@ impl WatchedJob {
     }
 
     fn limit(&self, config: &Config) -> Duration {
-        limits::chosen_limit(&self.job.details, config).unwrap_or(config.idle.after)
+        limits::chosen_limit(&self.snapshot.details, config).unwrap_or(config.idle.after)
     }
 
     fn exemption(&self, config: &Config) -> Option<&'static str> {
-        limits::exemption(&self.job.totals, &self.job.details, &config.reaper.exempt)
+        limits::exemption(&self.snapshot.totals, &self.snapshot.details, &config.reaper.exempt)
     }
 
     fn next_action(&self) -> Action {
@@ -355,7 +355,7 @@ impl WatchedJob {
     }
 
     fn evidence(&self, config: &Config) -> JobEvidence {
-        let JobSnapshot { totals, details, share, .. } = &self.job;
+        let JobSnapshot { totals, details, share, .. } = &self.snapshot;
         JobEvidence {
             scheduler: totals.job.scheduler.as_str().into(),
             job_id: totals.job.id.to_string(),
@@ -384,8 +384,8 @@ impl WatchedJob {
     }
 
     fn request(&self, step: &mut ReaperStep, task: ReaperTask) {
-        let job = self.job.totals.job.clone();
-        let details = self.job.details.clone();
+        let job = self.snapshot.totals.job.clone();
+        let details = self.snapshot.details.clone();
         step.outbox.intents.push(ReaperRequest { job, details, task });
     }
 }
