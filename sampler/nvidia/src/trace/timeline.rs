@@ -74,7 +74,8 @@ impl TraceTimeline {
 
         let elapsed = step_to(row, self.start)?.try_into().unwrap_or_default();
         let index = row.index.unwrap_or(position as u32);
-        self.gpus.push(GpuInfo { index, ..row.gpu.clone() });
+        let mig_profiles = crate::mig_profiles::of_model(row.gpu.model.as_deref());
+        self.gpus.push(GpuInfo { index, mig_profiles, ..row.gpu.clone() });
         self.clocks.push(RowClock { latest: row.time, elapsed, stepped_back: false });
         Ok(position)
     }
