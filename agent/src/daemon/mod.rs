@@ -1,22 +1,22 @@
 //! The running agent: starts the threads, serves, reloads, and stops.
 
-mod feeds;
-mod frozen;
-mod inbox;
+mod sample_feeds;
+mod incident_capture;
+mod pending_xids;
 mod job_socket;
-mod journal;
-mod keeper;
-mod lookup;
+mod change_logger;
+mod checkpointer;
+mod owner_lookup;
 mod pause;
 mod pci_scanner;
-mod post;
-mod pump;
+mod engine_channel;
+mod engine_loop;
 mod readiness;
-mod recall;
+mod restore_state;
 mod servers;
 mod systemd;
 mod uncordon;
-mod workers;
+mod worker_monitor;
 
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -35,7 +35,7 @@ use tracing::{error, info, warn};
 
 pub(crate) use self::pause::PAUSE_PATIENCE;
 use self::pause::{Pause, Wish};
-use self::post::{Message, Post};
+use self::engine_channel::{Message, Post};
 use self::servers::Servers;
 use self::uncordon::uncordon;
 use crate::export::{self, Access, BuildInfo, ControlRequest, ExtraExporter};
@@ -92,7 +92,7 @@ async fn serve(
     })?;
     let (send_control, mut controls) = tokio::sync::mpsc::unbounded_channel();
     let store = tokio::select! {
-        store = recall::start_store(&config, send_control) => store?,
+        store = restore_state::start_store(&config, send_control) => store?,
         _ = terminate.recv() => return Ok(None),
         _ = interrupt.recv() => return Ok(None),
     };
@@ -100,9 +100,9 @@ async fn serve(
     let control: Option<ControlSocket> = controls.try_recv().ok();
     let paused = control.as_ref().and_then(|control| control.pause.clone());
     let (clock, (post, mailbox)) = (Clock::start(), Post::new());
-    let run_id = recall::run_name()?;
+    let run_id = restore_state::run_name()?;
     let (engine, keeper) =
-        recall::start_engine(&config, &run_id, clock, &post, store, paused.is_some())?;
+        restore_state::start_engine(&config, &run_id, clock, &post, store, paused.is_some())?;
     let address = port.local_addr()?;
     let about = BuildInfo {
         run_id,
@@ -140,7 +140,7 @@ async fn serve(
     let fields = annex.as_ref().map(|own| own.fields()).unwrap_or_default();
     let samplers = Arc::new(Samplers::start(&config, clock, paused.is_some(), &fields, notify)?);
     let mut pause = Pause::new(samplers.clone(), &config.state_dir(), paused);
-    let board = pump::spawn(
+    let board = engine_loop::spawn(
         config.clone(),
         Arc::new(about),
         clock,

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_local;
 
 use super::job_socket;
-use super::post::{Message, Post};
+use super::engine_channel::{Message, Post};
 use crate::export::{
     self, Access, Callers, ControlReply, ControlRequest, ExtraExporter, LedgerApi, Listener,
     ListenerKind, PhaseMarks, Router, SharedSnapshot,

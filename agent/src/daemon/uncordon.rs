@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use tokio::sync::oneshot;
 
-use super::post::{Message, Post};
+use super::engine_channel::{Message, Post};
 use crate::export::{ControlReply, SharedSnapshot};
 
 const PATIENCE: Duration = Duration::from_secs(10);

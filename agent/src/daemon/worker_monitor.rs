@@ -6,7 +6,7 @@ use gpuwarden_engine::WorkerStates;
 use gpuwarden_schedulers::owners;
 use tracing::{info, warn};
 
-use super::{lookup, pci_scanner};
+use super::{owner_lookup, pci_scanner};
 use crate::checkpoint::Store;
 use crate::stderr;
 
@@ -22,7 +22,7 @@ impl WorkerWatch {
     pub(super) fn look(&mut self, store: Option<&Store>) -> WorkerStates {
         let statuses = [
             ("log", Some(&stderr::STATUS)),
-            ("procfs", Some(&lookup::STATUS)),
+            ("procfs", Some(&owner_lookup::STATUS)),
             ("sysfs", Some(&pci_scanner::STATUS)),
             ("users", Some(&owners::USERS_STATUS)),
             ("store", store.map(Store::status)),

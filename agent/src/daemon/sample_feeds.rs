@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gpuwarden_engine::{DriverRole, Engine, Input, JobSnapshot, instance_key};
 use gpuwarden_sampler::{Feed, MigInfo, Process};
 
-use super::lookup::Listed;
+use super::owner_lookup::Listed;
 
 #[derive(Default)]
 pub(super) struct Feeds(BTreeMap<(Arc<str>, DriverRole), Feed>);

@@ -14,8 +14,8 @@ use gpuwarden_store::{PendingRecording, SaveBatch, StoredState};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
-use super::frozen::{self, Frozen};
-use super::journal::Journal;
+use super::incident_capture::{self, Frozen};
+use super::change_logger::Journal;
 use crate::checkpoint::{AgentCheckpoint, Store};
 use crate::export::{PublishedSnapshot, SharedSnapshot};
 use crate::kernel_log::KernelLogPosition;
@@ -173,7 +173,7 @@ impl Keeper {
             interval: config.sampling.interval,
             span: config.sampling.history,
         };
-        let gzipped = LazyLock::new(Box::new(move || frozen::gzipped(&frozen)) as Box<_>);
+        let gzipped = LazyLock::new(Box::new(move || incident_capture::gzipped(&frozen)) as Box<_>);
         Some(PendingRecording { incident: self.last_recorded, gzipped })
     }
 

@@ -12,9 +12,9 @@ use gpuwarden_store as store;
 use gpuwarden_store::state_dir::{ControlSocket, StateDir};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::keeper::Keeper;
-use super::post::{Message, Post};
-use super::pump;
+use super::checkpointer::Keeper;
+use super::engine_channel::{Message, Post};
+use super::engine_loop;
 use crate::checkpoint::Store;
 
 /// Where the state folder hangs, the agent starts without it after this long.
@@ -67,7 +67,7 @@ pub(super) fn start_engine(
         Some(actions::reaper::spawn(move |job, answer| told.send(Message::Answered(job, answer)))?);
 
     let mut engine = Engine::new(config.clone());
-    engine.apply(Input::Epoch(pump::epoch(clock)));
+    engine.apply(Input::Epoch(engine_loop::epoch(clock)));
     engine.begin(AgentRun {
         id: run_id.into(),
         node: config.node_name(),

@@ -10,14 +10,14 @@ use gpuwarden_engine::{DriverRole, DriverState, Engine, Input, PhaseMark};
 use gpuwarden_sampler::{Clock, Notice, Unknown};
 use tokio::sync::oneshot;
 
-use super::feeds::Feeds;
-use super::journal::Journal;
-use super::keeper::Keeper;
-use super::lookup::Lookup;
+use super::sample_feeds::Feeds;
+use super::change_logger::Journal;
+use super::checkpointer::Keeper;
+use super::owner_lookup::Lookup;
 use super::pci_scanner::PciScanner;
-use super::post::{Mailbox, Message, Xids};
+use super::engine_channel::{Mailbox, Message, Xids};
 use super::readiness::Readiness;
-use super::workers::WorkerWatch;
+use super::worker_monitor::WorkerWatch;
 use crate::export::{BuildInfo, PublishedSnapshot, SharedSnapshot};
 use crate::samplers::Samplers;
 

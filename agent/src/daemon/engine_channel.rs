@@ -14,7 +14,7 @@ use gpuwarden_model::xid::{XidOrigin, XidReport};
 use gpuwarden_sampler::Notice;
 use tokio::sync::oneshot;
 
-use super::inbox::Inbox;
+use super::pending_xids::Inbox;
 use crate::kernel_log::{EarlierFaults, KernelLogEvent, KernelLogPosition};
 
 /// Marks of phases between two steps.
