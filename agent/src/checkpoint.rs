@@ -46,4 +46,4 @@ impl Checkpoint for AgentCheckpoint {
     }
 }
 
-pub(crate) type Store = gpuwarden_store::Store<AgentCheckpoint>;
+pub(crate) type AgentStore = gpuwarden_store::Store<AgentCheckpoint>;

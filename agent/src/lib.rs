@@ -1,5 +1,6 @@
 //! The gpuwarden agent. Its interface is the command line, the settings, the routes and the
-//! metrics, as `docs/` describes them; `docs/design.md` is the map of this crate.
+//! metrics, as `docs/` describes them. `cli` has the commands, and `daemon` is the running agent, with a
+//! diagram of its threads. `docs/design.md` is the map of the whole project.
 
 mod checkpoint;
 mod cli;

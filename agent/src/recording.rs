@@ -10,33 +10,34 @@ use gpuwarden_model::xid::{XidOrigin, XidReport};
 use gpuwarden_sampler::Readings;
 use serde::{Deserialize, Serialize, Serializer};
 
+/// The version of the recording's format.
 pub(crate) const VERSION: u32 = 1;
 
-/// Of one that is replayed.
-pub(crate) const MAX_BYTES: usize = 256 << 20;
-
+/// The node's recent past when an incident opened. The writer and each reader choose the types of
+/// the samples and the status, so that none holds more of them in memory than it needs.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Recording<S, T> {
+pub(crate) struct Recording<Samples, Status> {
     pub(crate) version: u32,
     /// The Unix time at second zero.
     pub(crate) started_at: f64,
+    /// When the incident opened.
     pub(crate) frozen_at_seconds: f64,
     pub(crate) interval_seconds: f64,
-    /// As `/api/v1/status`, with the jobs, the counters and the serial numbers.
-    pub(crate) status: T,
+    /// The same as `/api/v1/status`, with the jobs, the counters and the serial numbers.
+    pub(crate) status: Status,
     pub(crate) faults: Vec<RecordedFault>,
-    pub(crate) history: Vec<RecordedHistory<S>>,
+    pub(crate) history: Vec<RecordedHistory<Samples>>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct RecordedHistory<S> {
+pub(crate) struct RecordedHistory<Samples> {
     pub(crate) gpu: u32,
     pub(crate) uuid: String,
     pub(crate) mig_instance: Option<u32>,
     pub(crate) model: Option<String>,
     pub(crate) pci_bus_id: Option<String>,
     pub(crate) started_at: f64,
-    pub(crate) samples: S,
+    pub(crate) samples: Samples,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,6 +45,7 @@ pub(crate) struct RecordedHistory<S> {
 pub(crate) struct RecordedSample<Name> {
     pub(crate) seconds: f64,
     pub(crate) readings: BTreeMap<Name, f64>,
+    /// Why each of the other signals has no value.
     #[serde(default = "BTreeMap::new", skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) unavailable: BTreeMap<Name, String>,
 }
@@ -52,7 +54,7 @@ pub(crate) struct RecordedSample<Name> {
 pub(crate) struct RecordedFault {
     pub(crate) seconds: f64,
     #[serde(flatten)]
-    pub(crate) what: RecordedFaultKind,
+    pub(crate) kind: RecordedFaultKind,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,80 +78,104 @@ pub(crate) struct RecordedXid {
     pub(crate) line: Option<Arc<str>>,
 }
 
-impl RecordedFaultKind {
-    pub(crate) fn of(note: &FaultRecord) -> Self {
-        let XidReport { origin, code, count, fatal, pid, line } = match note {
-            FaultRecord::Lost(gpu) => return Self::GpuLost { gpu: *gpu },
-            FaultRecord::ResetRequired(gpu) => return Self::ResetRequired { gpu: *gpu },
-            FaultRecord::Xid(report) => report.clone(),
+impl RecordedFault {
+    pub(crate) fn of(at: Duration, fault: &FaultRecord) -> Self {
+        let kind = match fault {
+            FaultRecord::Lost(gpu) => RecordedFaultKind::GpuLost { gpu: *gpu },
+            FaultRecord::ResetRequired(gpu) => RecordedFaultKind::ResetRequired { gpu: *gpu },
+            FaultRecord::Xid(report) => match report.origin {
+                XidOrigin::Event { .. } | XidOrigin::GpuLog(_) => {
+                    RecordedFaultKind::Xid(RecordedXid::of(report))
+                }
+                XidOrigin::SwitchLog(_) => RecordedFaultKind::Sxid(RecordedXid::of(report)),
+            },
         };
-        let xid = RecordedXid { code, count, uuid: None, pci_bus_id: None, fatal, pid, line };
-        match origin {
-            XidOrigin::Event { uuid } => Self::Xid(RecordedXid { uuid: Some(uuid), ..xid }),
-            XidOrigin::GpuLog(pci) => {
-                Self::Xid(RecordedXid { pci_bus_id: Some(pci.to_string()), ..xid })
-            }
-            XidOrigin::SwitchLog(pci) => {
-                Self::Sxid(RecordedXid { pci_bus_id: Some(pci.to_string()), ..xid })
+        Self { seconds: at.as_secs_f64(), kind }
+    }
+
+    /// Returns `None` for an Xid that names no device.
+    pub(crate) fn into_fault_record(self) -> Option<FaultRecord> {
+        match self.kind {
+            RecordedFaultKind::GpuLost { gpu } => Some(FaultRecord::Lost(gpu)),
+            RecordedFaultKind::ResetRequired { gpu } => Some(FaultRecord::ResetRequired(gpu)),
+            RecordedFaultKind::Xid(xid) => xid.into_report(XidOrigin::GpuLog).map(FaultRecord::Xid),
+            RecordedFaultKind::Sxid(xid) => {
+                xid.into_report(XidOrigin::SwitchLog).map(FaultRecord::Xid)
             }
         }
     }
-
-    /// `None` if it names no device.
-    pub(crate) fn note(self) -> Option<FaultRecord> {
-        let (RecordedXid { code, count, uuid, pci_bus_id, fatal, pid, line }, in_log): (
-            _,
-            fn(_) -> _,
-        ) = match self {
-            Self::GpuLost { gpu } => return Some(FaultRecord::Lost(gpu)),
-            Self::ResetRequired { gpu } => return Some(FaultRecord::ResetRequired(gpu)),
-            Self::Xid(xid) => (xid, XidOrigin::GpuLog),
-            Self::Sxid(xid) => (xid, XidOrigin::SwitchLog),
-        };
-        let origin = uuid
-            .map(|uuid| XidOrigin::Event { uuid })
-            .or_else(|| PciAddress::parse(&pci_bus_id?).map(in_log))?;
-        Some(FaultRecord::Xid(XidReport { origin, code, count, fatal, pid, line }))
-    }
 }
 
-/// Unpacked one sample at a time, as it is written.
-struct Since<'a>(&'a SampleHistory, Duration);
+impl RecordedXid {
+    fn of(report: &XidReport) -> Self {
+        let XidReport { origin, code, count, fatal, pid, line } = report.clone();
+        let mut xid = Self { code, count, uuid: None, pci_bus_id: None, fatal, pid, line };
+        match origin {
+            XidOrigin::Event { uuid } => xid.uuid = Some(uuid),
+            XidOrigin::GpuLog(address) | XidOrigin::SwitchLog(address) => {
+                xid.pci_bus_id = Some(address.to_string());
+            }
+        }
+        xid
+    }
 
-impl Serialize for Since<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(
-            self.0.since(self.1).map(|(at, readings)| RecordedSample::of(at, &readings)),
-        )
+    /// `log_origin` says whether an address is that of a GPU or of an NVSwitch.
+    fn into_report(self, log_origin: fn(PciAddress) -> XidOrigin) -> Option<XidReport> {
+        let Self { code, count, uuid, pci_bus_id, fatal, pid, line } = self;
+        let origin = match uuid {
+            Some(uuid) => XidOrigin::Event { uuid },
+            None => log_origin(PciAddress::parse(&pci_bus_id?)?),
+        };
+        Some(XidReport { origin, code, count, fatal, pid, line })
     }
 }
 
 impl RecordedSample<&'static str> {
     pub(crate) fn of(at: Duration, readings: &Readings) -> Self {
-        Self {
+        let mut sample = Self {
             seconds: at.as_millis() as f64 / 1e3,
-            readings: readings
-                .iter()
-                .filter_map(|(signal, own)| Some((signal.name(), own.ok()?)))
-                .collect(),
-            unavailable: readings
-                .iter()
-                .filter_map(|(signal, own)| Some((signal.name(), own.err()?.to_string())))
-                .collect(),
+            readings: BTreeMap::new(),
+            unavailable: BTreeMap::new(),
+        };
+        for (signal, reading) in readings.iter() {
+            match reading {
+                Ok(value) => {
+                    sample.readings.insert(signal.name(), value);
+                }
+                Err(cause) => {
+                    sample.unavailable.insert(signal.name(), cause.to_string());
+                }
+            }
         }
+        sample
     }
 }
 
-pub(crate) fn history<'a>(
-    snapshot: &Snapshot,
-    gpu: &'a GpuSnapshot,
-    span: Duration,
-) -> RecordedHistory<impl Serialize + use<'a>> {
-    RecordedHistory::of(snapshot, gpu, Since(&gpu.history, snapshot.at.saturating_sub(span)))
+/// Serializes as a list of samples. Each is unpacked only as it is written, to save memory.
+struct SamplesSince<'a> {
+    history: &'a SampleHistory,
+    start: Duration,
 }
 
-impl<S> RecordedHistory<S> {
-    pub(crate) fn of(snapshot: &Snapshot, gpu: &GpuSnapshot, samples: S) -> Self {
+impl Serialize for SamplesSince<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let samples = self.history.since(self.start);
+        serializer.collect_seq(samples.map(|(at, readings)| RecordedSample::of(at, &readings)))
+    }
+}
+
+/// The samples of one GPU or MIG instance that are at most `length` older than the snapshot.
+pub(crate) fn recent_history<'a>(
+    snapshot: &Snapshot,
+    gpu: &'a GpuSnapshot,
+    length: Duration,
+) -> RecordedHistory<impl Serialize + use<'a>> {
+    let start = snapshot.at.saturating_sub(length);
+    RecordedHistory::of(snapshot, gpu, SamplesSince { history: &gpu.history, start })
+}
+
+impl<Samples> RecordedHistory<Samples> {
+    pub(crate) fn of(snapshot: &Snapshot, gpu: &GpuSnapshot, samples: Samples) -> Self {
         let info = (*gpu.info).clone();
         Self {
             gpu: info.index,

@@ -1,4 +1,6 @@
-//! The agent's stderr. A thread of its own writes it, so that a stalled log collector holds up nothing.
+//! The running agent's stderr. tracing-appender writes it on a thread of its own, so that a stalled log
+//! collector holds up nothing. This adds what that crate lacks: a status that shows a stuck write,
+//! the count of dropped lines for the metrics, and a short wait at exit.
 
 use std::io::{self, Write};
 use std::sync::{OnceLock, mpsc};
@@ -7,7 +9,7 @@ use std::time::Duration;
 use gpuwarden_io::worker_status::WorkerStatus;
 use tracing_appender::non_blocking::{ErrorCounter, NonBlocking, NonBlockingBuilder, WorkerGuard};
 
-/// Further lines are dropped and counted.
+/// Once this many lines wait, further ones are dropped and counted.
 const MAX_WAITING_LINES: usize = 1_000;
 
 /// How long an exit waits for the last lines.
@@ -21,12 +23,12 @@ pub(crate) fn dropped_lines() -> u64 {
 }
 
 /// The queue in front of stderr. Dropping it writes what waits, if that can be done in time.
-pub(crate) struct Queue {
+pub(crate) struct QueuedStderr {
     writer: NonBlocking,
     guard: Option<WorkerGuard>,
 }
 
-impl Queue {
+impl QueuedStderr {
     pub(crate) fn start() -> Self {
         let (writer, guard) = NonBlockingBuilder::default()
             .buffered_lines_limit(MAX_WAITING_LINES)
@@ -42,19 +44,26 @@ impl Queue {
     }
 }
 
-impl Drop for Queue {
+impl Drop for QueuedStderr {
     fn drop(&mut self) {
         let guard = self.guard.take();
         // The guard would wait in vain, and then complain on stdout, where ledger rows may go.
         if STATUS.is_stuck() {
-            return std::mem::forget(guard);
+            std::mem::forget(guard);
+            return;
         }
-        let (flushed, waiting) = mpsc::channel::<()>();
-        let _ = std::thread::Builder::new().spawn(move || drop((guard, flushed)));
-        let _ = waiting.recv_timeout(FLUSH_TIMEOUT);
+
+        // The guard waits for up to a second, which is too long, so another thread drops it.
+        let (flushed, until_flushed) = mpsc::channel::<()>();
+        let _ = std::thread::Builder::new().spawn(move || {
+            drop(guard);
+            drop(flushed);
+        });
+        let _ = until_flushed.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 
+/// Records in `STATUS` how each write goes.
 struct WatchedStderr;
 
 impl Write for WatchedStderr {

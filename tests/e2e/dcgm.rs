@@ -164,7 +164,7 @@ fn a_supplement_that_is_absent_held_off_or_stuck_costs_only_its_counters() {
 
     // DCGM is not installed.
     let agent = start(&node, "dcgm.profiling = true\nsampling.stale_after = '1s'");
-    agent.wait_for_log("going without profiling counters from DCGM");
+    agent.wait_for_log("cannot read profiling counters from DCGM");
     agent.wait_for_all(&[("gpu_up", 1.0), ("gpuwarden_driver_up", 1.0)]);
 
     // It is installed, but a user's profiler has the counters for a while.

@@ -160,7 +160,7 @@ fn a_gpu_that_is_denied_is_logged_once_and_read_when_it_is_allowed() {
     let agent = start(&node, "");
     agent.wait_for_all(&[(r#"gpu_up{gpu="0"}"#, 1.0), (r#"gpu_up{gpu="1"}"#, 0.0)]);
     wait_until("it has tried again", || node.gpus[1].calls.get() >= 3);
-    assert_eq!(agent.log().matches("until we can: denied").count(), 1);
+    assert_eq!(agent.log().matches("will keep trying: denied").count(), 1);
     node.gpus[1].error.set(0);
     agent.wait_for(r#"gpu_power_watts{gpu="1"}"#, 100.0);
 }
@@ -225,7 +225,7 @@ fn a_gpu_that_starts_to_refuse_calls_goes_down_alone_and_is_logged_once() {
         node.gpus[1].error.set(error.into());
         agent.wait_for(r#"gpu_up{gpu="1"}"#, 0.0);
         agent.watch(60, |scrape| assert_eq!(scrape.values("gpu_up"), [1.0, 0.0]));
-        assert_eq!(agent.log().matches(&format!("until we can: {reason}")).count(), 1);
+        assert_eq!(agent.log().matches(&format!("will keep trying: {reason}")).count(), 1);
     }
 }
 

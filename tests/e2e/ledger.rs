@@ -176,7 +176,7 @@ fn rows_wait_for_a_log_that_cannot_be_written_and_can_go_to_stdout() {
     let mut agent = start(&node, &format!("state.ledger_log = {unwritable_log:?}"));
     wait_until_held(&agent, 1.0);
     node.gpus[1].remove_process(8);
-    agent.wait_for_log("rows for the log wait in the database");
+    agent.wait_for_log("rows for the ledger log wait in the database");
     agent.stop(Signal::SIGTERM);
 
     let agent = start(&node, "state.ledger_log = '-'");

@@ -31,7 +31,7 @@ fn a_pause_lets_go_of_the_driver_and_withdraws_its_readings() {
     let node = FakeNode::of(&[Profile::A100; 2]);
     let agent = start_with_dcgm(&node);
 
-    assert_contains(&run_command(&node, "pause"), "has let go of the driver");
+    assert_contains(&run_command(&node, "pause"), "has released the driver");
     assert_eq!(node.sessions.get(), 0);
     assert_eq!(node.objects.get(), 0);
     assert_eq!(node.dcgm.embedded_engines.get(), 0);

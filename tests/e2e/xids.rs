@@ -80,7 +80,7 @@ fn a_missing_log_is_picked_up_when_it_appears() {
     fs::remove_file(node.kernel_log()).unwrap();
     let agent = start(&node, "");
     agent.wait_for(KERNEL_LOG_UP, 0.0);
-    agent.wait_for_log("only the driver's events will tell of Xids");
+    agent.wait_for_log("Xids are seen only through the driver's events");
 
     node.log("");
     agent.wait_for(KERNEL_LOG_UP, 1.0);

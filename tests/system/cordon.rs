@@ -100,7 +100,7 @@ fn a_lasting_fault_cordons_again_until_it_is_accepted(lab: &Lab, node: &FakeNode
     assert_eq!(uncordon(node, &[]), None);
     assert_eq!(cordon_signs(lab), CORDONED_BY_US);
 
-    assert!(uncordon(node, &["--accept"]).unwrap().contains("our cordon is lifted"));
+    assert!(uncordon(node, &["--accept"]).unwrap().contains("gpuwarden's cordon is lifted"));
     agent.watch(2 * 20, |_| {});
     assert_eq!(cordon_signs(lab), IN_SERVICE);
 }

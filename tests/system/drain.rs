@@ -89,7 +89,7 @@ fn a_lasting_fault_drains_again_until_it_is_accepted(lab: &Lab, node: &FakeNode,
     wait_for_reason(lab, "gpuwarden: GPU 2 row_remap_failed (incident 3)");
     agent.wait_for(CORDONED, 1.0);
 
-    assert!(uncordon(node, &["--accept"]).unwrap().contains("our cordon is lifted"));
+    assert!(uncordon(node, &["--accept"]).unwrap().contains("gpuwarden's cordon is lifted"));
     assert_eq!(drains(lab), []);
 }
 

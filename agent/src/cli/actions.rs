@@ -1,89 +1,89 @@
-//! `gpuwarden actions` and `uncordon`.
+//! `gpuwarden actions`: lists the cordons, warnings and ended jobs that the agent has recorded.
 
 use clap::Args;
 use gpuwarden_model::format::{cell, hours, time};
 use gpuwarden_model::incident::ActionRecord;
-use gpuwarden_model::reaper::JobEvidence;
 
-use super::Home;
+use super::flags::Home;
 use super::output::{print, table};
-use crate::export::ControlRequest;
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    home: Home,
-    /// Only those on this job, by Slurm's id, or a pod's UID or name
+    agent: Home,
+    /// Show only the actions on this job: a Slurm job id, or a pod's UID or name
     #[arg(long, value_name = "ID")]
     job: Option<String>,
-    /// Print JSON in place of a table
+    /// Print JSON instead of a table
     #[arg(long)]
     json: bool,
 }
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let mut actions = self.home.read(|store| store.actions())?;
-        if let Some(id) = &self.job {
-            let is_named = |job: &JobEvidence| {
-                job.job_id == *id
-                    || (job.scheduler == "kubernetes" && job.job_name.as_ref() == Some(id))
-            };
-            actions.retain(|own| own.job.as_deref().is_some_and(is_named));
+        let mut actions = self.agent.read(|database| database.actions())?;
+        if let Some(wanted) = &self.job {
+            actions.retain(|action| is_on_job(action, wanted));
         }
-        print(&match &*actions {
-            _ if self.json => serde_json::to_string_pretty(&actions)?,
-            [] => "Nothing has been done.".into(),
-            _ => [rows(&actions), recovered(&actions)].join("\n\n"),
-        })
+
+        if self.json {
+            print(&serde_json::to_string_pretty(&actions)?)
+        } else if actions.is_empty() {
+            print("No actions have been recorded.")
+        } else {
+            print(&format!("{}\n\n{}", actions_table(&actions), reaper_totals(&actions)))
+        }
     }
 }
 
-pub(super) fn rows(actions: &[ActionRecord]) -> String {
-    let row = |own: &ActionRecord| {
-        let ActionRecord { at, action, mode, outcome, incident, detail, job } = own.clone();
-        let job = job.map(|job| {
-            format!(
-                "job {}",
-                job.job_name.filter(|_| job.scheduler == "kubernetes").unwrap_or(job.job_id)
-            )
-        });
+fn is_on_job(action: &ActionRecord, id_or_pod_name: &str) -> bool {
+    let Some(job) = &action.job else { return false };
+    job.job_id == id_or_pod_name || pod_name(action) == Some(id_or_pod_name)
+}
+
+fn pod_name(action: &ActionRecord) -> Option<&str> {
+    let pod = action.job.as_ref().filter(|job| job.scheduler == "kubernetes")?;
+    pod.job_name.as_deref()
+}
+
+pub(super) fn actions_table(actions: &[ActionRecord]) -> String {
+    let rows = actions.iter().map(|record| {
         [
-            time(at),
-            action,
-            mode,
-            outcome,
-            cell(job.or(incident.map(|id| format!("incident {id}"))), |own| own),
-            detail,
+            time(record.at),
+            record.action.clone(),
+            record.mode.clone(),
+            record.outcome.clone(),
+            cell(subject(record), String::from),
+            record.detail.clone(),
         ]
-    };
-    table(["TIME", "ACTION", "MODE", "OUTCOME", "OF", "DETAIL"], actions.iter().map(row))
+    });
+    table(["TIME", "ACTION", "MODE", "OUTCOME", "SUBJECT", "DETAIL"], rows)
 }
 
-fn recovered(actions: &[ActionRecord]) -> String {
-    let line = |(outcome, words)| {
-        let endings = actions.iter().filter(|own| own.action == "end" && own.outcome == outcome);
-        let all: Vec<_> = endings.filter_map(|own| own.job.as_ref()?.recovered_gpu_hours).collect();
-        let sum = hours(3_600.0 * all.iter().sum::<f64>());
-        (!all.is_empty()).then(|| format!("{words}: {}, for up to {sum} GPU-hours.\n", all.len()))
-    };
-    [("done", "Idle jobs ended"), ("recorded", "Idle jobs that a dry run would have ended")]
-        .into_iter()
-        .filter_map(line)
-        .collect()
-}
-
-#[derive(Args)]
-pub(super) struct Uncordon {
-    #[command(flatten)]
-    home: Home,
-    /// Live with the faults that are still there, and forget GPUs that are missing
-    #[arg(long)]
-    accept: bool,
-}
-
-impl Uncordon {
-    pub(super) fn run(self) -> anyhow::Result<()> {
-        super::pause::give(&self.home, ControlRequest::Uncordon { accept: self.accept })
+/// The job or the incident that the action is about.
+fn subject(action: &ActionRecord) -> Option<String> {
+    match &action.job {
+        Some(job) => Some(format!("job {}", pod_name(action).unwrap_or(&job.job_id))),
+        None => action.incident.map(|id| format!("incident {id}")),
     }
+}
+
+/// How many idle jobs were ended, and how much GPU time that freed at most.
+fn reaper_totals(actions: &[ActionRecord]) -> String {
+    let mut lines = Vec::new();
+    for (outcome, heading) in
+        [("done", "Idle jobs ended"), ("recorded", "Idle jobs that a dry run would have ended")]
+    {
+        let recovered_hours: Vec<f64> = actions
+            .iter()
+            .filter(|record| record.action == "end" && record.outcome == outcome)
+            .filter_map(|record| record.job.as_ref()?.recovered_gpu_hours)
+            .collect();
+        if !recovered_hours.is_empty() {
+            let jobs = recovered_hours.len();
+            let total = hours(3_600.0 * recovered_hours.iter().sum::<f64>());
+            lines.push(format!("{heading}: {jobs}, for up to {total} GPU-hours."));
+        }
+    }
+    lines.join("\n")
 }

@@ -5,27 +5,27 @@ use std::path::{Path, PathBuf};
 use clap::Subcommand;
 use gpuwarden_config::{DEFAULT_FILE, SYSTEM_FILE, load, locate};
 
-use super::ConfigFile;
+use super::flags::ConfigFile;
 use super::output::print;
 use crate::export::Access;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
-    /// Validate a config file
+    /// Check that a config file, and the files that it names, are valid
     Check {
-        /// The file to check [default: the one that `run` would read]
+        /// The file to check [default: the one that `gpuwarden run` would read]
         file: Option<PathBuf>,
         #[command(flatten)]
-        usual: ConfigFile,
+        config_flag: ConfigFile,
     },
-    /// Print the defaults, with comments
+    /// Print every setting with its default value and an explanation
     Default,
 }
 
 impl Command {
     pub(super) fn run(self) -> anyhow::Result<()> {
         match self {
-            Self::Check { file, usual } => check(file.or(usual.config).as_deref()),
+            Self::Check { file, config_flag } => check(file.or(config_flag.config).as_deref()),
             Self::Default => print(DEFAULT_FILE),
         }
     }
@@ -35,9 +35,12 @@ fn check(file: Option<&Path>) -> anyhow::Result<()> {
     let config = load(file)?;
     Access::load(config.server.web_config.as_deref())?;
     crate::dcgm_exporter::check(&config)?;
-    config.caution().inspect(|caution| tracing::warn!("{caution}"));
-    print(&match locate(file) {
-        Some(path) => format!("{} is valid", path.display()),
-        None => format!("there is no {SYSTEM_FILE}, so the defaults apply"),
-    })
+    if let Some(caution) = config.caution() {
+        tracing::warn!("{caution}");
+    }
+
+    match locate(file) {
+        Some(path) => print(&format!("{} is valid", path.display())),
+        None => print(&format!("there is no {SYSTEM_FILE}, so the defaults apply")),
+    }
 }

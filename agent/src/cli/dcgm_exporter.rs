@@ -1,4 +1,4 @@
-//! `gpuwarden dcgm-exporter`.
+//! `gpuwarden dcgm-exporter`: runs the agent with dcgm-exporter's flags and metrics.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -6,8 +6,10 @@ use std::sync::Arc;
 
 use clap::Args;
 
+use super::flags::{ConfigFile, SourceFlags, Usage};
+use super::logging;
 use super::output::print;
-use super::{ConfigFile, SourceFlags, Usage, logging};
+use crate::daemon::{self, RunOptions};
 use crate::dcgm_exporter::{Flags, Request};
 
 const NAME: &str = "dcgm-exporter";
@@ -16,7 +18,7 @@ const NAME: &str = "dcgm-exporter";
 #[command(disable_help_flag = true)]
 pub(super) struct Options {
     #[command(flatten)]
-    file: ConfigFile,
+    config_file: ConfigFile,
     #[command(flatten)]
     source: SourceFlags,
     /// dcgm-exporter's flags, which --help lists
@@ -24,10 +26,10 @@ pub(super) struct Options {
     flags: Vec<String>,
 }
 
-/// The command line, with this command in it if the binary was called by its name.
+/// The command line. If the program was called as `dcgm-exporter`, that is added as its command.
 pub(super) fn arguments() -> Vec<OsString> {
     let mut arguments: Vec<_> = std::env::args_os().collect();
-    if arguments.first().is_some_and(|own| Path::new(own).ends_with(NAME)) {
+    if arguments.first().is_some_and(|program| Path::new(program).ends_with(NAME)) {
         arguments.insert(1, NAME.into());
     }
     arguments
@@ -37,22 +39,30 @@ impl Options {
     pub(super) fn run(self, logging: &mut logging::Options) -> anyhow::Result<()> {
         let request = Flags::parse(&self.flags, |name| std::env::var(name).ok());
         if let Ok(Request::Serve(flags)) = &request {
-            logging.amend(flags.logs_json, flags.is_verbose);
+            if flags.logs_json {
+                logging.use_json();
+            }
+            if flags.is_verbose {
+                logging.use_debug_level();
+            }
         }
         logging.start_queued();
+
         let flags = match request.map_err(Usage)? {
             Request::Print(text) => return print(&text),
             Request::Serve(flags) => flags,
         };
-        flags.ignored.iter().for_each(|line| tracing::info!("{line}"));
-        let exporter = flags.exporter(&self.file.load()?)?;
-        let Self { file, source, .. } = self;
-        let adjust = |config| flags.apply(source.apply(config), &exporter);
-        crate::daemon::run(
-            Arc::new(move || file.load()),
-            adjust,
-            |_| Ok(Some(exporter.clone())),
-            |_| {},
-        )
+        for explanation in &flags.ignored {
+            tracing::info!("{explanation}");
+        }
+
+        let Self { config_file, source, .. } = self;
+        let exporter = flags.exporter(&config_file.load()?)?;
+        daemon::run(RunOptions {
+            load_config: Arc::new(move || config_file.load()),
+            apply_flags: &|config| flags.apply(source.apply(config), &exporter),
+            make_extra_exporter: &|_| Ok(Some(exporter.clone())),
+            on_listening: &|_| {},
+        })
     }
 }

@@ -1,55 +1,55 @@
-//! `gpuwarden doctor`.
+//! `gpuwarden doctor`: prints each GPU's readings, and then the checks.
 
-use anyhow::ensure;
+use anyhow::bail;
 use clap::Args;
 
+use super::flags::{Home, SourceFlags};
 use super::output::{print, table};
-use super::{Home, SourceFlags};
-use crate::doctor::{self, Check, Device, Verdict};
+use crate::doctor::{self, Check, Device, Examination, Verdict};
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    home: Home,
+    agent: Home,
     #[command(flatten)]
     source: SourceFlags,
 }
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let (devices, checks) = doctor::examine(&self.source.apply(self.home.load()?))?;
-        let lines: Vec<_> = checks.iter().map(line).collect();
-        print(
-            &devices
-                .iter()
-                .map(readings)
-                .chain([lines.join("\n")])
-                .collect::<Vec<_>>()
-                .join("\n\n"),
-        )?;
-        let problems = checks.iter().filter_map(Check::problem).count();
-        ensure!(problems == 0, "found {problems} problem{}", if problems == 1 { "" } else { "s" });
-        Ok(())
+        let config = self.source.apply(self.agent.load()?);
+        let Examination { devices, checks } = doctor::examine(&config)?;
+
+        let mut sections: Vec<_> = devices.iter().map(readings_table).collect();
+        let check_lines: Vec<_> = checks.iter().map(format_check).collect();
+        sections.push(check_lines.join("\n"));
+        print(&sections.join("\n\n"))?;
+
+        match checks.iter().filter_map(Check::problem).count() {
+            0 => Ok(()),
+            1 => bail!("found 1 problem"),
+            problems => bail!("found {problems} problems"),
+        }
     }
 }
 
-fn readings(device: &Device) -> String {
-    let rows = device.readings.iter().map(|(signal, (reading, took))| {
-        let (state, value) = match reading {
-            Ok(value) => ("working".into(), ((value * 1e3).round() / 1e3).to_string()),
-            Err(cause) => (cause.to_string(), "-".into()),
-        };
-        [signal.name().into(), state, value, format!("{:.3} ms", took.as_secs_f64() * 1e3)]
+fn readings_table(device: &Device) -> String {
+    let rows = device.readings.iter().map(|(signal, reading)| {
+        let name = signal.name().to_owned();
+        let call_time = format!("{:.3} ms", reading.call_time.as_secs_f64() * 1e3);
+        match reading.value {
+            Ok(value) => {
+                let rounded = (value * 1e3).round() / 1e3;
+                [name, "working".into(), rounded.to_string(), call_time]
+            }
+            Err(cause) => [name, cause.to_string(), "-".into(), call_time],
+        }
     });
-    format!(
-        "{}: {}\n{}",
-        device.name,
-        device.about,
-        table(["READING", "STATE", "VALUE", "CALL"], rows)
-    )
+    let readings = table(["READING", "STATE", "VALUE", "CALL"], rows);
+    format!("{}: {}\n{readings}", device.name, device.description)
 }
 
-fn line(Check { subject, found, verdict }: &Check) -> String {
+fn format_check(Check { subject, found, verdict }: &Check) -> String {
     match verdict {
         Verdict::Fine => format!("ok       {subject}: {found}"),
         Verdict::Note(advice) => format!("note     {subject}: {found}\n         {advice}"),

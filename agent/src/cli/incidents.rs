@@ -1,7 +1,8 @@
-//! `gpuwarden incidents`.
+//! `gpuwarden incidents`: lists the incidents in the agent's database, or shows one in full.
 
 use anyhow::Context;
 use clap::Args;
+use flate2::read::GzDecoder;
 use gpuwarden_io::input;
 use gpuwarden_model::format::{cell, time};
 use gpuwarden_model::incident::{ActionRecord, Incident};
@@ -10,30 +11,32 @@ use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
-use super::Home;
+use super::actions::actions_table;
+use super::flags::Home;
 use super::output::{print, table};
-use crate::export::status::Status;
-use crate::recording::{RecordedFaultKind, Recording};
+use crate::export::status::{JobStatus, Status};
+use crate::recording::{RecordedFault, RecordedFaultKind, Recording};
 
-/// Of the kernel's, in the text. The JSON has all.
-const MAX_LINES: usize = 10;
+/// The text shows only the last lines of the kernel log. The JSON has them all.
+const MAX_KERNEL_LOG_LINES: usize = 10;
 
-/// More than the longest history at the shortest interval takes, on 16 GPUs.
+/// This is more than the longest history of 16 GPUs takes at the shortest interval.
 const MAX_RECORDING_BYTES: usize = 1 << 30;
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// One incident, in full
+    /// The incident to show in full. Without it, all incidents are listed
     id: Option<u64>,
     #[command(flatten)]
-    home: Home,
-    /// Print JSON. With an id, that is the bundle for a vendor or for `replay`
+    agent: Home,
+    /// Print JSON. With an ID, that includes the recorded samples, to send to a vendor or give to `gpuwarden replay`
     #[arg(long)]
     json: bool,
 }
 
+/// Everything that is stored about one incident. This is the JSON of `incidents ID --json`.
 #[derive(Serialize)]
-struct Bundle {
+struct IncidentBundle {
     #[serde(flatten)]
     incident: Incident,
     actions: Vec<ActionRecord>,
@@ -42,110 +45,140 @@ struct Bundle {
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let all = self.home.read(|store| store.incidents(usize::MAX))?;
-        let Some(id) = self.id else {
-            return print(&if self.json {
-                serde_json::to_string_pretty(&all)?
-            } else {
-                list(&all)
-            });
+        let incidents = self.agent.read(|database| database.incidents(usize::MAX))?;
+        let text = match self.id {
+            None if self.json => serde_json::to_string_pretty(&incidents)?,
+            None => incidents_table(&incidents),
+            Some(id) => {
+                let incident = incidents.into_iter().find(|incident| incident.id == id);
+                let incident = incident.with_context(|| {
+                    format!("there is no incident {id}. `gpuwarden incidents` lists them")
+                })?;
+                let bundle = self.read_bundle(incident)?;
+                if self.json { serde_json::to_string(&bundle)? } else { describe(&bundle)? }
+            }
         };
-        let incident = all.into_iter().find(|own| own.id == id).with_context(|| {
-            format!("there is no incident {id}. `gpuwarden incidents` lists them")
-        })?;
+        print(&text)
+    }
+
+    fn read_bundle(&self, incident: Incident) -> anyhow::Result<IncidentBundle> {
+        let id = incident.id;
         let (mut actions, gzipped) =
-            self.home.read(|store| Ok((store.actions()?, store.recording(id)?)))?;
-        actions.retain(|own| own.incident == Some(id));
-        let unpack = |gzipped: Vec<u8>| {
-            let unpacked = flate2::read::GzDecoder::new(&gzipped[..]);
-            let json = input::read_at_most(MAX_RECORDING_BYTES, unpacked)?;
-            anyhow::Ok(RawValue::from_string(String::from_utf8(json)?)?)
+            self.agent.read(|database| Ok((database.actions()?, database.recording(id)?)))?;
+        actions.retain(|action| action.incident == Some(id));
+
+        let recording = match gzipped {
+            Some(gzipped) => Some(unpack_json(&gzipped).context("cannot read its recording")?),
+            None => None,
         };
-        let recording = gzipped.map(unpack).transpose().context("cannot read its recording")?;
-        let bundle = Bundle { incident, actions, recording };
-        print(&if self.json { serde_json::to_string(&bundle)? } else { story(&bundle)? })
+        Ok(IncidentBundle { incident, actions, recording })
     }
 }
 
-fn list(incidents: &[Incident]) -> String {
-    let row = |own: &Incident| {
+fn unpack_json(gzipped: &[u8]) -> anyhow::Result<Box<RawValue>> {
+    let json = input::read_at_most(MAX_RECORDING_BYTES, GzDecoder::new(gzipped))?;
+    Ok(RawValue::from_string(String::from_utf8(json)?)?)
+}
+
+fn incidents_table(incidents: &[Incident]) -> String {
+    if incidents.is_empty() {
+        return "There has been no incident.".into();
+    }
+    let rows = incidents.iter().map(|incident| {
         [
-            own.id.to_string(),
-            time(own.opened_at),
-            own.resolution.clone().unwrap_or("open".into()),
-            own.summary.clone(),
+            incident.id.to_string(),
+            time(incident.opened_at),
+            incident.resolution.clone().unwrap_or("open".into()),
+            incident.summary.clone(),
         ]
-    };
-    match incidents {
-        [] => "There has been no incident.".into(),
-        _ => table(["ID", "OPENED", "STATE", "CAUSE"], incidents.iter().map(row)),
-    }
+    });
+    table(["ID", "OPENED", "STATE", "CAUSE"], rows)
 }
 
-fn story(Bundle { incident, actions, recording }: &Bundle) -> anyhow::Result<String> {
-    let Incident { id, opened_at, closed_at, resolution, causes, summary } = incident;
-    let end = closed_at
-        .zip(resolution.as_ref())
-        .map_or("is open".into(), |(at, how)| format!("was {how} at {}", time(at)));
-    let mut parts =
-        vec![format!("Incident {id}, {summary}, opened at {} and {end}.", time(*opened_at))];
-    for cause in causes {
-        let names = [
-            &cause.uuid,
-            &cause.pci_bus_id,
-            &cause.serial.as_ref().map(|own| format!("serial {own}")),
-        ]
-        .map(Clone::clone);
-        let mut names = Vec::from_iter(names.into_iter().flatten());
-        names.retain(|name| !cause.device.contains(name.as_str()));
-        let mut heading = cause.device.clone();
-        if !names.is_empty() {
-            heading += &format!(" ({})", names.join(", "));
+fn describe(
+    IncidentBundle { incident, actions, recording }: &IncidentBundle,
+) -> anyhow::Result<String> {
+    let mut sections = vec![headline(incident)];
+    sections.extend(cause_sections(incident));
+
+    if let Some(json) = recording {
+        let recording: Recording<IgnoredAny, Status> = serde_json::from_str(json.get())?;
+        sections.extend(kernel_log_section(&recording.faults));
+        if !recording.status.jobs.is_empty() {
+            sections.push(jobs_table(&recording.status.jobs));
         }
-        parts.push(format!(
+    }
+    if !actions.is_empty() {
+        sections.push(actions_table(actions));
+    }
+    if incident.closed_at.is_none() {
+        let next_step =
+            "After the repair, run `gpuwarden uncordon`, or lift the cordon in the scheduler.";
+        sections.push(next_step.into());
+    }
+    Ok(sections.join("\n\n"))
+}
+
+fn headline(incident: &Incident) -> String {
+    let state = match (incident.closed_at, &incident.resolution) {
+        (Some(closed_at), Some(resolution)) => format!("was {resolution} at {}", time(closed_at)),
+        (None, _) | (_, None) => "is open".into(),
+    };
+    let opened_at = time(incident.opened_at);
+    format!("Incident {}, {}, opened at {opened_at} and {state}.", incident.id, incident.summary)
+}
+
+fn cause_sections(incident: &Incident) -> Vec<String> {
+    if incident.causes.is_empty() {
+        let explanation = "The database that held its details is gone, so the agent knows this incident only from the node's cordon.";
+        return vec![explanation.into()];
+    }
+
+    let mut sections = Vec::new();
+    for cause in &incident.causes {
+        let mut identifiers = Vec::new();
+        identifiers.extend(cause.uuid.clone());
+        identifiers.extend(cause.pci_bus_id.clone());
+        identifiers.extend(cause.serial.as_ref().map(|serial| format!("serial {serial}")));
+        identifiers.retain(|identifier| !cause.device.contains(identifier.as_str()));
+
+        let mut heading = cause.device.clone();
+        if !identifiers.is_empty() {
+            heading += &format!(" ({})", identifiers.join(", "));
+        }
+        sections.push(format!(
             "{heading}\n  What: {}: {}\n  Next: {}.",
             cause.kind, cause.evidence, cause.advice
         ));
     }
-    if causes.is_empty() {
-        parts.push(
-            "It is known only from its cordon, since the database that held it has gone.".into(),
-        );
+    sections
+}
+
+fn kernel_log_section(faults: &[RecordedFault]) -> Option<String> {
+    let mut lines = Vec::new();
+    for fault in faults {
+        if let RecordedFaultKind::Xid(xid) | RecordedFaultKind::Sxid(xid) = &fault.kind
+            && let Some(line) = &xid.line
+        {
+            lines.push(format!("  {}", plain(line)));
+        }
     }
-    if let Some(json) = recording {
-        let Recording::<IgnoredAny, Status> { status, faults, .. } =
-            serde_json::from_str(json.get())?;
-        let lines = faults.iter().filter_map(|fault| match &fault.what {
-            RecordedFaultKind::Xid(own) | RecordedFaultKind::Sxid(own) => {
-                Some(format!("  {}\n", plain(own.line.as_ref()?)))
-            }
-            RecordedFaultKind::GpuLost { .. } | RecordedFaultKind::ResetRequired { .. } => None,
-        });
-        let mut lines: Vec<_> = lines.rev().take(MAX_LINES).collect();
-        lines.reverse();
-        parts.extend(
-            (!lines.is_empty()).then(|| format!("The kernel said:\n{}", lines.concat().trim_end())),
-        );
-        let job = |own: &crate::export::status::JobStatus| {
-            [
-                own.job_id.clone(),
-                cell(own.user.clone(), |user| user),
-                own.team.clone(),
-                format!("{:?}", own.gpus),
-            ]
-        };
-        parts.extend(
-            (!status.jobs.is_empty()).then(|| {
-                table(["JOB PRESENT", "USER", "TEAM", "GPUS"], status.jobs.iter().map(job))
-            }),
-        );
+    if lines.is_empty() {
+        return None;
     }
-    parts.extend((!actions.is_empty()).then(|| super::actions::rows(actions)));
-    if closed_at.is_none() {
-        parts.push(
-            "After the repair, run `gpuwarden uncordon`, or lift the cordon in the scheduler."
-                .into(),
-        );
-    }
-    Ok(parts.join("\n\n"))
+
+    let last_lines = &lines[lines.len().saturating_sub(MAX_KERNEL_LOG_LINES)..];
+    Some(format!("From the kernel log:\n{}", last_lines.join("\n").trim_end()))
+}
+
+fn jobs_table(jobs: &[JobStatus]) -> String {
+    let rows = jobs.iter().map(|job| {
+        [
+            job.job_id.clone(),
+            cell(job.user.as_ref(), String::clone),
+            job.team.clone(),
+            format!("{:?}", job.gpus),
+        ]
+    });
+    table(["JOB PRESENT", "USER", "TEAM", "GPUS"], rows)
 }

@@ -1,19 +1,20 @@
-//! The log's format and level.
+//! Starts the log, in the format and at the level that the flags ask for.
 
 use std::io::{IsTerminal, Write};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
+use gpuwarden_model::text::plain;
 use tracing::Level;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 
-use crate::stderr;
+use crate::stderr::QueuedStderr;
 
 #[derive(Args)]
 #[group(id = "logging")]
 #[command(next_help_heading = "Logging")]
 pub(super) struct Options {
-    /// The format of the log on stderr
+    /// The format of the log, which goes to stderr
     #[arg(
         long,
         global = true,
@@ -21,8 +22,8 @@ pub(super) struct Options {
         value_name = "FORMAT",
         default_value = "text"
     )]
-    log_format: Format,
-    /// The least severe messages to log
+    log_format: LogFormat,
+    /// Log only messages of this level and more severe ones
     #[arg(
         long,
         global = true,
@@ -30,50 +31,62 @@ pub(super) struct Options {
         value_name = "LEVEL",
         default_value = "info"
     )]
-    #[arg(value_parser = PossibleValuesParser::new(["error", "warn", "info", "debug"]).try_map(|name| name.parse::<Level>()))]
+    #[arg(value_parser = level_parser())]
     log_level: Level,
     #[arg(skip)]
-    queue: Option<stderr::Queue>,
+    queue: Option<QueuedStderr>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum Format {
+enum LogFormat {
     Text,
     Json,
 }
 
+fn level_parser() -> impl TypedValueParser<Value = Level> {
+    PossibleValuesParser::new(["error", "warn", "info", "debug"])
+        .try_map(|name| name.parse::<Level>())
+}
+
 impl Options {
     fn is_json(&self) -> bool {
-        self.log_format == Format::Json
+        self.log_format == LogFormat::Json
     }
 
-    pub(super) fn amend(&mut self, is_json: bool, is_verbose: bool) {
-        self.log_format = if is_json { Format::Json } else { self.log_format };
-        self.log_level = if is_verbose { Level::DEBUG } else { self.log_level };
+    /// This has an effect only before the log is started.
+    pub(super) fn use_json(&mut self) {
+        self.log_format = LogFormat::Json;
     }
 
-    /// For a command, which waits for its stderr as any other program does.
-    pub(super) fn start(&self) {
+    /// This has an effect only before the log is started.
+    pub(super) fn use_debug_level(&mut self) {
+        self.log_level = Level::DEBUG;
+    }
+
+    /// Starts the log of a command, which waits for its stderr as any other program does.
+    pub(super) fn start_blocking(&self) {
         self.start_with(BoxMakeWriter::new(std::io::stderr));
     }
 
-    /// For the agent, which never waits for it.
+    /// Starts the log of the running agent, which must never wait for stderr.
     pub(super) fn start_queued(&mut self) {
-        let writer = self.queue.insert(stderr::Queue::start()).writer();
-        self.start_with(BoxMakeWriter::new(writer));
+        let queue = QueuedStderr::start();
+        self.start_with(BoxMakeWriter::new(queue.writer()));
+        self.queue = Some(queue);
     }
 
     /// Says why the program ends.
-    pub(super) fn report(&self, error: &anyhow::Error) {
+    pub(super) fn report_fatal_error(&self, error: &anyhow::Error) {
         if self.is_json() {
-            return tracing::error!("{error:#}");
+            tracing::error!("{error:#}");
+            return;
         }
-        let lines: Vec<_> =
-            format!("{error:#}").lines().map(gpuwarden_model::text::plain).collect();
-        let line = format!("error: {}\n", lines.join("\n"));
+
+        let lines: Vec<_> = format!("{error:#}").lines().map(plain).collect();
+        let message = format!("error: {}\n", lines.join("\n"));
         let _ = match &self.queue {
-            Some(queue) => queue.writer().write_all(line.as_bytes()),
-            None => std::io::stderr().write_all(line.as_bytes()),
+            Some(queue) => queue.writer().write_all(message.as_bytes()),
+            None => std::io::stderr().write_all(message.as_bytes()),
         };
     }
 

@@ -1,4 +1,4 @@
-//! Tables and figures for people, on stdout.
+//! Writes a command's text and tables to stdout.
 
 use std::io::{self, BufWriter, StdoutLock, Write};
 
@@ -11,7 +11,7 @@ pub(super) fn print(text: &str) -> anyhow::Result<()> {
     write(|out| writeln!(out, "{}", text.trim_end()))
 }
 
-/// A reader that has seen enough, as `head` does, is no error.
+/// It is not an error if the reader closes the pipe early, as `head` does.
 pub(super) fn write(
     write: impl FnOnce(&mut BufWriter<StdoutLock>) -> io::Result<()>,
 ) -> anyhow::Result<()> {
@@ -22,6 +22,7 @@ pub(super) fn write(
     }
 }
 
+/// A table in which every column is aligned to the left.
 pub(super) fn table<const N: usize>(
     header: [&str; N],
     rows: impl Iterator<Item = [String; N]>,
@@ -33,14 +34,17 @@ pub(super) fn table<const N: usize>(
     })
 }
 
+/// A table whose first `labels` columns are aligned to the left, and the figures after them to the right.
 pub(super) fn grid(Grid { labels, header, rows }: &Grid) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header.iter().map(|cell| plain(cell)));
     table.add_rows(rows.iter().map(|row| row.iter().map(|cell| plain(cell))));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table
-        .column_iter_mut()
-        .skip(*labels)
-        .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+
+    for (position, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if position >= *labels {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
     table.trim_fmt()
 }

@@ -1,34 +1,48 @@
-//! `gpuwarden pause` and `resume`.
+//! `gpuwarden pause` and `resume`: ask the running agent to release the driver, or to use it again.
 
 use std::time::Duration;
 
 use clap::Args;
 
+use super::client;
+use super::flags::Home;
 use super::output::print;
-use super::{Home, client};
 use crate::export::ControlRequest;
+
+const MIN_PAUSE: Duration = Duration::from_secs(1);
+const MAX_PAUSE: Duration = Duration::from_hours(365 * 24);
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    home: Home,
-    /// Resume by itself after this long, as in 10m
-    #[arg(long = "for", value_name = "DURATION", value_parser = span)]
-    span: Option<Duration>,
-}
-
-fn span(text: &str) -> Result<Duration, &'static str> {
-    let allowed = Duration::from_secs(1)..=Duration::from_hours(365 * 24);
-    let span = humantime::parse_duration(text).ok().filter(|span| allowed.contains(span));
-    span.ok_or("expected a duration between a second and a year, like 90s, 10m or 1h30m")
+    agent: Home,
+    /// Resume automatically after this long, such as 10m
+    #[arg(long = "for", value_name = "DURATION", value_parser = parse_pause_duration)]
+    duration: Option<Duration>,
 }
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        give(&self.home, ControlRequest::Pause(self.span))
+        send(&self.agent, ControlRequest::Pause(self.duration))
     }
 }
 
-pub(super) fn give(home: &Home, order: ControlRequest) -> anyhow::Result<()> {
-    print(&client::order(&home.load()?.state_dir(), order)?)
+pub(super) fn resume(agent: &Home) -> anyhow::Result<()> {
+    send(agent, ControlRequest::Resume)
+}
+
+fn send(agent: &Home, request: ControlRequest) -> anyhow::Result<()> {
+    let state_dir = agent.load()?.state_dir();
+    print(&client::order(&state_dir, request)?)
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("expected a duration between a second and a year, like 90s, 10m or 1h30m")]
+struct BadPauseDuration;
+
+fn parse_pause_duration(text: &str) -> Result<Duration, BadPauseDuration> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if (MIN_PAUSE..=MAX_PAUSE).contains(&duration) => Ok(duration),
+        Ok(_) | Err(_) => Err(BadPauseDuration),
+    }
 }

@@ -1,27 +1,28 @@
-//! `gpuwarden run`.
+//! `gpuwarden run`: runs the agent.
 
 use std::sync::Arc;
 
 use clap::Args;
 
-use super::{Place, SourceFlags};
+use super::flags::{Place, SourceFlags};
+use crate::daemon::{self, RunOptions};
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    place: Place,
+    agent: Place,
     #[command(flatten)]
     source: SourceFlags,
 }
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let Self { place, source } = self;
-        crate::daemon::run(
-            Arc::new(move || place.load()),
-            |config| source.apply(config),
-            crate::dcgm_exporter::beside,
-            |_| {},
-        )
+        let Self { agent, source } = self;
+        daemon::run(RunOptions {
+            load_config: Arc::new(move || agent.load()),
+            apply_flags: &|config| source.apply(config),
+            make_extra_exporter: &crate::dcgm_exporter::beside,
+            on_listening: &|_| {},
+        })
     }
 }

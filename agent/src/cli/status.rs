@@ -1,12 +1,13 @@
-//! `gpuwarden status`.
+//! `gpuwarden status`: asks the running agent for its status, and prints it as tables.
 
 use anyhow::Context;
 use clap::Args;
 use gpuwarden_model::format::{cell, gibibytes, percent, span, watts};
 use gpuwarden_sampler::Signal;
 
+use super::client;
+use super::flags::Place;
 use super::output::{print, table};
-use super::{Place, client};
 use crate::export::STATUS_ROUTE;
 use crate::export::status::{
     AnomalyStatus, GpuStatus, JobStatus, MigStatus, NodeAnomaly, Status, XidStatus,
@@ -15,87 +16,110 @@ use crate::export::status::{
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    place: Place,
-    /// Print the JSON of /api/v1/status in place of tables
+    agent: Place,
+    /// Print the JSON of /api/v1/status instead of tables
     #[arg(long)]
     json: bool,
 }
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let body = client::get(&self.place, STATUS_ROUTE)?;
+        let body = client::get(&self.agent, STATUS_ROUTE)?;
         let status: Status =
             serde_json::from_slice(&body).context("the answer is not gpuwarden's status")?;
-        print(&if self.json {
-            String::from_utf8_lossy(&body).into_owned()
-        } else {
-            tables(&status)
-        })
+
+        if self.json { print(&String::from_utf8_lossy(&body)) } else { print(&describe(&status)) }
     }
 }
 
-fn tables(status: &Status) -> String {
-    let mut parts = Vec::from_iter([status.headline()].into_iter().chain(status.incident_line()));
+fn describe(status: &Status) -> String {
+    let mut sections = vec![status.headline()];
+    sections.extend(status.incident_line());
+
     if !status.gpus.is_empty() {
         let header =
             ["GPU", "MODEL", "UTIL", "MEAN", "POWER", "PEAK", "MEMORY", "TEMP", "STATE", "HEALTH"];
-        parts.push(table(header, status.gpus.iter().map(|gpu| gpu_row(gpu, status))));
+        sections.push(table(header, status.gpus.iter().map(|gpu| gpu_row(gpu, status))));
     }
-    let instances = || {
-        status
-            .gpus
-            .iter()
-            .flat_map(|gpu| gpu.mig_instances.iter().map(|own| instance_row(gpu.gpu, own)))
-    };
-    if instances().next().is_some() {
-        parts.push(table(["GPU", "MIG", "PROFILE", "ACTIVE", "MEMORY", "STATE"], instances()));
+
+    let mut instance_rows = Vec::new();
+    for gpu in &status.gpus {
+        for instance in &gpu.mig_instances {
+            instance_rows.push(instance_row(gpu.gpu, instance));
+        }
     }
+    if !instance_rows.is_empty() {
+        let header = ["GPU", "MIG", "PROFILE", "ACTIVE", "MEMORY", "STATE"];
+        sections.push(table(header, instance_rows.into_iter()));
+    }
+
     if !status.jobs.is_empty() {
         let header = ["JOB", "SCHEDULER", "NAME", "USER", "TEAM", "GPUS", "MEMORY", "STATE"];
-        parts.push(table(header, status.jobs.iter().map(job_row)));
+        sections.push(table(header, status.jobs.iter().map(job_row)));
     }
-    parts.extend(status.withheld_line().map(String::from));
-    parts.push(troubles(status).join("\n"));
-    parts.join("\n\n")
+    sections.extend(status.withheld_line().map(String::from));
+    sections.push(problem_lines(status).join("\n"));
+    sections.join("\n\n")
 }
 
-fn troubles(status: &Status) -> Vec<String> {
-    let xid = |device: &str, own: &XidStatus| {
-        let what = own.meaning.as_ref().map_or(format!("SXid {}", own.code), |meaning| {
-            format!("Xid {} ({meaning})", own.code)
-        });
-        format!("{device}: {} of {what}, the last {} ago", own.count, span(own.age_seconds))
-    };
+fn problem_lines(status: &Status) -> Vec<String> {
     let mut lines: Vec<_> = status.node_anomalies.iter().map(NodeAnomaly::line).collect();
     for gpu in &status.gpus {
-        let name = match &gpu.pci_bus_id {
-            Some(address) if has_lost_its_index(gpu, status) => {
-                format!("The GPU at {address}, which was GPU {}", gpu.gpu)
-            }
-            Some(_) | None => format!("GPU {}", gpu.gpu),
-        };
-        lines.extend(gpu.error.iter().map(|error| format!("{name}: {error}")));
-        lines.extend(gpu.anomalies.iter().map(|anomaly| anomaly.line(&name)));
-        if answers_again(gpu) {
-            lines.push(format!("{name}: it answers again"));
-        }
-        lines.extend(gpu.xids.iter().map(|own| xid(&name, own)));
+        lines.extend(gpu_problem_lines(gpu, status));
     }
     for device in status.unlisted_gpus.iter().chain(&status.nvswitches) {
         lines.extend(device.anomalies.iter().map(|anomaly| anomaly.line(&device.pci_bus_id)));
-        lines.extend(device.xids.iter().map(|own| xid(&device.pci_bus_id, own)));
+        lines.extend(device.xids.iter().map(|xid| xid_line(&device.pci_bus_id, xid)));
     }
+
+    // A call that is stuck on one GPU shows in that GPU's lines.
     for stuck in status.stuck_calls.iter().filter(|stuck| stuck.gpu.is_none()) {
         lines.push(format!("{} has not returned for {}", stuck.call, span(stuck.seconds)));
     }
     if status.stuck_calls.iter().any(|stuck| stuck.call.starts_with("nvml")) {
         lines.push("While a call is stuck, new processes are not seen on any GPU.".into());
     }
-    for own in &status.other_sources {
-        lines.extend(own.error.iter().map(|error| format!("{}: {error}", own.source)));
+
+    for source in &status.other_sources {
+        if let Some(error) = &source.error {
+            lines.push(format!("{}: {error}", source.source));
+        }
     }
     lines.extend(next_step(status).map(String::from));
     lines
+}
+
+fn gpu_problem_lines(gpu: &GpuStatus, status: &Status) -> Vec<String> {
+    let name = match &gpu.pci_bus_id {
+        Some(address) if has_lost_its_index(gpu, status) => {
+            format!("The GPU at {address}, which was GPU {}", gpu.gpu)
+        }
+        Some(_) | None => format!("GPU {}", gpu.gpu),
+    };
+
+    let mut lines = Vec::new();
+    if let Some(error) = &gpu.error {
+        lines.push(format!("{name}: {error}"));
+    }
+    lines.extend(gpu.anomalies.iter().map(|anomaly| anomaly.line(&name)));
+    if answers_again(gpu) {
+        lines.push(format!("{name}: it answers again"));
+    }
+    lines.extend(gpu.xids.iter().map(|xid| xid_line(&name, xid)));
+    lines
+}
+
+fn xid_line(device: &str, xid: &XidStatus) -> String {
+    // Only an NVSwitch's codes come without a meaning.
+    let code = match &xid.meaning {
+        Some(meaning) => format!("Xid {} ({meaning})", xid.code),
+        None => format!("SXid {}", xid.code),
+    };
+    let age = span(xid.age_seconds);
+    match xid.count {
+        1 => format!("{device}: {code} occurred once, {age} ago"),
+        count => format!("{device}: {code} occurred {count} times, most recently {age} ago"),
+    }
 }
 
 /// When a GPU goes missing, the driver gives its index to the next one.
@@ -103,25 +127,28 @@ fn has_lost_its_index(gpu: &GpuStatus, status: &Status) -> bool {
     !gpu.up && status.gpus.iter().any(|other| other.up && other.gpu == gpu.gpu)
 }
 
-/// Whether it is read although an anomaly still says that it cannot be.
+/// Whether the GPU can be read, although an anomaly still says that it cannot.
 fn answers_again(gpu: &GpuStatus) -> bool {
-    let asks_for_nothing = gpu.usage.reading(Signal::RecoveryAction) == Some(0.0);
+    let needs_no_recovery = gpu.usage.reading(Signal::RecoveryAction) == Some(0.0);
     let is_over = |anomaly: &AnomalyStatus| match anomaly.kind.as_str() {
         "gpu_lost" | "gpu_missing" | "gpu_unreadable" | "driver_stalled" => true,
-        "recovery_action" => asks_for_nothing,
+        "recovery_action" => needs_no_recovery,
         _ => false,
     };
     gpu.up && gpu.anomalies.iter().any(is_over)
 }
 
 fn next_step(status: &Status) -> Option<&'static str> {
-    let of_gpus = status.gpus.iter().flat_map(|gpu| &gpu.anomalies);
-    let mut anomalies = of_gpus.chain(status.node_anomalies.iter().map(|node| &node.anomaly));
+    let gpu_anomalies = status.gpus.iter().flat_map(|gpu| &gpu.anomalies);
+    let node_anomalies = status.node_anomalies.iter().map(|node| &node.anomaly);
+    let has_critical =
+        gpu_anomalies.chain(node_anomalies).any(|anomaly| anomaly.severity == "critical");
+
     if status.cordon.incident.is_some() {
         Some(
-            "A critical anomaly stays as it was found. After the repair, run `gpuwarden uncordon`.",
+            "Critical anomalies are listed until the incident is closed, even if the fault has gone. After the repair, run `gpuwarden uncordon`.",
         )
-    } else if anomalies.any(|anomaly| anomaly.severity == "critical") {
+    } else if has_critical {
         Some("No incident is open, since the critical anomalies have been accepted.")
     } else {
         None
@@ -132,7 +159,7 @@ fn instance_row(gpu: u32, instance: &MigStatus) -> [String; 6] {
     [
         gpu.to_string(),
         instance.mig_instance.to_string(),
-        cell(instance.profile.clone(), |profile| profile),
+        cell(instance.profile.as_ref(), String::clone),
         cell(instance.usage.reading(Signal::GraphicsActive), percent),
         cell(instance.usage.reading(Signal::MemoryUsed), gibibytes),
         instance.usage.idleness.words(),
@@ -141,12 +168,20 @@ fn instance_row(gpu: u32, instance: &MigStatus) -> [String; 6] {
 
 fn gpu_row(gpu: &GpuStatus, status: &Status) -> [String; 10] {
     let reading = |signal: Signal| gpu.usage.reading(signal);
+    let index = if has_lost_its_index(gpu, status) {
+        format!("was {}", gpu.gpu)
+    } else {
+        gpu.gpu.to_string()
+    };
+    let state = if gpu.up {
+        gpu.usage.idleness.words()
+    } else if status.paused {
+        "paused".into()
+    } else {
+        "down".into()
+    };
     [
-        if has_lost_its_index(gpu, status) {
-            format!("was {}", gpu.gpu)
-        } else {
-            gpu.gpu.to_string()
-        },
+        index,
         cell(gpu.model.as_deref(), |model| model.trim_start_matches("NVIDIA ").into()),
         cell(reading(Signal::Utilization), percent),
         cell(gpu.windows.utilization_ratio, |stats| percent(stats.mean)),
@@ -154,12 +189,8 @@ fn gpu_row(gpu: &GpuStatus, status: &Status) -> [String; 10] {
         cell(gpu.windows.power_watts, |stats| watts(stats.max)),
         cell(reading(Signal::MemoryUsed), gibibytes),
         cell(reading(Signal::Temperature), |celsius| format!("{celsius:.0} C")),
-        match (gpu.up, status.paused) {
-            (true, _) => gpu.usage.idleness.words(),
-            (false, true) => "paused".into(),
-            (false, false) => "down".into(),
-        },
-        cell(gpu.health.clone(), |health| health),
+        state,
+        cell(gpu.health.as_ref(), String::clone),
     ]
 }
 
@@ -168,7 +199,7 @@ fn job_row(job: &JobStatus) -> [String; 8] {
         job.job_id.clone(),
         job.scheduler.clone(),
         cell(job.name.as_ref().or(job.pod_name.as_ref()), String::clone),
-        cell(job.user.clone(), |user| user),
+        cell(job.user.as_ref(), String::clone),
         job.team.clone(),
         job.gpus.iter().map(u32::to_string).collect::<Vec<_>>().join(","),
         cell(job.memory_used_bytes, |bytes| gibibytes(bytes as f64)),

@@ -1,188 +1,205 @@
-//! Has what the engine decides stored, and then carried out.
+//! Decides when the engine's state is saved, and hands it to the store's thread.
 
 use std::sync::{Arc, LazyLock};
-use std::time::Duration;
 
-use gpuwarden_config::{Config, MaxNodes, Mode};
+use gpuwarden_config::Config;
 use gpuwarden_engine::{Engine, EngineCheckpoint};
-use gpuwarden_model::cordon::DesiredState;
 use gpuwarden_model::incident::AuditRecord;
-use gpuwarden_model::job::JobId;
-use gpuwarden_schedulers::actions::CordonOrder;
-use gpuwarden_schedulers::actions::reaper::{IdleCheck, NotEnded, ReaperOrder};
 use gpuwarden_store::{PendingRecording, SaveBatch, StoredState};
-use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
-use super::incident_capture::{self, Frozen};
-use super::change_logger::Journal;
-use crate::checkpoint::{AgentCheckpoint, Store};
-use crate::export::{PublishedSnapshot, SharedSnapshot};
+use super::incident_capture::IncidentCapture;
+use crate::checkpoint::{AgentCheckpoint, AgentStore};
+use crate::export::PublishedSnapshot;
 use crate::kernel_log::KernelLogPosition;
 
-/// For the clocks and the ledger, with a step to spare under ten. All else is saved when it changes.
-const SAVE_EVERY_SECONDS: f64 = 9.0;
+/// The clocks and the ledger are saved this often, so that a crash loses under ten seconds of them.
+/// Everything else is saved when it changes.
+const SAVE_INTERVAL_SECONDS: f64 = 9.0;
 
-/// However often readers ask for the ledger, and however fast jobs come.
-const SAVE_AT_MOST_EVERY_SECONDS: f64 = 1.0;
+/// New ledger rows and requests for the ledger bring a save forward, but no more often than this.
+const MIN_SAVE_INTERVAL_SECONDS: f64 = 1.0;
+
+/// What one step of the engine has produced.
+pub(super) struct StepOutput<'a> {
+    pub(super) published: &'a Arc<PublishedSnapshot>,
+    pub(super) records: Vec<AuditRecord>,
+    pub(super) has_cordon_change: bool,
+    /// The agent stops after this step.
+    pub(super) is_last: bool,
+}
+
+struct LastSave {
+    engine: EngineCheckpoint,
+    kernel_log_position: Option<KernelLogPosition>,
+}
 
 #[derive(Default)]
-pub(super) struct Keeper {
-    pub(super) store: Option<Store>,
-    pub(super) actions: Option<UnboundedSender<CordonOrder>>,
-    pub(super) reaper: Option<UnboundedSender<ReaperOrder>>,
-    /// Those who wait for the ledger to be saved.
-    pub(super) readers: Vec<oneshot::Sender<()>>,
-    pub(super) kernel_log: Option<KernelLogPosition>,
+pub(super) struct Checkpointer {
+    /// `None` if the agent stores nothing.
+    store: Option<AgentStore>,
+    /// These are dropped when the next save has been written.
+    save_waiters: Vec<oneshot::Sender<()>>,
+    kernel_log_position: Option<KernelLogPosition>,
+    /// Whether the engine has taken in what earlier runs stored.
     is_restored: bool,
-    last_recorded: u64,
-    saved: Option<(EngineCheckpoint, Option<KernelLogPosition>)>,
-    ordered: Option<(DesiredState, MaxNodes, Duration)>,
+    /// Only an incident with a higher id gets a new recording.
+    last_recorded_incident: u64,
+    last_save: Option<LastSave>,
 }
 
-/// The reaper's last look at the GPUs must be at most this old.
-const MAX_SNAPSHOT_AGE: Duration = Duration::from_secs(1);
-
-/// Lets the reaper's thread read the newest snapshot once more, just before it ends a job.
-fn idle_check(board: SharedSnapshot, job_id: JobId) -> IdleCheck {
-    Box::new(move |idle_for| {
-        let page = board.load();
-        if page.snapshot.reaper.mode != Mode::Enforce {
-            return Err(NotEnded::ModeChanged);
-        }
-        if page.age() > MAX_SNAPSHOT_AGE {
-            return Err(NotEnded::TooSlow);
-        }
-        let job = page.snapshot.jobs.iter().find(|job| job.totals.job == job_id);
-        match job.and_then(|job| job.idleness) {
-            Some(idleness) if idleness.inactive_for >= idle_for => Ok(()),
-            _ => Err(NotEnded::NoLongerIdle),
-        }
-    })
-}
-
-impl Keeper {
-    pub(super) fn new(store: Option<Store>) -> Self {
+impl Checkpointer {
+    pub(super) fn new(store: Option<AgentStore>) -> Self {
         Self { store, ..Self::default() }
     }
 
-    /// Gives the engine what earlier runs have stored, if the store has just read it.
+    pub(super) fn store(&self) -> Option<&AgentStore> {
+        self.store.as_ref()
+    }
+
+    pub(super) fn kernel_log_position(&self) -> Option<KernelLogPosition> {
+        self.kernel_log_position.clone()
+    }
+
+    pub(super) fn set_kernel_log_position(&mut self, position: KernelLogPosition) {
+        self.kernel_log_position = Some(position);
+    }
+
+    /// Brings the next save forward. `saved` is dropped after it, or at once if there is no store.
+    pub(super) fn request_save(&mut self, saved: oneshot::Sender<()>) {
+        if self.store.is_some() {
+            self.save_waiters.push(saved);
+        }
+    }
+
+    /// Gives the engine what earlier runs have stored, if the store has just read it. That is usually
+    /// at the start, but is later if the state folder could not be used then.
     pub(super) fn restore_when_loaded(&mut self, engine: &mut Engine) {
         let Some(store) = &self.store else { return };
-        let Some(StoredState { checkpoint, incidents }) = store.take_saved() else {
-            return;
-        };
-        let AgentCheckpoint { memory, kernel_log, carryover } = checkpoint;
-        store.renumber(&engine.restore(memory, incidents, carryover));
-        self.kernel_log = self.kernel_log.take().or(kernel_log);
-        self.last_recorded = engine.last_incident();
+        let Some(StoredState { checkpoint, incidents }) = store.take_saved() else { return };
+
+        let renumbered = engine.restore(checkpoint.memory, incidents, checkpoint.carryover);
+        store.renumber(&renumbered);
+        if self.kernel_log_position.is_none() {
+            self.kernel_log_position = checkpoint.kernel_log;
+        }
+        self.last_recorded_incident = engine.last_incident();
         self.is_restored = true;
-        self.saved = None;
+        self.last_save = None;
     }
 
-    pub(super) fn keep(
+    /// The result completes when the save has been written or has failed, and at once if none was due.
+    pub(super) fn save_if_due(
         &mut self,
         engine: &mut Engine,
-        board: &SharedSnapshot,
+        output: StepOutput,
         config: &Config,
-        is_last: bool,
-    ) {
-        let page = board.load_full();
-        for intent in engine.take_reaper_requests().into_iter().filter(|_| !is_last) {
-            let check_idle = idle_check(board.clone(), intent.job.clone());
-            let errand = ReaperOrder { request: intent, config: config.clone().into(), check_idle };
-            drop(self.reaper.as_ref().map(|reaper| reaper.send(errand)));
-        }
-        self.readers.retain(|reader| !reader.is_closed() && self.store.is_some());
-        let (snapshot, records) = (&page.snapshot, engine.take_records());
-        records.iter().filter(|_| !config.state.is_off).for_each(Journal::record);
-        let order = (
-            snapshot.cordon.desired.clone(),
-            config.cordon.max_nodes,
-            snapshot.cordon.reread_asked_at,
-        );
-        let is_new_order = self.ordered.replace(order.clone()) != self.ordered;
-        let (written, stored) = oneshot::channel();
-
-        if self.store.is_some() {
-            let memory = engine.checkpoint(snapshot.at);
-            if is_last || is_new_order || !records.is_empty() || self.is_due(engine, &memory) {
-                self.saved = Some((memory.clone(), self.kernel_log.clone()));
-                let mut accounts = engine.take_ledger_update();
-                if is_last {
-                    accounts.closed.append(&mut accounts.open);
-                }
-                let save = SaveBatch {
-                    is_restored: self.is_restored,
-                    time: snapshot.epoch + snapshot.at.as_secs_f64(),
-                    checkpoint: AgentCheckpoint {
-                        memory,
-                        kernel_log: self.kernel_log.clone(),
-                        carryover: accounts.carryover,
-                    },
-                    recordings: Vec::from_iter(self.record(&records, engine, &page, config)),
-                    records,
-                    closed_rows: accounts.closed,
-                    open_rows: accounts.open,
-                    written: self.readers.drain(..).chain([written]).collect(),
-                };
-                if let Some(store) = &self.store {
-                    store.save(save);
-                }
+    ) -> oneshot::Receiver<()> {
+        let (written, until_written) = oneshot::channel();
+        if self.store.is_none() {
+            // The rows would otherwise pile up in the engine.
+            if engine.has_new_rows() {
+                engine.take_ledger_update();
             }
-        } else if engine.has_new_rows() {
-            engine.take_ledger_update();
+            return until_written;
         }
-        if let Some(actions) = &self.actions
-            && is_new_order
-            && !is_last
-        {
-            let _ = actions.send(CordonOrder { goal: order.0, max_nodes: order.1, stored });
+
+        self.save_waiters.retain(|waiter| !waiter.is_closed());
+        let checkpoint = engine.checkpoint(output.published.snapshot.at);
+        let is_urgent = output.is_last || output.has_cordon_change || !output.records.is_empty();
+        if is_urgent || self.is_due(engine, &checkpoint) {
+            self.save_waiters.push(written);
+            self.save(engine, checkpoint, output, config);
         }
+        until_written
     }
 
-    fn is_due(&self, engine: &Engine, memory: &EngineCheckpoint) -> bool {
-        let Some((EngineCheckpoint { facts, clocks }, position)) = &self.saved else { return true };
-        let is_wanted = !self.readers.is_empty() || engine.has_new_rows();
-        let longest = if is_wanted { SAVE_AT_MOST_EVERY_SECONDS } else { SAVE_EVERY_SECONDS };
-        *facts != memory.facts
-            || *position != self.kernel_log
-            || clocks.warnings() != memory.clocks.warnings()
-            || clocks.overstate(&memory.clocks)
-            || clocks.age(&memory.clocks) >= longest
+    fn is_due(&self, engine: &Engine, current: &EngineCheckpoint) -> bool {
+        let Some(last_save) = &self.last_save else { return true };
+        let saved = &last_save.engine;
+
+        let is_wanted_soon = !self.save_waiters.is_empty() || engine.has_new_rows();
+        let max_age_seconds =
+            if is_wanted_soon { MIN_SAVE_INTERVAL_SECONDS } else { SAVE_INTERVAL_SECONDS };
+        saved.facts != current.facts
+            || last_save.kernel_log_position != self.kernel_log_position
+            || saved.clocks.warnings() != current.clocks.warnings()
+            || saved.clocks.overstate(&current.clocks)
+            || saved.clocks.age(&current.clocks) >= max_age_seconds
     }
 
-    /// Freezes the history, if one of the records opens an incident.
-    fn record(
+    fn save(
         &mut self,
-        records: &[AuditRecord],
+        engine: &mut Engine,
+        checkpoint: EngineCheckpoint,
+        output: StepOutput,
+        config: &Config,
+    ) {
+        self.last_save = Some(LastSave {
+            engine: checkpoint.clone(),
+            kernel_log_position: self.kernel_log_position(),
+        });
+
+        let mut ledger = engine.take_ledger_update();
+        if output.is_last {
+            ledger.closed.append(&mut ledger.open);
+        }
+        let recording = self.record_new_incident(engine, &output, config);
+
+        let snapshot = &output.published.snapshot;
+        let batch = SaveBatch {
+            is_restored: self.is_restored,
+            time: snapshot.epoch + snapshot.at.as_secs_f64(),
+            checkpoint: AgentCheckpoint {
+                memory: checkpoint,
+                kernel_log: self.kernel_log_position(),
+                carryover: ledger.carryover,
+            },
+            recordings: Vec::from_iter(recording),
+            records: output.records,
+            closed_rows: ledger.closed,
+            open_rows: ledger.open,
+            written: std::mem::take(&mut self.save_waiters),
+        };
+        if let Some(store) = &self.store {
+            store.save(batch);
+        }
+    }
+
+    /// Captures the recent samples and faults, if this step has opened an incident.
+    fn record_new_incident(
+        &mut self,
         engine: &Engine,
-        page: &Arc<PublishedSnapshot>,
+        output: &StepOutput,
         config: &Config,
     ) -> Option<PendingRecording> {
-        let opened = records.iter().filter_map(|record| match record {
-            AuditRecord::Incident(incident) if incident.id > self.last_recorded => {
-                Some(incident.id)
-            }
-            AuditRecord::Incident(_) | AuditRecord::Action(_) => None,
+        let incident_ids = output.records.iter().filter_map(|record| match record {
+            AuditRecord::Incident(incident) => Some(incident.id),
+            AuditRecord::Action(_) => None,
         });
-        self.last_recorded = opened.max()?;
-        let frozen = Frozen {
-            page: page.clone(),
-            notes: engine.notes(),
-            interval: config.sampling.interval,
-            span: config.sampling.history,
+        let incident = incident_ids.max()?;
+        if incident <= self.last_recorded_incident {
+            return None;
+        }
+        self.last_recorded_incident = incident;
+
+        let capture = IncidentCapture {
+            published: output.published.clone(),
+            faults: engine.notes(),
+            sampling_interval: config.sampling.interval,
+            history_length: config.sampling.history,
         };
-        let gzipped = LazyLock::new(Box::new(move || incident_capture::gzipped(&frozen)) as Box<_>);
-        Some(PendingRecording { incident: self.last_recorded, gzipped })
+        let gzipped = LazyLock::new(Box::new(move || capture.to_gzipped_json()) as Box<_>);
+        Some(PendingRecording { incident, gzipped })
     }
 
     /// Returns once the database is closed.
     pub(super) fn close(&mut self) {
-        let unsaved = self.store.take().map_or(0, Store::close);
-        if unsaved > 0 {
+        let Some(store) = self.store.take() else { return };
+        let unsaved_rows = store.close();
+        if unsaved_rows > 0 {
             tracing::error!(
-                "{unsaved} rows could not be stored. The next start in this boot enters their time as unknown"
+                "{unsaved_rows} rows could not be stored. If the agent starts again before a reboot, it records their time as unknown"
             );
         }
     }

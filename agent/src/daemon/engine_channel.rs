@@ -1,6 +1,6 @@
-//! How the other threads reach the engine's.
+//! The channel through which the other threads reach the engine's thread.
 
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -14,125 +14,133 @@ use gpuwarden_model::xid::{XidOrigin, XidReport};
 use gpuwarden_sampler::Notice;
 use tokio::sync::oneshot;
 
-use super::pending_xids::Inbox;
+use super::pending_xids::PendingXids;
 use crate::kernel_log::{EarlierFaults, KernelLogEvent, KernelLogPosition};
 
-/// Marks of phases between two steps.
-const MAX_MARKS: usize = 256;
+/// How many phase marks can wait for the next step.
+const MAX_PHASE_MARKS: usize = 256;
 
-/// These wake the engine at once.
-pub(super) enum Message {
+/// A message wakes the engine at once. Where it holds a sender, the engine's thread answers by
+/// dropping that.
+pub(super) enum EngineMessage {
     Notice(DriverRole, Notice),
-    KernelLog(Result<(), String>),
+    /// Whether the kernel log is being followed, or why not.
+    KernelLogState(Result<(), String>),
     EarlierFaults(EarlierFaults),
     Settings(Box<Config>),
     Allocations(Allocations),
-    Xids,
-    Acted(DesiredState, CordonOutcome),
-    Answered(JobId, ReaperReply),
-    Labels(NodeLabels),
-    /// The sender is dropped once the ledger is saved.
-    Save(oneshot::Sender<()>),
-    /// The sender is dropped once a page shows what has come of it.
+    /// `PendingXids` holds something that must not wait for the next step.
+    XidsPending,
+    CordonOutcome(DesiredState, CordonOutcome),
+    ReaperReply(JobId, ReaperReply),
+    NodeLabels(NodeLabels),
+    SaveLedger {
+        saved: oneshot::Sender<()>,
+    },
     Uncordon {
         accept: bool,
-        taken: oneshot::Sender<()>,
+        /// Dropped once a snapshot shows the result.
+        published: oneshot::Sender<()>,
     },
-    /// The sender is dropped once all is saved.
-    Stop(Sender<()>),
+    Stop {
+        /// Dropped once everything is saved and the database is closed.
+        closed: Sender<()>,
+    },
 }
+
+/// How far the kernel log has been read. The lock is held while an Xid of the log is added or the
+/// Xids are taken, so that the stored position is never ahead of the stored Xids or behind them.
+type SharedLogPosition = Arc<Mutex<Option<KernelLogPosition>>>;
 
 #[derive(Clone)]
-pub(super) struct Post {
-    messages: Sender<Message>,
-    xids: Arc<Xids>,
-    pub(super) marks: SyncSender<PhaseMark>,
+pub(super) struct EngineSender {
+    messages: Sender<EngineMessage>,
+    xids: Arc<PendingXids>,
+    log_position: SharedLogPosition,
+    pub(super) phase_marks: SyncSender<PhaseMark>,
 }
 
-#[derive(Default)]
-pub(super) struct Xids {
-    pub(super) inbox: Inbox,
-    /// It is held while an Xid goes in or out, so that it is never ahead of them or behind.
-    position: Mutex<Option<KernelLogPosition>>,
+pub(super) struct EngineReceiver {
+    pub(super) messages: Receiver<EngineMessage>,
+    pub(super) xids: Arc<PendingXids>,
+    log_position: SharedLogPosition,
+    pub(super) phase_marks: Receiver<PhaseMark>,
 }
 
-impl Xids {
-    pub(super) fn take(&self) -> (Vec<XidReport>, Option<KernelLogPosition>) {
-        let mut position = self.position.lock().unwrap_or_else(PoisonError::into_inner);
-        (self.inbox.take(), position.take())
+pub(super) fn engine_channel() -> (EngineSender, EngineReceiver) {
+    let (message_sender, messages) = mpsc::channel();
+    let (mark_sender, phase_marks) = mpsc::sync_channel(MAX_PHASE_MARKS);
+    let receiver = EngineReceiver {
+        messages,
+        xids: Arc::default(),
+        log_position: Arc::default(),
+        phase_marks,
+    };
+    let sender = EngineSender {
+        messages: message_sender,
+        xids: receiver.xids.clone(),
+        log_position: receiver.log_position.clone(),
+        phase_marks: mark_sender,
+    };
+    (sender, receiver)
+}
+
+impl EngineSender {
+    pub(super) fn send(&self, message: EngineMessage) {
+        // This fails only after the engine's thread has stopped, when the process is about to exit.
+        let _ = self.messages.send(message);
     }
-}
 
-pub(super) struct Mailbox(
-    pub(super) Receiver<Message>,
-    pub(super) Arc<Xids>,
-    pub(super) Receiver<PhaseMark>,
-);
-
-impl Post {
-    pub(super) fn new() -> (Self, Mailbox) {
-        let ((messages, received), xids) = (mpsc::channel(), Arc::<Xids>::default());
-        let (marks, marked) = mpsc::sync_channel(MAX_MARKS);
-        (Self { messages, xids: xids.clone(), marks }, Mailbox(received, xids, marked))
-    }
-
-    pub(super) fn notice(&self, role: DriverRole, notice: Notice) {
-        match notice {
-            Notice::Xid { uuid, code, .. } => {
-                self.xid(XidReport {
-                    origin: XidOrigin::Event { uuid },
-                    code,
-                    count: 1,
-                    fatal: None,
-                    pid: None,
-                    line: None,
-                });
-            }
-            notice => self.send(Message::Notice(role, notice)),
+    pub(super) fn send_notice(&self, role: DriverRole, notice: Notice) {
+        if let Notice::Xid { uuid, code } = notice {
+            let origin = XidOrigin::Event { uuid };
+            self.send_xid(XidReport { origin, code, count: 1, fatal: None, pid: None, line: None });
+        } else {
+            self.send(EngineMessage::Notice(role, notice));
         }
     }
 
-    pub(super) fn kernel_log(&self, news: KernelLogEvent) {
-        match news {
-            KernelLogEvent::State(state) => self.send(Message::KernelLog(state)),
+    pub(super) fn send_kernel_log_event(&self, event: KernelLogEvent) {
+        match event {
+            KernelLogEvent::State(state) => self.send(EngineMessage::KernelLogState(state)),
             KernelLogEvent::FailedStart(address) => {
-                if self.xids.inbox.put_failed_start(address) {
-                    self.send(Message::Xids);
+                let is_urgent = self.xids.add_failed_start(address);
+                if is_urgent {
+                    self.send(EngineMessage::XidsPending);
                 }
             }
-            KernelLogEvent::Earlier(faults) => self.send(Message::EarlierFaults(faults)),
-            KernelLogEvent::Read(report, position) => {
-                self.xids.inbox.wait_for_room();
-                let mut known = self.xids.position.lock().unwrap_or_else(PoisonError::into_inner);
-                *known = Some(position);
-                report.into_iter().for_each(|report| self.xid(report));
+            KernelLogEvent::Earlier(faults) => self.send(EngineMessage::EarlierFaults(faults)),
+            KernelLogEvent::Read(report, new_position) => {
+                self.xids.wait_for_room();
+                let mut position = self.log_position.lock().unwrap_or_else(PoisonError::into_inner);
+                *position = Some(new_position);
+                if let Some(report) = report {
+                    self.send_xid(report);
+                }
             }
         }
     }
 
-    pub(super) fn allocations(&self, allocations: Allocations) {
-        self.send(Message::Allocations(allocations));
-    }
-
-    pub(super) fn settings(&self, config: &Config) {
-        self.send(Message::Settings(Box::new(config.clone())));
-    }
-
-    fn xid(&self, report: XidReport) {
-        if self.xids.inbox.put(report) {
-            self.send(Message::Xids);
+    fn send_xid(&self, report: XidReport) {
+        let is_urgent = self.xids.add(report);
+        if is_urgent {
+            self.send(EngineMessage::XidsPending);
         }
     }
 
-    /// Waits at most `patience` for the store. Returns whether it has finished.
-    pub(super) fn stop(&self, patience: Duration) -> bool {
-        let (saved, waiting) = mpsc::channel();
-        self.send(Message::Stop(saved));
-        waiting.recv_timeout(patience) != Err(mpsc::RecvTimeoutError::Timeout)
+    /// Stops the engine. Returns whether it saved everything within `timeout`.
+    pub(super) fn stop_and_wait(&self, timeout: Duration) -> bool {
+        let (closed, until_closed) = mpsc::channel();
+        self.send(EngineMessage::Stop { closed });
+        until_closed.recv_timeout(timeout) != Err(RecvTimeoutError::Timeout)
     }
+}
 
-    pub(super) fn send(&self, message: Message) {
-        // The engine's thread ends only with the process.
-        let _ = self.messages.send(message);
+impl EngineReceiver {
+    /// Returns the new Xids, and the position in the kernel log that they reach, if it has moved.
+    pub(super) fn take_xids(&self) -> (Vec<XidReport>, Option<KernelLogPosition>) {
+        let mut position = self.log_position.lock().unwrap_or_else(PoisonError::into_inner);
+        let reports = self.xids.take();
+        (reports, position.take())
     }
 }

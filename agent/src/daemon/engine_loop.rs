@@ -1,196 +1,232 @@
-//! The engine's thread: drains the rings into the engine, and publishes what comes out.
+//! The engine's thread. Each step gives the engine what has arrived, publishes a snapshot, and has
+//! what the engine decided stored and carried out. Nothing here waits for the driver or the disk.
 
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_engine::{DriverRole, DriverState, Engine, Input, PhaseMark};
+use gpuwarden_engine::{DriverRole, DriverState, Engine, Input};
 use gpuwarden_sampler::{Clock, Notice, Unknown};
 use tokio::sync::oneshot;
 
-use super::sample_feeds::Feeds;
-use super::change_logger::Journal;
-use super::checkpointer::Keeper;
-use super::owner_lookup::Lookup;
+use super::action_dispatcher::ActionDispatcher;
+use super::change_logger::{self, ChangeLogger};
+use super::checkpointer::{Checkpointer, StepOutput};
+use super::engine_channel::{EngineMessage, EngineReceiver};
+use super::owner_lookup::OwnerLookup;
 use super::pci_scanner::PciScanner;
-use super::engine_channel::{Mailbox, Message, Xids};
 use super::readiness::Readiness;
-use super::worker_monitor::WorkerWatch;
+use super::restore_state::unix_epoch_of;
+use super::sample_feeds::SampleFeeds;
+use super::worker_monitor::WorkerMonitor;
 use crate::export::{BuildInfo, PublishedSnapshot, SharedSnapshot};
 use crate::samplers::Samplers;
 
-/// No sample wakes the engine, since waking is most of what the agent costs.
-const STEP: Duration = Duration::from_millis(500);
+/// Samples wait for the next step and do not wake the engine, since waking is most of what the agent costs.
+const STEP_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Each step comes this long after the samplers' shared deadline, so that it finds their work.
+/// Each step comes this long after the samplers' shared deadline, so that it finds their samples.
 const STEP_DELAY: Duration = Duration::from_millis(40);
 
-/// However low `sampling.stale_after` is, a wait for events is not a stuck call.
-const MIN_STUCK: Duration = Duration::from_secs(2);
+/// A call counts as stuck no sooner than this, so that the wait for the driver's events never does.
+const MIN_STUCK_AFTER: Duration = Duration::from_secs(2);
 
-/// While a GPU is not listed, to see whether it has been given to a virtual machine.
-const SCAN_PCI_EVERY: Duration = Duration::from_secs(4);
+/// While a GPU is missing, a scan this often shows whether it has been given to a virtual machine.
+const PCI_SCAN_INTERVAL: Duration = Duration::from_secs(4);
 
-/// The Unix time at which the clock was at zero.
-pub(super) fn epoch(clock: Clock) -> f64 {
-    gpuwarden_io::clock::unix_time().as_secs_f64() - clock.now().as_secs_f64()
+/// A smaller change of the epoch is ignored, or the stored times would change at every step.
+const MAX_EPOCH_DRIFT_SECONDS: f64 = 1.0;
+
+/// What the main thread builds and hands over.
+pub(super) struct EngineLoopParts {
+    pub(super) engine: Engine,
+    pub(super) config: Config,
+    pub(super) build_info: Arc<BuildInfo>,
+    pub(super) clock: Clock,
+    pub(super) samplers: Arc<Samplers>,
+    pub(super) receiver: EngineReceiver,
+    pub(super) checkpointer: Checkpointer,
+    pub(super) dispatcher: ActionDispatcher,
 }
 
-pub(super) fn spawn(
-    config: Config,
-    about: Arc<BuildInfo>,
-    clock: Clock,
-    samplers: Arc<Samplers>,
-    (mut engine, keeper): (Engine, Keeper),
-    Mailbox(messages, xids, marks): Mailbox,
-) -> std::io::Result<SharedSnapshot> {
-    let first = PublishedSnapshot::new(about.clone(), engine.step(clock.now()), false);
-    let board = Arc::new(ArcSwap::from_pointee(first));
-    let pump = Pump {
-        lookup: Lookup::spawn(&config)?,
-        pci: PciScanner::spawn(config.host.sys.clone())?,
-        workers: WorkerWatch::default(),
-        journal: Journal::new(about.clone()),
-        engine,
-        config,
-        about,
-        clock,
-        board: board.clone(),
-        samplers,
-        feeds: Feeds::default(),
-        xids,
-        marks,
-        keeper,
-        answers: Vec::new(),
-        readiness: Readiness::WaitingForDriver,
-        pci_scanned_at: Duration::ZERO,
-    };
-    std::thread::Builder::new().name("engine".into()).spawn(move || pump.run(&messages))?;
-    Ok(board)
-}
-
-struct Pump {
+pub(super) struct EngineLoop {
     engine: Engine,
     config: Config,
-    about: Arc<BuildInfo>,
+    build_info: Arc<BuildInfo>,
     clock: Clock,
-    board: SharedSnapshot,
+
+    // Where the engine's input comes from.
+    receiver: EngineReceiver,
     samplers: Arc<Samplers>,
-    feeds: Feeds,
-    xids: Arc<Xids>,
-    marks: Receiver<PhaseMark>,
-    keeper: Keeper,
-    /// Those who wait for the next page.
-    answers: Vec<oneshot::Sender<()>>,
-    lookup: Lookup,
-    pci: PciScanner,
-    workers: WorkerWatch,
-    journal: Journal,
-    readiness: Readiness,
+    feeds: SampleFeeds,
+    owner_lookup: OwnerLookup,
+    pci_scanner: PciScanner,
     pci_scanned_at: Duration,
+    worker_monitor: WorkerMonitor,
+
+    // Where its output goes.
+    shared_snapshot: SharedSnapshot,
+    readiness: Readiness,
+    change_logger: ChangeLogger,
+    checkpointer: Checkpointer,
+    dispatcher: ActionDispatcher,
+
+    /// These are dropped when the next snapshot has been published.
+    snapshot_waiters: Vec<oneshot::Sender<()>>,
+    /// Set when the agent is to stop, and dropped when the database has been closed.
+    stop_waiter: Option<std::sync::mpsc::Sender<()>>,
 }
 
-impl Pump {
-    fn run(mut self, messages: &Receiver<Message>) {
-        loop {
-            let now = self.clock.now();
-            let deadline = Clock::next_deadline(now.saturating_sub(STEP_DELAY), STEP) + STEP_DELAY;
-            let first = match messages.recv_timeout(deadline - now) {
-                Ok(first) => Some(first),
+impl EngineLoop {
+    /// Starts the thread, and returns the place where it publishes its snapshots.
+    pub(super) fn spawn(mut parts: EngineLoopParts) -> std::io::Result<SharedSnapshot> {
+        let first_snapshot = parts.engine.step(parts.clock.now());
+        let published = PublishedSnapshot::new(parts.build_info.clone(), first_snapshot, false);
+        let shared_snapshot = Arc::new(ArcSwap::from_pointee(published));
+
+        let engine_loop = Self {
+            owner_lookup: OwnerLookup::spawn(&parts.config)?,
+            pci_scanner: PciScanner::spawn(parts.config.host.sys.clone())?,
+            change_logger: ChangeLogger::new(parts.build_info.supplement),
+            engine: parts.engine,
+            config: parts.config,
+            build_info: parts.build_info,
+            clock: parts.clock,
+            receiver: parts.receiver,
+            samplers: parts.samplers,
+            feeds: SampleFeeds::default(),
+            pci_scanned_at: Duration::ZERO,
+            worker_monitor: WorkerMonitor::default(),
+            shared_snapshot: shared_snapshot.clone(),
+            readiness: Readiness::WaitingForDriver,
+            checkpointer: parts.checkpointer,
+            dispatcher: parts.dispatcher,
+            snapshot_waiters: Vec::new(),
+            stop_waiter: None,
+        };
+        std::thread::Builder::new().name("engine".into()).spawn(move || engine_loop.run())?;
+        Ok(shared_snapshot)
+    }
+
+    fn run(mut self) {
+        while !self.is_stopping() {
+            match self.receiver.messages.recv_timeout(self.time_until_next_step()) {
+                Ok(message) => self.apply_messages(Some(message)),
                 Err(RecvTimeoutError::Timeout) => {
-                    self.xids.inbox.forget_quiet();
-                    None
+                    self.receiver.xids.forget_quiet_codes();
+                    self.apply_messages(None);
                 }
                 Err(RecvTimeoutError::Disconnected) => return,
-            };
-            let mut stop = None;
-            for message in first.into_iter().chain(messages.try_iter()) {
-                // Samples from before a fault must not arrive after it, and pass for a recovery.
-                self.drain();
-                match message {
-                    Message::Stop(saved) => stop = Some(saved),
-                    message => self.receive(message),
-                }
             }
-            self.drain();
-            let (reports, position) = self.xids.take();
-            self.keeper.kernel_log = position.or(self.keeper.kernel_log.take());
-            for address in self.xids.inbox.take_failed_starts() {
-                self.engine.apply(Input::FailedStart(address));
-            }
-            for report in reports {
-                self.engine.apply(Input::Xid { at: self.clock.now(), report });
-            }
-            self.marks.try_iter().for_each(|mark| self.engine.apply(Input::Phase(mark)));
-            self.engine.take_rechecks().iter().for_each(|uuid| self.feeds.recheck(uuid));
-            self.publish(stop.is_some());
-            if stop.is_some() {
-                return self.keeper.close();
-            }
+            self.step();
+        }
+        self.checkpointer.close();
+        drop(self.stop_waiter.take());
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.stop_waiter.is_some()
+    }
+
+    fn time_until_next_step(&self) -> Duration {
+        let now = self.clock.now();
+        let sampled_at = Clock::next_deadline(now.saturating_sub(STEP_DELAY), STEP_INTERVAL);
+        sampled_at + STEP_DELAY - now
+    }
+
+    fn step(&mut self) {
+        self.apply_samples();
+        self.apply_xids();
+        self.apply_phase_marks();
+        for uuid in self.engine.take_rechecks() {
+            self.feeds.recheck(&uuid);
+        }
+        self.apply_clock_change();
+        self.checkpointer.restore_when_loaded(&mut self.engine);
+        self.apply_worker_states();
+
+        let published = self.publish_snapshot();
+        self.log_changes(&published);
+        self.store_and_act(&published);
+        self.snapshot_waiters.clear();
+    }
+
+    /// Applies the message that woke the thread, if one did, and all others that wait.
+    fn apply_messages(&mut self, first: Option<EngineMessage>) {
+        let mut next = first.or_else(|| self.receiver.messages.try_recv().ok());
+        while let Some(message) = next {
+            // A sample from before a fault must not arrive after it, or it would pass for a recovery.
+            self.apply_samples();
+            self.apply_message(message);
+            next = self.receiver.messages.try_recv().ok();
         }
     }
 
-    fn drain(&mut self) {
-        let lists = self.feeds.drain(&mut self.engine);
-        self.lookup.ask(lists, &self.config.owners);
-        self.lookup.collect(&mut self.engine);
-    }
-
-    fn receive(&mut self, message: Message) {
+    fn apply_message(&mut self, message: EngineMessage) {
         match message {
-            Message::Notice(role, notice) => self.notice(role, notice),
-            Message::KernelLog(state) => {
-                Journal::kernel_log(&state);
+            EngineMessage::Notice(role, notice) => self.apply_notice(role, notice),
+            EngineMessage::KernelLogState(state) => {
+                change_logger::log_kernel_log_state(&state);
                 self.engine.apply(Input::KernelLog(state));
             }
-            Message::EarlierFaults(faults) => {
+            EngineMessage::EarlierFaults(faults) => {
                 for address in faults.failed_starts {
                     self.engine.apply(Input::FailedStart(address));
                 }
                 self.engine.apply(Input::EarlierXids(faults.xids));
             }
-            Message::Settings(config) => {
+            EngineMessage::Settings(config) => {
                 self.config = (*config).clone();
                 self.engine.apply(Input::Settings(config));
             }
-            Message::Allocations(allocations) => self.engine.apply(Input::Allocations(allocations)),
-            Message::Acted(goal, standing) => {
-                self.engine.apply(Input::CordonOutcome(goal, standing))
+            EngineMessage::Allocations(allocations) => {
+                self.engine.apply(Input::Allocations(allocations));
             }
-            Message::Answered(job, answer) => self.engine.apply(Input::ReaperReply(job, answer)),
-            Message::Labels(labels) => self.engine.apply(Input::Labels(labels)),
-            Message::Save(saved) => self.keeper.readers.push(saved),
-            Message::Uncordon { accept, taken } => {
+            EngineMessage::CordonOutcome(desired, outcome) => {
+                self.engine.apply(Input::CordonOutcome(desired, outcome));
+            }
+            EngineMessage::ReaperReply(job, reply) => {
+                self.engine.apply(Input::ReaperReply(job, reply));
+            }
+            EngineMessage::NodeLabels(labels) => self.engine.apply(Input::Labels(labels)),
+            EngineMessage::SaveLedger { saved } => self.checkpointer.request_save(saved),
+            EngineMessage::Uncordon { accept, published } => {
                 self.engine.apply(Input::Uncordon { accept });
-                self.answers.push(taken);
+                self.snapshot_waiters.push(published);
             }
-            Message::Xids | Message::Stop(_) => {}
+            // Every step takes the pending Xids, so this only had to wake the thread.
+            EngineMessage::XidsPending => {}
+            EngineMessage::Stop { closed } => self.stop_waiter = Some(closed),
         }
     }
 
-    /// Only the main source says which GPUs and instances there are.
-    fn notice(&mut self, role: DriverRole, notice: Notice) {
+    /// Only the main source says which GPUs and MIG instances there are.
+    fn apply_notice(&mut self, role: DriverRole, notice: Notice) {
         let is_main = role == DriverRole::Main;
-        self.journal.notice(role, &notice);
+        self.change_logger.log_notice(role, &notice);
         if is_main {
-            self.readiness.notice(&notice, self.clock.now() + self.config.sampling.stale_after);
+            let gpu_deadline = self.clock.now() + self.config.sampling.stale_after;
+            self.readiness.observe_notice(&notice, gpu_deadline);
         }
+
         match notice {
-            Notice::DriverUp { version, gpus, .. } => {
-                self.driver(role, DriverState::Up { version, gpus })
+            Notice::DriverUp { version, gpus } => {
+                self.apply_driver_state(role, DriverState::Up { version, gpus });
             }
-            Notice::DriverDown { reason, .. } => self.driver(role, DriverState::Down { reason }),
-            Notice::Paused => self.driver(role, DriverState::Paused),
-            Notice::Resumed => self.driver(role, DriverState::Starting),
-            Notice::GpuFound { info, feed, .. } => {
-                self.feeds.found(role, &info.uuid, feed);
+            Notice::DriverDown { reason } => {
+                self.apply_driver_state(role, DriverState::Down { reason });
+            }
+            Notice::Paused => self.apply_driver_state(role, DriverState::Paused),
+            Notice::Resumed => self.apply_driver_state(role, DriverState::Starting),
+            Notice::GpuFound { info, feed } => {
+                self.feeds.insert(role, &info.uuid, feed);
                 if is_main {
                     self.engine.apply(Input::GpuFound(info));
                 }
             }
-            Notice::GpuFailed { index, uuid, cause, .. } => {
+            Notice::GpuFailed { index, uuid, cause } => {
                 // DCGM's cache can go on answering for a GPU that NVML knows to be dead.
                 let is_dead = self.config.sampling.source == SourceName::Dcgm
                     && matches!(cause, Unknown::Lost | Unknown::ResetRequired);
@@ -199,59 +235,131 @@ impl Pump {
                     self.engine.apply(Input::GpuFailed { role, index, uuid, cause });
                 }
             }
-            Notice::MigLayout { uuid, instances, .. } => {
-                self.feeds.divide(role, &uuid, &instances);
+            Notice::MigLayout { uuid, instances } => {
+                self.feeds.replace_mig_instances(role, &uuid, &instances);
                 if is_main {
                     let instances = instances.into_iter().map(|(mig, _)| mig).collect();
                     self.engine.apply(Input::MigLayout { uuid: &uuid, instances });
                 }
             }
-            Notice::GpuChanged { uuid, .. } => self.feeds.recheck(&uuid),
-            _ => {}
+            Notice::GpuChanged { uuid } => self.feeds.recheck(&uuid),
+            // `EngineSender` puts these in `PendingXids`.
+            Notice::Xid { .. } => {}
         }
     }
 
-    fn driver(&mut self, role: DriverRole, driver: DriverState) {
-        self.feeds.clear(role);
-        self.engine.apply(Input::Driver(role, driver));
+    fn apply_driver_state(&mut self, role: DriverRole, state: DriverState) {
+        self.feeds.remove_all(role);
+        self.engine.apply(Input::Driver(role, state));
         if role == DriverRole::Main {
             self.scan_pci();
         }
     }
 
+    fn apply_samples(&mut self) {
+        let process_lists = self.feeds.drain_into(&mut self.engine);
+        self.owner_lookup.request(process_lists, &self.config.owners);
+        self.owner_lookup.drain_into(&mut self.engine);
+    }
+
+    fn apply_xids(&mut self) {
+        let (reports, log_position) = self.receiver.take_xids();
+        if let Some(position) = log_position {
+            self.checkpointer.set_kernel_log_position(position);
+        }
+        for address in self.receiver.xids.take_failed_starts() {
+            self.engine.apply(Input::FailedStart(address));
+        }
+        for report in reports {
+            self.engine.apply(Input::Xid { at: self.clock.now(), report });
+        }
+    }
+
+    fn apply_phase_marks(&mut self) {
+        for mark in self.receiver.phase_marks.try_iter() {
+            self.engine.apply(Input::Phase(mark));
+        }
+    }
+
+    /// Tells the engine if the wall clock has been set.
+    fn apply_clock_change(&mut self) {
+        let epoch = unix_epoch_of(self.clock);
+        let drift = epoch - self.shared_snapshot.load().snapshot.epoch;
+        if drift.abs() > MAX_EPOCH_DRIFT_SECONDS {
+            self.engine.apply(Input::Epoch(epoch));
+        }
+    }
+
+    /// Tells the engine how the threads that can block are doing, and what the PCI scanner has found.
+    fn apply_worker_states(&mut self) {
+        let worker_states = self.worker_monitor.poll(self.checkpointer.store());
+        self.engine.apply(Input::Workers(worker_states));
+
+        if let Some(gpus) = self.pci_scanner.take_late_scan() {
+            self.engine.apply(Input::PciGpus(gpus));
+        }
+        if self.engine.lacks_gpus() && self.clock.now() >= self.pci_scanned_at + PCI_SCAN_INTERVAL {
+            self.scan_pci();
+        }
+
+        let stuck_after = self.config.sampling.stale_after.max(MIN_STUCK_AFTER);
+        let stuck_calls = self.samplers.stuck_calls(stuck_after);
+        self.engine.apply(Input::StuckCalls(stuck_calls.iter().map(Into::into).collect()));
+    }
+
     fn scan_pci(&mut self) {
         self.pci_scanned_at = self.clock.now();
-        if self.config.sampling.source != SourceName::Sim
-            && let Some(gpus) = self.pci.scan()
-        {
+        if self.config.sampling.source == SourceName::Sim {
+            return;
+        }
+        if let Some(gpus) = self.pci_scanner.scan() {
             self.engine.apply(Input::PciGpus(gpus));
         }
     }
 
-    fn publish(&mut self, is_last: bool) {
-        // Only a clock that has been set moves it, or what is stored would change at every step.
-        let epoch = epoch(self.clock);
-        if (epoch - self.board.load().snapshot.epoch).abs() > 1.0 {
-            self.engine.apply(Input::Epoch(epoch));
-        }
-        self.keeper.restore_when_loaded(&mut self.engine);
-        self.engine.apply(Input::Workers(self.workers.look(self.keeper.store.as_ref())));
-        if let Some(gpus) = self.pci.take_late_scan() {
-            self.engine.apply(Input::PciGpus(gpus));
-        }
-        if self.engine.lacks_gpus() && self.clock.now() >= self.pci_scanned_at + SCAN_PCI_EVERY {
-            self.scan_pci();
-        }
-        let stuck = self.samplers.stuck_calls(self.config.sampling.stale_after.max(MIN_STUCK));
-        self.engine.apply(Input::StuckCalls(stuck.iter().map(Into::into).collect()));
+    /// From here on, a scrape shows this step's samples.
+    fn publish_snapshot(&mut self) -> Arc<PublishedSnapshot> {
         let snapshot = self.engine.step(self.clock.now());
-        self.feeds.mark_shared(&snapshot.jobs);
-        let ready = self.readiness.update(&snapshot);
-        let page = Arc::new(PublishedSnapshot::new(self.about.clone(), snapshot, ready));
-        self.board.store(page.clone());
-        self.journal.snapshot(&page.snapshot);
-        self.engine.take_flag_changes().iter().for_each(Journal::event);
-        self.keeper.keep(&mut self.engine, &self.board, &self.config, is_last);
-        self.answers.clear();
+        self.feeds.mark_shared_gpus(&snapshot.jobs);
+        self.readiness.observe_snapshot(&snapshot);
+
+        let is_ready = self.readiness.is_ready();
+        let published =
+            Arc::new(PublishedSnapshot::new(self.build_info.clone(), snapshot, is_ready));
+        self.shared_snapshot.store(published.clone());
+        published
+    }
+
+    fn log_changes(&mut self, published: &PublishedSnapshot) {
+        self.change_logger.log_snapshot(&published.snapshot);
+        for change in self.engine.take_flag_changes() {
+            change_logger::log_flag_change(&change);
+        }
+    }
+
+    /// A cordon is stored before it is carried out, so that a restart never finds one that it does
+    /// not know. The last step stores everything and starts no action.
+    fn store_and_act(&mut self, published: &Arc<PublishedSnapshot>) {
+        let is_last = self.is_stopping();
+
+        let reaper_requests = self.engine.take_reaper_requests();
+        if !is_last {
+            self.dispatcher.send_to_reaper(reaper_requests, &self.shared_snapshot, &self.config);
+        }
+
+        let records = self.engine.take_records();
+        if !self.config.state.is_off {
+            for record in &records {
+                change_logger::log_audit_record(record);
+            }
+        }
+
+        let cordon_change = self.dispatcher.take_cordon_change(&published.snapshot, &self.config);
+        let output =
+            StepOutput { published, records, has_cordon_change: cordon_change.is_some(), is_last };
+        let stored = self.checkpointer.save_if_due(&mut self.engine, output, &self.config);
+        if !is_last && let Some(change) = cordon_change {
+            self.dispatcher.send_to_cordon(change, stored);
+        }
     }
 }

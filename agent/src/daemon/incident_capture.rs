@@ -1,4 +1,4 @@
-//! Makes an incident's recording.
+//! Makes an incident's recording from the state of the node when the incident opened.
 
 use std::io::BufWriter;
 use std::sync::Arc;
@@ -10,36 +10,38 @@ use gpuwarden_engine::FaultRecord;
 
 use crate::export::PublishedSnapshot;
 use crate::export::status::Status;
-use crate::recording::{RecordedFault, RecordedFaultKind, Recording, VERSION, history};
+use crate::recording::{self, RecordedFault, Recording};
 
-/// The node at the moment that an incident opened.
-pub(super) struct Frozen {
-    pub(super) page: Arc<PublishedSnapshot>,
-    pub(super) notes: Vec<(Duration, FaultRecord)>,
-    pub(super) interval: Duration,
-    pub(super) span: Duration,
+/// This is cheap to make. The slow encoding is left to the store's thread.
+pub(super) struct IncidentCapture {
+    pub(super) published: Arc<PublishedSnapshot>,
+    pub(super) faults: Vec<(Duration, FaultRecord)>,
+    pub(super) sampling_interval: Duration,
+    pub(super) history_length: Duration,
 }
 
-pub(super) fn gzipped(Frozen { page, notes, interval, span }: &Frozen) -> Vec<u8> {
-    let snapshot = &page.snapshot;
-    let devices =
-        snapshot.gpus.iter().flat_map(|board| [board].into_iter().chain(&board.instances));
-    let recording = Recording {
-        version: VERSION,
-        started_at: snapshot.epoch,
-        frozen_at_seconds: snapshot.at.as_secs_f64(),
-        interval_seconds: interval.as_secs_f64(),
-        status: Status::of(page),
-        faults: notes
-            .iter()
-            .map(|(at, note)| RecordedFault {
-                seconds: at.as_secs_f64(),
-                what: RecordedFaultKind::of(note),
-            })
-            .collect(),
-        history: devices.map(|gpu| history(snapshot, gpu, *span)).collect(),
-    };
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
-    serde_json::to_writer(BufWriter::new(&mut encoder), &recording).expect("writing to memory");
-    encoder.finish().expect("writing to memory")
+impl IncidentCapture {
+    pub(super) fn to_gzipped_json(&self) -> Vec<u8> {
+        let snapshot = &self.published.snapshot;
+        let mut history = Vec::new();
+        for gpu in &snapshot.gpus {
+            history.push(recording::recent_history(snapshot, gpu, self.history_length));
+            for instance in &gpu.instances {
+                history.push(recording::recent_history(snapshot, instance, self.history_length));
+            }
+        }
+
+        let recording = Recording {
+            version: recording::VERSION,
+            started_at: snapshot.epoch,
+            frozen_at_seconds: snapshot.at.as_secs_f64(),
+            interval_seconds: self.sampling_interval.as_secs_f64(),
+            status: Status::of(&self.published),
+            faults: self.faults.iter().map(|(at, fault)| RecordedFault::of(*at, fault)).collect(),
+            history,
+        };
+        let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+        serde_json::to_writer(BufWriter::new(&mut encoder), &recording).expect("writing to memory");
+        encoder.finish().expect("writing to memory")
+    }
 }

@@ -1,4 +1,4 @@
-//! The socket that every user may open. What each may read is decided by their credentials.
+//! Creates the job socket, which every user may open. A caller's credentials decide what they may read.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -8,21 +8,21 @@ use std::path::{Path, PathBuf};
 
 use tokio::net::UnixListener;
 
-/// `None`, after a warning, if it cannot be made. That is no reason to go without metrics.
+/// Warns and returns `None` if the socket cannot be created, since the metrics work without it.
 ///
-/// It is made on another thread, since its file system may hang.
+/// It is created on another thread, since its file system may hang.
 pub(super) async fn listen(path: PathBuf) -> Option<UnixListener> {
-    let make = move || match bind(&path) {
+    let create = move || match bind(&path) {
         Ok(listener) => Some(listener),
         Err(error) => {
             tracing::warn!(
-                "users get no reports and mark no phases, since server.job_socket cannot be made at {}: {error}",
+                "cannot create server.job_socket at {}, so users cannot get reports or mark phases: {error}",
                 path.display()
             );
             None
         }
     };
-    tokio::task::spawn_blocking(make).await.ok()?
+    tokio::task::spawn_blocking(create).await.ok()?
 }
 
 fn bind(path: &Path) -> io::Result<UnixListener> {
@@ -30,10 +30,13 @@ fn bind(path: &Path) -> io::Result<UnixListener> {
         fs::create_dir_all(folder)?;
         fs::set_permissions(folder, Permissions::from_mode(0o755))?;
     }
-    let is_socket = path.symlink_metadata().is_ok_and(|own| own.file_type().is_socket());
+
+    // A socket on which nobody listens was left by an earlier run.
+    let is_socket = path.symlink_metadata().is_ok_and(|metadata| metadata.file_type().is_socket());
     if is_socket && UnixStream::connect(path).is_err() {
         fs::remove_file(path)?;
     }
+
     let listener = UnixListener::bind(path)?;
     fs::set_permissions(path, Permissions::from_mode(0o666))?;
     Ok(listener)

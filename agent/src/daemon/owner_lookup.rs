@@ -1,4 +1,4 @@
-//! The owners' thread. `/proc` can block, and the engine must not.
+//! Finds the job of each GPU process. That is done on a thread of its own, since `/proc` can block.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -11,83 +11,131 @@ use gpuwarden_model::job::OwnedProcess;
 use gpuwarden_sampler::Process;
 use gpuwarden_schedulers::owners::{Resolver, simulated_owner};
 
-/// Rounds that may wait for the thread. Later ones are dropped, and their lists go stale.
-const BACKLOG: usize = 16;
+/// How many requests may wait for the thread. Later ones are dropped, and their lists go stale.
+const MAX_WAITING_REQUESTS: usize = 16;
 
-const MAX_WAIT: Duration = Duration::from_millis(20);
+/// A reply that takes longer is picked up at a later step.
+const REPLY_TIMEOUT: Duration = Duration::from_millis(20);
 
 pub(super) static STATUS: WorkerStatus = WorkerStatus::working("reading processes in host.proc");
 
 /// The processes on one GPU or MIG instance.
-pub(super) struct Listed<P> {
-    pub(super) key: Arc<str>,
-    pub(super) at: Duration,
+pub(super) struct DeviceProcesses<P> {
+    pub(super) device: Arc<str>,
+    pub(super) listed_at: Duration,
     pub(super) processes: Arc<[P]>,
 }
 
-pub(super) struct Lookup {
-    questions: SyncSender<(Vec<Listed<Process>>, OwnersSettings)>,
-    answers: Receiver<(Vec<Listed<OwnedProcess>>, SourceCost)>,
-    unanswered: usize,
-    may_wait: bool,
+struct LookupRequest {
+    lists: Vec<DeviceProcesses<Process>>,
+    settings: OwnersSettings,
 }
 
-impl Lookup {
+struct LookupReply {
+    lists: Vec<DeviceProcesses<OwnedProcess>>,
+    cost: SourceCost,
+}
+
+/// The engine's end of the thread.
+pub(super) struct OwnerLookup {
+    requests: SyncSender<LookupRequest>,
+    replies: Receiver<LookupReply>,
+    unanswered_requests: usize,
+    /// A request has just been sent to a thread that had nothing else to do.
+    expects_quick_reply: bool,
+}
+
+impl OwnerLookup {
     pub(super) fn spawn(config: &Config) -> std::io::Result<Self> {
-        let (questions, asked) =
-            mpsc::sync_channel::<(Vec<Listed<Process>>, OwnersSettings)>(BACKLOG);
-        let (answer, answers) = mpsc::channel();
-        let simulated = config.sampling.source == SourceName::Sim;
-        if !simulated && !config.host.proc.is_dir() {
+        let is_simulated = config.sampling.source == SourceName::Sim;
+        if !is_simulated && !config.host.proc.is_dir() {
             let proc = config.host.proc.display();
             tracing::warn!(
                 "host.proc is {proc}, which is not a folder, so every job will be unknown"
             );
         }
-        let mut resolver = Resolver::new(config.host.proc.clone());
+
+        let (requests, request_receiver) = mpsc::sync_channel(MAX_WAITING_REQUESTS);
+        let (reply_sender, replies) = mpsc::channel();
+        let resolver = Resolver::new(config.host.proc.clone());
+        let mut worker = LookupWorker { resolver, is_simulated };
         std::thread::Builder::new().name("owners".into()).spawn(move || {
-            for (lists, settings) in asked {
-                let began = Instant::now();
-                let resolve = |Listed { key, at, processes }: Listed<Process>| {
-                    resolver.begin_round(at, &settings);
-                    let own = |&Process { pid, memory_bytes, utilization, .. }: &Process| {
-                        let owner = if simulated {
-                            simulated_owner(pid)?.into()
-                        } else {
-                            resolver.owner(pid, at)?
-                        };
-                        Some(OwnedProcess { pid, memory_bytes, utilization, owner })
-                    };
-                    Listed { key, at, processes: processes.iter().filter_map(own).collect() }
-                };
-                let owned = STATUS.during(|| lists.into_iter().map(resolve).collect());
-                drop(answer.send((
-                    owned,
-                    SourceCost { time: began.elapsed(), errors: resolver.take_errors() },
-                )));
+            for request in request_receiver {
+                let _ = reply_sender.send(worker.answer(request));
             }
         })?;
-        Ok(Self { questions, answers, unanswered: 0, may_wait: false })
+        Ok(Self { requests, replies, unanswered_requests: 0, expects_quick_reply: false })
     }
 
-    pub(super) fn ask(&mut self, lists: Vec<Listed<Process>>, settings: &OwnersSettings) {
-        if !lists.is_empty() && self.questions.try_send((lists, settings.clone())).is_ok() {
-            self.unanswered += 1;
-            self.may_wait = self.unanswered == 1;
+    pub(super) fn request(
+        &mut self,
+        lists: Vec<DeviceProcesses<Process>>,
+        settings: &OwnersSettings,
+    ) {
+        if lists.is_empty() {
+            return;
+        }
+        let sent = self.requests.try_send(LookupRequest { lists, settings: settings.clone() });
+        if sent.is_ok() {
+            self.unanswered_requests += 1;
+            self.expects_quick_reply = self.unanswered_requests == 1;
         }
     }
 
-    /// Gives the engine the answers that are ready. It waits a moment for a question just asked, so
-    /// that a new process shows in this step, unless the thread is still busy with an earlier one.
-    pub(super) fn collect(&mut self, engine: &mut Engine) {
-        let awaited = if self.may_wait { self.answers.recv_timeout(MAX_WAIT).ok() } else { None };
-        self.may_wait = false;
-        for (lists, cost) in awaited.into_iter().chain(self.answers.try_iter()) {
-            self.unanswered -= 1;
-            for Listed { key, at, processes } in lists {
-                engine.apply(Input::Processes { key: &key, at, processes });
+    /// Gives the engine the replies that are ready. It waits a moment for one that is expected, so
+    /// that a new process shows in this step.
+    pub(super) fn drain_into(&mut self, engine: &mut Engine) {
+        let mut quick_reply = None;
+        if self.expects_quick_reply {
+            self.expects_quick_reply = false;
+            quick_reply = self.replies.recv_timeout(REPLY_TIMEOUT).ok();
+        }
+
+        for reply in quick_reply.into_iter().chain(self.replies.try_iter()) {
+            self.unanswered_requests -= 1;
+            for DeviceProcesses { device, listed_at, processes } in reply.lists {
+                engine.apply(Input::Processes { key: &device, at: listed_at, processes });
             }
-            engine.apply(Input::OwnersCost(cost));
+            engine.apply(Input::OwnersCost(reply.cost));
         }
+    }
+}
+
+/// What runs on the thread.
+struct LookupWorker {
+    resolver: Resolver,
+    is_simulated: bool,
+}
+
+impl LookupWorker {
+    fn answer(&mut self, LookupRequest { lists, settings }: LookupRequest) -> LookupReply {
+        let started_at = Instant::now();
+        let lists = STATUS
+            .during(|| lists.into_iter().map(|list| self.find_owners(list, &settings)).collect());
+        let cost = SourceCost { time: started_at.elapsed(), errors: self.resolver.take_errors() };
+        LookupReply { lists, cost }
+    }
+
+    /// A process for which the resolver has no answer is left out.
+    fn find_owners(
+        &mut self,
+        list: DeviceProcesses<Process>,
+        settings: &OwnersSettings,
+    ) -> DeviceProcesses<OwnedProcess> {
+        let DeviceProcesses { device, listed_at, processes } = list;
+        self.resolver.begin_round(listed_at, settings);
+
+        let mut owned_processes = Vec::new();
+        for &Process { pid, memory_bytes, utilization } in processes.iter() {
+            let owner = if self.is_simulated {
+                simulated_owner(pid).map(Into::into)
+            } else {
+                self.resolver.owner(pid, listed_at)
+            };
+            if let Some(owner) = owner {
+                owned_processes.push(OwnedProcess { pid, memory_bytes, utilization, owner });
+            }
+        }
+        DeviceProcesses { device, listed_at, processes: owned_processes.into() }
     }
 }

@@ -1,146 +1,176 @@
-//! Lets go of the driver on request, and remembers that across a restart of the agent.
+//! Releases the driver on request, and remembers the pause across a restart of the agent.
 
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use gpuwarden_store::state_dir::PauseRecord as Record;
+use gpuwarden_engine::StuckCall;
+use gpuwarden_store::state_dir::PauseRecord;
 use tracing::warn;
 
 use crate::export::ControlReply;
 use crate::samplers::Samplers;
 
-/// How long an order to pause waits for the libraries to shut down.
+/// How long the reply to a pause waits for the driver's libraries to shut down.
 pub(crate) const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
 
-/// And for the pause's file to be written.
+/// How long a reply waits for the pause's file to be written.
 const FILE_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(super) enum Wish {
-    Pause(Option<Duration>),
-    Resume,
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+#[derive(Debug, thiserror::Error)]
+#[error("a restart of the agent will undo this, since {} cannot be written: {cause}", dir.display())]
+struct PauseNotSaved {
+    dir: PathBuf,
+    cause: io::Error,
 }
 
-pub(super) struct Pause {
+#[derive(Debug, thiserror::Error)]
+enum DriverStillHeld {
+    #[error("the agent still holds the driver. See `gpuwarden status`: it may have been resumed")]
+    NoStuckCall,
+    #[error(
+        "the agent is paused, but still holds the driver: {}. It releases the driver when that call returns",
+        .0.join("; ")
+    )]
+    StuckCalls(Vec<String>),
+}
+
+pub(super) struct PauseController {
     samplers: Arc<Samplers>,
     state_dir: PathBuf,
-    current: Option<Record>,
+    /// `None` while the agent is not paused.
+    current: Option<PauseRecord>,
     file: Arc<PauseFile>,
-    has_had_order: bool,
+    /// A request in this run of the agent overrides the file of an earlier run.
+    has_had_request: bool,
 }
 
-/// The state folder can hang, so the file is written on other threads, each time as it should be by then.
+impl PauseController {
+    /// `current` is the pause with which the samplers were started.
+    pub(super) fn new(
+        samplers: Arc<Samplers>,
+        state_dir: &Path,
+        current: Option<PauseRecord>,
+    ) -> Self {
+        let file = Arc::default();
+        Self { samplers, state_dir: state_dir.into(), current, file, has_had_request: false }
+    }
+
+    /// Pauses at once. The returned future only waits for the effect.
+    pub(super) fn pause(
+        &mut self,
+        duration: Option<Duration>,
+    ) -> impl Future<Output = ControlReply> + use<> {
+        self.has_had_request = true;
+        self.current = Some(PauseRecord::new(duration));
+        self.samplers.pause();
+
+        let how_long = match duration {
+            Some(duration) => format!("for {}", humantime::format_duration(duration)),
+            None => "until `gpuwarden resume` or a reboot".into(),
+        };
+        let saving = self.start_saving();
+        let samplers = self.samplers.clone();
+        async move {
+            let saved = saving.await;
+            wait_until_driver_released(&samplers).await.map_err(|error| error.to_string())?;
+            Ok(reply(&format!("paused {how_long}: the agent has released the driver"), saved))
+        }
+    }
+
+    /// Resumes at once. The returned future only waits for the file to be removed.
+    pub(super) fn resume(&mut self) -> impl Future<Output = ControlReply> + use<> {
+        let result = if self.current.is_some() { "resumed" } else { "the agent was not paused" };
+        self.has_had_request = true;
+        self.current = None;
+        self.samplers.resume();
+
+        let saving = self.start_saving();
+        async move { Ok(reply(result, saving.await)) }
+    }
+
+    /// Completes when a pause with a time limit has reached it.
+    pub(super) async fn wait_until_expired(&self) {
+        match self.current.as_ref().and_then(PauseRecord::left) {
+            Some(time_left) => tokio::time::sleep(time_left).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Called when the state folder has become usable, for the first time or again, and holds `stored`.
+    pub(super) fn reconcile(&mut self, stored: Option<PauseRecord>) {
+        if self.current.is_none() && stored.is_some() && !self.has_had_request {
+            self.current = stored;
+            self.samplers.pause();
+        } else if self.current.is_some() != stored.is_some() {
+            drop(self.start_saving());
+        }
+    }
+
+    /// The file is written even if the returned future, which waits for that, is dropped.
+    fn start_saving(&self) -> impl Future<Output = Result<(), PauseNotSaved>> + use<> {
+        *self.file.wanted.lock().unwrap_or_else(PoisonError::into_inner) = self.current.clone();
+        let dir = self.state_dir.clone();
+        let writing = tokio::spawn(self.file.clone().write(dir.clone()));
+
+        async move {
+            let cause = match tokio::time::timeout(FILE_TIMEOUT, writing).await {
+                Ok(Ok(Ok(()))) => return Ok(()),
+                Ok(Ok(Err(error))) => error,
+                Ok(Err(_)) | Err(_) => io::ErrorKind::TimedOut.into(),
+            };
+            let error = PauseNotSaved { dir, cause };
+            warn!("{error}");
+            Err(error)
+        }
+    }
+}
+
+/// The state folder can hang, so other threads write the file. Each writes what is wanted by the time
+/// that its turn comes, so a late write cannot bring back an old state.
 #[derive(Default)]
 struct PauseFile {
-    wanted: Mutex<Option<Record>>,
-    /// Held while the file is written.
-    turn: Arc<tokio::sync::Mutex<()>>,
+    wanted: Mutex<Option<PauseRecord>>,
+    write_lock: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl PauseFile {
-    async fn update(self: Arc<Self>, dir: PathBuf) -> io::Result<()> {
-        let turn = self.turn.clone().lock_owned().await;
+    async fn write(self: Arc<Self>, dir: PathBuf) -> io::Result<()> {
+        let guard = self.write_lock.clone().lock_owned().await;
         let write = move || {
-            let _turn = turn;
+            let _guard = guard;
             let wanted = self.wanted.lock().unwrap_or_else(PoisonError::into_inner).clone();
-            wanted.map_or_else(|| Record::remove(&dir), |record| record.save(&dir))
+            match wanted {
+                Some(record) => record.save(&dir),
+                None => PauseRecord::remove(&dir),
+            }
         };
         tokio::task::spawn_blocking(write).await?
     }
 }
 
-impl Pause {
-    /// `current` is what the samplers were started with.
-    pub(super) fn new(samplers: Arc<Samplers>, state_dir: &Path, current: Option<Record>) -> Self {
-        let file = Arc::default();
-        Self { samplers, state_dir: state_dir.into(), current, file, has_had_order: false }
-    }
-
-    /// The state folder has become usable, for the first time or again, and holds `stored`.
-    pub(super) fn reconcile(&mut self, stored: Option<Record>) {
-        if self.current.is_none() && stored.is_some() && !self.has_had_order {
-            self.current = stored;
-            self.samplers.pause();
-        } else if self.current.is_some() != stored.is_some() {
-            drop(self.store());
-        }
-    }
-
-    /// Starts to write the file. What is returned waits for that, and says what went wrong.
-    fn store(&self) -> impl Future<Output = Option<String>> + use<> {
-        *self.file.wanted.lock().unwrap_or_else(PoisonError::into_inner) = self.current.clone();
-        let dir = self.state_dir.clone();
-        let written = tokio::spawn(self.file.clone().update(dir.clone()));
-        async move {
-            let error = match tokio::time::timeout(FILE_TIMEOUT, written).await {
-                Ok(Ok(Ok(()))) => return None,
-                Ok(Ok(Err(error))) => error,
-                Ok(Err(_)) | Err(_) => io::ErrorKind::TimedOut.into(),
-            };
-            let dir = dir.display();
-            let caution = format!(
-                "a restart of the agent will undo this, since {dir} cannot be written: {error}"
-            );
-            warn!("{caution}");
-            Some(caution)
-        }
-    }
-
-    /// Completes when a pause has run its time.
-    pub(super) async fn ends(&self) {
-        match self.current.as_ref().and_then(Record::left) {
-            Some(left) => tokio::time::sleep(left).await,
-            None => std::future::pending().await,
-        }
-    }
-
-    /// Acts at once. What is returned waits for the effect.
-    pub(super) fn obey(&mut self, wish: Wish) -> impl Future<Output = ControlReply> + use<> {
-        self.has_had_order = true;
-        let done = match wish {
-            Wish::Pause(span) => {
-                self.current = Some(Record::new(span));
-                self.samplers.pause();
-                let until = span.map(|span| format!("for {}", humantime::format_duration(span)));
-                let until = until.unwrap_or_else(|| "until `gpuwarden resume` or a reboot".into());
-                format!("paused {until}: the agent has let go of the driver")
-            }
-            Wish::Resume => {
-                self.samplers.resume();
-                self.current.take().map_or("the agent was not paused", |_| "resumed").into()
-            }
-        };
-        let stored = self.store();
-        let samplers = self.current.is_some().then(|| self.samplers.clone());
-        async move {
-            let caution = stored.await;
-            if let Some(samplers) = samplers {
-                released(&samplers).await?;
-            }
-            Ok([done].into_iter().chain(caution).collect::<Vec<_>>().join(". But "))
-        }
+fn reply(result: &str, saved: Result<(), PauseNotSaved>) -> String {
+    match saved {
+        Ok(()) => result.into(),
+        Err(error) => format!("{result}. But {error}"),
     }
 }
 
-async fn released(samplers: &Samplers) -> Result<(), String> {
-    let began = Instant::now();
+async fn wait_until_driver_released(samplers: &Samplers) -> Result<(), DriverStillHeld> {
+    let started_at = Instant::now();
     while samplers.hold_driver() {
-        if began.elapsed() > PAUSE_PATIENCE {
-            let stuck: Vec<_> = samplers
-                .stuck_calls(Duration::from_secs(1))
-                .iter()
-                .map(|stuck| gpuwarden_engine::StuckCall::from(stuck).to_string())
-                .collect();
-            return Err(match &*stuck {
-                [] => "the agent still holds the driver. See `gpuwarden status`: it may have been resumed".into(),
-                _ => format!(
-                    "the agent is paused, but still holds the driver: {}. It lets go when that returns",
-                    stuck.join("; ")
-                ),
-            });
+        if started_at.elapsed() > PAUSE_PATIENCE {
+            let stuck_calls = samplers.stuck_calls(Duration::from_secs(1));
+            if stuck_calls.is_empty() {
+                return Err(DriverStillHeld::NoStuckCall);
+            }
+            let descriptions = stuck_calls.iter().map(|call| StuckCall::from(call).to_string());
+            return Err(DriverStillHeld::StuckCalls(descriptions.collect()));
         }
-        tokio::time::sleep(Duration::from_millis(10)).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
     Ok(())
 }

@@ -10,7 +10,7 @@ use gpuwarden_model::pci::PciGpus;
 use crate::pci;
 
 /// A scan that takes longer is picked up at a later step.
-const MAX_WAIT: Duration = Duration::from_millis(50);
+const SCAN_TIMEOUT: Duration = Duration::from_millis(50);
 
 pub(super) static STATUS: WorkerStatus = WorkerStatus::working("reading the PCI devices");
 
@@ -21,11 +21,12 @@ pub(super) struct PciScanner {
 
 impl PciScanner {
     pub(super) fn spawn(sys: PathBuf) -> std::io::Result<Self> {
-        let (requests, requested) = mpsc::sync_channel(1);
-        let (scanned, scans) = mpsc::channel();
+        let (requests, request_receiver) = mpsc::sync_channel(1);
+        let (scan_sender, scans) = mpsc::channel();
         std::thread::Builder::new().name("pci".into()).spawn(move || {
-            for () in requested {
-                let _ = scanned.send(STATUS.during(|| pci::scan(&sys)));
+            for () in request_receiver {
+                let gpus = STATUS.during(|| pci::scan(&sys));
+                let _ = scan_sender.send(gpus);
             }
         })?;
         Ok(Self { requests, scans })
@@ -34,9 +35,10 @@ impl PciScanner {
     /// Starts a scan, and returns it if it is quick.
     pub(super) fn scan(&self) -> Option<PciGpus> {
         self.requests.try_send(()).ok()?;
-        self.scans.recv_timeout(MAX_WAIT).ok()
+        self.scans.recv_timeout(SCAN_TIMEOUT).ok()
     }
 
+    /// Returns the newest of the scans that were not quick.
     pub(super) fn take_late_scan(&self) -> Option<PciGpus> {
         self.scans.try_iter().last()
     }

@@ -1,4 +1,4 @@
-//! The agent is ready once discovery has had its answer, good or bad, and then stays so.
+//! The agent becomes ready once each GPU has answered or failed, and then stays ready.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -8,40 +8,48 @@ use gpuwarden_sampler::Notice;
 
 pub(super) enum Readiness {
     WaitingForDriver,
-    /// Until each of these indexes has given a sample or failed, or has had long enough.
+    /// This lasts until each of these GPUs has given a sample or has failed, or until the deadline.
     WaitingForGpus {
         indexes: BTreeSet<u32>,
-        until: Duration,
+        deadline: Duration,
     },
     Ready,
 }
 
 impl Readiness {
-    pub(super) fn notice(&mut self, notice: &Notice, until: Duration) {
-        match (&mut *self, notice) {
-            (Self::WaitingForDriver, Notice::DriverUp { gpus, .. }) => {
-                *self = Self::WaitingForGpus { indexes: (0..*gpus).collect(), until };
+    pub(super) fn is_ready(&self) -> bool {
+        matches!(self, Self::Ready)
+    }
+
+    /// If the notice says that the driver is up, its GPUs have until `deadline` to answer.
+    pub(super) fn observe_notice(&mut self, notice: &Notice, deadline: Duration) {
+        match notice {
+            Notice::DriverUp { gpus, .. } => {
+                if let Self::WaitingForDriver = self {
+                    *self = Self::WaitingForGpus { indexes: (0..*gpus).collect(), deadline };
+                }
             }
-            (Self::WaitingForGpus { indexes, .. }, Notice::GpuFailed { index, .. }) => {
-                indexes.remove(index);
+            Notice::GpuFailed { index, .. } => {
+                if let Self::WaitingForGpus { indexes, .. } = self {
+                    indexes.remove(index);
+                }
             }
-            (_, Notice::DriverDown { .. } | Notice::Paused) => *self = Self::Ready,
-            _ => {}
+            Notice::DriverDown { .. } | Notice::Paused => *self = Self::Ready,
+            Notice::Resumed
+            | Notice::GpuFound { .. }
+            | Notice::MigLayout { .. }
+            | Notice::Xid { .. }
+            | Notice::GpuChanged { .. } => {}
         }
     }
 
-    pub(super) fn update(&mut self, snapshot: &Snapshot) -> bool {
-        if let Self::WaitingForGpus { indexes, until } = self {
-            indexes.retain(|&index| {
-                !snapshot.gpus.iter().any(|gpu| gpu.up && gpu.info.index == index)
-            });
-            if snapshot.at >= *until {
-                indexes.clear();
-            }
-            if indexes.is_empty() {
-                *self = Self::Ready;
-            }
+    pub(super) fn observe_snapshot(&mut self, snapshot: &Snapshot) {
+        let Self::WaitingForGpus { indexes, deadline } = self else { return };
+        for gpu in snapshot.gpus.iter().filter(|gpu| gpu.up) {
+            indexes.remove(&gpu.info.index);
         }
-        matches!(self, Self::Ready)
+        if indexes.is_empty() || snapshot.at >= *deadline {
+            *self = Self::Ready;
+        }
     }
 }

@@ -1,83 +1,81 @@
-//! Starts the engine and the store, and brings the engine back to where the last run left it.
+//! Opens the store, and brings a new engine to where the last run of the agent left off.
 
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use gpuwarden_config::{Config, SourceName};
+use gpuwarden_config::Config;
 use gpuwarden_engine::{AgentRun, DriverRole, DriverState, Engine, Input};
+use gpuwarden_io::clock::{unix_time, uptime};
 use gpuwarden_model::allocation::Allocations;
 use gpuwarden_sampler::Clock;
-use gpuwarden_schedulers::actions;
-use gpuwarden_store as store;
+use gpuwarden_store::StoreError;
 use gpuwarden_store::state_dir::{ControlSocket, StateDir};
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::checkpointer::Keeper;
-use super::engine_channel::{Message, Post};
-use super::engine_loop;
-use crate::checkpoint::Store;
+use super::checkpointer::Checkpointer;
+use crate::checkpoint::AgentStore;
 
-/// Where the state folder hangs, the agent starts without it after this long.
+/// If the state folder hangs, the agent starts without it after this long.
 const LOAD_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// From the kernel, since nodes made from one image can start alike in every other way.
-pub(super) fn run_name() -> anyhow::Result<String> {
+/// The id is random, since nodes that are made from one image can start alike in every other way.
+pub(super) fn new_run_id() -> anyhow::Result<String> {
     let random = ring::rand::generate(&ring::rand::SystemRandom::new());
-    let random = random.ok().context("the kernel gives no random numbers")?;
+    let random = random.ok().context("cannot get random numbers from the kernel")?;
     Ok(format!("{:016x}", u64::from_be_bytes(random.expose())))
 }
 
-/// Fails only if another agent has the folder, or a later release wrote the database. After any other
-/// trouble the agent starts, and the store goes on trying.
+/// The Unix time, in seconds, at which `clock` read zero.
+pub(super) fn unix_epoch_of(clock: Clock) -> f64 {
+    unix_time().as_secs_f64() - clock.now().as_secs_f64()
+}
+
+/// Fails only if another agent has the state folder, or a later release wrote the database. After any
+/// other trouble the agent starts, and the store goes on trying.
 pub(super) async fn start_store(
     config: &Config,
-    controls: UnboundedSender<ControlSocket>,
-) -> anyhow::Result<Option<Store>> {
+    control_sockets: UnboundedSender<ControlSocket>,
+) -> anyhow::Result<Option<AgentStore>> {
     if config.state.is_off {
         return Ok(None);
     }
-    let (store, first_try) = Store::spawn(config, StateDir::new(config.state_dir(), controls))?;
-    match tokio::time::timeout(LOAD_TIMEOUT, first_try).await {
-        Ok(Ok(Err(store::StoreError::InUse(in_use)))) => Err(in_use.into()),
-        Ok(Ok(Err(error @ store::StoreError::Newer { .. }))) => {
-            store.close();
-            bail!("cannot use {}: {error}", config.records_dir().join(store::FILE).display())
-        }
-        _ => Ok(Some(store)),
+    let state_dir = StateDir::new(config.state_dir(), control_sockets);
+    let (store, first_try) = AgentStore::spawn(config, state_dir)?;
+
+    let Ok(Ok(Err(error))) = tokio::time::timeout(LOAD_TIMEOUT, first_try).await else {
+        return Ok(Some(store));
+    };
+    if let StoreError::InUse(in_use) = error {
+        return Err(in_use.into());
     }
+    if matches!(error, StoreError::Newer { .. }) {
+        store.close();
+        let database = config.records_dir().join(gpuwarden_store::FILE);
+        bail!("cannot use {}: {error}", database.display());
+    }
+    Ok(Some(store))
 }
 
-pub(super) fn start_engine(
+pub(super) fn restore_engine(
     config: &Config,
     run_id: &str,
     clock: Clock,
-    post: &Post,
-    store: Option<Store>,
+    checkpointer: &mut Checkpointer,
     is_paused: bool,
-) -> anyhow::Result<(Engine, Keeper)> {
-    let mut keeper = Keeper::new(store);
-    if config.sampling.source != SourceName::Sim {
-        let post = post.clone();
-        keeper.actions = Some(actions::spawn(config, move |goal, standing| {
-            post.send(Message::Acted(goal, standing))
-        })?);
-    }
-    let told = post.clone();
-    keeper.reaper =
-        Some(actions::reaper::spawn(move |job, answer| told.send(Message::Answered(job, answer)))?);
-
+) -> Engine {
     let mut engine = Engine::new(config.clone());
-    engine.apply(Input::Epoch(engine_loop::epoch(clock)));
+    engine.apply(Input::Epoch(unix_epoch_of(clock)));
     engine.begin(AgentRun {
         id: run_id.into(),
         node: config.node_name(),
         boot_id: config.boot_id(),
-        uptime_at_start: gpuwarden_io::clock::uptime() - clock.now().as_secs_f64(),
+        uptime_at_start: uptime() - clock.now().as_secs_f64(),
     });
-    keeper.restore_when_loaded(&mut engine);
+
+    checkpointer.restore_when_loaded(&mut engine);
     engine.apply(Input::Allocations(Allocations::awaited()));
     if is_paused {
         engine.apply(Input::Driver(DriverRole::Main, DriverState::Paused));
     }
-    Ok((engine, keeper))
+    engine
 }

@@ -1,4 +1,4 @@
-//! The samplers' rings, each under the key by which the engine knows its GPU or MIG instance.
+//! The queues through which the samplers deliver samples, one for each GPU or MIG instance and library.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,61 +6,86 @@ use std::sync::Arc;
 use gpuwarden_engine::{DriverRole, Engine, Input, JobSnapshot, instance_key};
 use gpuwarden_sampler::{Feed, MigInfo, Process};
 
-use super::owner_lookup::Listed;
+use super::owner_lookup::DeviceProcesses;
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct FeedKey {
+    /// The engine's key for the device: a GPU's UUID, or `instance_key` for a MIG instance.
+    device: Arc<str>,
+    role: DriverRole,
+}
+
+impl FeedKey {
+    fn is_instance_of(&self, gpu_uuid: &str) -> bool {
+        self.device.strip_prefix(gpu_uuid).is_some_and(|rest| rest.starts_with('/'))
+    }
+}
 
 #[derive(Default)]
-pub(super) struct Feeds(BTreeMap<(Arc<str>, DriverRole), Feed>);
+pub(super) struct SampleFeeds {
+    feeds: BTreeMap<FeedKey, Feed>,
+}
 
-impl Feeds {
-    pub(super) fn clear(&mut self, role: DriverRole) {
-        self.0.retain(|&(_, own), _| own != role);
+impl SampleFeeds {
+    pub(super) fn insert(&mut self, role: DriverRole, device: &str, feed: Feed) {
+        self.feeds.insert(FeedKey { device: device.into(), role }, feed);
     }
 
-    pub(super) fn found(&mut self, role: DriverRole, uuid: &str, feed: Feed) {
-        self.0.insert((uuid.into(), role), feed);
+    pub(super) fn remove_all(&mut self, role: DriverRole) {
+        self.feeds.retain(|key, _| key.role != role);
     }
 
-    pub(super) fn divide(&mut self, role: DriverRole, uuid: &str, instances: &[(MigInfo, Feed)]) {
-        let is_instance =
-            |key: &str| key.strip_prefix(uuid).is_some_and(|rest| rest.starts_with('/'));
-        self.0.retain(|(key, own), _| *own != role || !is_instance(key));
+    pub(super) fn replace_mig_instances(
+        &mut self,
+        role: DriverRole,
+        gpu_uuid: &str,
+        instances: &[(MigInfo, Feed)],
+    ) {
+        self.feeds.retain(|key, _| key.role != role || !key.is_instance_of(gpu_uuid));
         for (mig, feed) in instances {
-            self.found(role, &instance_key(uuid, mig.id), feed.clone());
+            self.insert(role, &instance_key(gpu_uuid, mig.id), feed.clone());
         }
     }
 
-    pub(super) fn recheck(&self, uuid: &str) {
-        self.0.iter().filter(|((key, _), _)| **key == *uuid).for_each(|(_, feed)| feed.recheck());
+    /// Asks the samplers to take the GPU's infrequent readings now.
+    pub(super) fn recheck(&self, gpu_uuid: &str) {
+        for (key, feed) in &self.feeds {
+            if *key.device == *gpu_uuid {
+                feed.recheck();
+            }
+        }
     }
 
     /// Tells the samplers which GPUs are shared between jobs.
-    pub(super) fn mark_shared(&self, jobs: &[JobSnapshot]) {
-        let mut holders = BTreeMap::<&str, u32>::new();
+    pub(super) fn mark_shared_gpus(&self, jobs: &[JobSnapshot]) {
+        let mut jobs_on_gpu = BTreeMap::<&str, u32>::new();
         for gpu in jobs.iter().flat_map(|job| &job.gpus) {
-            *holders.entry(&gpu.info.uuid).or_default() += 1;
+            *jobs_on_gpu.entry(&gpu.info.uuid).or_default() += 1;
         }
-        for ((key, _), feed) in &self.0 {
-            feed.set_shared(holders.get(&**key) > Some(&1));
+        for (key, feed) in &self.feeds {
+            let is_shared = jobs_on_gpu.get(&*key.device).is_some_and(|&count| count > 1);
+            feed.set_shared(is_shared);
         }
     }
 
-    /// Gives the engine the samples, and returns the new lists of processes.
-    pub(super) fn drain(&self, engine: &mut Engine) -> Vec<Listed<Process>> {
-        let mut lists = Vec::new();
-        // Backwards, instances come before their board, whose activity is theirs.
-        for (&(ref key, role), feed) in self.0.iter().rev() {
+    /// Gives the engine the new samples. Returns the new lists of processes, whose owners are not yet known.
+    pub(super) fn drain_into(&self, engine: &mut Engine) -> Vec<DeviceProcesses<Process>> {
+        let mut process_lists = Vec::new();
+        // In reverse order, MIG instances come before their GPU, whose activity is derived from theirs.
+        for (key, feed) in self.feeds.iter().rev() {
             while let Some(sample) = feed.take_sample() {
-                engine.apply(Input::Sample { key, role, sample: &sample });
+                engine.apply(Input::Sample { key: &key.device, role: key.role, sample: &sample });
             }
             engine.apply(Input::SamplesDropped(feed.take_dropped()));
+
             if let Some(list) = feed.take_processes() {
-                lists.push(Listed {
-                    key: key.clone(),
-                    at: list.at(),
+                process_lists.push(DeviceProcesses {
+                    device: key.device.clone(),
+                    listed_at: list.at(),
                     processes: list.processes().into(),
                 });
             }
         }
-        lists
+        process_lists
     }
 }

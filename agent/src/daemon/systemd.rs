@@ -1,4 +1,4 @@
-//! What systemd is told. Outside a `Type=notify` unit this does nothing.
+//! Tells systemd that the agent is ready, alive or stopping. Outside a `Type=notify` unit this does nothing.
 //!
 //! Sending blocks while systemd's queue is full, so it is never done on the server's thread.
 
@@ -10,34 +10,35 @@ use tokio::task::spawn_blocking;
 
 use crate::export::SharedSnapshot;
 
-/// How long an exit waits to be announced.
+/// How long shutdown waits for its notification to be sent.
 const STOPPING_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// The agent is ready once it serves. The driver may answer much later, or never.
 ///
-/// The watchdog is then fed for as long as the engine publishes. A restart cures no hung GPU, and
-/// would only lose the report of it.
-pub(super) async fn attend(board: SharedSnapshot) {
-    let _ = spawn_blocking(|| tell(NotifyState::Ready)).await;
-    let Some(limit) = sd_notify::watchdog_enabled() else { return };
+/// The watchdog is then fed for as long as the engine publishes. A hung GPU does not stop that,
+/// since a restart would not cure it and would only lose the report of it.
+pub(super) async fn notify_ready_and_feed_watchdog(shared_snapshot: SharedSnapshot) {
+    let _ = spawn_blocking(|| notify(NotifyState::Ready)).await;
+
+    let Some(watchdog_timeout) = sd_notify::watchdog_enabled() else { return };
     loop {
-        if !board.load().is_stale() {
-            let _ = spawn_blocking(|| tell(NotifyState::Watchdog)).await;
+        if !shared_snapshot.load().is_stale() {
+            let _ = spawn_blocking(|| notify(NotifyState::Watchdog)).await;
         }
-        tokio::time::sleep(limit / 3).await;
+        tokio::time::sleep(watchdog_timeout / 3).await;
     }
 }
 
-pub(super) fn stopping() {
-    let (sent, waiting) = mpsc::channel();
+pub(super) fn notify_stopping() {
+    let (sent, until_sent) = mpsc::channel();
     spawn_blocking(move || {
-        tell(NotifyState::Stopping);
+        notify(NotifyState::Stopping);
         let _ = sent.send(());
     });
-    let _ = waiting.recv_timeout(STOPPING_TIMEOUT);
+    let _ = until_sent.recv_timeout(STOPPING_TIMEOUT);
 }
 
-fn tell(state: NotifyState) {
+fn notify(state: NotifyState) {
     if let Err(error) = sd_notify::notify(&[state]) {
         tracing::warn!("cannot notify systemd: {error}");
     }

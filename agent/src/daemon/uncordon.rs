@@ -1,53 +1,66 @@
-//! `gpuwarden uncordon`, as the agent answers it.
+//! The agent's side of `gpuwarden uncordon`: closes the open incident, and reports what came of that.
 
 use std::time::{Duration, Instant};
 
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use tokio::sync::oneshot;
 
-use super::engine_channel::{Message, Post};
+use super::engine_channel::{EngineMessage, EngineSender};
 use crate::export::{ControlReply, SharedSnapshot};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long the reply waits for the scheduler to lift the cordon.
+const UNCORDON_TIMEOUT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-pub(super) async fn uncordon(post: Post, board: SharedSnapshot, accept: bool) -> ControlReply {
-    let before = board.load().snapshot.cordon.clone();
-    let (taken, shown) = oneshot::channel();
-    post.send(Message::Uncordon { accept, taken });
-    let _ = shown.await;
+const ACCEPT_HINT: &str =
+    "To return the node to service with the fault, run `gpuwarden uncordon --accept`";
+
+pub(super) async fn uncordon(
+    to_engine: EngineSender,
+    shared_snapshot: SharedSnapshot,
+    accept: bool,
+) -> ControlReply {
+    let before = shared_snapshot.load().snapshot.cordon.clone();
+    let (published, until_published) = oneshot::channel();
+    to_engine.send(EngineMessage::Uncordon { accept, published });
+    let _ = until_published.await;
+
     let Some(incident) = before.open_incident() else { return Ok("no incident is open".into()) };
-    let closed =
-        format!("incident {} is {}", incident.id, if accept { "accepted" } else { "acknowledged" });
+    let resolution = if accept { "accepted" } else { "acknowledged" };
+    let closed = format!("incident {} is {resolution}", incident.id);
 
-    let began = Instant::now();
+    let started_at = Instant::now();
     loop {
-        let now = board.load().snapshot.cordon.clone();
-        if let Some(cause) = now.open_incident().and_then(|own| own.causes.first()) {
-            let offer = if cause.advice.contains("--accept") {
-                ""
-            } else {
-                ". To return the node although the fault is there, run `gpuwarden uncordon --accept`"
-            };
-            return Err(format!(
-                "{closed}, but a fault is still there, and has opened another: {}: {}. {}{offer}",
+        let current = shared_snapshot.load().snapshot.cordon.clone();
+
+        if let Some(cause) = current.open_incident().and_then(|reopened| reopened.causes.first()) {
+            let mut message = format!(
+                "{closed}, but a fault is still there and has opened a new incident: {}: {}. {}",
                 cause.device, cause.evidence, cause.advice
-            ));
+            );
+            if !cause.advice.contains("--accept") {
+                message = format!("{message}. {ACCEPT_HINT}");
+            }
+            return Err(message);
         }
-        if now.desired == DesiredState::Untouched {
-            return Ok(match before.outcome {
-                Some(CordonOutcome::CordonedByOthers) => {
-                    closed + ". The node stays out of service, since that is someone else's doing"
-                }
-                _ if before.is_cordoned() => closed + ", and our cordon is lifted",
-                _ => closed + ". We had not cordoned the node",
-            });
+
+        if current.desired == DesiredState::Untouched {
+            let result = if matches!(before.outcome, Some(CordonOutcome::CordonedByOthers)) {
+                "The node stays out of service, because someone else has cordoned or drained it"
+            } else if before.is_cordoned() {
+                "gpuwarden's cordon is lifted"
+            } else {
+                "The node was not cordoned by gpuwarden"
+            };
+            return Ok(format!("{closed}. {result}"));
         }
-        if began.elapsed() > PATIENCE {
-            let why = now.obstacle().unwrap_or("the scheduler has not answered");
+
+        if started_at.elapsed() > UNCORDON_TIMEOUT {
+            let reason = current.obstacle().unwrap_or("the scheduler has not answered");
             return Err(format!(
-                "{closed}, but our cordon is not lifted yet, and the agent keeps trying: {why}"
+                "{closed}, but gpuwarden's cordon is not lifted yet, and the agent keeps trying: {reason}"
             ));
         }
-        tokio::time::sleep(Duration::from_millis(20)).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }

@@ -1,68 +1,98 @@
-//! Watches the threads that wait on something outside, for the metrics and the log.
+//! Watches the threads that can block on something outside the agent, for the metrics and the log.
 
 use std::collections::BTreeMap;
 
 use gpuwarden_engine::WorkerStates;
 use gpuwarden_schedulers::owners;
-use tracing::{info, warn};
+use tracing::{error, info, warn};
 
 use super::{owner_lookup, pci_scanner};
-use crate::checkpoint::Store;
+use crate::checkpoint::AgentStore;
 use crate::stderr;
 
+// These names are also the values of a label in the metrics.
+const LOG: &str = "log";
+const STORE: &str = "store";
+const LEDGER_LOG: &str = "ledger_log";
+
 #[derive(Default)]
-pub(super) struct WorkerWatch {
-    last: WorkerStates,
-    /// The dropped lines that the log has told of.
-    reported_lines: u64,
+pub(super) struct WorkerMonitor {
+    previous: WorkerStates,
+    /// How many of the dropped lines the log has reported.
+    reported_dropped_lines: u64,
 }
 
-impl WorkerWatch {
-    /// Logs what has changed since the last call.
-    pub(super) fn look(&mut self, store: Option<&Store>) -> WorkerStates {
-        let statuses = [
-            ("log", Some(&stderr::STATUS)),
-            ("procfs", Some(&owner_lookup::STATUS)),
-            ("sysfs", Some(&pci_scanner::STATUS)),
-            ("users", Some(&owners::USERS_STATUS)),
-            ("store", store.map(Store::status)),
-            ("ledger_log", store.map(Store::log_status)),
-        ];
-        let states: BTreeMap<_, _> = statuses
-            .into_iter()
-            .filter_map(|(name, status)| Some((name, status?.get()?)))
-            .collect();
-        for (name, state) in &states {
-            log_change(name, self.last.states.get(name), state);
-        }
+impl WorkerMonitor {
+    /// Returns the state of each thread, and logs what has changed since the last call.
+    pub(super) fn poll(&mut self, store: Option<&AgentStore>) -> WorkerStates {
+        let current = read_states(store);
 
-        let backlog = store.map(Store::backlog);
-        let dropped_before = self.last.backlog.map_or(0, |backlog| backlog.dropped_rows);
-        if backlog.is_some_and(|backlog| backlog.dropped_rows > 0) && dropped_before == 0 {
-            tracing::error!("too many rows wait for the database, so the oldest are being dropped");
+        self.log_state_changes(&current);
+        if has_dropped_rows(&current) && !has_dropped_rows(&self.previous) {
+            error!("too many rows are waiting for the database, so the oldest are being dropped");
         }
-        let dropped_log_lines = stderr::dropped_lines();
-        let is_quiet = dropped_log_lines == self.last.dropped_log_lines;
-        if dropped_log_lines > self.reported_lines && is_quiet && states["log"].is_ok() {
-            let lines = dropped_log_lines - self.reported_lines;
+        self.log_dropped_lines(&current);
+
+        self.previous = current.clone();
+        current
+    }
+
+    fn log_state_changes(&self, current: &WorkerStates) {
+        for (&name, state) in &current.states {
+            let previous_state = self.previous.states.get(name);
+            if previous_state == Some(state) {
+                continue;
+            }
+            match (name, state) {
+                (STORE, Ok(())) => info!("writing the database"),
+                (STORE, Err(reason)) => {
+                    warn!("new rows wait in memory until the database can be written: {reason}");
+                }
+                (LEDGER_LOG, Err(reason)) => {
+                    warn!("rows for the ledger log wait in the database: {reason}");
+                }
+                (_, Err(reason)) => warn!("{reason}"),
+                (_, Ok(())) if previous_state.is_some() => info!("the source {name} works again"),
+                (_, Ok(())) => {}
+            }
+        }
+    }
+
+    /// This waits until no more lines are being dropped, or its own line would be dropped too.
+    fn log_dropped_lines(&mut self, current: &WorkerStates) {
+        let has_recovered = current.dropped_log_lines == self.previous.dropped_log_lines
+            && current.states[LOG].is_ok();
+        if has_recovered && current.dropped_log_lines > self.reported_dropped_lines {
+            let lines = current.dropped_log_lines - self.reported_dropped_lines;
             warn!("{lines} lines of this log were dropped while stderr was blocked");
-            self.reported_lines = dropped_log_lines;
+            self.reported_dropped_lines = current.dropped_log_lines;
         }
-        self.last = WorkerStates { states, backlog, dropped_log_lines };
-        self.last.clone()
     }
 }
 
-fn log_change(name: &str, before: Option<&Result<(), String>>, now: &Result<(), String>) {
-    if before == Some(now) {
-        return;
+fn read_states(store: Option<&AgentStore>) -> WorkerStates {
+    let statuses = [
+        (LOG, Some(&stderr::STATUS)),
+        ("procfs", Some(&owner_lookup::STATUS)),
+        ("sysfs", Some(&pci_scanner::STATUS)),
+        ("users", Some(&owners::USERS_STATUS)),
+        (STORE, store.map(AgentStore::status)),
+        (LEDGER_LOG, store.map(AgentStore::log_status)),
+    ];
+    let mut states = BTreeMap::new();
+    for (name, status) in statuses {
+        if let Some(state) = status.and_then(|status| status.get()) {
+            states.insert(name, state);
+        }
     }
-    match (name, now) {
-        ("store", Ok(())) => info!("writing the database"),
-        ("store", Err(reason)) => warn!("rows wait in memory, and are tried again: {reason}"),
-        ("ledger_log", Err(reason)) => warn!("rows for the log wait in the database: {reason}"),
-        (_, Err(reason)) => warn!("{reason}"),
-        (_, Ok(())) if before.is_some() => info!("the source {name} works again"),
-        (_, Ok(())) => {}
+
+    WorkerStates {
+        states,
+        backlog: store.map(AgentStore::backlog),
+        dropped_log_lines: stderr::dropped_lines(),
     }
+}
+
+fn has_dropped_rows(workers: &WorkerStates) -> bool {
+    workers.backlog.is_some_and(|backlog| backlog.dropped_rows > 0)
 }

@@ -1,115 +1,143 @@
-//! Judges what a survey found of the GPUs and their libraries.
+//! Checks the GPUs' readings and the driver's libraries, from what a survey has found.
 
 use std::collections::HashMap;
 
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_engine::DriverState;
+use gpuwarden_engine::{DriverState, StuckCall};
 use gpuwarden_sampler::{Signal, Unknown};
 
-use super::Check;
+use super::check::Check;
 use super::survey::{Device, Survey};
 use crate::samplers;
 
-const HUNG: &str =
+const HUNG_GPU_FIX: &str =
     "Look for an Xid in the kernel log. The GPU most likely needs a reset, or the node a reboot";
 
 pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
-    let mut checks: Vec<_> = survey.devices.iter().flat_map(|own| device(own, config)).collect();
-    for (index, &cause) in &survey.failed {
-        let fix = match cause {
-            Unknown::Denied => {
-                "Give the agent access to its /dev/nvidiaN, also in the container's or the unit's device rules"
-            }
-            other => remedy(other),
-        };
-        checks
-            .push(Check::fine(format!("GPU {index}"), format!("cannot be read: {cause}")).fix(fix));
+    let mut checks = Vec::new();
+    for device in &survey.devices {
+        checks.extend(check_failed_readings(device));
+        checks.extend(check_pace(device));
+        checks.extend(check_mig_activity(device, config));
     }
-    for stuck in &survey.stuck_calls {
-        let subject = stuck.gpu.map_or("driver".into(), |index| format!("GPU {index}"));
-        checks.push(
-            Check::fine(subject, gpuwarden_engine::StuckCall::from(stuck).to_string()).fix(HUNG),
-        );
-    }
-    for index in
-        survey.silent().filter(|&index| survey.stuck_calls.iter().all(|own| own.gpu != Some(index)))
-    {
-        checks.push(Check::fine(format!("GPU {index}"), "gave no reading").fix(HUNG));
-    }
-    checks.push(library("driver", config.sampling.source, &survey.drivers[0]));
+    checks.extend(check_unreadable_gpus(survey));
+
+    checks.push(check_library("driver", config.sampling.source, &survey.main_driver));
     if let Some(source) = samplers::supplement(config) {
-        checks.push(library(samplers::adds(source), source, &survey.drivers[1]));
+        checks.push(check_library(samplers::adds(source), source, &survey.supplement_driver));
     }
     checks
 }
 
-fn library(subject: &str, source: SourceName, driver: &DriverState) -> Check {
+/// Finds the GPUs that have failed, are stuck in a call, or have not answered.
+fn check_unreadable_gpus(survey: &Survey) -> Vec<Check> {
+    let mut checks = Vec::new();
+    for (index, &cause) in &survey.failed {
+        let fix = if cause == Unknown::Denied {
+            "Give the agent access to its /dev/nvidiaN, also in the device rules of the container or the systemd unit"
+        } else {
+            fix_for(cause)
+        };
+        let found = format!("cannot be read: {cause}");
+        checks.push(Check::fine(format!("GPU {index}"), found).fix(fix));
+    }
+
+    for call in &survey.stuck_calls {
+        let subject = call.gpu.map_or("driver".into(), |index| format!("GPU {index}"));
+        checks.push(Check::fine(subject, StuckCall::from(call).to_string()).fix(HUNG_GPU_FIX));
+    }
+
+    for index in survey.silent_gpus() {
+        let is_stuck = survey.stuck_calls.iter().any(|call| call.gpu == Some(index));
+        if !is_stuck {
+            checks.push(Check::fine(format!("GPU {index}"), "gave no reading").fix(HUNG_GPU_FIX));
+        }
+    }
+    checks
+}
+
+fn check_library(subject: &str, source: SourceName, driver: &DriverState) -> Check {
     let source = source.as_str();
     match driver {
         DriverState::Up { gpus: 0, .. } => Check::fine(subject, format!("{source} lists no GPU")).fix(
             "See whether `nvidia-smi -L` lists any. In a container, set NVIDIA_VISIBLE_DEVICES=all",
         ),
         DriverState::Up { version, gpus } => {
-            let version = version.as_deref().unwrap_or("of unknown version");
-            Check::fine(subject, format!("{version}, through {source}, lists {gpus}"))
+            let version = version.as_deref().unwrap_or("unknown");
+            let noun = if *gpus == 1 { "GPU" } else { "GPUs" };
+            Check::fine(subject, format!("{source} finds {gpus} {noun} and driver version {version}"))
         }
-        // The sampler's reason ends with its advice.
         DriverState::Down { reason } => {
+            // The sampler's reason ends with a sentence of advice.
             let (found, fix) =
                 reason.rsplit_once(". ").unwrap_or((reason, "See whether nvidia-smi works"));
             Check::fine(subject, found).fix(fix)
         }
         DriverState::Starting | DriverState::Paused => {
-            Check::fine(subject, format!("{source} has not answered")).fix(HUNG)
+            Check::fine(subject, format!("{source} has not answered")).fix(HUNG_GPU_FIX)
         }
     }
 }
 
-fn device(device: &Device, config: &Config) -> Vec<Check> {
-    let check = |found: String| Check::fine(&device.name, found);
-    let mut failures = HashMap::<_, Vec<_>>::new();
-    for (signal, (reading, _)) in &device.readings {
-        if let Some(cause) = reading.err().filter(|&cause| cause != Unknown::Unsupported) {
-            failures.entry(cause).or_default().push(signal.name());
+/// Makes one problem of each cause. It is normal for a reading to be unsupported.
+fn check_failed_readings(device: &Device) -> Vec<Check> {
+    let mut names_by_cause = HashMap::<Unknown, Vec<&str>>::new();
+    for (signal, reading) in &device.readings {
+        if let Err(cause) = reading.value
+            && cause != Unknown::Unsupported
+        {
+            names_by_cause.entry(cause).or_default().push(signal.name());
         }
     }
-    let failed = |(cause, names): (Unknown, Vec<_>)| {
-        check(format!("{}: {cause}", names.join(", "))).fix(remedy(cause))
-    };
-    let mut checks: Vec<_> = failures.into_iter().map(failed).collect();
-    checks.sort_by(|a, b| a.found.cmp(&b.found));
 
-    if let Some(every) = device.slowed_to.filter(|_| device.place.1.is_none()) {
-        let found = format!(
-            "the driver is slow, so it is read only every {}",
-            humantime::format_duration(every)
-        );
-        checks.push(
-            check(found).note("To spend more time in the driver, raise sampling.driver_budget"),
-        );
+    let mut checks = Vec::new();
+    for (cause, names) in names_by_cause {
+        let found = format!("{}: {cause}", names.join(", "));
+        checks.push(Check::fine(&device.name, found).fix(fix_for(cause)));
     }
-    let lacks =
-        |signal| matches!(device.readings.get(&signal), Some((Err(Unknown::Unsupported), _)));
-    if device.place.1.is_some() && lacks(Signal::GraphicsActive) {
-        checks.push(check("it has no activity reading, so it is never called idle".into()).note(
-            match config.dcgm.profiling {
-                false => "Install DCGM and set dcgm.profiling = true. That locks out Nsight",
-                true => "Install DCGM's profiling module, which is in its proprietary package",
-            },
-        ));
-    }
+    checks.sort_by(|left, right| left.found.cmp(&right.found));
     checks
 }
 
-fn remedy(cause: Unknown) -> &'static str {
+/// A MIG instance has its GPU's pace, so only the GPU gets a note.
+fn check_pace(device: &Device) -> Option<Check> {
+    if device.mig_instance.is_some() {
+        return None;
+    }
+    let interval = humantime::format_duration(device.slowed_interval?);
+    let found = format!("the driver is slow, so this GPU is read only every {interval}");
+    let advice = "To read it more often, raise sampling.driver_budget";
+    Some(Check::fine(&device.name, found).note(advice))
+}
+
+fn check_mig_activity(device: &Device, config: &Config) -> Option<Check> {
+    let activity = device.readings.get(&Signal::GraphicsActive)?;
+    if device.mig_instance.is_none() || activity.value != Err(Unknown::Unsupported) {
+        return None;
+    }
+
+    let advice = if config.dcgm.profiling {
+        "Install DCGM's profiling module, which is in its proprietary package"
+    } else {
+        "Install DCGM and set dcgm.profiling = true. Nsight then cannot profile on this node"
+    };
+    let found = "it has no activity reading, so the agent cannot tell when it is idle";
+    Some(Check::fine(&device.name, found).note(advice))
+}
+
+fn fix_for(cause: Unknown) -> &'static str {
     match cause {
-        Unknown::Denied => "Run the agent as root with CAP_SYS_ADMIN, and in a pod as privileged",
+        Unknown::Denied => "Run the agent as root with CAP_SYS_ADMIN. A pod must be privileged",
         Unknown::InUse => {
-            "End the profiler, or let every client of DCGM share one dcgm.host_engine"
+            "Stop the profiler, or let every client of DCGM share one dcgm.host_engine"
         }
         Unknown::OutOfRange => {
             "Compare with `nvidia-smi -q`. If it shows the same, update the driver"
         }
-        _ => HUNG,
+        Unknown::Unsupported
+        | Unknown::Lost
+        | Unknown::ResetRequired
+        | Unknown::DriverGone
+        | Unknown::Error(_) => HUNG_GPU_FIX,
     }
 }

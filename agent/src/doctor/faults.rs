@@ -8,7 +8,7 @@ use gpuwarden_model::xid::{XidOrigin, XidReport};
 use gpuwarden_sampler::Signal;
 use gpuwarden_store as store;
 
-use super::Check;
+use super::check::Check;
 use super::survey::{Device, Survey};
 use crate::kernel_log::EarlierFaults;
 use crate::pci;
@@ -58,7 +58,7 @@ fn is_passed_through(pci_gpus: &PciGpus, address: PciAddress) -> bool {
 }
 
 fn reset_request(device: &Device) -> Option<String> {
-    let (reading, _) = device.readings.get(&Signal::RecoveryAction)?;
+    let reading = device.readings.get(&Signal::RecoveryAction)?.value;
     let (severity, request) = recovery_action(reading.ok()? as u32)?;
     (severity == Severity::Critical).then_some(request)
 }
@@ -86,16 +86,16 @@ fn xid(report: &XidReport, survey: &Survey, pci_gpus: &PciGpus, config: &Config)
 }
 
 fn shows_a_fault(survey: &Survey, device: &Device) -> bool {
-    let index = device.place.0;
+    let index = device.index;
     survey.failed.contains_key(&index)
         || survey.stuck_calls.iter().any(|call| call.gpu == Some(index))
-        || device.readings.values().all(|(reading, _)| reading.is_err())
+        || device.readings.values().all(|reading| reading.value.is_err())
         || reset_request(device).is_some()
 }
 
 fn expected_gpus(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option<Check> {
     let expected = config.health.expected_gpus?;
-    let DriverState::Up { gpus: listed, .. } = survey.drivers[0] else { return None };
+    let DriverState::Up { gpus: listed, .. } = survey.main_driver else { return None };
     let passed_through = pci_gpus.values().filter(|gpu| gpu.is_passed_through).count();
     let found = format!("the driver lists {listed}, and health.expected_gpus is {expected}");
     let check = Check::fine("GPUs", found);
@@ -110,7 +110,7 @@ fn gpus_seen_before(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Vec
     // A database that cannot be read has a check of its own.
     let (Ok(saved), DriverState::Up { gpus: listed, .. }) = (
         store::read::<crate::checkpoint::AgentCheckpoint>(&config.records_dir()),
-        &survey.drivers[0],
+        &survey.main_driver,
     ) else {
         return Vec::new();
     };

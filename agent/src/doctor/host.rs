@@ -1,10 +1,15 @@
-//! Checks what the agent needs of the host, beside the driver.
+//! Checks what the agent needs of the host, apart from the driver.
+
+use std::io::{self, Write};
+use std::os::unix::net::SocketAddr;
+use std::path::Path;
 
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_store as store;
+use gpuwarden_store::StoreError;
 use gpuwarden_store::state_dir::CONTROL_SOCKET;
 
-use super::Check;
+use super::check::Check;
+use crate::checkpoint::AgentCheckpoint;
 use crate::kernel_log;
 
 /// The kernel gives its first PID namespace this fixed number.
@@ -12,29 +17,39 @@ const HOST_PID_NAMESPACE: &str = "pid:[4026531836]";
 
 pub(crate) fn pid_namespace(config: &Config) -> Check {
     let check = |found: &str| Check::fine("PID namespace", found);
+    if config.sampling.source == SourceName::Sim {
+        return check("not needed by the simulator");
+    }
+
     let link = config.host.proc.join("self/ns/pid");
     match link.read_link() {
-        _ if config.sampling.source == SourceName::Sim => check("not needed by the simulator"),
-        Ok(namespace) if namespace.as_os_str() == HOST_PID_NAMESPACE => check("the host's"),
-        Ok(_) => check("not the host's, so NVML silently leaves out every process outside it")
-            .fix("Set hostPID: true on the pod, or run the container with --pid=host"),
+        Ok(namespace) if namespace.as_os_str() == HOST_PID_NAMESPACE => {
+            check("the agent can see all of the host's processes")
+        }
+        Ok(_) => check(
+            "the agent is not in the host's, so NVML hides the processes of other jobs from it",
+        )
+        .fix("Set hostPID: true on the pod, or run the container with --pid=host"),
         Err(error) => check(&format!("cannot read {}: {error}", link.display()))
             .fix("Set host.proc to the /proc of the namespace that the agent runs in"),
     }
 }
 
 pub(super) fn kernel_log(config: &Config) -> Check {
-    let check = |found: String| Check::fine("kernel log", found);
+    let check = |found: &str| Check::fine("kernel log", found);
     let Some(path) = config.kernel_log() else {
-        return match config.sampling.source {
-            SourceName::Sim => check("not needed by the simulator".into()),
-            _ => check("not in use, so NVSwitches' faults, the Xids of a GPU that never answered, and whether an NVLink Xid is fatal are not seen".into())
-                .note("Set host.kernel_log. A pod must be privileged to read /dev/kmsg"),
-        };
+        if config.sampling.source == SourceName::Sim {
+            return check("not needed by the simulator");
+        }
+        let found = "not in use, so the agent cannot see NVSwitch faults, the Xids of a GPU that \
+                     never started, or whether an NVLink Xid is fatal";
+        return check(found)
+            .note("Set host.kernel_log. A pod must be privileged to read /dev/kmsg");
     };
+
     match kernel_log::open(path) {
-        Ok(_) => check(format!("{} can be read", path.display())),
-        Err(error) => check(format!("cannot read {}: {error}", path.display()))
+        Ok(_) => check(&format!("{} can be read", path.display())),
+        Err(error) => check(&format!("cannot read {}: {error}", path.display()))
             .fix(kernel_log::advice(&error)),
     }
 }
@@ -42,30 +57,40 @@ pub(super) fn kernel_log(config: &Config) -> Check {
 pub(super) fn state_dir(config: &Config) -> Check {
     let dir = config.state_dir();
     let check = |found: &str| Check::fine("state folder", format!("{} {found}", dir.display()));
-    if std::os::unix::net::SocketAddr::from_pathname(dir.join(CONTROL_SOCKET)).is_err() {
+    if SocketAddr::from_pathname(dir.join(CONTROL_SOCKET)).is_err() {
         return check("is too long a path to hold a socket").fix("Choose a shorter state.dir");
     }
-    // The agent makes what is missing, so the nearest folder that exists decides.
+
+    // The agent creates what is missing, so the nearest folder that exists decides.
     let absolute = std::path::absolute(&dir).unwrap_or_default();
-    let nearest = absolute.ancestors().find(|own| own.exists()).unwrap_or(&dir);
-    match tempfile::tempfile_in(nearest).and_then(|mut file| std::io::Write::write_all(&mut file, b"\n")) {
-        Ok(()) => check(if dir.exists() { "can be written" } else { "can be made" }),
-        Err(error) => check(&format!("cannot be written: {}", error.kind()))
-            .fix("Run this as the agent's user, or set state.dir to a folder of that user's with room in it"),
+    let nearest = absolute.ancestors().find(|folder| folder.exists()).unwrap_or(&dir);
+    match write_test_file(nearest) {
+        Ok(()) if dir.exists() => check("can be written"),
+        Ok(()) => check("can be created"),
+        Err(error) => {
+            let fix = "Run this as the agent's user, or set state.dir to a folder that this user \
+                       can write and that has free space";
+            check(&format!("cannot be written: {}", error.kind())).fix(fix)
+        }
     }
 }
 
+/// An empty file can be created on a full disk, so this writes a byte.
+fn write_test_file(folder: &Path) -> io::Result<()> {
+    tempfile::tempfile_in(folder)?.write_all(b"\n")
+}
+
 pub(super) fn database(config: &Config) -> Check {
-    let check = |found: String| Check::fine("database", found);
-    match store::read::<crate::checkpoint::AgentCheckpoint>(&config.records_dir()) {
+    let check = |found: &str| Check::fine("database", found);
+    match gpuwarden_store::read::<AgentCheckpoint>(&config.records_dir()) {
         Ok(saved) => match saved.checkpoint.memory.facts.cordon.open {
-            Some(open) => check(format!("incident {} is open", open.incident.id))
+            Some(open) => check(&format!("incident {} is open", open.incident.id))
                 .note("See `gpuwarden incidents`"),
-            None => check("no incident is open".into()),
+            None => check("no incident is open"),
         },
-        Err(error @ store::StoreError::Corrupt(_)) => check(error.to_string())
+        Err(error @ StoreError::Corrupt(_)) => check(&error.to_string())
             .fix("Restart the agent, which saves what can be read to a new file"),
-        Err(error) => check(format!("cannot be read: {error}"))
-            .fix("Run this as the agent's user, and of its release"),
+        Err(error) => check(&format!("cannot be read: {error}"))
+            .fix("Run this as the agent's user, with the same release of gpuwarden as the agent"),
     }
 }

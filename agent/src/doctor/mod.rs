@@ -1,5 +1,6 @@
 //! Finds out what works on this node, and what to do about the rest.
 
+mod check;
 mod driver;
 mod faults;
 mod host;
@@ -7,91 +8,73 @@ mod prices;
 mod privacy;
 mod survey;
 
+use std::io;
+
 use gpuwarden_config::{Config, Mode, SourceName};
 use gpuwarden_reports::fleet;
 use gpuwarden_schedulers::actions;
 use gpuwarden_schedulers::owners::{self, Diagnosis};
 use gpuwarden_store::state_dir::PauseRecord;
 
+pub(crate) use self::check::{Check, Verdict};
 pub(crate) use self::host::pid_namespace;
 pub(crate) use self::survey::Device;
 use self::survey::Survey;
 
-pub(crate) struct Check {
-    pub(crate) subject: String,
-    pub(crate) found: String,
-    pub(crate) verdict: Verdict,
+pub(crate) struct Examination {
+    pub(crate) devices: Vec<Device>,
+    pub(crate) checks: Vec<Check>,
 }
 
-pub(crate) enum Verdict {
-    Fine,
-    /// Nothing is wrong, but more could be had this way.
-    Note(String),
-    /// With its fix.
-    Problem(String),
-}
+/// Reads the GPUs for a few seconds as the agent would, unless the agent is paused, and runs every check.
+pub(crate) fn examine(config: &Config) -> io::Result<Examination> {
+    let mut checks = Vec::new();
 
-impl Check {
-    fn fine(subject: impl Into<String>, found: impl Into<String>) -> Self {
-        Self { subject: subject.into(), found: found.into(), verdict: Verdict::Fine }
-    }
-
-    fn fix(self, fix: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Problem(fix.into()), ..self }
-    }
-
-    fn note(self, advice: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Note(advice.into()), ..self }
-    }
-
-    pub(crate) fn problem(&self) -> Option<String> {
-        let Verdict::Problem(fix) = &self.verdict else { return None };
-        Some(format!("{}: {}. {fix}", self.subject, self.found))
-    }
-}
-
-/// Reads the GPUs for a few seconds as the agent would, but leaves a paused node's driver alone.
-pub(crate) fn examine(config: &Config) -> std::io::Result<(Vec<Device>, Vec<Check>)> {
-    let (devices, models, mut checks) = if PauseRecord::load(&config.state_dir()).is_some() {
-        let paused = Check::fine("driver", "not looked at, since the agent is paused");
-        (
-            Vec::new(),
-            Vec::new(),
-            vec![paused.note("Run `gpuwarden resume` when the work on it is done")],
-        )
+    let is_paused = PauseRecord::load(&config.state_dir()).is_some();
+    let survey = if is_paused {
+        let paused = Check::fine("driver", "not checked, since the agent is paused");
+        checks.push(paused.note("Run `gpuwarden resume` when your work on the GPUs is done"));
+        Survey::default()
     } else {
         let survey = Survey::take(config)?;
-        let mut checks = driver::check(&survey, config);
+        checks.extend(driver::check(&survey, config));
         checks.extend(faults::check(&survey, config));
-        (survey.devices, survey.models, checks)
+        survey
     };
+
     checks.extend([
-        pid_namespace(config),
+        host::pid_namespace(config),
         host::kernel_log(config),
         host::state_dir(config),
         host::database(config),
         privacy::check(config)?,
     ]);
-    let (subject, findings) = owners::examine(config)?;
-    let mut findings: Vec<_> = findings.into_iter().map(|own| (subject, own)).collect();
-    let enforces = |mode| mode == Mode::Enforce && config.sampling.source != SourceName::Sim;
-    if enforces(config.cordon.mode) {
-        findings.push(("cordon", actions::examine(config)?));
-    }
-    if enforces(config.reaper.mode) {
-        findings.push(("reaper", actions::reaper::examine(config)?));
-    }
+    checks.extend(check_scheduler(config)?);
+
     if let Some(address) = &config.fleet.prometheus {
         let outcome = gpuwarden_net::runtime()?.block_on(fleet::examine(address, &config.fleet));
-        findings.push(("fleet", Diagnosis::of(outcome)));
+        checks.push(Check::from_diagnosis("fleet", Diagnosis::of(outcome)));
     }
-    if !config.cost.gpu_hour.is_empty() && !models.is_empty() {
-        findings.push(("cost", prices::examine(config, &models)?));
+    if !config.cost.gpu_hour.is_empty() && !survey.models.is_empty() {
+        checks.push(prices::check(config, &survey.models)?);
     }
-    checks.extend(findings.into_iter().map(|(subject, finding)| match finding {
-        Diagnosis::Fine(found) => Check::fine(subject, found),
-        Diagnosis::Advice(own) => Check::fine(subject, own.found).note(own.fix),
-        Diagnosis::Broken(own) => Check::fine(subject, own.found).fix(own.fix),
-    }));
-    Ok((devices, checks))
+    Ok(Examination { devices: survey.devices, checks })
+}
+
+/// Checks that the agent can read the scheduler, and can do in it what the settings ask for.
+fn check_scheduler(config: &Config) -> io::Result<Vec<Check>> {
+    let mut checks = Vec::new();
+    let (subject, diagnoses) = owners::examine(config)?;
+    for diagnosis in diagnoses {
+        checks.push(Check::from_diagnosis(subject, diagnosis));
+    }
+
+    let is_enforced = |mode| mode == Mode::Enforce && config.sampling.source != SourceName::Sim;
+    if is_enforced(config.cordon.mode) {
+        checks.push(Check::from_diagnosis("cordon", actions::examine(config)?));
+    }
+    if is_enforced(config.reaper.mode) {
+        checks.push(Check::from_diagnosis("reaper", actions::reaper::examine(config)?));
+    }
+    Ok(checks)
 }

@@ -1,23 +1,26 @@
-//! Whether each of the node's GPUs has a price.
+//! Checks that each of the node's GPUs has a price.
 
 use gpuwarden_config::{Config, NodeLabels};
-use gpuwarden_model::allocation::Problem;
-use gpuwarden_schedulers::owners::Diagnosis;
 use gpuwarden_schedulers::owners::kubernetes::labels;
 
-pub(super) fn examine(config: &Config, models: &[String]) -> std::io::Result<Diagnosis> {
-    let labels = match config.cost.needs_labels() {
-        true => gpuwarden_net::runtime()?.block_on(labels::read(config)),
-        false => Ok(NodeLabels::new()),
-    };
-    Ok(labels.map_or_else(Diagnosis::Broken, |labels| {
-        let mut models = models.iter().map(String::as_str);
-        match models.find(|&model| config.cost.price(Some(model), None, Some(&labels)).is_none()) {
-            Some(model) => Diagnosis::Advice(Problem::new(
-                format!("the {model} has no price"),
-                "Add a part of its name to cost.gpu_hour",
-            )),
-            None => Diagnosis::Fine("every GPU has a price".into()),
+use super::check::Check;
+
+const SUBJECT: &str = "cost";
+
+pub(super) fn check(config: &Config, models: &[String]) -> std::io::Result<Check> {
+    let mut node_labels = NodeLabels::new();
+    if config.cost.needs_labels() {
+        match gpuwarden_net::runtime()?.block_on(labels::read(config)) {
+            Ok(labels) => node_labels = labels,
+            Err(problem) => return Ok(Check::fine(SUBJECT, problem.found).fix(problem.fix)),
         }
-    }))
+    }
+
+    for model in models {
+        if config.cost.price(Some(model.as_str()), None, Some(&node_labels)).is_none() {
+            let check = Check::fine(SUBJECT, format!("the {model} has no price"));
+            return Ok(check.note("Add a price to cost.gpu_hour, under a part of the model's name"));
+        }
+    }
+    Ok(Check::fine(SUBJECT, "every GPU has a price"))
 }

@@ -4,10 +4,10 @@ use gpuwarden_config::{Config, SourceName};
 use gpuwarden_model::allocation::AllocationSource;
 use gpuwarden_schedulers::owners::{self, slurm};
 
-use super::Check;
+use super::check::Check;
 use crate::export::Access;
 
-const GET_NAMES_BACK: &str = "To get them back, set basic_auth_users or client certificates in server.web_config, and give Prometheus its credentials";
+const HOW_TO_SHOW_NAMES: &str = "To serve them, set basic_auth_users or client certificates in server.web_config, and give Prometheus its credentials";
 
 pub(super) fn check(config: &Config) -> std::io::Result<Check> {
     let check = |found: &str| Check::fine("privacy", found);
@@ -21,22 +21,29 @@ pub(super) fn check(config: &Config) -> std::io::Result<Check> {
     if access.needs_credentials() {
         return Ok(check("the port needs credentials, and leaves nothing out"));
     }
+
     let has_slurm = config.sampling.source != SourceName::Sim
         && owners::scheduler(config) == Some(AllocationSource::Slurm);
     let hides_names =
         if has_slurm { gpuwarden_net::runtime()?.block_on(slurm::hides_jobs()) } else { Ok(false) };
-    Ok(match hides_names {
-        Ok(false) => check(
-            "without credentials, the port leaves out jobs' comments, cgroup paths and past jobs",
-        ),
-        Ok(true) => check(
-            "Slurm has PrivateData=jobs, so without credentials the port and its metrics leave out users and job names",
-        )
-        .note(GET_NAMES_BACK),
-        Err(problem) => check(&format!(
-            "until Slurm has told the agent its PrivateData, the port and its metrics leave out users and job names ({})",
-            problem.found
-        ))
-        .note(format!("{GET_NAMES_BACK}. Or make `scontrol show config` work")),
-    })
+
+    match hides_names {
+        Ok(false) => Ok(check(
+            "the port needs no credentials, so it leaves out jobs' comments, cgroup paths and past jobs",
+        )),
+        Ok(true) => {
+            let found = "Slurm has PrivateData=jobs and the port needs no credentials, so the port \
+                         and its metrics leave out users and job names";
+            Ok(check(found).note(HOW_TO_SHOW_NAMES))
+        }
+        Err(problem) => {
+            let found = format!(
+                "the agent cannot read Slurm's PrivateData, so the port and its metrics leave out \
+                 users and job names ({})",
+                problem.found
+            );
+            let advice = format!("{HOW_TO_SHOW_NAMES}. Or make `scontrol show config` work");
+            Ok(check(&found).note(advice))
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Runs the agent's own samplers until every reading has had its answer.
+//! Runs the agent's samplers for a few seconds, and keeps the last answer to every reading.
 
 use std::collections::BTreeMap;
 use std::sync::mpsc;
@@ -7,159 +7,197 @@ use std::time::Duration;
 use gpuwarden_config::Config;
 use gpuwarden_engine::{DriverRole, DriverState, instance_key};
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_sampler::{Clock, Feed, Notice, Signal, StuckCall, Unknown};
+use gpuwarden_sampler::{
+    Clock, Feed, Fields, GpuInfo, MigInfo, Notice, Sample, Signal, StuckCall, Unknown,
+};
 
 use crate::samplers::{self, Samplers};
 
-/// Profiling counters have their first value after two readings, a second apart.
-const SETTLE: Duration = Duration::from_millis(3_500);
+/// How long each GPU has to give a sample or to fail.
+const FIRST_SAMPLE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// For each GPU to give a sample or to fail.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// The survey then goes on for this long, since profiling counters need two readings a second apart.
+const SETTLING_TIME: Duration = Duration::from_millis(3_500);
+
+const MAX_SAMPLING_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const STUCK_AFTER: Duration = Duration::from_secs(2);
 
 /// A GPU or a MIG instance.
 pub(crate) struct Device {
     pub(crate) name: String,
-    pub(crate) about: String,
-    /// The last answer, and how long its call took.
-    pub(crate) readings: BTreeMap<Signal, (Result<f64, Unknown>, Duration)>,
-    pub(super) place: (u32, Option<u32>),
-    pub(super) slowed_to: Option<Duration>,
+    /// A GPU's model and UUID, or an instance's profile.
+    pub(crate) description: String,
+    pub(crate) readings: BTreeMap<Signal, TimedReading>,
+    /// The index of the GPU, or of the GPU that the instance is on.
+    pub(super) index: u32,
+    pub(super) mig_instance: Option<u32>,
+    /// The time between samples, if a slow driver has lengthened it.
+    pub(super) slowed_interval: Option<Duration>,
     pub(super) address: Option<PciAddress>,
-    /// A board's is its UUID.
+    /// A GPU's UUID, or an instance's `instance_key`.
     pub(super) key: String,
+}
+
+pub(crate) struct TimedReading {
+    pub(crate) value: Result<f64, Unknown>,
+    /// How long the driver took to answer.
+    pub(crate) call_time: Duration,
+}
+
+impl Device {
+    fn new(key: String, index: u32, mig_instance: Option<u32>, description: String) -> Self {
+        let name = match mig_instance {
+            Some(id) => format!("GPU {index}, MIG instance {id}"),
+            None => format!("GPU {index}"),
+        };
+        Self {
+            name,
+            description,
+            readings: BTreeMap::new(),
+            index,
+            mig_instance,
+            slowed_interval: None,
+            address: None,
+            key,
+        }
+    }
+
+    fn record(&mut self, role: DriverRole, sample: &Sample, feed: &Feed) {
+        if role == DriverRole::Main {
+            let pace = sample.pace;
+            self.slowed_interval = pace.is_stretched().then(|| pace.period(Signal::Utilization));
+        }
+        for (signal, value) in sample.readings.iter() {
+            // What one library does not support, the other may have read.
+            if value == Err(Unknown::Unsupported) && self.readings.contains_key(&signal) {
+                continue;
+            }
+            self.readings.insert(signal, TimedReading { value, call_time: feed.call_time(signal) });
+        }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Survey {
     pub(super) devices: Vec<Device>,
     pub(super) models: Vec<String>,
-    /// By role.
-    pub(super) drivers: [DriverState; 2],
+    pub(super) main_driver: DriverState,
+    pub(super) supplement_driver: DriverState,
+    /// The GPUs that cannot be read, by index.
     pub(super) failed: BTreeMap<u32, Unknown>,
     pub(super) stuck_calls: Vec<StuckCall>,
+    /// By library and by the device's key.
     feeds: BTreeMap<(DriverRole, String), Feed>,
 }
 
 impl Survey {
     pub(super) fn take(config: &Config) -> std::io::Result<Self> {
         let mut config = config.clone();
-        config.sampling.interval = config.sampling.interval.min(Duration::from_secs(1));
-        let (clock, (notify, notices)) = (Clock::start(), mpsc::channel());
-        let samplers =
-            Samplers::start(&config, clock, false, &Default::default(), move |role, notice| {
-                drop(notify.send((role, notice)))
-            })?;
-        let roles = 1 + usize::from(samplers::supplement(&config).is_some());
-        let (mut survey, mut until) = (Self::default(), PATIENCE);
-        while clock.now() < until {
-            std::thread::sleep(Duration::from_millis(50));
-            notices.try_iter().for_each(|(role, notice)| survey.notice(role, notice));
-            survey.drain();
-            if until == PATIENCE && survey.has_answers(roles) {
-                until =
-                    clock.now() + if survey.devices.is_empty() { Duration::ZERO } else { SETTLE };
+        config.sampling.interval = config.sampling.interval.min(MAX_SAMPLING_INTERVAL);
+        let has_supplement = samplers::supplement(&config).is_some();
+
+        let clock = Clock::start();
+        let (notice_sender, notices) = mpsc::channel();
+        let notify = move |role, notice| drop(notice_sender.send((role, notice)));
+        let samplers = Samplers::start(&config, clock, false, &Fields::default(), notify)?;
+
+        let mut survey = Self::default();
+        let mut deadline = FIRST_SAMPLE_TIMEOUT;
+        let mut is_settling = false;
+        while clock.now() < deadline {
+            std::thread::sleep(POLL_INTERVAL);
+            for (role, notice) in notices.try_iter() {
+                survey.apply_notice(role, notice);
+            }
+            survey.drain_feeds();
+
+            if !is_settling && survey.has_all_answered(has_supplement) {
+                if survey.devices.is_empty() {
+                    break;
+                }
+                is_settling = true;
+                deadline = clock.now() + SETTLING_TIME;
             }
         }
-        survey.stuck_calls = samplers.stuck_calls(Duration::from_secs(2));
-        samplers.stop(Duration::from_secs(2));
-        survey.devices.sort_by_key(|device| device.place);
+
+        survey.stuck_calls = samplers.stuck_calls(STUCK_AFTER);
+        samplers.stop(STUCK_AFTER);
+        survey.devices.sort_by_key(|device| (device.index, device.mig_instance));
         Ok(survey)
     }
 
-    fn has_answers(&self, roles: usize) -> bool {
-        !self.drivers[..roles].contains(&DriverState::Starting) && self.silent().next().is_none()
+    fn has_all_answered(&self, has_supplement: bool) -> bool {
+        let is_starting = self.main_driver == DriverState::Starting
+            || (has_supplement && self.supplement_driver == DriverState::Starting);
+        !is_starting && self.silent_gpus().is_empty()
     }
 
-    /// The indexes that have neither given a sample nor failed.
-    pub(super) fn silent(&self) -> impl Iterator<Item = u32> {
-        let listed = if let DriverState::Up { gpus, .. } = self.drivers[0] { gpus } else { 0 };
-        let answered =
-            |index| self.devices.iter().any(|own| own.place.0 == index && !own.readings.is_empty());
-        (0..listed).filter(move |&index| !self.failed.contains_key(&index) && !answered(index))
+    /// The indexes of the listed GPUs that have neither given a sample nor failed.
+    pub(super) fn silent_gpus(&self) -> Vec<u32> {
+        let DriverState::Up { gpus: listed, .. } = self.main_driver else { return Vec::new() };
+        let has_sample = |index| {
+            self.devices.iter().any(|device| device.index == index && !device.readings.is_empty())
+        };
+        (0..listed)
+            .filter(|&index| !self.failed.contains_key(&index) && !has_sample(index))
+            .collect()
     }
 
-    fn notice(&mut self, role: DriverRole, notice: Notice) {
+    fn apply_notice(&mut self, role: DriverRole, notice: Notice) {
+        let driver = match role {
+            DriverRole::Main => &mut self.main_driver,
+            DriverRole::Supplement => &mut self.supplement_driver,
+        };
         match notice {
-            Notice::DriverUp { version, gpus, .. } => {
-                self.drivers[role as usize] = DriverState::Up { version, gpus }
-            }
-            Notice::DriverDown { reason, .. } => {
-                self.drivers[role as usize] = DriverState::Down { reason }
-            }
-            Notice::GpuFailed { index, cause, .. }
-                if role == DriverRole::Main
-                    || matches!(cause, Unknown::Lost | Unknown::ResetRequired) =>
-            {
-                self.failed.insert(index, cause);
-            }
-            Notice::GpuFound { info, feed, .. } => {
-                self.models.extend(info.model.clone());
-                let about = format!("{}, {}", info.model.unwrap_or_default(), info.uuid);
-                self.add(role, info.uuid.clone(), (info.index, None), about, feed);
-                if let Some(device) = self.devices.iter_mut().find(|device| device.key == info.uuid)
-                {
-                    device.address = info.pci_bus_id.as_deref().and_then(PciAddress::parse);
+            Notice::DriverUp { version, gpus } => *driver = DriverState::Up { version, gpus },
+            Notice::DriverDown { reason } => *driver = DriverState::Down { reason },
+            Notice::GpuFailed { index, cause, .. } => {
+                let is_dead = matches!(cause, Unknown::Lost | Unknown::ResetRequired);
+                if role == DriverRole::Main || is_dead {
+                    self.failed.insert(index, cause);
                 }
             }
-            Notice::MigLayout { uuid, instances, .. } => {
-                let index =
-                    self.devices.iter().find(|own| own.key == uuid).map_or(0, |own| own.place.0);
-                for (mig, feed) in instances {
-                    self.add(
-                        role,
-                        instance_key(&uuid, mig.id),
-                        (index, Some(mig.id)),
-                        mig.profile.unwrap_or_default(),
-                        feed,
-                    );
-                }
-            }
-            _ => {}
+            Notice::GpuFound { info, feed } => self.add_gpu(role, info, feed),
+            Notice::MigLayout { uuid, instances } => self.add_instances(role, &uuid, instances),
+            Notice::Paused | Notice::Resumed | Notice::Xid { .. } | Notice::GpuChanged { .. } => {}
         }
     }
 
-    fn add(
-        &mut self,
-        role: DriverRole,
-        key: String,
-        place: (u32, Option<u32>),
-        about: String,
-        feed: Feed,
-    ) {
-        self.feeds.insert((role, key.clone()), feed);
-        if role == DriverRole::Main && self.devices.iter().all(|own| own.key != key) {
-            let instance = place.1.map(|id| format!(", MIG instance {id}")).unwrap_or_default();
-            let name = format!("GPU {}{instance}", place.0);
-            self.devices.push(Device {
-                name,
-                about,
-                readings: BTreeMap::new(),
-                place,
-                slowed_to: None,
-                address: None,
-                key,
-            });
+    fn add_gpu(&mut self, role: DriverRole, info: GpuInfo, feed: Feed) {
+        self.models.extend(info.model.clone());
+        let description = format!("{}, {}", info.model.unwrap_or_default(), info.uuid);
+        self.add_device(role, Device::new(info.uuid.clone(), info.index, None, description), feed);
+
+        if let Some(gpu) = self.devices.iter_mut().find(|device| device.key == info.uuid) {
+            gpu.address = info.pci_bus_id.as_deref().and_then(PciAddress::parse);
         }
     }
 
-    fn drain(&mut self) {
+    fn add_instances(&mut self, role: DriverRole, gpu_uuid: &str, instances: Vec<(MigInfo, Feed)>) {
+        let gpu = self.devices.iter().find(|device| device.key == gpu_uuid);
+        let index = gpu.map_or(0, |gpu| gpu.index);
+        for (mig, feed) in instances {
+            let key = instance_key(gpu_uuid, mig.id);
+            let instance = Device::new(key, index, Some(mig.id), mig.profile.unwrap_or_default());
+            self.add_device(role, instance, feed);
+        }
+    }
+
+    /// Only the main library says which devices there are. The other only adds readings.
+    fn add_device(&mut self, role: DriverRole, device: Device, feed: Feed) {
+        self.feeds.insert((role, device.key.clone()), feed);
+        let is_known = self.devices.iter().any(|known| known.key == device.key);
+        if role == DriverRole::Main && !is_known {
+            self.devices.push(device);
+        }
+    }
+
+    fn drain_feeds(&mut self) {
         for ((role, key), feed) in &self.feeds {
-            let Some(device) = self.devices.iter_mut().find(|own| own.key == *key) else {
-                continue;
-            };
-            while let Some(sample) = feed.take_sample() {
-                if *role == DriverRole::Main {
-                    let pace = Some(sample.pace).filter(|pace| pace.is_stretched());
-                    device.slowed_to = pace.map(|pace| pace.period(Signal::Utilization));
-                }
-                for (signal, reading) in sample.readings.iter() {
-                    // What one library lacks, the other may have.
-                    if reading != Err(Unknown::Unsupported)
-                        || !device.readings.contains_key(&signal)
-                    {
-                        device.readings.insert(signal, (reading, feed.call_time(signal)));
-                    }
+            if let Some(device) = self.devices.iter_mut().find(|device| device.key == *key) {
+                while let Some(sample) = feed.take_sample() {
+                    device.record(*role, &sample, feed);
                 }
             }
         }

@@ -1,0 +1,117 @@
+//! The flags that several commands share.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::Args;
+use gpuwarden_config::{Config, ConfigError, SourceName, parse_address};
+use gpuwarden_store::{Reader, StoreError};
+
+/// The flags cannot be used as they were given. The exit status is 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(super) struct Usage(pub(super) String);
+
+#[derive(Args, Clone)]
+pub(super) struct ConfigFile {
+    /// The config file [default: /etc/gpuwarden/config.toml, if it exists]
+    #[arg(long, env = "GPUWARDEN_CONFIG", value_name = "FILE")]
+    pub(super) config: Option<PathBuf>,
+}
+
+impl ConfigFile {
+    pub(super) fn load(&self) -> Result<Config, ConfigError> {
+        gpuwarden_config::load(self.config.as_deref())
+    }
+}
+
+// An agent's config file and state folder. clap would show a doc comment here in `--help`.
+#[derive(Args, Clone)]
+pub(super) struct Home {
+    #[command(flatten)]
+    file: ConfigFile,
+    /// The folder that holds the agent's database and control socket [default: the setting state.dir]
+    #[arg(long, env = "GPUWARDEN_STATE_DIR", value_name = "DIR")]
+    pub(super) state_dir: Option<PathBuf>,
+}
+
+impl Home {
+    pub(super) fn load(&self) -> Result<Config, ConfigError> {
+        let mut config = self.file.load()?;
+        if let Some(dir) = &self.state_dir {
+            config.state.dir = Some(dir.clone());
+        }
+        Ok(config)
+    }
+
+    /// Reads the agent's database, whether or not the agent is running.
+    pub(super) fn read<T>(
+        &self,
+        query: impl FnOnce(&Reader) -> Result<T, StoreError>,
+    ) -> anyhow::Result<T> {
+        let dir = self.load()?.records_dir();
+        let file = dir.join(gpuwarden_store::FILE);
+        let cannot_read = || format!("cannot read {}", file.display());
+
+        let Some(reader) = Reader::open(&dir).with_context(cannot_read)? else {
+            anyhow::bail!(
+                "no agent has written {}. Run this as the agent's user, with the agent's --state-dir",
+                file.display()
+            );
+        };
+        query(&reader).with_context(cannot_read)
+    }
+}
+
+// The same, and the agent's address.
+#[derive(Args)]
+pub(super) struct Place {
+    #[command(flatten)]
+    pub(super) home: Home,
+    /// The agent's address and port [default: the setting server.listen]
+    #[arg(long, env = "GPUWARDEN_LISTEN", value_name = "ADDR", value_parser = parse_address)]
+    pub(super) listen: Option<SocketAddr>,
+}
+
+impl Place {
+    pub(super) fn load(&self) -> Result<Config, ConfigError> {
+        let mut config = self.home.load()?;
+        if let Some(address) = self.listen {
+            config.server.listen = address;
+        }
+        Ok(config)
+    }
+}
+
+#[derive(Args)]
+pub(super) struct SourceFlags {
+    /// How to read the GPUs [default: the setting sampling.source]
+    #[arg(long, env = "GPUWARDEN_SOURCE")]
+    source: Option<SourceName>,
+    /// More folders under which to look for the driver's libraries, separated by colons [default: the setting host.driver_roots]
+    #[arg(long, env = "GPUWARDEN_DRIVER_ROOTS", value_name = "DIRS")]
+    #[arg(value_delimiter = ':', value_parser = parse_absolute_path)]
+    driver_roots: Option<Vec<PathBuf>>,
+}
+
+impl SourceFlags {
+    pub(super) fn apply(&self, mut config: Config) -> Config {
+        if let Some(source) = self.source {
+            config.sampling.source = source;
+        }
+        if let Some(roots) = &self.driver_roots {
+            config.host.driver_roots = roots.clone();
+        }
+        config
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("expected an absolute path")]
+struct RelativePath;
+
+fn parse_absolute_path(text: &str) -> Result<PathBuf, RelativePath> {
+    let path = PathBuf::from(text);
+    if path.is_absolute() { Ok(path) } else { Err(RelativePath) }
+}

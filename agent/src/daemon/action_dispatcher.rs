@@ -1,0 +1,112 @@
+//! Hands the engine's decisions to the threads that act in the scheduler: the cordon's and the reaper's.
+
+use std::time::Duration;
+
+use gpuwarden_config::{Config, MaxNodes, Mode, SourceName};
+use gpuwarden_engine::Snapshot;
+use gpuwarden_model::cordon::DesiredState;
+use gpuwarden_model::job::JobId;
+use gpuwarden_model::reaper::ReaperRequest;
+use gpuwarden_schedulers::actions::reaper::{IdleCheck, NotEnded, ReaperOrder};
+use gpuwarden_schedulers::actions::{self, CordonOrder};
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::oneshot;
+
+use super::engine_channel::{EngineMessage, EngineSender};
+use crate::export::SharedSnapshot;
+
+/// The reaper ends a job only on the evidence of a snapshot that is at most this old.
+const MAX_SNAPSHOT_AGE: Duration = Duration::from_secs(1);
+
+/// The cordon's thread gets a new order whenever one of these changes.
+#[derive(Clone, PartialEq)]
+pub(super) struct CordonTarget {
+    desired: DesiredState,
+    max_nodes: MaxNodes,
+    reread_asked_at: Duration,
+}
+
+pub(super) struct ActionDispatcher {
+    /// The simulator has no node to cordon.
+    to_cordon: Option<UnboundedSender<CordonOrder>>,
+    to_reaper: UnboundedSender<ReaperOrder>,
+    last_target: Option<CordonTarget>,
+}
+
+impl ActionDispatcher {
+    /// Starts the two threads, which report back through `to_engine`.
+    pub(super) fn spawn(config: &Config, to_engine: &EngineSender) -> std::io::Result<Self> {
+        let to_cordon = if config.sampling.source == SourceName::Sim {
+            None
+        } else {
+            let to_engine = to_engine.clone();
+            Some(actions::spawn(config, move |desired, outcome| {
+                to_engine.send(EngineMessage::CordonOutcome(desired, outcome))
+            })?)
+        };
+
+        let to_engine = to_engine.clone();
+        let to_reaper = actions::reaper::spawn(move |job, reply| {
+            to_engine.send(EngineMessage::ReaperReply(job, reply))
+        })?;
+        Ok(Self { to_cordon, to_reaper, last_target: None })
+    }
+
+    pub(super) fn send_to_reaper(
+        &self,
+        requests: Vec<ReaperRequest>,
+        shared_snapshot: &SharedSnapshot,
+        config: &Config,
+    ) {
+        for request in requests {
+            let check_idle = idle_check(shared_snapshot.clone(), request.job.clone());
+            let order = ReaperOrder { request, config: config.clone().into(), check_idle };
+            // The thread runs for as long as its sender exists.
+            let _ = self.to_reaper.send(order);
+        }
+    }
+
+    /// Returns what the cordon's thread is to aim for, if that has changed since the last call.
+    pub(super) fn take_cordon_change(
+        &mut self,
+        snapshot: &Snapshot,
+        config: &Config,
+    ) -> Option<CordonTarget> {
+        let target = CordonTarget {
+            desired: snapshot.cordon.desired.clone(),
+            max_nodes: config.cordon.max_nodes,
+            reread_asked_at: snapshot.cordon.reread_asked_at,
+        };
+        if self.last_target.as_ref() == Some(&target) {
+            return None;
+        }
+        self.last_target = Some(target.clone());
+        Some(target)
+    }
+
+    /// The cordon's thread waits for `stored` before it acts.
+    pub(super) fn send_to_cordon(&self, target: CordonTarget, stored: oneshot::Receiver<()>) {
+        if let Some(to_cordon) = &self.to_cordon {
+            let order = CordonOrder { goal: target.desired, max_nodes: target.max_nodes, stored };
+            let _ = to_cordon.send(order);
+        }
+    }
+}
+
+/// Lets the reaper's thread read the newest snapshot once more, just before it ends a job.
+fn idle_check(shared_snapshot: SharedSnapshot, job_id: JobId) -> IdleCheck {
+    Box::new(move |idle_for| {
+        let published = shared_snapshot.load();
+        if published.snapshot.reaper.mode != Mode::Enforce {
+            return Err(NotEnded::ModeChanged);
+        }
+        if published.age() > MAX_SNAPSHOT_AGE {
+            return Err(NotEnded::TooSlow);
+        }
+
+        let job = published.snapshot.jobs.iter().find(|job| job.totals.job == job_id);
+        let idleness = job.and_then(|job| job.idleness);
+        let is_still_idle = idleness.is_some_and(|idleness| idleness.inactive_for >= idle_for);
+        if is_still_idle { Ok(()) } else { Err(NotEnded::NoLongerIdle) }
+    })
+}

@@ -1,0 +1,172 @@
+//! Drives an engine by the clock of recorded samples, and collects what it finds.
+
+use std::time::Duration;
+
+use gpuwarden_config::Config;
+use gpuwarden_engine::{
+    Distribution, DriverRole, Engine, FaultRecord, FlagSubject, Input, Resolution, Severity, reach,
+};
+use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Unknown};
+
+use super::summary::{GpuSummary, ReplayEvent, ReplaySummary};
+
+/// Most rules are judged at a step. The live agent takes two a second, which would only be slower here.
+const STEP_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The precision of the percentiles.
+const SIGNIFICANT_DIGITS: u8 = 3;
+
+pub(super) struct Replayer {
+    engine: Engine,
+    pace: Pace,
+    /// Two samples that are further apart than this have a gap between them.
+    max_sample_distance: Duration,
+    stepped_at: Duration,
+    gpus: Vec<ReplayedGpu>,
+    events: Vec<ReplayEvent>,
+}
+
+/// What the samples of one GPU add up to.
+struct ReplayedGpu {
+    /// The engine's key for the GPU.
+    key: String,
+    samples: u64,
+    first_at: Duration,
+    last_at: Duration,
+    time_in_gaps: Duration,
+    power: Distribution,
+    utilization: Distribution,
+}
+
+impl ReplayedGpu {
+    fn record(&mut self, sample: &Sample, max_sample_distance: Duration) {
+        if self.samples == 0 {
+            self.first_at = sample.at;
+        } else if sample.at - self.last_at > max_sample_distance {
+            self.time_in_gaps += sample.at - self.last_at;
+        }
+        self.samples += 1;
+        self.last_at = sample.at;
+
+        if let Some(watts) = sample.readings.value(Signal::Power) {
+            self.power.record(watts, 1);
+        }
+        if let Some(ratio) = sample.readings.value(Signal::Utilization) {
+            self.utilization.record(ratio, 1);
+        }
+    }
+}
+
+impl Replayer {
+    /// `interval` is the usual time between two samples of a GPU.
+    pub(super) fn new(mut config: Config, interval: Duration) -> Self {
+        config.sampling.interval = interval;
+        config.sampling.history = Duration::ZERO;
+        Self {
+            engine: Engine::new(config),
+            pace: Pace::every(interval),
+            max_sample_distance: reach(interval),
+            stepped_at: Duration::ZERO,
+            gpus: Vec::new(),
+            events: Vec::new(),
+        }
+    }
+
+    pub(super) fn gpu_count(&self) -> usize {
+        self.gpus.len()
+    }
+
+    pub(super) fn add_gpu(&mut self, info: GpuInfo) {
+        self.gpus.push(ReplayedGpu {
+            key: info.uuid.clone(),
+            samples: 0,
+            first_at: Duration::ZERO,
+            last_at: Duration::ZERO,
+            time_in_gaps: Duration::ZERO,
+            power: Distribution::new(SIGNIFICANT_DIGITS, Resolution::WATTS),
+            utilization: Distribution::new(SIGNIFICANT_DIGITS, Resolution::RATIO),
+        });
+        self.engine.apply(Input::GpuFound(info));
+    }
+
+    /// `gpu_position` counts the GPUs in the order in which they were added.
+    pub(super) fn apply_sample(&mut self, gpu_position: usize, mut sample: Sample) {
+        let gpu = &mut self.gpus[gpu_position];
+        gpu.record(&sample, self.max_sample_distance);
+
+        sample.pace = self.pace;
+        self.engine.apply(Input::Sample { key: &gpu.key, role: DriverRole::Main, sample: &sample });
+        if sample.at >= self.stepped_at + STEP_INTERVAL {
+            self.step(sample.at);
+        }
+    }
+
+    pub(super) fn apply_fault(&mut self, at: Duration, fault: FaultRecord) {
+        match fault {
+            FaultRecord::Xid(report) => self.engine.apply(Input::Xid { at, report }),
+            FaultRecord::Lost(index) => self.fail_gpu(at, index, Unknown::Lost),
+            FaultRecord::ResetRequired(index) => self.fail_gpu(at, index, Unknown::ResetRequired),
+        }
+    }
+
+    fn fail_gpu(&mut self, at: Duration, index: u32, cause: Unknown) {
+        self.engine.apply(Input::GpuFailed { role: DriverRole::Main, index, uuid: None, cause });
+        self.step(at);
+    }
+
+    pub(super) fn step(&mut self, at: Duration) {
+        self.stepped_at = self.stepped_at.max(at);
+        self.engine.step(self.stepped_at);
+
+        // A replay stores nothing, so these would otherwise pile up in the engine.
+        self.engine.take_records();
+        if self.engine.has_new_rows() {
+            self.engine.take_ledger_update();
+        }
+    }
+
+    /// Notes the flags that have changed since the last call, as events at this place in the input.
+    pub(super) fn collect_events(&mut self, timestamp: impl Fn() -> String, line: Option<u64>) {
+        for change in self.engine.take_flag_changes() {
+            let gpu = match &change.subject {
+                FlagSubject::Gpu(info, _) => Some(info.index),
+                FlagSubject::Job(_) | FlagSubject::Device(_) => None,
+            };
+            self.events.push(ReplayEvent {
+                seconds: change.at.as_secs_f64(),
+                timestamp: timestamp(),
+                line,
+                gpu,
+                kind: change.kind,
+                severity: change.severity.map(Severity::as_str),
+                state: if change.raised { "raised" } else { "cleared" },
+                evidence: change.evidence,
+            });
+        }
+    }
+
+    /// `infos` describes the GPUs in the order in which they were added.
+    pub(super) fn into_summary(mut self, infos: &[GpuInfo]) -> ReplaySummary {
+        let mut gpus = Vec::new();
+        for (info, gpu) in infos.iter().zip(&self.gpus) {
+            let totals = self.engine.totals(&gpu.key).unwrap_or_default();
+            gpus.push(GpuSummary {
+                gpu: info.index,
+                uuid: Some(info.uuid.clone()).filter(|uuid| !uuid.is_empty()),
+                model: info.model.clone(),
+                samples: gpu.samples,
+                seconds: (gpu.last_at - gpu.first_at).as_secs_f64(),
+                gap_seconds: gpu.time_in_gaps.as_secs_f64(),
+                energy_joules: totals.energy_joules,
+                busy_seconds: totals.busy_seconds,
+                longest_inactive_seconds: totals.longest_inactive.map(|time| time.as_secs_f64()),
+                power_watts: gpu.power.stats(),
+                utilization_ratio: gpu.utilization.stats(),
+            });
+        }
+
+        gpus.sort_by_key(|summary| summary.gpu);
+        self.events.sort_by(|left, right| left.seconds.total_cmp(&right.seconds));
+        ReplaySummary { gpus, events: self.events }
+    }
+}
