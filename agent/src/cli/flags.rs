@@ -26,7 +26,7 @@ impl ConfigFile {
     }
 }
 
-// An agent's config file and state folder. clap would show a doc comment here in `--help`.
+/// An agent's config file and state folder.
 #[derive(Args, Clone)]
 pub(super) struct Home {
     #[command(flatten)]
@@ -64,7 +64,7 @@ impl Home {
     }
 }
 
-// The same, and the agent's address.
+/// An agent's config file, state folder and address.
 #[derive(Args)]
 pub(super) struct Place {
     #[command(flatten)]

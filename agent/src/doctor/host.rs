@@ -26,10 +26,10 @@ pub(crate) fn pid_namespace(config: &Config) -> Check {
         Ok(namespace) if namespace.as_os_str() == HOST_PID_NAMESPACE => {
             check("the agent can see all of the host's processes")
         }
-        Ok(_) => check(
-            "the agent is not in the host's, so NVML hides the processes of other jobs from it",
-        )
-        .fix("Set hostPID: true on the pod, or run the container with --pid=host"),
+        Ok(_) => {
+            check("the agent is not in the host's namespace, so NVML hides all other processes")
+                .fix("Set hostPID: true on the pod, or run the container with --pid=host")
+        }
         Err(error) => check(&format!("cannot read {}: {error}", link.display()))
             .fix("Set host.proc to the /proc of the namespace that the agent runs in"),
     }

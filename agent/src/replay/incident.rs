@@ -119,7 +119,7 @@ impl From<RecordedSample<String>> for PackedSample {
     /// A signal that only a later release knows is left out.
     fn from(recorded: RecordedSample<String>) -> Self {
         let mut readings = Vec::new();
-        for &signal in Signal::ALL.iter() {
+        for &signal in Signal::ALL {
             if let Some(&value) = recorded.readings.get(signal.name()) {
                 readings.push((signal, Ok(value)));
             } else if let Some(reason) = recorded.unavailable.get(signal.name()) {
