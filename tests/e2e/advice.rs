@@ -113,7 +113,7 @@ fn audit_answers_from_logs_and_says_what_they_cannot_tell() {
         "50% on average, and 67% while held",
         "50% of the time, or 4.00 USD\n             unallocated 25%, idle 25%",
         "Rising: 0% in the first half of the period, and 100% in the second",
-        "Idle now     Cannot tell: logs",
+        "Idle now     Cannot tell: ledger logs",
         "1.0 GPUs held at the peak and 0.8 on average",
         "1 would fit 2g.20gb",
         "33% of the held time has no team",

@@ -165,7 +165,7 @@ fn what_users_write_cannot_control_the_terminal() {
 fn what_users_write_stays_text_in_a_page_that_loads_nothing() {
     let page = printed(&log_with_markup(), "html");
     assert_eq!(page.matches("<svg").count(), 3);
-    assert_contains(&page, "&lt;script&gt;");
+    assert_contains(&page, "&#60;script&#62;");
     assert_hides(&page, &["<script", "<img", "http", "NaN"]);
 }
 

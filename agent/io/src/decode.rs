@@ -31,6 +31,12 @@ pub fn reader(source: impl Read) -> impl Read {
         .build(source)
 }
 
+/// The same as `reader`, but bytes that are not UTF-8 pass through unchanged. It is for a log in which
+/// they are harmless on some lines and an error on others.
+pub fn unchecked_reader(source: impl Read) -> impl Read {
+    DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

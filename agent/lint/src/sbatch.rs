@@ -4,204 +4,240 @@ use std::path::Path;
 
 use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::history::RunQuery;
-use gpuwarden_model::job::UNTAGGED;
 use regex_lite::Regex;
 
-use super::options::Options;
-use super::{JobRequest, LintContext, SESSIONS, takes_gpus};
+use crate::commands::{names_a_session, takes_gpus};
+use crate::options::{GivenOption, SlurmOption, SlurmOptions};
+use crate::request::{ExclusiveNodes, JobRequest, LintContext, LintError, UnrequestedGpus};
 
 /// These variables override a script's options.
-const VARIABLES: [(&str, &str); 3] =
-    [("SBATCH_ACCOUNT", "account"), ("SBATCH_TIMELIMIT", "time"), ("SBATCH_JOB_NAME", "job-name")];
+const VARIABLES: [(&str, SlurmOption); 3] = [
+    ("SBATCH_ACCOUNT", SlurmOption::Account),
+    ("SBATCH_TIMELIMIT", SlurmOption::Time),
+    ("SBATCH_JOB_NAME", SlurmOption::JobName),
+];
 
-/// One allocation.
-#[derive(Default)]
-struct Request {
+/// The later parts of a heterogeneous job take these from its first.
+const INHERITED_OPTIONS: [SlurmOption; 3] =
+    [SlurmOption::Account, SlurmOption::Time, SlurmOption::JobName];
+
+const SHELLS: [&str; 6] = ["bash", "zsh", "sh", "tcsh", "fish", "$SHELL"];
+
+/// With its continued lines joined.
+struct ShellCommand {
     line: usize,
-    options: Options,
-    /// The line that makes it interactive.
-    session: Option<usize>,
+    text: String,
 }
 
-/// Each with its number, and with continued lines joined.
-fn commands(text: &str) -> Vec<(usize, String)> {
-    let mut commands = Vec::<(usize, String)>::new();
+/// A batch job, one part of a heterogeneous job, or one call of `salloc` or `srun`.
+#[derive(Default)]
+struct SlurmRequest {
+    line: usize,
+    options: SlurmOptions,
+    /// The line that makes it interactive.
+    session_line: Option<usize>,
+}
+
+/// What the `#SBATCH` lines say.
+#[derive(Default)]
+struct Directives {
+    parts: Vec<SlurmRequest>,
+    first_ignored_line: Option<usize>,
+}
+
+pub(crate) fn read(
+    path: &Path,
+    text: &str,
+    context: &LintContext,
+) -> Result<Vec<JobRequest>, LintError> {
+    let commands = shell_commands(text);
+    let directives = read_directives(text, &commands)?;
+    let is_batch = !directives.parts.is_empty();
+    // Inside a batch job, `salloc` and `srun` start steps and allocate nothing.
+    let allocations = if is_batch {
+        complete_batch_job(directives.parts, &commands, context)
+    } else {
+        commands.iter().filter_map(direct_allocation).collect()
+    };
+
+    let mut requests: Vec<_> =
+        allocations.iter().map(|allocation| allocation.request(context)).collect();
+    let mut whole_script =
+        JobRequest { ignored_line: directives.first_ignored_line, ..JobRequest::default() };
+    let first_with_gpus =
+        allocations.iter().position(|allocation| allocation.options.gpus_per_node(None).is_some());
+    if let Some(index) = first_with_gpus {
+        let given_name = allocations[index].options.value(SlurmOption::JobName).map(String::from);
+        let name = given_name.or(is_batch.then(|| default_job_name(path)));
+        requests[index].run_query =
+            name.map(|name| RunQuery::Named { user: context.user.clone(), name });
+    } else if let Some(line) = line_that_takes_gpus(text) {
+        whole_script.unrequested_gpus.push(UnrequestedGpus::ScriptLine(line));
+    }
+    requests.push(whole_script);
+    Ok(requests)
+}
+
+fn shell_commands(text: &str) -> Vec<ShellCommand> {
+    let mut commands = Vec::<ShellCommand>::new();
     for (number, line) in (1..).zip(text.lines().map(str::trim)) {
-        match commands.last_mut().filter(|own| own.1.ends_with('\\')) {
-            Some((_, open)) => open.replace_range(open.len() - 1.., line),
-            None if line.is_empty() || line.starts_with('#') => {}
-            None => commands.push((number, line.into())),
+        if let Some(continued) = commands.last_mut()
+            && continued.text.ends_with('\\')
+        {
+            continued.text.pop();
+            continued.text.push_str(line);
+        } else if !line.is_empty() && !line.starts_with('#') {
+            commands.push(ShellCommand { line: number, text: line.into() });
         }
     }
     commands
 }
 
-pub(super) fn check(
-    path: &Path,
-    text: &str,
-    site: &LintContext,
-) -> Result<Vec<JobRequest>, String> {
-    let (commands, mut script, mut requests) =
-        (commands(text), JobRequest::default(), Vec::<Request>::new());
-    let first_command = commands.first().map_or(usize::MAX, |own| own.0);
-    for (line, whole) in (1..).zip(text.lines()) {
-        let Some(rest) = whole
-            .trim_start()
-            .strip_prefix("#SBATCH")
-            .filter(|own| own.starts_with(char::is_whitespace))
-        else {
+fn read_directives(text: &str, commands: &[ShellCommand]) -> Result<Directives, LintError> {
+    let first_command_line = commands.first().map_or(usize::MAX, |command| command.line);
+    // A directive below a here-document may belong to a script that this one writes.
+    let here_document = commands.iter().find(|command| command.text.contains("<<"));
+    let here_document_line = here_document.map_or(usize::MAX, |command| command.line);
+
+    let mut directives = Directives::default();
+    for (line, line_text) in (1..).zip(text.lines()) {
+        let Some(arguments) = line_text.trim_start().strip_prefix("#SBATCH") else { continue };
+        if !arguments.starts_with(char::is_whitespace) {
             continue;
-        };
-        // One further down may be in a script that this one writes.
-        let is_quoted = || commands.iter().any(|own| own.0 < line && own.1.contains("<<"));
-        if line > first_command || !whole.starts_with('#') {
-            if script.remarks.is_empty() && !is_quoted() {
-                script.find(
-                    line,
-                    "ignored_option",
-                    "sbatch does not read this line",
-                    "start it in the first column, above the first command",
-                );
+        }
+        if line > first_command_line || !line_text.starts_with('#') {
+            if directives.first_ignored_line.is_none() && line <= here_document_line {
+                directives.first_ignored_line = Some(line);
             }
             continue;
         }
-        let words =
-            shlex::split(rest).ok_or(format!("line {line} has a quote that is not closed"))?;
-        if requests.is_empty()
-            || words
-                .first()
-                .is_some_and(|own| ["hetjob", "packjob"].contains(&&*own.to_lowercase()))
-        {
-            requests.push(Request { line, ..Request::default() });
-        }
-        requests.last_mut().and_then(|own| own.options.read(&words, line));
-    }
-    let sessions = Regex::new(SESSIONS).expect("a valid pattern");
-    let is_session = |command: &str| {
-        let mut words = command.split_whitespace();
-        let only_names =
-            words.clone().next().is_some_and(|own| ["echo", "printf", "which"].contains(&own));
-        !only_names && !words.any(|own| own == "install") && sessions.is_match(command)
-    };
-    let waits = commands.last().is_some_and(|own| {
-        ["wait", "sleep"].contains(&own.1.split(' ').next().unwrap_or_default())
-    });
-    let session = commands
-        .iter()
-        .find(|own| (waits || !own.1.ends_with('&')) && is_session(&own.1))
-        .map(|own| own.0);
-    // A heterogeneous job's later parts take these from its first.
-    let inherited: Vec<_> = requests
-        .iter()
-        .take(1)
-        .flat_map(|own| own.options.0.clone())
-        .filter(|own| VARIABLES.iter().any(|pair| pair.1 == own.0))
-        .collect();
-    for Request { line, options, session: own } in &mut requests {
-        options.0.splice(..0, inherited.clone());
-        options.0.extend(
-            VARIABLES
-                .iter()
-                .filter_map(|&(variable, name)| Some((name, (site.variable)(variable)?, *line))),
-        );
-        *own = session;
-    }
-    // Inside a batch job these start steps, and allocate nothing.
-    let is_batch = !requests.is_empty();
-    for (line, command) in commands.iter().filter(|_| !is_batch) {
-        let words = shlex::split(command).unwrap_or_default();
-        let Some(place) = words.iter().take(2).position(|own| ["salloc", "srun"].contains(&&**own))
-        else {
-            continue;
-        };
-        let mut options = Options::default();
-        let program = options.read(&words[place + 1..], *line);
-        let is_shell = program.is_none_or(|own| {
-            ["bash", "zsh", "sh", "tcsh", "fish", "$SHELL"]
-                .contains(&own.rsplit('/').next().unwrap_or(own))
-                && Some(own) == words.last().map(String::as_str)
-        });
-        let is_session = (words[place] == "salloc" && is_shell)
-            || words.iter().any(|own| own == "--pty")
-            || is_session(command);
-        requests.push(Request { line: *line, options, session: is_session.then_some(*line) });
-    }
 
-    let mut jobs: Vec<_> = requests.iter().map(|own| own.check(site)).collect();
-    let first_with_gpus = requests.iter().position(|own| own.options.gpus_per_node(None).is_some());
-    if let Some(place) = first_with_gpus {
-        let file = path
-            .file_name()
-            .filter(|&own| own != "-")
-            .map_or("sbatch".into(), |own| own.to_string_lossy());
-        let name = requests[place].options.text("job-name").or(is_batch.then_some(&file));
-        jobs[place].history =
-            name.map(|name| RunQuery::Named { user: site.user.clone(), name: name.into() });
+        let words = shlex::split(arguments).ok_or(LintError::UnclosedQuote { line })?;
+        let first_word = words.first().map(|word| word.to_lowercase());
+        let starts_a_part = matches!(first_word.as_deref(), Some("hetjob" | "packjob"));
+        let part = match directives.parts.last_mut() {
+            Some(part) if !starts_a_part => part,
+            _ => directives.parts.push_mut(SlurmRequest { line, ..SlurmRequest::default() }),
+        };
+        part.options.read(&words, line);
     }
-    let visible =
-        Regex::new(r#"\bNVIDIA_VISIBLE_DEVICES=["']?([^\s"';]*)"#).expect("a valid pattern");
-    let takes = |line: &str| {
-        (!line.trim_start().starts_with('#') || line.starts_with("#SBATCH"))
-            && visible.captures(line).is_some_and(|own| takes_gpus(&own[1]))
-    };
-    if let Some(place) = text.lines().position(takes).filter(|_| first_with_gpus.is_none()) {
-        script.find(
-            place + 1,
-            "unrequested_gpu",
-            "it takes GPUs through NVIDIA_VISIBLE_DEVICES, and asks Slurm for none",
-            "ask for them with --gres=gpu:N",
-        );
-    }
-    jobs.push(script);
-    Ok(jobs)
+    Ok(directives)
 }
 
-impl Request {
-    fn check(&self, site: &LintContext) -> JobRequest {
-        let Self { line, options, session } = self;
-        let mut job = JobRequest {
-            place: line.to_string(),
-            asks_for: options.gpu_types(),
-            ..JobRequest::default()
-        };
-        let Some(gpus) = options.gpus_per_node(site.gpus_per_node) else { return job };
-        // With a value, it only keeps other users or groups off the node.
-        if let Some((_, line)) =
-            options.find("exclusive").filter(|own| ["", "topo"].contains(&own.0))
-        {
-            match site.gpus_per_node {
-                Some(size) if gpus < size.into() => {
-                    let text = format!("--exclusive holds all {size} GPUs of each node, and it asks for {}", (gpus * 10.0).round() / 10.0);
-                    job.find(line, "exclusive", text, format!("drop --exclusive, or use all {size}"));
-                }
-                Some(_) => {}
-                None => job.note(line, "--exclusive holds every GPU of each node. Give --gpus-per-node to have that judged".into()),
+/// Adds what the parts of a batch job get from the first part, the environment and the commands.
+fn complete_batch_job(
+    mut parts: Vec<SlurmRequest>,
+    commands: &[ShellCommand],
+    context: &LintContext,
+) -> Vec<SlurmRequest> {
+    let inherited = INHERITED_OPTIONS.map(|option| parts[0].options.get(option).cloned());
+    let session_line = batch_session_line(commands);
+    for part in &mut parts {
+        for given in inherited.iter().flatten() {
+            if part.options.get(given.option).is_none() {
+                part.options.set(given.clone());
             }
         }
-        let is_endless = |time: &str| {
-            time.chars().all(|own| "0:-".contains(own))
-                || ["unlimited", "infinite", "-1"].contains(&&*time.to_lowercase())
-        };
-        if let Some(line) = session.filter(|_| options.text("time").is_none_or(is_endless)) {
-            job.find(
-                line,
-                "no_time_limit",
-                "an interactive session holds GPUs with no time limit of its own",
-                "add one, as in --time=4:00:00",
-            );
+        for (variable, option) in VARIABLES {
+            if let Some(value) = (context.variable)(variable) {
+                part.options.set(GivenOption { option, value, line: part.line });
+            }
         }
-        let details = JobDetails {
-            account: options.text("account").filter(|own| !own.is_empty()).map(Into::into),
-            ..JobDetails::default()
+        part.session_line = session_line;
+    }
+    parts
+}
+
+fn starts_a_session(command: &str) -> bool {
+    let words: Vec<_> = command.split_whitespace().collect();
+    let only_mentions_it =
+        matches!(words.first(), Some(&("echo" | "printf" | "which"))) || words.contains(&"install");
+    !only_mentions_it && names_a_session(command)
+}
+
+/// A session in the background keeps the job alive only if the script waits at its end.
+fn batch_session_line(commands: &[ShellCommand]) -> Option<usize> {
+    let last_program = commands.last()?.text.split(' ').next();
+    let waits_at_end = matches!(last_program, Some("wait" | "sleep"));
+    let session = commands.iter().find(|command| {
+        let is_in_background = command.text.ends_with('&');
+        (waits_at_end || !is_in_background) && starts_a_session(&command.text)
+    })?;
+    Some(session.line)
+}
+
+/// The allocation that a command makes, if it calls `salloc` or `srun`.
+fn direct_allocation(command: &ShellCommand) -> Option<SlurmRequest> {
+    let words = shlex::split(&command.text)?;
+    // One word may come first, such as `exec`.
+    let index = words.iter().take(2).position(|word| word == "salloc" || word == "srun")?;
+    let mut options = SlurmOptions::default();
+    let program = options.read(&words[index + 1..], command.line);
+
+    let runs_only_a_shell = program.is_none_or(|program| {
+        let name = program.rsplit('/').next().unwrap_or(program);
+        SHELLS.contains(&name) && words.last().is_some_and(|last| last == program)
+    });
+    let is_session = (words[index] == "salloc" && runs_only_a_shell)
+        || words.iter().any(|word| word == "--pty")
+        || starts_a_session(&command.text);
+    Some(SlurmRequest {
+        line: command.line,
+        options,
+        session_line: is_session.then_some(command.line),
+    })
+}
+
+/// Slurm names a job after its script, or `sbatch` if the script came from stdin.
+fn default_job_name(path: &Path) -> String {
+    match path.file_name() {
+        Some(name) if name != "-" => name.to_string_lossy().into_owned(),
+        _ => "sbatch".into(),
+    }
+}
+
+fn line_that_takes_gpus(text: &str) -> Option<usize> {
+    let assignment =
+        Regex::new(r#"\bNVIDIA_VISIBLE_DEVICES=["']?([^\s"';]*)"#).expect("a valid pattern");
+    let index = text.lines().position(|line| {
+        let is_comment = line.trim_start().starts_with('#') && !line.starts_with("#SBATCH");
+        !is_comment && assignment.captures(line).is_some_and(|captures| takes_gpus(&captures[1]))
+    })?;
+    Some(index + 1)
+}
+
+fn is_unlimited(time: &str) -> bool {
+    let is_zero = time.chars().all(|character| "0:-".contains(character));
+    is_zero || ["unlimited", "infinite", "-1"].contains(&time.to_lowercase().as_str())
+}
+
+impl SlurmRequest {
+    fn request(&self, context: &LintContext) -> JobRequest {
+        let options = &self.options;
+        let Some(requested_gpus) = options.gpus_per_node(context.gpus_per_node) else {
+            return JobRequest { place: self.line.to_string(), ..JobRequest::default() };
         };
-        if site.owners.teams.of(Some(&site.user), &details) == UNTAGGED {
-            job.find(
-                line,
-                "no_team",
-                "it names no account, so its GPU time may be charged to the wrong team or to none",
-                "add --account=NAME",
-            );
+
+        // With any other value, `--exclusive` only keeps other users or groups off the node.
+        let exclusive = options
+            .get(SlurmOption::Exclusive)
+            .filter(|given| ["", "topo"].contains(&given.value.as_str()));
+        let account = options.value(SlurmOption::Account).filter(|account| !account.is_empty());
+        let details = JobDetails { account: account.map(Into::into), ..JobDetails::default() };
+        JobRequest {
+            place: self.line.to_string(),
+            gpu_types: options.gpu_types(),
+            exclusive: exclusive.map(|given| ExclusiveNodes {
+                line: given.line,
+                requested_gpus,
+                installed_gpus: context.gpus_per_node,
+            }),
+            session_place: self.session_line.map(|line| line.to_string()),
+            has_time_limit: options
+                .value(SlurmOption::Time)
+                .is_some_and(|time| !is_unlimited(time)),
+            team: Some(context.owners.teams.of(Some(&context.user), &details).to_owned()),
+            ..JobRequest::default()
         }
-        job
     }
 }

@@ -1,24 +1,34 @@
+//! Scripts and manifests, from their text to the remarks on them.
+
+use gpuwarden_config::OwnersSettings;
 use gpuwarden_harness::damaged_text;
+use gpuwarden_model::finding::LIKELY_OOM;
+use gpuwarden_model::history::{PastFinding, PastRun};
 use gpuwarden_model::ledger::Amounts;
 use proptest::prelude::*;
 
-use super::*;
+use crate::{LintContext, LintError, Remark, check, read_requests};
 
-fn jobs(text: &str) -> Result<Vec<JobRequest>, String> {
-    let site = LintContext {
+fn lint(file: impl AsRef<[u8]>, runs: &[PastRun]) -> Result<Vec<Remark>, LintError> {
+    let context = LintContext {
         owners: &OwnersSettings::default(),
         gpus_per_node: Some(8),
         user: "ada".into(),
         variable: |_| None,
     };
-    check("file".as_ref(), text.as_bytes(), &site)
+    let requests = read_requests("file".as_ref(), file.as_ref(), &context)?;
+    let remarks = requests
+        .iter()
+        .flat_map(|request| check(request, if request.run_query.is_some() { runs } else { &[] }));
+    Ok(remarks.collect())
 }
 
 /// Each finding's place and kind.
-fn found(text: &str) -> String {
-    let remarks =
-        jobs(text).unwrap().into_iter().flat_map(|job| job.remarks).filter(|own| own.fix.is_some());
-    Vec::from_iter(remarks.map(|own| format!("{} {}", own.place, own.kind))).join(", ")
+fn found(file: impl AsRef<[u8]>) -> String {
+    let findings = lint(file, &[]).unwrap().into_iter().filter(|remark| remark.fix.is_some());
+    let names: Vec<_> =
+        findings.map(|finding| format!("{} {}", finding.place, finding.kind)).collect();
+    names.join(", ")
 }
 
 #[test]
@@ -41,7 +51,7 @@ fn exclusive_is_judged_in_each_spelling_of_a_request() {
         ("-p gpu --requeue -J 'a b' --gpus 1", "--gres=gpu:0"),
     ] {
         let script = |exclusive, request| {
-            found(&format!("#!/bin/sh\n#SBATCH -A lab {exclusive}\n#SBATCH {request}\ntrain"))
+            found(format!("#!/bin/sh\n#SBATCH -A lab {exclusive}\n#SBATCH {request}\ntrain"))
         };
         assert_eq!(
             [script("--exclusive", some), script("--exclus", some)],
@@ -92,8 +102,15 @@ fn a_script_is_read_as_sbatch_reads_it() {
     ] {
         let script = format!("#!/bin/bash\n{body}\n");
         assert_eq!(found(&script), expected, "{body}");
-        assert_eq!(found(&format!("\u{feff}{}", script.replace('\n', "\r\n"))), expected, "{body}");
+        assert_eq!(found(format!("\u{feff}{}", script.replace('\n', "\r\n"))), expected, "{body}");
     }
+}
+
+#[test]
+fn a_script_that_windows_has_saved_as_utf_16_is_read() {
+    let script = "\u{feff}#!/bin/sh\r\n#SBATCH -G1\r\n";
+    let bytes: Vec<u8> = script.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(found(bytes), "2 no_team");
 }
 
 #[test]
@@ -102,7 +119,8 @@ fn pods_are_found_in_any_kind_and_any_document() {
     let pod = |labels: &str, container: &str| {
         format!("metadata: {{name: a, {labels}}}, spec: {{containers: [{{name: c, {container}}}]}}")
     };
-    let (team, session) = ("labels: {team: red}", format!("{gpu}, command: [sleep, infinity]"));
+    let team = "labels: {team: red}";
+    let session = format!("{gpu}, command: [sleep, infinity]");
     let object = |kind: &str, spec: String| {
         format!("{{apiVersion: v1, kind: {kind}, metadata: {{name: b, {team}}}, spec: {{{spec}}}}}")
     };
@@ -153,50 +171,80 @@ fn what_cannot_be_read_is_refused_with_its_cause() {
         ("hello", "neither"),
         ("#\0!\0", "UTF-8"),
     ] {
-        let error = jobs(text).err().unwrap();
+        let error = lint(text, &[]).err().unwrap().to_string();
         assert!(error.contains(expected), "{error}");
     }
 }
 
-#[test]
-fn a_smaller_fit_is_named_only_if_every_recent_run_had_one() {
-    let recalled = |request: &str, runs: &[(&str, &str)]| {
-        let run = |&(kind, profile): &(&str, &str)| PastRun {
-            id: "7".into(),
-            amounts: Amounts { peak_memory_bytes: Some(4e9), ..Amounts::default() },
-            findings: vec![(kind.into(), Some(profile.into()))],
-        };
-        let mut job = jobs(&format!("#SBATCH -Alab {request}")).unwrap().remove(0);
-        job.recall(&Vec::from_iter(runs.iter().map(run)));
-        assert!(job.remarks[0].text.contains("peaked at 3.7 GiB"));
-        job.remarks.into_iter().filter_map(|own| own.fix).collect::<String>()
-    };
-    let [small, large, oom, fine] =
-        [("oversized", "1g.5gb"), ("oversized", "2g.10gb"), (LIKELY_OOM, ""), ("", "")];
-    assert!(recalled("-G1", &[fine, large, small, small, small, small]).contains("gpu:2g.10gb:1"));
-    assert!(recalled("-G1", &[small, oom]).contains("smaller batches"));
-    assert_eq!(
-        [
-            recalled("-G1", &[small, fine]),
-            recalled("-G1", &[oom, small]),
-            recalled("--gres=gpu:1g.5gb:1", &[small])
-        ],
-        [""; 3]
-    );
+fn run_with(kind: &str, profile: Option<&str>) -> PastRun {
+    PastRun {
+        id: "7".into(),
+        amounts: Amounts { peak_memory_bytes: Some(4e9), ..Amounts::default() },
+        findings: vec![PastFinding { kind: kind.into(), profile: profile.map(String::from) }],
+    }
 }
 
-const GOOD: [&str; 4] = [
+fn fine_run() -> PastRun {
+    PastRun { findings: Vec::new(), ..small_run() }
+}
+
+fn small_run() -> PastRun {
+    run_with("oversized", Some("1g.5gb"))
+}
+
+fn failed_run() -> PastRun {
+    run_with(LIKELY_OOM, None)
+}
+
+/// The fixes for a script with those options, after those runs.
+fn advice(options: &str, runs: &[PastRun]) -> String {
+    let remarks = lint(format!("#SBATCH -Alab {options}"), runs).unwrap();
+    assert!(remarks[0].text.contains("peaked at 3.7 GiB"));
+    remarks.into_iter().filter_map(|remark| remark.fix).collect()
+}
+
+#[test]
+fn the_largest_profile_of_the_recent_runs_is_advised() {
+    let mut runs = vec![fine_run(), run_with("oversized", Some("2g.10gb"))];
+    runs.resize(6, small_run());
+    assert!(advice("-G1", &runs).contains("gpu:2g.10gb:1"));
+}
+
+#[test]
+fn no_profile_is_advised_unless_every_recent_run_fits_one() {
+    assert_eq!(advice("-G1", &[small_run(), fine_run()]), "");
+}
+
+#[test]
+fn the_profile_that_is_already_asked_for_is_not_advised() {
+    assert_eq!(advice("--gres=gpu:1g.5gb:1", &[small_run()]), "");
+}
+
+#[test]
+fn running_out_of_memory_is_a_finding_only_in_the_last_run() {
+    assert!(advice("-G1", &[small_run(), failed_run()]).contains("smaller batches"));
+    assert_eq!(advice("-G1", &[failed_run(), small_run()]), "");
+}
+
+const VALID_FILES: [&str; 4] = [
     "#SBATCH --exclusive -N 2-4 --gres=gpu:a:2,gpu:b:1 -t 1-0:30\n#SBATCH hetjob\n#SBATCH -G 3\nsrun --pty bash",
     "#SBATCH --exclusive -n 8 --gpus-per-task=2 --ntasks-per-node=2 --gpus-per-socket=1 --sockets-per-node=2\nexport NVIDIA_VISIBLE_DEVICES=all",
     "kind: Pod\nmetadata: &m {name: a, labels: {team: t}}\nspec:\n  containers:\n  - {name: c, tty: true, env: [{name: NVIDIA_VISIBLE_DEVICES, value: all}], resources: {limits: {nvidia.com/gpu: 1}}}\n---\nkind: Pod\n",
     r#"{"kind": "List", "items": [{"kind": "Job", "spec": {"template": {"spec": {"containers": [{"resources": {"limits": {"nvidia.com/gpu": "2"}}}]}}}}]}"#,
 ];
 
+const SCRIPT_FRAGMENTS: &str = r##"(#SBATCH |srun |salloc |hetjob|-[GNnt]|--(gres|gpus|exclusive|ntasks-per-gpu|é)|gpu|[ =:,'"\\\n#$é-]|[0-9]{1,11})*"##;
+
 proptest! {
     #[test]
-    fn fuzz_a_script_or_a_manifest_is_judged_or_refused_with_a_reason(text in prop_oneof![damaged_text(GOOD), r##"(#SBATCH |srun |salloc |hetjob|-[GNnt]|--(gres|gpus|exclusive|ntasks-per-gpu|é)|gpu|[ =:,'"\\\n#$é-]|[0-9]{1,11})*"##]) {
-        for outcome in [jobs(&format!("#!/bin/sh\n{text}")), jobs(&text)] {
-            prop_assert!(outcome.map_or_else(|reason| !reason.is_empty(), |jobs| jobs.iter().flat_map(|job| &job.remarks).all(|own| !own.text.is_empty())));
+    fn fuzz_a_script_or_a_manifest_is_judged_or_refused_with_a_reason(
+        text in prop_oneof![damaged_text(VALID_FILES), SCRIPT_FRAGMENTS]
+    ) {
+        for file in [format!("#!/bin/sh\n{text}"), text] {
+            match lint(file, &[]) {
+                Ok(remarks) => prop_assert!(remarks.iter().all(|remark| !remark.text.is_empty())),
+                Err(error) => prop_assert!(!error.to_string().is_empty()),
+            }
         }
     }
 }

@@ -72,22 +72,22 @@ fn parse<Item: DeserializeOwned, Summary: DeserializeOwned + Default>(
 ) -> io::Result<Summary> {
     let fresh_budget = Budget::new("one item of the answer", layout.max_item_bytes);
     let item_budget = Cell::new(fresh_budget);
-    let input = BufReader::new(Chunks { chunks, current: Bytes::new(), budget: &item_budget });
+    let input = BufReader::new(ChunkReader { chunks, current: Bytes::new(), budget: &item_budget });
     let mut json = serde_json::Deserializer::from_reader(input);
 
     let mut refusal = None;
-    let mut each = |item| {
+    let mut accept = |item| {
         item_budget.set(fresh_budget);
         refusal = keep(item).err();
         refusal.is_none()
     };
-    let walk = Walk {
+    let seeker = ListSeeker {
         path: layout.path,
         summary_key: Some(layout.summary_key),
-        each: &mut each,
+        accept: &mut accept,
         summary: PhantomData,
     };
-    let parsed = walk.deserialize(&mut json);
+    let parsed = seeker.deserialize(&mut json);
     if let Some(refusal) = refusal {
         return Err(refusal);
     }
@@ -96,14 +96,15 @@ fn parse<Item: DeserializeOwned, Summary: DeserializeOwned + Default>(
     Ok(summary)
 }
 
-struct Chunks<'a> {
+/// Makes the chunks of a body into the blocking reader that serde_json needs.
+struct ChunkReader<'a> {
     chunks: mpsc::Receiver<Bytes>,
     current: Bytes,
     /// Renewed after each item.
     budget: &'a Cell<Budget>,
 }
 
-impl Read for Chunks<'_> {
+impl Read for ChunkReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.current.is_empty() {
             let Some(chunk) = self.chunks.blocking_recv() else { return Ok(0) };
@@ -119,16 +120,16 @@ impl Read for Chunks<'_> {
 }
 
 /// Follows `path` down to the list, and skips all else but the summary.
-struct Walk<'a, Item, Summary> {
+struct ListSeeker<'a, Item, Summary> {
     path: &'static [&'static str],
     summary_key: Option<&'static str>,
     /// Returns whether to go on.
-    each: &'a mut dyn FnMut(Item) -> bool,
+    accept: &'a mut dyn FnMut(Item) -> bool,
     summary: PhantomData<Summary>,
 }
 
 impl<'de, Item: DeserializeOwned, Summary: DeserializeOwned + Default> DeserializeSeed<'de>
-    for Walk<'_, Item, Summary>
+    for ListSeeker<'_, Item, Summary>
 {
     type Value = Summary;
 
@@ -138,7 +139,7 @@ impl<'de, Item: DeserializeOwned, Summary: DeserializeOwned + Default> Deseriali
 }
 
 impl<'de, Item: DeserializeOwned, Summary: DeserializeOwned + Default> Visitor<'de>
-    for Walk<'_, Item, Summary>
+    for ListSeeker<'_, Item, Summary>
 {
     type Value = Summary;
 
@@ -154,11 +155,11 @@ impl<'de, Item: DeserializeOwned, Summary: DeserializeOwned + Default> Visitor<'
         let mut has_list = false;
         while let Some(key) = map.next_key::<String>()? {
             if key == next_key {
-                let each = &mut *self.each;
-                map.next_value_seed(Walk::<_, ()> {
+                let accept = &mut *self.accept;
+                map.next_value_seed(ListSeeker::<_, ()> {
                     path,
                     summary_key: None,
-                    each,
+                    accept,
                     summary: PhantomData,
                 })?;
                 has_list = true;
@@ -173,7 +174,8 @@ impl<'de, Item: DeserializeOwned, Summary: DeserializeOwned + Default> Visitor<'
 
     fn visit_seq<List: SeqAccess<'de>>(self, mut list: List) -> Result<Summary, List::Error> {
         while let Some(item) = list.next_element()? {
-            if !(self.each)(item) {
+            let is_accepted = (self.accept)(item);
+            if !is_accepted {
                 return Err(Error::custom("an item was refused"));
             }
         }
@@ -199,12 +201,12 @@ mod tests {
         max_bytes: 1 << 20,
     };
 
-    async fn lengths(json: String) -> Result<(Vec<usize>, String), String> {
+    async fn lengths(json: String) -> io::Result<(Vec<usize>, String)> {
         let keep = |lengths: &mut Vec<usize>, text: String| {
             lengths.push(text.len());
             if text == "bad" { Err(io::Error::other("refused")) } else { Ok(()) }
         };
-        read(Full::from(json), LAYOUT, Vec::new(), keep).await.map_err(|error| error.to_string())
+        read(Full::from(json), LAYOUT, Vec::new(), keep).await
     }
 
     fn answer(items: &[String]) -> String {
@@ -214,8 +216,15 @@ mod tests {
     #[tokio::test]
     async fn only_the_list_and_the_summary_are_read() {
         let items = vec!["x".repeat(40_000); 20];
-        assert_eq!(lengths(answer(&items)).await, Ok((vec![40_000; 20], "n".into())));
-        assert_eq!(lengths(r#"{"data": {"items": null}}"#.into()).await, Ok(Default::default()));
+        assert_eq!(lengths(answer(&items)).await.unwrap(), (vec![40_000; 20], "n".into()));
+    }
+
+    #[tokio::test]
+    async fn null_is_an_empty_list() {
+        assert_eq!(
+            lengths(r#"{"data": {"items": null}}"#.into()).await.unwrap(),
+            Default::default()
+        );
     }
 
     #[tokio::test]
@@ -228,7 +237,7 @@ mod tests {
             (r#"{"data": {}}"#.into(), "missing field `items`"),
             (r#"{"data": null}"#.into(), "expected an object"),
         ] {
-            let error = lengths(json).await.unwrap_err();
+            let error = lengths(json).await.unwrap_err().to_string();
             assert!(error.contains(expected), "{error}");
         }
     }

@@ -2,16 +2,11 @@
 
 pub mod http;
 pub mod json_list;
+mod tls;
 
-pub fn crypto() -> rustls::crypto::CryptoProvider {
-    #[expect(
-        deprecated,
-        reason = "the Kubernetes client links ring already, and aws-lc would be a second"
-    )]
-    rustls::crypto::ring::default_provider()
-}
+pub use self::tls::{TlsError, crypto};
 
-/// Each thread that waits on sockets or other programs has one of its own.
+/// Each thread that waits on sockets or other programs has a runtime to itself.
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }

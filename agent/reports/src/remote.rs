@@ -1,97 +1,149 @@
 //! A server that is named by a URL: a Prometheus, or another node's agent.
 
-use std::path::Path;
-use std::sync::Arc;
+use std::io;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use gpuwarden_config::{FleetSettings, HttpUrl};
-use gpuwarden_net::http::{collect, send, streamed_success};
+use gpuwarden_io::{decode, input};
+use gpuwarden_net::TlsError;
+use gpuwarden_net::http::{HttpClient, HttpError, collect};
 use hyper::body::Incoming;
+use hyper::http::request::Builder;
 use hyper::{Method, Request, header};
 use percent_encoding::percent_decode_str;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
-use tokio::net::TcpStream;
 
-fn read_certificates(path: &Path) -> anyhow::Result<Vec<CertificateDer<'static>>> {
-    let pem = gpuwarden_io::input::read(path)?;
-    Ok(CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>()?)
+#[derive(Debug, thiserror::Error)]
+pub enum RemoteError {
+    #[error("cannot read {}: {cause}", path.display())]
+    UnreadableToken { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Tls(#[from] TlsError),
+    #[error(transparent)]
+    Http(#[from] HttpError),
 }
 
-fn connector(fleet: &FleetSettings) -> anyhow::Result<tokio_rustls::TlsConnector> {
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(match &fleet.ca_file {
-        Some(path) => {
-            read_certificates(path).with_context(|| format!("cannot read {}", path.display()))?
-        }
-        None => rustls_native_certs::load_native_certs().certs,
-    });
-    ensure!(!roots.is_empty(), "no authority is known to check its certificate: set fleet.ca_file");
-    let config = rustls::ClientConfig::builder_with_provider(gpuwarden_net::crypto().into())
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots)
-        .with_no_client_auth();
-    Ok(Arc::new(config).into())
+/// It keeps its connections, so it must be used with only one runtime.
+pub struct RemoteServer {
+    client: HttpClient,
+    /// Without the user and the password, and without a last slash.
+    base_url: String,
+    /// The `user:password` of the URL, still percent-encoded.
+    login: Option<String>,
+    bearer_token_file: Option<PathBuf>,
+    tenant: Option<String>,
 }
 
-/// With the credentials under `[fleet]`. A `form` is posted.
-pub async fn fetch(
-    address: &HttpUrl,
-    fleet: &FleetSettings,
-    route: &str,
-    form: Option<String>,
-) -> anyhow::Result<Bytes> {
-    collect(open(address, fleet, route, form).await?).await
-}
+impl RemoteServer {
+    /// The server gets the credentials that `settings` has.
+    pub fn new(HttpUrl(uri): &HttpUrl, settings: &FleetSettings) -> Result<Self, RemoteError> {
+        let scheme = uri.scheme_str().unwrap_or_default();
+        let client = if scheme == "https" {
+            HttpClient::with_tls(settings.ca_file.as_deref())?
+        } else {
+            HttpClient::without_tls()?
+        };
 
-/// As `fetch`, for an answer that is read as it arrives.
-pub async fn open(
-    address: &HttpUrl,
-    fleet: &FleetSettings,
-    route: &str,
-    form: Option<String>,
-) -> anyhow::Result<Incoming> {
-    let HttpUrl(uri) = address;
-    let authority = uri.authority().map_or("", |own| own.as_str());
-    let (login, host) = authority.rsplit_once('@').map_or((None, authority), |(a, b)| (Some(a), b));
-    let mut request =
-        Request::get([uri.path().trim_end_matches('/'), route].concat()).header(header::HOST, host);
-    if form.is_some() {
-        request = request
-            .method(Method::POST)
+        let authority = uri.authority().map_or("", |authority| authority.as_str());
+        let login_and_host = authority.rsplit_once('@');
+        let host = login_and_host.map_or(authority, |(_, host)| host);
+        Ok(Self {
+            client,
+            base_url: format!("{scheme}://{host}{}", uri.path().trim_end_matches('/')),
+            login: login_and_host.map(|(login, _)| login.to_owned()),
+            bearer_token_file: settings.bearer_token_file.clone(),
+            tenant: settings.tenant.clone(),
+        })
+    }
+
+    pub async fn get(&self, route: &str) -> Result<Bytes, RemoteError> {
+        let body = self.client.send(self.request(Method::GET, route)?, Bytes::new()).await?;
+        Ok(collect(body).await?)
+    }
+
+    /// The answer is left to be read as it arrives.
+    pub(crate) async fn post_form(
+        &self,
+        route: &str,
+        form: String,
+    ) -> Result<Incoming, RemoteError> {
+        let request = self
+            .request(Method::POST, route)?
             .header(header::CONTENT_TYPE, "application/x-www-form-urlencoded");
-    }
-    if let Some(tenant) = &fleet.tenant {
-        request = request.header("X-Scope-OrgID", tenant);
-    }
-    if let Some(path) = &fleet.bearer_token_file {
-        let token = gpuwarden_io::input::read(path)
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        request = request.header(
-            header::AUTHORIZATION,
-            format!("Bearer {}", String::from_utf8_lossy(&token).trim()),
-        );
-    } else if let Some(login) = login {
-        let login = BASE64_STANDARD.encode(Vec::from_iter(percent_decode_str(login)));
-        request = request.header(header::AUTHORIZATION, format!("Basic {login}"));
+        Ok(self.client.send(request, form.into()).await?)
     }
 
-    let (name, is_tls) = (
-        uri.host().unwrap_or_default().trim_matches(['[', ']']),
-        uri.scheme_str() == Some("https"),
-    );
-    let stream =
-        TcpStream::connect((name, uri.port_u16().unwrap_or(if is_tls { 443 } else { 80 }))).await?;
+    fn request(&self, method: Method, route: &str) -> Result<Builder, RemoteError> {
+        let mut request =
+            Request::builder().method(method).uri(format!("{}{route}", self.base_url));
+        if let Some(tenant) = &self.tenant {
+            request = request.header("X-Scope-OrgID", tenant);
+        }
 
-    let body = form.unwrap_or_default().into();
-    let reply = if is_tls {
-        let stream =
-            connector(fleet)?.connect(ServerName::try_from(name.to_owned())?, stream).await?;
-        send(stream, request, body).await?
-    } else {
-        send(stream, request, body).await?
-    };
-    streamed_success(reply).await
+        // The token is read for each request, since it may be rotated during a long report.
+        if let Some(path) = &self.bearer_token_file {
+            let token = read_token(path)
+                .map_err(|cause| RemoteError::UnreadableToken { path: path.clone(), cause })?;
+            request = request.header(header::AUTHORIZATION, format!("Bearer {token}"));
+        } else if let Some(login) = &self.login {
+            let login: Vec<u8> = percent_decode_str(login).collect();
+            let encoded = BASE64_STANDARD.encode(login);
+            request = request.header(header::AUTHORIZATION, format!("Basic {encoded}"));
+        }
+        Ok(request)
+    }
+}
+
+fn read_token(path: &Path) -> io::Result<String> {
+    let text = decode::exact(&input::read(path)?).map_err(io::Error::other)?;
+    Ok(text.trim().to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader, Write};
+    use std::net::TcpListener;
+
+    use super::*;
+
+    /// Asks for each route from a server that accepts only one connection. Returns the lines sent.
+    async fn lines_sent(login: &str, routes: &[&str]) -> Vec<String> {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{login}{}/base/", listener.local_addr().unwrap());
+        let request_count = routes.len();
+        let server = std::thread::spawn(move || {
+            let (mut stream, _) = listener.accept().unwrap();
+            drop(listener);
+            let mut reader = BufReader::new(stream.try_clone().unwrap());
+            let mut lines = Vec::new();
+            for _ in 0..request_count {
+                let head = (&mut reader).lines().map(Result::unwrap);
+                lines.extend(head.take_while(|line| !line.is_empty()));
+                stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok").unwrap();
+            }
+            lines
+        });
+
+        let url = HttpUrl::parse(&url).unwrap();
+        let remote = RemoteServer::new(&url, &FleetSettings::default()).unwrap();
+        for route in routes {
+            assert_eq!(remote.get(route).await.unwrap(), "ok");
+        }
+        server.join().unwrap()
+    }
+
+    #[tokio::test]
+    async fn the_connection_is_kept_between_requests() {
+        let mut lines = lines_sent("", &["/first", "/second"]).await;
+        lines.retain(|line| line.starts_with("GET"));
+        assert_eq!(lines, ["GET /base/first HTTP/1.1", "GET /base/second HTTP/1.1"]);
+    }
+
+    #[tokio::test]
+    async fn a_login_in_the_url_is_sent_only_as_basic_authentication() {
+        let lines = lines_sent("ada:p%40ss@", &["/"]).await;
+        assert!(lines.contains(&"authorization: Basic YWRhOnBAc3M=".into()), "{lines:?}");
+        assert!(lines.iter().all(|line| !line.contains("ada")), "{lines:?}");
+    }
 }

@@ -1,85 +1,106 @@
 //! `gpuwarden audit`.
 
 use clap::Args;
+use gpuwarden_config::Config;
 use gpuwarden_model::ledger::LedgerFilter;
 use gpuwarden_model::text::plain;
-use gpuwarden_reports::report::{Audit, GpuNow, Grouping, ReportBuilder};
+use gpuwarden_net::runtime;
+use gpuwarden_reports::audit::{Audit, GpuNow, MissingData};
+use gpuwarden_reports::fleet::Prometheus;
+use gpuwarden_reports::report::{Grouping, ReportBuilder};
 
-use super::ledgers::{Ledgers, Period, bounds};
+use super::ledgers::{LedgerSource, PeriodFlags, bounded_period};
 use super::output::print;
 use super::{Place, client};
 use crate::export::STATUS_ROUTE;
-use crate::export::status::{GpuStatus, Status};
+use crate::export::status::Status;
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    period: Period,
+    period: PeriodFlags,
     #[command(flatten)]
-    ledgers: Ledgers,
+    source: LedgerSource,
 }
 
 impl Options {
-    fn gpus_here(&self) -> Result<Vec<GpuNow>, String> {
-        if !self.ledgers.from.is_empty() {
-            return Err("logs of ledgers say nothing of the present".into());
-        }
-        let body =
-            client::get(&Place { home: self.ledgers.home.clone(), listen: None }, STATUS_ROUTE)
-                .ok();
-        let status: Status =
-            body.and_then(|own| serde_json::from_slice(&own).ok()).ok_or("no agent answers")?;
-        let describe = |GpuStatus { gpu, usage, .. }: &GpuStatus| GpuNow {
-            node: status.node.clone(),
-            index: *gpu,
-            idle: usage.idleness.idle,
-            allocated: usage.allocated,
-            inactive_seconds: usage.idleness.inactive_seconds,
-            watched_seconds: status.uptime_seconds,
-        };
-        Ok(status.gpus.iter().map(describe).collect())
-    }
-
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let (config, mut whole) = (self.ledgers.load()?, self.period.select(&self.ledgers, None)?);
-        let (since, until) = bounds(&whole);
-        whole.since = Some(since);
-        let middle = Some(f64::midpoint(since, until));
-        let halves = [
-            LedgerFilter { until: middle, ..whole.clone() },
-            LedgerFilter { since: middle, ..whole.clone() },
-        ];
-        let (mut tally, mut halves) =
-            (ReportBuilder::new(whole.clone()), halves.map(ReportBuilder::new));
-        let remarks = self.ledgers.read(&config, &whole, |entry| {
-            // A row that lies mostly in both would show a steady trend whatever happened.
-            if entry.ended_at - entry.started_at < (until - since) / 2.0 {
-                halves.iter_mut().for_each(|half| half.add(entry.clone()));
-            }
-            tally.add(entry);
-        })?;
-        let (gpus, demand) = match self.ledgers.prometheus(&config)? {
-            Some(fleet) => gpuwarden_net::runtime()?.block_on(async {
-                anyhow::Ok((Ok(fleet.gpus_now().await?), fleet.demand(since, until).await?))
-            })?,
-            None => (self.gpus_here(), None),
-        };
-        let finish =
-            |tally: ReportBuilder| tally.finish(Grouping::Team, config.findings.low_utilization);
-        let mut audit = Audit { whole: finish(tally), halves: halves.map(finish), gpus, demand };
-        audit.whole.remarks = remarks;
-
-        let mut lines = vec![audit.whole.title() + ".", String::new()];
-        for (question, answer) in audit.answers() {
-            let starts = [question].into_iter().chain(std::iter::repeat(""));
-            lines.extend(
-                starts
-                    .zip(answer.lines())
-                    .map(|(start, line)| format!("{start:13}{}", plain(line))),
-            );
-        }
-        lines.push(String::new());
-        lines.extend(audit.whole.cautions().iter().map(|own| plain(own)));
-        print(&lines.join("\n"))
+        let config = self.source.load_config()?;
+        print(&text(&self.audit(&config)?))
     }
+
+    fn audit(&self, config: &Config) -> anyhow::Result<Audit> {
+        let mut filter = self.period.filter(&self.source, None)?;
+        let period = bounded_period(&filter);
+        filter.since = Some(period.start);
+        let middle = Some(f64::midpoint(period.start, period.end));
+
+        let mut whole = ReportBuilder::new(filter.clone());
+        let mut first_half = ReportBuilder::new(LedgerFilter { until: middle, ..filter.clone() });
+        let mut second_half = ReportBuilder::new(LedgerFilter { since: middle, ..filter.clone() });
+        let remarks = self.source.read(config, &filter, |row| {
+            // A row that spans most of both halves would show a steady trend whatever happened.
+            if row.ended_at - row.started_at < period.seconds() / 2.0 {
+                first_half.add(row.clone());
+                second_half.add(row.clone());
+            }
+            whole.add(row);
+        })?;
+
+        let mut demand = None;
+        let gpus = match self.source.requested_prometheus(config)? {
+            Some(address) => {
+                let runtime = runtime()?;
+                let prometheus = Prometheus::new(address, &config.fleet)?;
+                demand = runtime.block_on(prometheus.demand(period))?;
+                Ok(runtime.block_on(prometheus.gpus_now())?)
+            }
+            None => self.local_gpus(),
+        };
+
+        let finish = |builder: ReportBuilder| {
+            builder.finish(Grouping::Team, config.findings.low_utilization)
+        };
+        let mut whole = finish(whole);
+        whole.remarks = remarks;
+        Ok(Audit {
+            whole,
+            first_half: finish(first_half),
+            second_half: finish(second_half),
+            gpus,
+            demand,
+        })
+    }
+
+    fn local_gpus(&self) -> Result<Vec<GpuNow>, MissingData> {
+        if self.source.has_logs() {
+            return Err(MissingData::OnlyLogs);
+        }
+        let agent = Place { home: self.source.home.clone(), listen: None };
+        let body = client::get(&agent, STATUS_ROUTE).map_err(|_| MissingData::NoAgent)?;
+        let status: Status = serde_json::from_slice(&body).map_err(|_| MissingData::NoAgent)?;
+
+        let gpus = status.gpus.iter().map(|gpu| GpuNow {
+            node: status.node.clone(),
+            index: gpu.gpu,
+            idle: gpu.usage.idleness.idle,
+            allocated: gpu.usage.allocated,
+            inactive_seconds: gpu.usage.idleness.inactive_seconds,
+            watched_seconds: status.uptime_seconds,
+        });
+        Ok(gpus.collect())
+    }
+}
+
+fn text(audit: &Audit) -> String {
+    let mut lines = vec![audit.whole.title() + ".", String::new()];
+    for (heading, answer) in audit.answers() {
+        for (index, line) in answer.lines().enumerate() {
+            let margin = if index == 0 { heading } else { "" };
+            lines.push(format!("{margin:13}{}", plain(line)));
+        }
+    }
+    lines.push(String::new());
+    lines.extend(audit.whole.cautions().iter().map(|caution| plain(caution)));
+    lines.join("\n")
 }

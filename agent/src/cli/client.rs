@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use gpuwarden_net::http::{exchange, success};
+use gpuwarden_net::runtime;
 use gpuwarden_store::state_dir::CONTROL_SOCKET;
 use hyper::{Method, Request, Response, StatusCode, header};
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -16,38 +17,32 @@ use super::Place;
 use crate::daemon::PAUSE_PATIENCE;
 use crate::export::ControlRequest;
 
-pub(super) const PATIENCE: Duration = Duration::from_secs(5);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Longer than the agent's own limit, so that its reason is heard.
+/// Longer than the limit in the agent, so that the agent's reason for a failure arrives.
 const LEDGER_TIMEOUT: Duration = Duration::from_secs(60);
-
-type Answer = anyhow::Result<Response<Bytes>>;
 
 pub(super) fn get(place: &Place, route: &str) -> anyhow::Result<Bytes> {
     let config = place.load()?;
-    let socket = config.state_dir().join(CONTROL_SOCKET);
-    let mut address = config.server.listen;
-    if address.ip().is_unspecified() {
-        address.set_ip(Ipv4Addr::LOCALHOST.into());
-    }
     // Whoever names one agent does not want an answer from another.
-    let (by_socket, by_port) = match (&place.home.state_dir, place.listen) {
-        (Some(_), None) => (true, false),
-        (None, Some(_)) => (false, true),
-        _ => (true, true),
-    };
-
-    let runtime = gpuwarden_net::runtime()?;
+    let names_only_socket = place.home.state_dir.is_some() && place.listen.is_none();
+    let names_only_port = place.home.state_dir.is_none() && place.listen.is_some();
     let mut failures = Vec::new();
-    if by_socket {
-        match runtime.block_on(patiently(from_socket(&socket, route))) {
+
+    if !names_only_port {
+        let socket = config.state_dir().join(CONTROL_SOCKET);
+        match get_from(&socket, route) {
             Ok(body) => return Ok(body),
             Err(error) => failures.push(format!("{} ({error})", socket.display())),
         }
     }
-    if by_port {
-        let asking = async { tokio::time::timeout(PATIENCE, from_port(address, route)).await? };
-        match runtime.block_on(asking) {
+
+    if !names_only_socket {
+        let mut address = config.server.listen;
+        if address.ip().is_unspecified() {
+            address.set_ip(Ipv4Addr::LOCALHOST.into());
+        }
+        match wait_for(TIMEOUT, ask_port(address, route)) {
             Ok(reply) if needs_credentials(&reply) => {
                 return success(reply).with_context(|| {
                     format!(
@@ -62,6 +57,7 @@ pub(super) fn get(place: &Place, route: &str) -> anyhow::Result<Bytes> {
             Err(error) => failures.push(format!("{address} ({error})")),
         }
     }
+
     bail!(
         "no agent answers at {}. Start one, or name it with --state-dir or --listen. An agent that cannot write its state folder answers only on its port",
         failures.join(" or ")
@@ -78,27 +74,27 @@ fn needs_credentials(reply: &Response<Bytes>) -> bool {
 
 /// Asks the job socket for rows of the ledger. It may have to wait for the user's other requests.
 pub(super) fn get_rows(socket: &Path, route: &str) -> anyhow::Result<Bytes> {
-    let asking = async { tokio::time::timeout(LEDGER_TIMEOUT, from_socket(socket, route)).await? };
-    let reply = gpuwarden_net::runtime()?.block_on(asking).with_context(|| {
-        format!("no agent answers at {}, and only its user can read the database", socket.display())
-    })?;
+    let reply =
+        wait_for(LEDGER_TIMEOUT, ask_socket(socket, Method::GET, route)).with_context(|| {
+            format!(
+                "no agent answers at {}, and only its user can read the database",
+                socket.display()
+            )
+        })?;
     success(reply).context("the agent gives no report")
 }
 
 pub(super) fn get_from(socket: &Path, route: &str) -> anyhow::Result<Bytes> {
-    gpuwarden_net::runtime()?.block_on(patiently(from_socket(socket, route)))
+    let reply = wait_for(TIMEOUT, ask_socket(socket, Method::GET, route))?;
+    Ok(success(reply)?)
 }
 
-/// Gives an order, which only the control socket takes, and returns what the agent says.
-pub(super) fn order(state_dir: &Path, order: ControlRequest) -> anyhow::Result<String> {
+/// Sends a request that only the control socket takes, and returns the agent's answer.
+pub(super) fn order(state_dir: &Path, request: ControlRequest) -> anyhow::Result<String> {
     let socket = state_dir.join(CONTROL_SOCKET);
-    let asking = async {
-        let stream = UnixStream::connect(&socket).await?;
-        tokio::time::timeout(PAUSE_PATIENCE + PATIENCE, ask(stream, Method::POST, &order.route()))
-            .await?
-    };
-    let runtime = gpuwarden_net::runtime()?;
-    let reply = runtime.block_on(asking).map_err(|error| {
+    let route = request.route();
+    let reply = wait_for(PAUSE_PATIENCE + TIMEOUT, ask_socket(&socket, Method::POST, &route));
+    let reply = reply.map_err(|error| {
         anyhow!(
             "no agent answers at {} ({error}). Run this as the agent's user, with its --state-dir",
             socket.display()
@@ -109,15 +105,18 @@ pub(super) fn order(state_dir: &Path, order: ControlRequest) -> anyhow::Result<S
     Ok(text)
 }
 
-async fn patiently(asking: impl Future<Output = Answer>) -> anyhow::Result<Bytes> {
-    success(tokio::time::timeout(PATIENCE, asking).await??)
+fn wait_for(
+    timeout: Duration,
+    request: impl Future<Output = anyhow::Result<Response<Bytes>>>,
+) -> anyhow::Result<Response<Bytes>> {
+    runtime()?.block_on(async { tokio::time::timeout(timeout, request).await? })
 }
 
-async fn from_socket(socket: &Path, route: &str) -> Answer {
-    ask(UnixStream::connect(socket).await?, Method::GET, route).await
+async fn ask_socket(socket: &Path, method: Method, route: &str) -> anyhow::Result<Response<Bytes>> {
+    ask(UnixStream::connect(socket).await?, method, route).await
 }
 
-async fn from_port(address: SocketAddr, route: &str) -> Answer {
+async fn ask_port(address: SocketAddr, route: &str) -> anyhow::Result<Response<Bytes>> {
     ask(TcpStream::connect(address).await?, Method::GET, route).await
 }
 
@@ -125,7 +124,7 @@ async fn ask(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     method: Method,
     route: &str,
-) -> Answer {
+) -> anyhow::Result<Response<Bytes>> {
     let request = Request::builder().method(method).uri(route).header(header::HOST, "localhost");
-    exchange(stream, request, Bytes::new()).await
+    Ok(exchange(stream, request, Bytes::new()).await?)
 }

@@ -1,159 +1,210 @@
 //! `gpuwarden defunct`.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::ensure;
 use clap::Args;
-use gpuwarden_model::history::RunQuery;
-use gpuwarden_schedulers::owners::{slurm, user_name};
+use gpuwarden_config::Config;
+use gpuwarden_io::clock::unix_time;
+use gpuwarden_schedulers::owners::user_name;
+use tokio::runtime::Runtime;
 use tracing::warn;
 
-use super::ledgers::{Ledgers, now};
+use super::ledgers::LedgerSource;
 use super::output::{print, table};
-use crate::defunct::{self, Job};
+use crate::defunct::{self, BlockedJob, JobChain, QueuedJob};
 
-/// So that a command line stays short.
+/// This keeps a command line short.
 const IDS_AT_ONCE: usize = 200;
+
+/// A row lists up to this many ids.
+const MAX_LISTED_IDS: usize = 3;
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// Cancel the jobs that can never start, and hold the chains. `scontrol release` undoes a hold
+    /// Cancel the jobs that can never start, and hold the chains that keep failing. `scontrol release` undoes a hold
     #[arg(long)]
     cancel: bool,
-    /// Only this user's jobs [default: yours; for root, everyone's]
+    /// Check only this user's jobs [default: yours; for root, everyone's]
     #[arg(long)]
     user: Option<String>,
-    /// Everyone's jobs
+    /// Check everyone's jobs
     #[arg(long, conflicts_with = "user")]
     all: bool,
-    /// A run that fails within this has failed quickly
+    /// A run that fails within this time counts as a quick failure. Three in a row make a chain defunct
     #[arg(long, value_name = "SPAN", value_parser = humantime::parse_duration, default_value = "5m")]
     quickly: Duration,
     #[command(flatten)]
-    ledgers: Ledgers,
+    source: LedgerSource,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Remedy {
     Cancel,
     Hold,
     Check,
 }
 
-/// Jobs of one user and one name, for one reason.
-struct Verdict<'a> {
-    jobs: Vec<&'a Job>,
+/// Jobs of one user and one name that are defunct for one reason.
+struct DefunctGroup<'a> {
+    jobs: Vec<&'a QueuedJob>,
     remedy: Remedy,
-    why: String,
+    reason: String,
 }
 
-impl Verdict<'_> {
-    async fn carry_out(&self) -> anyhow::Result<()> {
-        let ids: Vec<_> = self
-            .jobs
-            .iter()
-            .filter(|job| self.remedy != Remedy::Hold || !job.is_held())
-            .map(|job| &*job.id)
-            .collect();
-        for ids in ids.chunks(IDS_AT_ONCE) {
-            match self.remedy {
-                Remedy::Cancel => defunct::cancel(ids).await?,
-                // A hold that its owner may release.
-                Remedy::Hold => drop(slurm::run("scontrol", &["uhold", &ids.join(",")]).await?),
-                Remedy::Check => {}
-            }
+impl DefunctGroup<'_> {
+    /// The ids of the jobs that the remedy would change.
+    fn affected_ids(&self) -> Vec<&str> {
+        let affected = self.jobs.iter().filter(|job| match self.remedy {
+            Remedy::Cancel => true,
+            Remedy::Hold => !job.is_held(),
+            Remedy::Check => false,
+        });
+        affected.map(|job| job.id.as_str()).collect()
+    }
+
+    fn planned_action(&self) -> &'static str {
+        match self.remedy {
+            Remedy::Cancel => "to cancel",
+            Remedy::Hold if self.affected_ids().is_empty() => "held",
+            Remedy::Hold => "to hold",
+            Remedy::Check => "to check",
         }
-        Ok(())
+    }
+
+    /// Returns what to show as the action.
+    async fn apply_remedy(&self) -> anyhow::Result<&'static str> {
+        let ids = self.affected_ids();
+        match self.remedy {
+            Remedy::Cancel => {
+                for ids in ids.chunks(IDS_AT_ONCE) {
+                    defunct::cancel(ids).await?;
+                }
+                Ok("cancelled")
+            }
+            Remedy::Hold => {
+                for ids in ids.chunks(IDS_AT_ONCE) {
+                    defunct::hold(ids).await?;
+                }
+                Ok("held")
+            }
+            Remedy::Check => Ok(self.planned_action()),
+        }
     }
 
     fn row(&self, action: &str) -> [String; 5] {
-        let ids = match &self.jobs[..] {
-            [first, _, _, _, ..] => format!("{} and {} more", first.id, self.jobs.len() - 1),
-            few => Vec::from_iter(few.iter().map(|job| &*job.id)).join(","),
+        let first = self.jobs[0];
+        let ids = if self.jobs.len() > MAX_LISTED_IDS {
+            format!("{} and {} more", first.id, self.jobs.len() - 1)
+        } else {
+            self.jobs.iter().map(|job| job.id.as_str()).collect::<Vec<_>>().join(",")
         };
-        [ids, self.jobs[0].user.clone(), self.jobs[0].name.clone(), action.into(), self.why.clone()]
+        [ids, first.user.clone(), first.name.clone(), action.into(), self.reason.clone()]
     }
+}
+
+/// Joins the neighbours that have the same user, name and reason.
+fn group<'a>(blocked: &[BlockedJob<'a>], remedy: Remedy) -> Vec<DefunctGroup<'a>> {
+    let neighbours = blocked.chunk_by(|left, right| {
+        left.job.user == right.job.user
+            && left.job.name == right.job.name
+            && left.reason == right.reason
+    });
+    let groups = neighbours.map(|members| DefunctGroup {
+        jobs: members.iter().map(|member| member.job).collect(),
+        remedy,
+        reason: members[0].reason.clone(),
+    });
+    groups.collect()
 }
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let (config, runtime, uid) =
-            (self.ledgers.load()?, gpuwarden_net::runtime()?, nix::unistd::getuid());
-        let user = self
-            .user
-            .clone()
-            .or_else(|| (!self.all && !uid.is_root()).then(|| user_name(uid.as_raw())));
-        let is_wanted = |name: &str| user.as_ref().is_none_or(|own| own == name);
-        let mut queue = runtime.block_on(defunct::queue())?;
-        let whole = queue.clone();
-        let doomed: Vec<_> = defunct::never_starting(&whole)
-            .into_iter()
-            .filter(|own| is_wanted(&own.0.user))
+        let config = self.source.load_config()?;
+        let runtime = gpuwarden_net::runtime()?;
+        let user = self.selected_user();
+        let is_selected = |job: &QueuedJob| user.as_ref().is_none_or(|user| job.user == *user);
+
+        // The whole queue is judged, since a job can depend on another user's.
+        let queue = runtime.block_on(defunct::read_queue())?;
+        let mut never_starting = defunct::never_starting(&queue);
+        never_starting.retain(|blocked| is_selected(blocked.job));
+        let blocked_ids: BTreeSet<_> =
+            never_starting.iter().map(|blocked| &blocked.job.id).collect();
+        let other_jobs: Vec<_> = queue
+            .iter()
+            .filter(|job| is_selected(job) && !blocked_ids.contains(&job.id))
+            .cloned()
             .collect();
-        let doomed_ids = std::collections::BTreeSet::from_iter(doomed.iter().map(|own| &own.0.id));
-        queue.retain(|job| is_wanted(&job.user) && !doomed_ids.contains(&job.id));
-        let same = |a: &(&Job, String), b: &(&Job, String)| {
-            (&a.0.user, &a.0.name, &a.1) == (&b.0.user, &b.0.name, &b.1)
-        };
-        let mut verdicts = Vec::new();
-        for (found, remedy) in
-            [(doomed, Remedy::Cancel), (defunct::doubtful(&queue), Remedy::Check)]
-        {
-            for all in found.chunk_by(same) {
-                verdicts.push(Verdict {
-                    jobs: all.iter().map(|own| own.0).collect(),
-                    remedy,
-                    why: all[0].1.clone(),
-                });
+
+        let past_jobs =
+            runtime.block_on(defunct::read_past_jobs(&other_jobs)).unwrap_or_else(|error| {
+                warn!("chains are judged only by what squeue still shows: {error:#}");
+                Vec::new()
+            });
+
+        let mut groups = group(&never_starting, Remedy::Cancel);
+        groups.extend(group(&defunct::doubtful(&other_jobs), Remedy::Check));
+        groups.extend(self.failing_chains(&config, defunct::chains(&other_jobs, &past_jobs)));
+        self.act_and_print(&runtime, &groups)
+    }
+
+    /// `None` stands for everyone.
+    fn selected_user(&self) -> Option<String> {
+        let uid = nix::unistd::getuid();
+        if self.user.is_some() || self.all || uid.is_root() {
+            return self.user.clone();
+        }
+        Some(user_name(uid.as_raw()))
+    }
+
+    fn failing_chains<'a>(
+        &self,
+        config: &Config,
+        chains: Vec<JobChain<'a>>,
+    ) -> Vec<DefunctGroup<'a>> {
+        if chains.is_empty() {
+            return Vec::new();
+        }
+        let queries: Vec<_> = chains.iter().map(JobChain::run_query).collect();
+        let histories = self.source.runs(config, &queries).unwrap_or_else(|error| {
+            warn!("cannot tell which chains never use a GPU: {error:#}");
+            vec![Vec::new(); chains.len()]
+        });
+
+        let mut groups = Vec::new();
+        for (chain, history) in chains.into_iter().zip(histories) {
+            if let Some(reason) = chain.why_defunct(self.quickly, unix_time().as_secs(), &history) {
+                groups.push(DefunctGroup { jobs: chain.pending, remedy: Remedy::Hold, reason });
             }
         }
+        groups
+    }
 
-        let past: anyhow::Result<Vec<_>> = defunct::users(&queue)
-            .into_iter()
-            .map(|user| runtime.block_on(defunct::past(user)))
-            .collect();
-        let past = past
-            .inspect_err(|error| {
-                warn!("chains are judged only by what squeue still shows: {error:#}")
-            })
-            .unwrap_or_default()
-            .concat();
-        let chains = defunct::chains(&queue, &past);
-        let name = |own: &Job| RunQuery::Named { user: own.user.clone(), name: own.name.clone() };
-        let wanted: Vec<_> = chains.iter().map(|own| name(own.pending[0])).collect();
-        let seen =
-            if wanted.is_empty() { Ok(Vec::new()) } else { self.ledgers.runs(&config, &wanted) };
-        let seen = seen
-            .inspect_err(|error| warn!("cannot tell which chains never use a GPU: {error:#}"))
-            .unwrap_or_default();
-        for (place, chain) in chains.into_iter().enumerate() {
-            let why =
-                chain.fault(self.quickly, now() as u64, seen.get(place).map_or(&[], Vec::as_slice));
-            verdicts.extend(why.map(|why| Verdict {
-                jobs: chain.pending,
-                remedy: Remedy::Hold,
-                why,
-            }));
+    fn act_and_print(&self, runtime: &Runtime, groups: &[DefunctGroup]) -> anyhow::Result<()> {
+        if groups.is_empty() {
+            return print("No pending GPU job is defunct.");
         }
 
         let mut failures = 0;
-        let rows = verdicts.iter().map(|own| {
-            let outcome = self.cancel.then(|| runtime.block_on(own.carry_out()));
-            own.row(match (outcome, own.remedy) {
-                (Some(Err(error)), _) => {
-                    warn!("job {}: {error:#}", own.jobs[0].id);
+        let mut rows = Vec::new();
+        for group in groups {
+            let outcome = if self.cancel {
+                runtime.block_on(group.apply_remedy())
+            } else {
+                Ok(group.planned_action())
+            };
+            match outcome {
+                Ok(action) => rows.push(group.row(action)),
+                Err(error) => {
+                    warn!("job {}: {error:#}", group.jobs[0].id);
                     failures += 1;
-                    "failed"
+                    rows.push(group.row("failed"));
                 }
-                (_, Remedy::Check) => "to check",
-                (None, Remedy::Hold) if !own.jobs.iter().all(|job| job.is_held()) => "to hold",
-                (None, Remedy::Cancel) => "to cancel",
-                (_, Remedy::Hold) => "held",
-                (_, Remedy::Cancel) => "cancelled",
-            })
-        });
-        let text = table(["JOBS", "USER", "NAME", "ACTION", "WHY"], rows);
-        print(if verdicts.is_empty() { "No pending GPU job is defunct." } else { &text })?;
+            }
+        }
+        print(&table(["JOBS", "USER", "NAME", "ACTION", "WHY"], rows.into_iter()))?;
         ensure!(failures == 0, "Slurm refused {failures} of these");
         Ok(())
     }

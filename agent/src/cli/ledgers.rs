@@ -1,216 +1,263 @@
 //! Where the commands that look back find the past: this node's ledger, nodes' logs, or Prometheus.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use clap::Args;
 use gpuwarden_config::{Config, ConfigError, FleetSettings, HttpUrl, is_selector};
+use gpuwarden_io::clock::unix_time;
 use gpuwarden_model::history::{HISTORY_DAYS, PastRun, RunQuery};
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
+use gpuwarden_net::runtime;
 use gpuwarden_reports::fleet::Prometheus;
-use gpuwarden_reports::report::{self, FutureRows, Grouping, ReportBuilder};
-use gpuwarden_store as store;
+use gpuwarden_reports::report::{FutureRows, Grouping, ReportBuilder};
+use gpuwarden_reports::{TimeRange, ledger_log};
 use gpuwarden_store::state_dir::CONTROL_SOCKET;
+use jiff::Timestamp;
+use jiff::tz::Offset;
 
 use super::{Home, Usage, client};
 use crate::export::{LedgerPage, SAVE_ROUTE};
 
-const DAY: f64 = 86_400.0;
+const DAY_SECONDS: f64 = 86_400.0;
+const DEFAULT_PERIOD_SECONDS: f64 = 7.0 * DAY_SECONDS;
 
-pub(super) fn now() -> f64 {
-    gpuwarden_io::clock::unix_time().as_secs_f64()
+fn now() -> f64 {
+    unix_time().as_secs_f64()
 }
 
-fn moment(text: &str) -> Result<f64, &'static str> {
-    let in_utc = || jiff::tz::Offset::UTC.to_timestamp(text.parse()?);
-    let time = text.parse::<jiff::Timestamp>().or_else(|_| in_utc());
-    (humantime::parse_duration(text).ok().map(|ago| now() - ago.as_secs_f64()))
-        .or(time.ok().map(|own| own.as_duration().as_secs_f64()))
-        .ok_or("expected a time ago like 7d, a date like 2026-03-01, or a time like 2026-03-01T12:00:00+01:00")
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "expected a time ago like 7d, a date like 2026-03-01, or a time like 2026-03-01T12:00:00+01:00"
+)]
+struct InvalidTime;
+
+/// Returns Unix seconds.
+fn parse_time(text: &str) -> Result<f64, InvalidTime> {
+    if let Ok(ago) = humantime::parse_duration(text) {
+        return Ok(now() - ago.as_secs_f64());
+    }
+    let with_offset = text.parse::<Timestamp>();
+    let time = with_offset.or_else(|_| Offset::UTC.to_timestamp(text.parse()?));
+    Ok(time.map_err(|_| InvalidTime)?.as_duration().as_secs_f64())
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error(r#"expected matchers like cluster="east""#)]
+struct InvalidSelector;
+
+fn parse_selector(text: &str) -> Result<String, InvalidSelector> {
+    if is_selector(text) { Ok(text.into()) } else { Err(InvalidSelector) }
 }
 
 #[derive(Args)]
-pub(super) struct Period {
-    /// A time ago, as in 7d, or a date or time, as in 2026-03-01 [default: 7d; for a ledger with --job, --from or --until, its start]
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+pub(super) struct PeriodFlags {
+    /// The start of the period: a time ago, as in 7d, or a date or time, as in 2026-03-01 [default: 7d; with --job, --from or --until, the start of the ledger]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<f64>,
-    /// The same, for the end. Dates and times with no offset are in UTC [default: now; for a ledger, its end]
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    /// The end of the period, written like --since. A date or time with no offset is in UTC [default: the end of the ledger; with --prometheus, now]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<f64>,
 }
 
-impl Period {
-    pub(super) fn select(
+impl PeriodFlags {
+    pub(super) fn filter(
         &self,
-        ledgers: &Ledgers,
+        source: &LedgerSource,
         job: Option<String>,
     ) -> anyhow::Result<LedgerFilter> {
-        let is_plain = job.is_none() && ledgers.from.is_empty() && self.until.is_none();
-        let since = self.since.or(is_plain.then(|| now() - 7.0 * DAY));
-        ensure!(
-            since.zip(self.until).is_none_or(|(since, until)| since < until),
-            Usage("--since must be before --until".into())
-        );
+        if let Some(since) = self.since
+            && let Some(until) = self.until
+        {
+            ensure!(since < until, Usage("--since must be before --until".into()));
+        }
+
+        let is_otherwise_limited = job.is_some() || source.has_logs() || self.until.is_some();
+        let default_since =
+            if is_otherwise_limited { None } else { Some(now() - DEFAULT_PERIOD_SECONDS) };
+        let since = self.since.or(default_since);
         Ok(LedgerFilter { since, until: self.until, job, ..LedgerFilter::default() })
     }
 }
 
-/// Prometheus needs both ends of a period.
-pub(super) fn bounds(selection: &LedgerFilter) -> (f64, f64) {
-    let until = selection.until.unwrap_or(f64::MAX).min(now());
-    (selection.since.unwrap_or(until - 7.0 * DAY).min(until - 1.0), until)
+/// The filter's period with both its ends, as Prometheus and the audit need it.
+pub(super) fn bounded_period(filter: &LedgerFilter) -> TimeRange {
+    let end = filter.until.unwrap_or(f64::MAX).min(now());
+    let start = filter.since.unwrap_or(end - DEFAULT_PERIOD_SECONDS);
+    TimeRange { start: start.min(end - 1.0), end }
 }
 
 #[derive(Args)]
-pub(super) struct Credentials {
-    /// A file with a bearer token for that server
+pub(super) struct CredentialFlags {
+    /// A file with a bearer token to send to the server at the URL
     #[arg(long, value_name = "FILE")]
     bearer_token_file: Option<PathBuf>,
-    /// The authority that signed its certificate, in place of the system's
+    /// A PEM file of the certificate authorities to trust for an https:// URL [default: the system's authorities]
     #[arg(long, value_name = "FILE")]
     ca_file: Option<PathBuf>,
 }
 
-impl Credentials {
+impl CredentialFlags {
     pub(super) fn apply(&self, fleet: &mut FleetSettings) {
-        fleet.bearer_token_file = self.bearer_token_file.clone().or(fleet.bearer_token_file.take());
-        fleet.ca_file = self.ca_file.clone().or(fleet.ca_file.take());
+        if let Some(path) = &self.bearer_token_file {
+            fleet.bearer_token_file = Some(path.clone());
+        }
+        if let Some(path) = &self.ca_file {
+            fleet.ca_file = Some(path.clone());
+        }
     }
 }
 
-fn selector(text: &str) -> Result<String, &'static str> {
-    is_selector(text).then(|| text.into()).ok_or(r#"expected matchers like cluster="east""#)
-}
-
 #[derive(Args)]
-pub(super) struct Ledgers {
+pub(super) struct LedgerSource {
     #[command(flatten)]
     pub(super) home: Home,
-    /// Merge these logs of nodes' ledgers in place of the database. They may be gzipped, and - is stdin
+    /// Read these ledger logs (see state.ledger_log) in place of this node's database. They may be gzipped, and - is stdin
     #[arg(long, value_name = "FILE", num_args = 1..)]
-    pub(super) from: Vec<PathBuf>,
+    from: Vec<PathBuf>,
     /// Ask this Prometheus, Thanos or Mimir about the whole fleet. With no URL, it is fleet.prometheus
     #[arg(long, value_name = "URL", value_parser = HttpUrl::parse, conflicts_with = "from")]
     prometheus: Option<Option<HttpUrl>>,
-    /// Matchers for its every query, in place of fleet.selector
-    #[arg(long, value_name = "MATCHERS", value_parser = selector)]
+    /// Label matchers to add to every Prometheus query, as in cluster="east" [default: fleet.selector]
+    #[arg(long, value_name = "MATCHERS", value_parser = parse_selector)]
     selector: Option<String>,
     #[command(flatten)]
-    credentials: Credentials,
+    credentials: CredentialFlags,
 }
 
-impl Ledgers {
-    pub(super) fn load(&self) -> Result<Config, ConfigError> {
+impl LedgerSource {
+    pub(super) fn has_logs(&self) -> bool {
+        !self.from.is_empty()
+    }
+
+    /// The settings, with these flags applied to `[fleet]`.
+    pub(super) fn load_config(&self) -> Result<Config, ConfigError> {
         let mut config = self.home.load()?;
         let fleet = &mut config.fleet;
-        if let Some(address) = self
-            .prometheus
-            .clone()
-            .flatten()
-            .filter(|own| fleet.prometheus.as_ref().is_some_and(|known| known != own))
-        {
-            // The settings' token is for the settings' server.
-            *fleet = FleetSettings { prometheus: Some(address), ..FleetSettings::default() };
+        if let Some(Some(address)) = &self.prometheus {
+            // The credentials in the settings must go only to the server in the settings.
+            if fleet.prometheus.as_ref().is_some_and(|configured| configured != address) {
+                *fleet = FleetSettings::default();
+            }
+            fleet.prometheus = Some(address.clone());
         }
-        fleet.prometheus = fleet.prometheus.take().or(self.prometheus.clone().flatten());
-        fleet.selector = self.selector.clone().unwrap_or(fleet.selector.clone());
+        if let Some(selector) = &self.selector {
+            fleet.selector.clone_from(selector);
+        }
         self.credentials.apply(fleet);
         Ok(config)
     }
 
-    /// If it was asked for.
-    pub(super) fn prometheus<'a>(
+    /// The server's address, if `--prometheus` was given.
+    pub(super) fn requested_prometheus<'a>(
         &self,
-        Config { fleet: settings, .. }: &'a Config,
-    ) -> Result<Option<Prometheus<'a>>, Usage> {
-        let server = || {
-            settings
-                .prometheus
-                .as_ref()
-                .ok_or(Usage("--prometheus needs a URL, since fleet.prometheus is not set".into()))
-        };
-        self.prometheus
-            .as_ref()
-            .map(|_| Ok(Prometheus { address: server()?, settings }))
-            .transpose()
+        config: &'a Config,
+    ) -> Result<Option<&'a HttpUrl>, Usage> {
+        if self.prometheus.is_none() {
+            return Ok(None);
+        }
+        match &config.fleet.prometheus {
+            Some(address) => Ok(Some(address)),
+            None => {
+                Err(Usage("--prometheus needs a URL, since fleet.prometheus is not set".into()))
+            }
+        }
     }
 
-    /// Returns what is to be said of the data.
+    /// Gives `visit` each row. Returns what the reader should know about the data.
     pub(super) fn read(
         &self,
         config: &Config,
-        selection: &LedgerFilter,
+        filter: &LedgerFilter,
         mut visit: impl FnMut(LedgerRow),
     ) -> anyhow::Result<Vec<String>> {
-        if let Some(prometheus) = self.prometheus(config)? {
-            let (since, until) = bounds(selection);
-            return gpuwarden_net::runtime()?.block_on(prometheus.ledger(since, until, visit));
+        if let Some(address) = self.requested_prometheus(config)? {
+            let prometheus = Prometheus::new(address, &config.fleet)?;
+            let coverage = runtime()?.block_on(prometheus.ledger(bounded_period(filter), visit))?;
+            return Ok(vec![coverage]);
         }
-        let mut future = FutureRows::default();
-        let visit = |entry: LedgerRow| {
-            future.note(&entry);
-            visit(entry);
+
+        let mut future_rows = FutureRows::default();
+        let visit = |row: LedgerRow| {
+            future_rows.observe(&row);
+            visit(row);
         };
         let mut remarks = Vec::new();
-        match &*self.from {
-            [] => remarks.extend(self.read_here(config, selection, visit)?),
-            paths => report::merge(paths, visit)?,
+        if self.has_logs() {
+            ledger_log::merge(&self.from, visit)?;
+        } else if let Some(job_socket) = &config.server.job_socket
+            && !can_read_database(config)
+        {
+            read_from_agent(job_socket, filter, visit)?;
+        } else {
+            remarks.extend(ask_agent_to_save(config));
+            // Later rows are read too, to find any that are dated in the future.
+            let filter = LedgerFilter { until: None, ..filter.clone() };
+            self.home.read(|store| store.ledger(&filter, (0, usize::MAX), visit))?;
         }
-        remarks.extend(future.remark());
+        remarks.extend(future_rows.remark());
         Ok(remarks)
     }
 
-    /// From the database, or for a user who cannot read that, their own rows from the agent.
-    /// Returns why the database is behind the agent, if it is.
-    fn read_here(
-        &self,
-        config: &Config,
-        selection: &LedgerFilter,
-        mut visit: impl FnMut(LedgerRow),
-    ) -> anyhow::Result<Option<String>> {
-        let is_readable = std::fs::File::open(config.records_dir().join(store::FILE)).is_ok();
-        let Some(socket) = config.server.job_socket.as_ref().filter(|_| !is_readable) else {
-            // A running agent has up to ten seconds that it has yet to save.
-            let saved = client::get_from(&config.state_dir().join(CONTROL_SOCKET), SAVE_ROUTE);
-            // Later rows are read too, to find any that are dated in the future.
-            let selection = LedgerFilter { until: None, ..selection.clone() };
-            self.home.read(|store| store.ledger(&selection, (0, usize::MAX), visit))?;
-            let problem = saved.ok().filter(|answer| answer != "ok\n");
-            return Ok(problem.map(|answer| String::from_utf8_lossy(&answer).into_owned()));
-        };
-        let mut place = Some(0);
-        while let Some(after) = place {
-            let json = client::get_rows(socket, &LedgerPage::route(selection, after))?;
-            let LedgerPage { rows, next } = serde_json::from_slice(&json)?;
-            rows.into_iter().for_each(&mut visit);
-            place = next;
-        }
-        Ok(None)
-    }
-
-    /// The runs of each. A login node has no ledger, so `fleet.prometheus` serves unasked.
+    /// The earlier runs for each query. A login node has no ledger, so `fleet.prometheus` is used even
+    /// without `--prometheus`.
     pub(super) fn runs(
         &self,
         config: &Config,
-        wanted: &[RunQuery],
+        queries: &[RunQuery],
     ) -> anyhow::Result<Vec<Vec<PastRun>>> {
-        self.prometheus(config)?;
-        if let Some(address) = config.fleet.prometheus.as_ref().filter(|_| self.from.is_empty()) {
-            let (prometheus, runtime) =
-                (Prometheus { address, settings: &config.fleet }, gpuwarden_net::runtime()?);
-            return wanted.iter().map(|own| runtime.block_on(prometheus.runs(own))).collect();
+        let address = self.requested_prometheus(config)?.or(config.fleet.prometheus.as_ref());
+        if let Some(address) = address
+            && !self.has_logs()
+        {
+            let runtime = runtime()?;
+            let prometheus = Prometheus::new(address, &config.fleet)?;
+            return queries
+                .iter()
+                .map(|query| Ok(runtime.block_on(prometheus.runs(query))?))
+                .collect();
         }
-        let since = self.from.is_empty().then(|| now() - f64::from(HISTORY_DAYS) * DAY);
-        let selection = LedgerFilter { since, ..LedgerFilter::default() };
-        let mut tally = ReportBuilder::new(selection.clone());
-        let read = self.read(config, &selection, |entry| tally.add(entry));
-        match read {
-            Err(_) if self.from.is_empty() => {
-                anyhow::bail!("no ledger can be read here, so give --prometheus or --from")
-            }
-            read => read?,
-        };
-        let report = tally.finish(Grouping::Job, config.findings.low_utilization);
-        Ok(wanted.iter().map(|own| report.runs(own)).collect())
+
+        let mut filter = LedgerFilter::default();
+        if !self.has_logs() {
+            filter.since = Some(now() - f64::from(HISTORY_DAYS) * DAY_SECONDS);
+        }
+        let mut builder = ReportBuilder::new(filter.clone());
+        match self.read(config, &filter, |row| builder.add(row)) {
+            Ok(_remarks) => {}
+            Err(error) if self.has_logs() => return Err(error),
+            Err(_) => bail!("no ledger can be read here, so give --prometheus or --from"),
+        }
+        let report = builder.finish(Grouping::Job, config.findings.low_utilization);
+        Ok(queries.iter().map(|query| report.runs(query)).collect())
     }
+}
+
+fn can_read_database(config: &Config) -> bool {
+    File::open(config.records_dir().join(gpuwarden_store::FILE)).is_ok()
+}
+
+/// A running agent has up to ten seconds that it has yet to save. Returns its reason if it cannot.
+fn ask_agent_to_save(config: &Config) -> Option<String> {
+    let answer = client::get_from(&config.state_dir().join(CONTROL_SOCKET), SAVE_ROUTE).ok()?;
+    if answer == "ok\n" { None } else { Some(String::from_utf8_lossy(&answer).into_owned()) }
+}
+
+/// A user who cannot read the database gets the rows of their jobs from the agent.
+fn read_from_agent(
+    job_socket: &Path,
+    filter: &LedgerFilter,
+    mut visit: impl FnMut(LedgerRow),
+) -> anyhow::Result<()> {
+    let mut cursor = Some(0);
+    while let Some(after) = cursor {
+        let json = client::get_rows(job_socket, &LedgerPage::route(filter, after))?;
+        let page: LedgerPage = serde_json::from_slice(&json)?;
+        for row in page.rows {
+            visit(row);
+        }
+        cursor = page.next;
+    }
+    Ok(())
 }

@@ -1,21 +1,25 @@
 //! `gpuwarden lint`.
 
+use std::collections::BTreeSet;
+use std::io;
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::Args;
+use gpuwarden_config::Config;
 use gpuwarden_io::input;
-use gpuwarden_lint as lint;
-use gpuwarden_lint::LintContext;
+use gpuwarden_lint::{JobRequest, LintContext, Remark, check, read_requests};
+use gpuwarden_model::history::PastRun;
 use gpuwarden_model::text::plain;
 use gpuwarden_schedulers::owners::user_name;
+use nix::unistd::getuid;
 
 use super::Usage;
-use super::ledgers::Ledgers;
+use super::ledgers::LedgerSource;
 use super::output::print;
 
-/// They have been printed, and only the exit status is left.
+/// The findings have been printed, and only the exit status is left.
 #[derive(Debug, thiserror::Error)]
 #[error("there are findings")]
 pub(super) struct Found;
@@ -24,56 +28,79 @@ pub(super) struct Found;
 pub(super) struct Options {
     /// An sbatch script, or a Kubernetes manifest in YAML or JSON. - is stdin
     file: PathBuf,
-    /// The GPUs of a node, by which --exclusive is judged
+    /// How many GPUs a node has. It is needed to check a job's use of --exclusive
     #[arg(long, value_name = "N")]
     gpus_per_node: Option<NonZeroU32>,
-    /// Whose job it is [default: yours]
+    /// The user who will submit the job [default: you]
     #[arg(long)]
     user: Option<String>,
     /// Do not look for earlier runs
     #[arg(long)]
     no_history: bool,
     #[command(flatten)]
-    ledgers: Ledgers,
+    source: LedgerSource,
 }
 
 impl Options {
-    fn read(&self) -> std::io::Result<Vec<u8>> {
-        if self.file == *"-" { input::read_from(std::io::stdin()) } else { input::read(&self.file) }
-    }
-
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let (config, path) = (self.ledgers.load()?, self.file.display());
-        let site = LintContext {
-            owners: &config.owners,
-            gpus_per_node: self.gpus_per_node.map(Into::into),
-            user: self.user.clone().unwrap_or_else(|| user_name(nix::unistd::getuid().as_raw())),
-            variable: |name| std::env::var(name).ok(),
-        };
-        // Status 1 is kept for findings.
-        let bytes = self.read().map_err(|error| Usage(format!("cannot read {path}: {error}")))?;
-        let mut jobs = lint::check(&self.file, &bytes, &site)
-            .map_err(|error| Usage(format!("{path}: {error}")))?;
-        let wanted: Vec<_> = jobs.iter().filter_map(|job| job.history.clone()).collect();
-        if !self.no_history && !wanted.is_empty() {
-            match self.ledgers.runs(&config, &wanted) {
-                Ok(runs) => jobs
-                    .iter_mut()
-                    .filter(|job| job.history.is_some())
-                    .zip(runs)
-                    .for_each(|(job, runs)| job.recall(&runs)),
-                Err(error) => tracing::info!("going without earlier runs: {error:#}"),
+        let config = self.source.load_config()?;
+        let requests = self.read(&config)?;
+
+        let mut histories = self.histories(&config, &requests).into_iter();
+        let mut remarks = Vec::new();
+        for request in &requests {
+            let runs = if request.run_query.is_some() { histories.next() } else { None };
+            remarks.extend(check(request, &runs.unwrap_or_default()));
+        }
+
+        // The pods of one object can have the same remark.
+        let mut printed = BTreeSet::new();
+        for remark in &remarks {
+            let is_new = printed.insert((&remark.place, &remark.text));
+            if is_new {
+                print(&self.text(remark))?;
             }
         }
-        let mut seen = std::collections::BTreeSet::new();
-        let remarks = jobs.iter().flat_map(|job| &job.remarks);
-        let remarks = Vec::from_iter(remarks.filter(|own| seen.insert((&own.place, &own.text))));
-        for own in &remarks {
-            let fix =
-                own.fix.as_ref().map(|fix| format!("\n  Fix: {}", plain(fix))).unwrap_or_default();
-            print(&(plain(&format!("{path}:{}: {}: {}", own.place, own.kind, own.text)) + &fix))?;
-        }
-        ensure!(remarks.iter().all(|own| own.fix.is_none()), Found);
+        ensure!(remarks.iter().all(|remark| remark.fix.is_none()), Found);
         Ok(())
+    }
+
+    /// Its errors are usage errors, since the exit status 1 is kept for findings.
+    fn read(&self, config: &Config) -> Result<Vec<JobRequest>, Usage> {
+        let path = self.file.display();
+        let bytes =
+            if self.file == *"-" { input::read_from(io::stdin()) } else { input::read(&self.file) };
+        let bytes = bytes.map_err(|error| Usage(format!("cannot read {path}: {error}")))?;
+
+        let context = LintContext {
+            owners: &config.owners,
+            gpus_per_node: self.gpus_per_node.map(Into::into),
+            user: self.user.clone().unwrap_or_else(|| user_name(getuid().as_raw())),
+            variable: |name| std::env::var(name).ok(),
+        };
+        read_requests(&self.file, &bytes, &context)
+            .map_err(|error| Usage(format!("{path}: {error}")))
+    }
+
+    /// The earlier runs of each request that has a query for them, or nothing if they cannot be read.
+    fn histories(&self, config: &Config, requests: &[JobRequest]) -> Vec<Vec<PastRun>> {
+        let queries: Vec<_> =
+            requests.iter().filter_map(|request| request.run_query.clone()).collect();
+        if self.no_history || queries.is_empty() {
+            return Vec::new();
+        }
+        self.source.runs(config, &queries).unwrap_or_else(|error| {
+            tracing::info!("the job's earlier runs are not checked: {error:#}");
+            Vec::new()
+        })
+    }
+
+    fn text(&self, remark: &Remark) -> String {
+        let Remark { place, kind, text, fix } = remark;
+        let headline = plain(&format!("{}:{place}: {kind}: {text}", self.file.display()));
+        match fix {
+            Some(fix) => format!("{headline}\n  Fix: {}", plain(fix)),
+            None => headline,
+        }
     }
 }

@@ -3,113 +3,150 @@
 use std::sync::mpsc;
 
 use anyhow::ensure;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use gpuwarden_config::Config;
-use gpuwarden_model::ledger::LedgerFilter;
+use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 use gpuwarden_model::text::plain;
-use gpuwarden_reports::report::{self, Grouping, Report, ReportBuilder};
+use gpuwarden_reports::report::{Grouping, Report, ReportBuilder, html};
+use strum::VariantNames;
+use tracing::warn;
 
 use super::Usage;
-use super::ledgers::{Ledgers, Period};
+use super::ledgers::{LedgerSource, PeriodFlags};
 use super::output::{grid, print, write};
 
+/// Rows go from one thread to the other in batches, since waking a thread for each would cost more.
 const BATCH_ROWS: usize = 256;
+const QUEUED_BATCHES: usize = 4;
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// What each row is of
-    #[arg(long, default_value = "job")]
+    /// Show one row for each job, user, team or GPU
+    #[arg(long, default_value = "job", value_parser = grouping_parser())]
     by: Grouping,
     #[command(flatten)]
-    period: Period,
-    /// Only this job, by Slurm's id or the pod's UID
+    period: PeriodFlags,
+    /// Show only this job, given by its Slurm id or its pod's UID
     #[arg(long, value_name = "ID")]
     job: Option<String>,
-    /// How to print it
+    /// The output format
     #[arg(long, default_value = "table")]
-    format: Format,
-    /// The rows and findings shown in a table or a page. JSON and CSV have all
+    format: ReportFormat,
+    /// How many rows and findings a table or an HTML page shows. JSON and CSV have them all
     #[arg(long, value_name = "N", default_value_t = 20)]
     top: usize,
     #[command(flatten)]
-    ledgers: Ledgers,
+    source: LedgerSource,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Format {
+enum ReportFormat {
     Table,
     Json,
     Csv,
     Html,
 }
 
-fn text(report: &Report, top: usize) -> String {
-    let mut parts = vec![report.title() + "."];
-    if !report.rows.is_empty() {
-        parts.push(grid(&report.row_grid(top)));
-    }
-    if report.total.held.amounts.seconds() + report.total.unheld.amounts.seconds() > 0.0 {
-        parts.push(grid(&report.class_grid()));
-    }
-    parts.extend(report.phase_grid(top).as_ref().map(grid));
-    for finding in report.findings(top) {
-        let [what, evidence, fix] = finding.map(|own| plain(&own));
-        parts.push(format!("{what}\n  What: {evidence}\n  Fix:  {fix}"));
-    }
-    parts.push(report.notes().iter().map(|note| plain(note) + "\n").collect());
-    parts.join("\n\n")
+fn grouping_parser() -> impl TypedValueParser<Value = Grouping> {
+    PossibleValuesParser::new(Grouping::VARIANTS).try_map(|name| name.parse::<Grouping>())
 }
 
 impl Options {
-    /// One thread reads the rows while another adds them up.
-    fn tally(
-        &self,
-        config: &Config,
-        selection: &LedgerFilter,
-    ) -> anyhow::Result<(ReportBuilder, Vec<String>)> {
-        let (sender, batches) = mpsc::sync_channel::<Vec<_>>(4);
-        let (mut tally, mut batch) = (ReportBuilder::new(selection.clone()), Vec::new());
-        let remarks = std::thread::scope(|scope| {
-            scope.spawn(|| batches.into_iter().flatten().for_each(|entry| tally.add(entry)));
-            let remarks = self.ledgers.read(config, selection, |entry| {
-                batch.push(entry);
-                if batch.len() == BATCH_ROWS {
-                    drop(
-                        sender.send(std::mem::replace(&mut batch, Vec::with_capacity(BATCH_ROWS))),
-                    );
-                }
-            });
-            drop((sender.send(batch), sender));
-            remarks
-        })?;
-        Ok((tally, remarks))
-    }
-
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let (config, selection) =
-            (self.ledgers.load()?, self.period.select(&self.ledgers, self.job.clone())?);
+        let config = self.source.load_config()?;
+        let filter = self.period.filter(&self.source, self.job.clone())?;
         ensure!(
-            self.by != Grouping::Gpu || self.ledgers.prometheus(&config)?.is_none(),
+            self.by != Grouping::Gpu || self.source.requested_prometheus(&config)?.is_none(),
             Usage("Prometheus has a job's totals by node, and not by GPU. Use --by gpu on a node, or with --from".into())
         );
-        let (tally, remarks) = self.tally(&config, &selection)?;
-        // Freeing a large report takes a tenth of the command's time.
-        let report = Box::leak(Box::new(tally.finish(self.by, config.findings.low_utilization)));
-        report.remarks = remarks;
-        if let Some(id) = self.job.as_ref().filter(|_| report.rows.is_empty()) {
+
+        let report = self.build(&config, &filter)?;
+        if let Some(id) = &self.job
+            && report.rows.is_empty()
+        {
             // That is no failure, since Slurm drains a node whose epilog fails.
-            tracing::warn!(
-                "the ledger has no job {id} that you may see. It may have held no GPU here"
-            );
+            warn!("the ledger has no job {id} that you may see. It may have held no GPU here");
         }
-        if matches!(self.format, Format::Json | Format::Csv) {
-            report.cautions().iter().for_each(|caution| tracing::warn!("{}", plain(caution)));
-        }
+
         match self.format {
-            Format::Table => print(&text(report, self.top)),
-            Format::Json => write(|out| report.json(out)),
-            Format::Csv => write(|out| report.csv(out)),
-            Format::Html => print(&report::html(report, self.top)),
+            ReportFormat::Table => print(&text(&report, self.top)),
+            ReportFormat::Html => print(&html(&report, self.top)?),
+            ReportFormat::Json => {
+                log_cautions(&report);
+                write(|out| report.write_json(out))
+            }
+            ReportFormat::Csv => {
+                log_cautions(&report);
+                write(|out| report.write_csv(out))
+            }
         }
     }
+
+    /// This thread reads the rows while another adds them up, which shortens a large report.
+    fn build(&self, config: &Config, filter: &LedgerFilter) -> anyhow::Result<Report> {
+        let mut builder = ReportBuilder::new(filter.clone());
+        let (sender, batches) = mpsc::sync_channel::<Vec<LedgerRow>>(QUEUED_BATCHES);
+        let remarks = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for row in batches.into_iter().flatten() {
+                    builder.add(row);
+                }
+            });
+            self.read_in_batches(config, filter, sender)
+        })?;
+
+        let mut report = builder.finish(self.by, config.findings.low_utilization);
+        report.remarks = remarks;
+        Ok(report)
+    }
+
+    fn read_in_batches(
+        &self,
+        config: &Config,
+        filter: &LedgerFilter,
+        sender: mpsc::SyncSender<Vec<LedgerRow>>,
+    ) -> anyhow::Result<Vec<String>> {
+        let send =
+            |batch| sender.send(batch).expect("the other thread reads until the sender is dropped");
+        let mut batch = Vec::new();
+        let remarks = self.source.read(config, filter, |row| {
+            batch.push(row);
+            if batch.len() == BATCH_ROWS {
+                send(std::mem::replace(&mut batch, Vec::with_capacity(BATCH_ROWS)));
+            }
+        })?;
+        send(batch);
+        Ok(remarks)
+    }
+}
+
+/// JSON and CSV have no room for them.
+fn log_cautions(report: &Report) {
+    for caution in report.cautions() {
+        warn!("{}", plain(&caution));
+    }
+}
+
+fn text(report: &Report, top: usize) -> String {
+    let mut paragraphs = vec![report.title() + "."];
+    if !report.rows.is_empty() {
+        paragraphs.push(grid(&report.row_grid(top)));
+    }
+    if report.total.seconds() > 0.0 {
+        paragraphs.push(grid(&report.class_grid()));
+    }
+    if let Some(phases) = report.phase_grid(top) {
+        paragraphs.push(grid(&phases));
+    }
+    for finding in report.findings(top) {
+        paragraphs.push(format!(
+            "{}\n  What: {}\n  Fix:  {}",
+            plain(&finding.headline),
+            plain(&finding.evidence),
+            plain(&finding.fix)
+        ));
+    }
+    paragraphs.push(report.notes().iter().map(|note| plain(note) + "\n").collect());
+    paragraphs.join("\n\n")
 }

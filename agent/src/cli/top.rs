@@ -3,15 +3,19 @@
 use std::io::IsTerminal;
 
 use anyhow::{Context, ensure};
+use bytes::Bytes;
 use clap::Args;
 use gpuwarden_config::{FleetSettings, HttpUrl};
+use gpuwarden_net::runtime;
+use gpuwarden_reports::remote::RemoteServer;
+use tokio::time::timeout;
 
-use super::ledgers::Credentials;
+use super::ledgers::CredentialFlags;
 use super::{Place, Usage, client};
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// Another node's agent, as in http://gpu-17:9488. It may have a user and a password
+    /// The URL of another node's agent, as in http://gpu-17:9488. It may include a user and a password
     #[arg(value_parser = HttpUrl::parse)]
     url: Option<HttpUrl>,
     /// Use no colours. NO_COLOR does the same
@@ -20,7 +24,7 @@ pub(super) struct Options {
     #[command(flatten)]
     place: Place,
     #[command(flatten)]
-    credentials: Credentials,
+    credentials: CredentialFlags,
 }
 
 impl Options {
@@ -30,21 +34,20 @@ impl Options {
             Usage("top needs a terminal. For a pipe, use `gpuwarden status`".into())
         );
         let has_colour =
-            !self.no_color && std::env::var_os("NO_COLOR").is_none_or(|own| own.is_empty());
-        let mut credentials = FleetSettings::default();
-        self.credentials.apply(&mut credentials);
+            !self.no_color && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+
         let get = move |route: &str| match &self.url {
+            Some(url) => self.get_remote(url, route).context("cannot read the agent at that URL"),
             None => client::get(&self.place, route),
-            Some(url) => gpuwarden_net::runtime()?
-                .block_on(async {
-                    tokio::time::timeout(
-                        client::PATIENCE,
-                        gpuwarden_reports::remote::fetch(url, &credentials, route, None),
-                    )
-                    .await?
-                })
-                .context("cannot read the agent at that URL"),
         };
         crate::top::run(get, has_colour)
+    }
+
+    /// `top` asks from more than one thread, so each request has a new runtime and client.
+    fn get_remote(&self, url: &HttpUrl, route: &str) -> anyhow::Result<Bytes> {
+        let mut settings = FleetSettings::default();
+        self.credentials.apply(&mut settings);
+        let agent = RemoteServer::new(url, &settings)?;
+        runtime()?.block_on(async { Ok(timeout(client::TIMEOUT, agent.get(route)).await??) })
     }
 }

@@ -1,180 +1,244 @@
-//! What agents' counters gained in each of a row of periods, exactly.
+//! Works out exactly how much agents' counters increased in each of a row of periods.
 //!
-//! `increase()` extrapolates, and drops a new series' first value. But a counter that does not fall
-//! is told by its least and its greatest value, which Prometheus can give cheaply. Where one does
+//! `increase()` extrapolates, and drops a new series' first value. But for a counter that does not fall,
+//! its least and its greatest value are enough, and Prometheus can give those cheaply. Where one does
 //! fall, the period is cut into ever shorter parts, and in the end the samples themselves are read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Labels, Prometheus, Series, any_of, label, number};
+use super::client::{Prometheus, PrometheusError};
+use super::promql::{one_of, with_term};
+use super::series::{LabelSet, TimeSeries};
+use super::targets::ScrapeTarget;
+use crate::time_range::TimeRange;
 
 /// The samples of a period up to this long are read, and a longer one is cut into `PARTS`.
-const RAW_SECONDS: f64 = 600.0;
+const MAX_RAW_SECONDS: f64 = 600.0;
 const PARTS: u8 = 12;
 
-/// Those that tell a metric's series on one target apart. A job's user and team can change.
-const IDENTITY: [&str; 6] = ["__name__", "scheduler", "job_id", "uuid", "state", "phase"];
+/// The labels that tell the series of one target apart. A job's user and team can change.
+const IDENTITY_LABELS: [&str; 6] = ["__name__", "scheduler", "job_id", "uuid", "state", "phase"];
 
-/// One agent, as Prometheus scrapes it.
-pub(super) struct Target {
-    /// It has several if it is scraped twice, or has been relabelled.
-    pub(super) labels: Vec<Labels>,
-    /// Of the earliest process that it was scraped from, in Unix seconds.
-    pub(super) started_at: f64,
+/// Indices into the list of targets.
+type TargetSet = BTreeSet<usize>;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct CounterKey {
+    target: usize,
+    /// The values of `IDENTITY_LABELS`, and of `team` if it is a team's counter.
+    identity: Vec<Option<String>>,
 }
 
-impl Target {
-    pub(super) fn instances(&self) -> impl Iterator<Item = &str> {
-        self.labels.iter().map(|own| label(own, "instance").unwrap_or_default())
+#[derive(Default)]
+pub(super) struct CounterIncrease {
+    /// The latest that the counter had.
+    pub(super) labels: LabelSet,
+    pub(super) amount: f64,
+}
+
+#[derive(Default)]
+pub(super) struct Increases(BTreeMap<CounterKey, CounterIncrease>);
+
+impl Increases {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 
-    pub(super) fn node(&self) -> &str {
-        let named = self.labels.iter().find_map(|own| label(own, "node"));
-        named.or(self.instances().next()).unwrap_or_default()
-    }
-
-    pub(super) fn has(&self, series: &Series) -> bool {
-        let fits =
-            |own: &Labels| own.iter().all(|(name, value)| series.metric.get(name) == Some(value));
-        self.labels.iter().any(fits)
+    pub(super) fn of_target(&self, target: usize) -> impl Iterator<Item = &CounterIncrease> {
+        let first_key = |target| CounterKey { target, identity: Vec::new() };
+        self.0.range(first_key(target)..first_key(target + 1)).map(|(_, increase)| increase)
     }
 }
 
-/// The target's place, and the values of `IDENTITY` and of a team's own `team`.
-type Key = (usize, Vec<Option<String>>);
-
-/// By counter: its latest labels, and what it gained.
-pub(super) type Gains = BTreeMap<Key, (Labels, f64)>;
-
-pub(super) struct Counters<'a> {
-    prometheus: Prometheus<'a>,
-    names: &'a [&'a str],
-    targets: &'a [Target],
-    /// The targets whose first values may be counted, since they cannot be from before the period.
-    known: BTreeSet<usize>,
-    last: BTreeMap<Key, f64>,
+struct CounterSample<'a> {
+    /// It sorts a counter's samples by time. It is the Unix time, or the value of a counter that only rose.
+    order: f64,
+    value: f64,
+    labels: &'a LabelSet,
 }
 
-/// Each with its order in time, its value and its labels.
-type Points<'a> = BTreeMap<Key, Vec<(f64, f64, &'a Labels)>>;
+type SamplesByCounter<'a> = BTreeMap<CounterKey, Vec<CounterSample<'a>>>;
 
-impl<'a> Counters<'a> {
+pub(super) struct CounterReader<'a> {
+    prometheus: &'a Prometheus,
+    metrics: &'a [&'a str],
+    targets: &'a [ScrapeTarget],
+    /// The targets whose first values may be counted, since those cannot be from before the period.
+    with_baseline: TargetSet,
+    last_values: BTreeMap<CounterKey, f64>,
+}
+
+impl<'a> CounterReader<'a> {
     pub(super) fn new(
-        prometheus: Prometheus<'a>,
-        names: &'a [&'a str],
-        targets: &'a [Target],
+        prometheus: &'a Prometheus,
+        metrics: &'a [&'a str],
+        targets: &'a [ScrapeTarget],
         since: f64,
     ) -> Self {
-        let known =
-            (0..targets.len()).filter(|&place| targets[place].started_at >= since).collect();
-        Self { prometheus, names, targets, known, last: BTreeMap::new() }
-    }
-
-    fn key(&self, series: &Series, among: &BTreeSet<usize>) -> Option<Key> {
-        let place = among.iter().copied().find(|&place| self.targets[place].has(series))?;
-        let team = series.label("team").filter(|_| series.label("job_id").is_none());
-        let values = IDENTITY.iter().map(|name| series.label(name)).chain([team]);
-        Some((place, values.map(|own| own.map(String::from)).collect()))
+        let with_baseline =
+            (0..targets.len()).filter(|&index| targets[index].started_at >= since).collect();
+        Self { prometheus, metrics, targets, with_baseline, last_values: BTreeMap::new() }
     }
 
     /// Call it for one period after another.
-    pub(super) async fn gains(&mut self, start: f64, end: f64) -> anyhow::Result<Gains> {
-        let (mut gains, mut periods) =
-            (Gains::new(), vec![(start, end, BTreeSet::from_iter(0..self.targets.len()))]);
-        while let Some((start, end, among)) = periods.pop() {
-            let instances = format!(
-                "instance=~{},",
-                any_of(among.iter().flat_map(|&own| self.targets[own].instances()))
-            );
-            let range = format!("[{:.0}ms]", ((end - start) * 1e3).ceil().max(1.0));
-            if end - start <= RAW_SECONDS {
-                let names = format!("__name__=~{},{instances}", any_of(self.names.iter().copied()));
-                let found = self
-                    .prometheus
-                    .ask(&(self.prometheus.series("", &names) + &range), Some(end))
-                    .await?;
-                self.add(self.samples(&found, &among), &mut gains);
+    pub(super) async fn increases(
+        &mut self,
+        period: TimeRange,
+    ) -> Result<Increases, PrometheusError> {
+        let mut increases = Increases::default();
+        let all_targets: TargetSet = (0..self.targets.len()).collect();
+        // A stack, with the earliest part on top.
+        let mut unread = vec![(period, all_targets)];
+
+        while let Some((period, targets)) = unread.pop() {
+            if period.seconds() <= MAX_RAW_SECONDS {
+                let answer = self.query_samples(period, &targets).await?;
+                self.add(self.raw_samples(&answer, &targets), &mut increases);
                 continue;
             }
-            let terms = self.names.iter().flat_map(|name| {
-                let series = self.prometheus.series(name, &instances) + &range;
-                [("min_over_time", ""), ("max_over_time", ""), ("resets", " > 0")].map(|(function, filter)| {
-                    // `or` compares every label but the name.
-                    format!(r#"label_replace({function}({series}){filter}, "term", "{function} {name}", "", "")"#)
-                })
-            });
-            let mut found =
-                self.prometheus.ask(&Vec::from_iter(terms).join(" or "), Some(end)).await?;
-            for Series { metric, .. } in &mut found {
-                let name = metric.get("term").and_then(|own| Some(own.split_once(' ')?.1.into()));
-                metric.insert("__name__".into(), name.unwrap_or_default());
+
+            let answer = self.query_extremes(period, &targets).await?;
+            let (samples, unclear_targets) = self.extremes(&answer, &targets);
+            self.add(samples, &mut increases);
+            if !unclear_targets.is_empty() {
+                let start_of =
+                    |part: u8| period.start + period.seconds() * f64::from(part) / f64::from(PARTS);
+                for part in (0..PARTS).rev() {
+                    let range = TimeRange { start: start_of(part), end: start_of(part + 1) };
+                    unread.push((range, unclear_targets.clone()));
+                }
             }
-            let (points, unclear) = self.extremes(&found, &among);
-            self.add(points, &mut gains);
-            let at = |part: u8| start + (end - start) * f64::from(part) / f64::from(PARTS);
-            let parts = (0..PARTS).rev().filter(|_| !unclear.is_empty());
-            periods.extend(parts.map(|part| (at(part), at(part + 1), unclear.clone())));
         }
-        Ok(gains)
+        Ok(increases)
     }
 
-    fn samples<'s>(&self, found: &'s [Series], among: &BTreeSet<usize>) -> Points<'s> {
-        let mut points = Points::new();
-        for (key, series) in found.iter().filter_map(|own| Some((self.key(own, among)?, own))) {
-            let point = |(at, text): &(f64, String)| Some((*at, number(text)?, &series.metric));
-            points.entry(key).or_default().extend(series.values.iter().filter_map(point));
-        }
-        points
+    fn instance_matcher(&self, targets: &TargetSet) -> String {
+        one_of("instance", targets.iter().flat_map(|&index| self.targets[index].instances()))
     }
 
-    /// Also returns the targets of which these do not tell enough.
+    async fn query_samples(
+        &self,
+        period: TimeRange,
+        targets: &TargetSet,
+    ) -> Result<Vec<TimeSeries>, PrometheusError> {
+        let matchers =
+            one_of("__name__", self.metrics.iter().copied()) + &self.instance_matcher(targets);
+        let query = self.prometheus.select("", &matchers) + &range_suffix(period);
+        self.prometheus.query(&query, Some(period.end)).await
+    }
+
+    /// Asks for each counter's least and greatest value, and for whether it fell.
+    async fn query_extremes(
+        &self,
+        period: TimeRange,
+        targets: &TargetSet,
+    ) -> Result<Vec<TimeSeries>, PrometheusError> {
+        let instances = self.instance_matcher(targets);
+        let mut terms = Vec::new();
+        for metric in self.metrics {
+            let selector = self.prometheus.select(metric, &instances) + &range_suffix(period);
+            for (function, filter) in
+                [("min_over_time", ""), ("max_over_time", ""), ("resets", " > 0")]
+            {
+                let expression = format!("{function}({selector}){filter}");
+                terms.push(with_term(&expression, &format!("{function} {metric}")));
+            }
+        }
+        let mut answer = self.prometheus.query(&terms.join(" or "), Some(period.end)).await?;
+
+        // These functions drop the metric's name, so it is restored from the term.
+        for TimeSeries { labels: LabelSet(labels), .. } in &mut answer {
+            let term = labels.get("term").and_then(|term| term.split_once(' '));
+            let metric = term.map_or("", |(_function, metric)| metric).to_owned();
+            labels.insert("__name__".into(), metric);
+        }
+        Ok(answer)
+    }
+
+    fn key(&self, series: &TimeSeries, targets: &TargetSet) -> Option<CounterKey> {
+        let target = targets.iter().copied().find(|&index| self.targets[index].has(series))?;
+        let labels = &series.labels;
+        let mut identity = Vec::from(IDENTITY_LABELS.map(|name| labels.owned(name)));
+        identity.push(labels.owned("team").filter(|_| labels.get("job_id").is_none()));
+        Some(CounterKey { target, identity })
+    }
+
+    fn raw_samples<'s>(
+        &self,
+        answer: &'s [TimeSeries],
+        targets: &TargetSet,
+    ) -> SamplesByCounter<'s> {
+        let mut by_counter = SamplesByCounter::new();
+        for series in answer {
+            let Some(key) = self.key(series, targets) else { continue };
+            let samples = by_counter.entry(key).or_default();
+            for (time, value) in series.samples() {
+                samples.push(CounterSample { order: time, value, labels: &series.labels });
+            }
+        }
+        by_counter
+    }
+
+    /// Also returns the targets for which the extremes are not enough.
     fn extremes<'s>(
         &self,
-        found: &'s [Series],
-        among: &BTreeSet<usize>,
-    ) -> (Points<'s>, BTreeSet<usize>) {
-        let (mut points, mut unclear) = (Points::new(), BTreeSet::new());
-        for (key, series) in found.iter().filter_map(|own| Some((self.key(own, among)?, own))) {
-            if series.label("term").is_some_and(|own| own.starts_with("resets"))
-                || !self.known.contains(&key.0)
-            {
-                unclear.insert(key.0);
+        answer: &'s [TimeSeries],
+        targets: &TargetSet,
+    ) -> (SamplesByCounter<'s>, TargetSet) {
+        let mut by_counter = SamplesByCounter::new();
+        let mut unclear_targets = TargetSet::new();
+        for series in answer {
+            let Some(key) = self.key(series, targets) else { continue };
+            let has_fallen =
+                series.labels.get("term").is_some_and(|term| term.starts_with("resets"));
+            if has_fallen || !self.with_baseline.contains(&key.target) {
+                unclear_targets.insert(key.target);
             }
-            points
-                .entry(key)
-                .or_default()
-                .extend(series.number().map(|value| (value, value, &series.metric)));
+
+            let samples = by_counter.entry(key).or_default();
+            if let Some(value) = series.number() {
+                samples.push(CounterSample { order: value, value, labels: &series.labels });
+            }
         }
-        points.retain(|key, _| !unclear.contains(&key.0));
-        (points, unclear)
+        by_counter.retain(|key, _| !unclear_targets.contains(&key.target));
+        (by_counter, unclear_targets)
     }
 
-    fn add(&mut self, points: Points, gains: &mut Gains) {
-        let mut first_scrapes = BTreeMap::new();
-        for (key, points) in &points {
-            let first = first_scrapes.entry(key.0).or_insert(f64::MAX);
-            *first = points.iter().map(|own| own.0).fold(*first, f64::min);
+    fn add(&mut self, by_counter: SamplesByCounter, increases: &mut Increases) {
+        let mut first_scrape_by_target = BTreeMap::new();
+        for (key, samples) in &by_counter {
+            let first_scrape = first_scrape_by_target.entry(key.target).or_insert(f64::MAX);
+            *first_scrape = samples.iter().map(|sample| sample.order).fold(*first_scrape, f64::min);
         }
-        // A series that has gone from a target that is there starts from zero if it comes back.
-        self.last.retain(|key, _| !first_scrapes.contains_key(&key.0) || points.contains_key(key));
-        for (key, mut points) in points {
-            points.sort_by(|a, b| a.0.total_cmp(&b.0));
-            let (Some(first), Some(latest)) = (points.first(), points.last()) else { continue };
-            let may_be_older = !self.known.contains(&key.0) && first.0 == first_scrapes[&key.0];
-            let last =
-                self.last.entry(key.clone()).or_insert(if may_be_older { first.1 } else { 0.0 });
-            let is_scraped_twice = self.targets[key.0].labels.len() > 1;
-            let (labels, gain) = gains.entry(key).or_default();
-            labels.clone_from(latest.2);
-            for &(_, value, _) in &points {
-                // Of two scrapes at once, the one with the later time can have the older page.
-                if is_scraped_twice && (*last / 2.0..*last).contains(&value) {
+        // A series that has gone from a target that is still there starts from zero if it comes back.
+        self.last_values.retain(|key, _| {
+            !first_scrape_by_target.contains_key(&key.target) || by_counter.contains_key(key)
+        });
+
+        for (key, mut samples) in by_counter {
+            samples.sort_by(|left, right| left.order.total_cmp(&right.order));
+            let Some((first, latest)) = samples.first().zip(samples.last()) else { continue };
+            let may_predate_period = !self.with_baseline.contains(&key.target)
+                && first.order == first_scrape_by_target[&key.target];
+            let baseline = if may_predate_period { first.value } else { 0.0 };
+
+            let is_scraped_twice = self.targets[key.target].is_scraped_twice();
+            let last_value = self.last_values.entry(key.clone()).or_insert(baseline);
+            let increase = increases.0.entry(key).or_default();
+            increase.labels.clone_from(latest.labels);
+            for &CounterSample { value, .. } in &samples {
+                // Of two scrapes at once, the one with the later time can have the older values.
+                if is_scraped_twice && (*last_value / 2.0..*last_value).contains(&value) {
                     continue;
                 }
-                *gain += if value >= *last { value - *last } else { value };
-                *last = value;
+                increase.amount += if value >= *last_value { value - *last_value } else { value };
+                *last_value = value;
             }
         }
-        self.known.extend(first_scrapes.into_keys());
+        self.with_baseline.extend(first_scrape_by_target.into_keys());
     }
+}
+
+fn range_suffix(period: TimeRange) -> String {
+    format!("[{:.0}ms]", (period.seconds() * 1e3).ceil().max(1.0))
 }

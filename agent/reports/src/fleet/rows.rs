@@ -6,8 +6,9 @@ use gpuwarden_model::finding::Finding;
 use gpuwarden_model::job::SchedulerKind;
 use gpuwarden_model::ledger::{Amounts, LedgerRow, add_known, add_to_phase};
 
-use super::counters::Target;
-use super::{Labels, Series, label};
+use super::counters::CounterIncrease;
+use super::series::{LabelSet, TimeSeries};
+use crate::time_range::{HOUR_SECONDS, TimeRange};
 
 pub(super) const COUNTERS: [&str; 13] = [
     "gpu_state_seconds_total",
@@ -25,6 +26,7 @@ pub(super) const COUNTERS: [&str; 13] = [
     "gpu_team_cost_total",
 ];
 
+/// Each with the function that reduces it over a period.
 pub(super) const GAUGES: [(&str, &str); 6] = [
     ("max_over_time", "gpu_info"),
     ("avg_over_time", "gpu_hourly_price"),
@@ -35,204 +37,282 @@ pub(super) const GAUGES: [(&str, &str); 6] = [
 ];
 
 /// Less than this between a team and its jobs is rounding.
-const LEAST_SECONDS: f64 = 0.01;
+const ROUNDING_SECONDS: f64 = 0.01;
 
-/// Of a GPU, a job or a team.
-#[derive(Clone, Default)]
-struct Account {
-    entry: LedgerRow,
+/// What the series say of one GPU, job or team.
+#[derive(Default)]
+struct ScrapedUsage {
+    row: LedgerRow,
     cost: Option<f64>,
-    /// A job's, by UUID.
+    /// The UUIDs of a job's GPUs.
     gpus: BTreeSet<String>,
 }
 
-impl Account {
-    fn count(&mut self, name: &str, labels: &Labels, gain: f64) {
-        let LedgerRow { amounts, inactive_seconds_by_phase: phases, .. } = &mut self.entry;
-        match (name, label(labels, "state")) {
-            ("seconds_total", Some("active")) => amounts.active_seconds += gain,
-            ("seconds_total", Some("inactive")) => amounts.inactive_seconds += gain,
-            ("seconds_total", Some("unallocated")) => amounts.unallocated_seconds += gain,
-            ("seconds_total", Some("unhealthy")) => amounts.unhealthy_seconds += gain,
-            ("seconds_total", _) => amounts.unknown_seconds += gain,
-            ("idle_seconds_total", _) => amounts.idle_seconds += gain,
-            ("busy_seconds_total", _) => add_known(&mut amounts.busy_seconds, Some(gain)),
-            ("energy_joules_total", _) => add_known(&mut amounts.energy_joules, Some(gain)),
-            ("cost_total", _) => add_known(&mut self.cost, Some(gain)),
-            ("near_oom_total", _) => amounts.near_oom_events += gain as u32,
-            _ => add_to_phase(phases, label(labels, "phase").unwrap_or_default(), gain),
-        }
+impl ScrapedUsage {
+    fn seconds(&self) -> f64 {
+        self.row.amounts.seconds()
     }
 
-    fn note(&mut self, gauge: &Series, value: f64) {
-        let (entry, text) = (&mut self.entry, |name| gauge.label(name).map(String::from));
-        match gauge.label("term").unwrap_or_default() {
-            "gpu_info" => {
-                (entry.model, entry.gpu) = (
-                    text("model"),
-                    gauge.label("gpu").and_then(|own| own.parse().ok()).unwrap_or(0),
-                )
-            }
-            "gpu_hourly_price" => entry.gpu_hour_price = Some(value),
-            "gpu_job_info" => {
-                self.gpus.extend(text("uuid"));
-                entry.job_name = text("job_name").or(text("pod_name")).or(entry.job_name.take());
-                entry.pod_namespace = text("pod_namespace").or(entry.pod_namespace.take());
-            }
-            "gpu_job_memory_used_bytes" => {
-                entry.amounts.peak_memory_bytes =
-                    Some(value.max(entry.amounts.peak_memory_bytes.unwrap_or(0.0)))
-            }
-            "gpu_job_idle_limit_seconds" => entry.idle_limit_seconds = Some(value),
-            _ => {
-                let (kind, profile) = (text("kind").unwrap_or_default(), text("profile"));
-                let elsewhere = format!(
-                    "see `gpuwarden report --job {}` there",
-                    entry.job_id.as_deref().unwrap_or_default()
-                );
-                let fix = profile
-                    .as_ref()
-                    .map_or(elsewhere, |own| format!("it fits a {own} MIG instance"));
-                let finding = Finding {
-                    kind,
-                    evidence: format!("raised on {}", gauge.node()),
-                    fix,
-                    gpu_hours: value / 3_600.0,
-                    profile,
-                };
-                let mut all = Vec::from_iter(entry.findings.iter().cloned().chain([finding]));
-                all.sort_by(|a, b| a.kind.cmp(&b.kind).then(b.gpu_hours.total_cmp(&a.gpu_hours)));
-                all.dedup_by(|a, b| a.kind == b.kind);
-                entry.findings = all.into();
-            }
-        }
+    fn unknown_seconds(&self) -> f64 {
+        self.row.amounts.unknown_seconds
     }
 
     fn add(&mut self, more: &Self, share: f64) {
-        self.entry.amounts.add(&more.entry.amounts, share);
-        add_known(&mut self.cost, more.cost.map(|own| share * own));
+        self.row.amounts.add(&more.row.amounts, share);
+        add_known(&mut self.cost, more.cost.map(|cost| share * cost));
     }
-}
 
-/// What teams have beyond their jobs: work with no owner, and jobs that came and went while nothing scraped.
-fn remainders(mut teams: BTreeMap<String, Account>, jobs: &[Account]) -> Vec<Account> {
-    let seconds = |own: &Account| own.entry.amounts.seconds();
-    let left = teams.values().map(seconds).sum::<f64>() - jobs.iter().map(seconds).sum::<f64>();
-    for job in jobs {
-        teams
-            .get_mut(job.entry.team.as_deref().unwrap_or_default())
-            .into_iter()
-            .for_each(|team| team.add(job, -1.0));
-    }
-    // A job's first seconds can be with another team than the job itself.
-    teams.retain(|_, own| left > LEAST_SECONDS && seconds(own) > 0.0);
-    let share = left / teams.values().map(seconds).sum::<f64>();
-    let remainder = |(team, whole): (String, Account)| {
-        let mut own = Account::default();
-        own.add(&whole, share);
-        let LedgerRow { scheduler, job_id, team: name, amounts, .. } = &mut own.entry;
-        (*scheduler, *job_id, *name) =
-            (Some(SchedulerKind::None.as_str().into()), Some("unknown".into()), Some(team));
-        (amounts.peak_memory_bytes, amounts.near_oom_events) = (None, 0);
-        own
-    };
-    teams.into_iter().map(remainder).collect()
-}
-
-pub(super) fn of<'a>(
-    target: &Target,
-    (started_at, ended_at): (f64, f64),
-    gains: impl Iterator<Item = &'a (Labels, f64)>,
-    gauges: impl Iterator<Item = &'a Series>,
-) -> Vec<LedgerRow> {
-    let [mut gpus, mut jobs, mut teams] = [(); 3].map(|()| BTreeMap::<String, Account>::new());
-    let job_key = |labels| {
-        ["scheduler", "job_id"].map(|name| label(labels, name).unwrap_or_default()).join("/")
-    };
-    let mut currency = String::new();
-    for (labels, gain) in gains {
-        let (name, text) = (label(labels, "__name__").unwrap_or_default(), |name| {
-            label(labels, name).map(String::from)
-        });
-        currency = text("currency").unwrap_or(currency);
-        if let Some(name) = name.strip_prefix("gpu_job_") {
-            let job = jobs.entry(job_key(labels)).or_default();
-            let entry = &mut job.entry;
-            // Only this one always has the latest of the job's labels.
-            if entry.job_id.is_none() || (name == "seconds_total" && *gain > 0.0) {
-                [entry.scheduler, entry.job_id, entry.user, entry.team] =
-                    ["scheduler", "job_id", "user", "team"].map(text);
+    /// `suffix` is the counter's name after `gpu_job_` or `gpu_team_`.
+    fn add_increase(&mut self, suffix: &str, increase: &CounterIncrease) {
+        let amount = increase.amount;
+        let amounts = &mut self.row.amounts;
+        match suffix {
+            "seconds_total" => match increase.labels.get("state") {
+                Some("active") => amounts.active_seconds += amount,
+                Some("inactive") => amounts.inactive_seconds += amount,
+                Some("unallocated") => amounts.unallocated_seconds += amount,
+                Some("unhealthy") => amounts.unhealthy_seconds += amount,
+                _ => amounts.unknown_seconds += amount,
+            },
+            "idle_seconds_total" => amounts.idle_seconds += amount,
+            "busy_seconds_total" => add_known(&mut amounts.busy_seconds, Some(amount)),
+            "energy_joules_total" => add_known(&mut amounts.energy_joules, Some(amount)),
+            "cost_total" => add_known(&mut self.cost, Some(amount)),
+            "near_oom_total" => amounts.near_oom_events += amount as u32,
+            "phase_inactive_seconds_total" => {
+                let phase = increase.labels.get("phase").unwrap_or_default();
+                add_to_phase(&mut self.row.inactive_seconds_by_phase, phase, amount);
             }
-            job.count(name, labels, *gain);
-        } else if let Some(name) = name.strip_prefix("gpu_team_") {
-            teams.entry(text("team").unwrap_or_default()).or_default().count(name, labels, *gain);
-        } else {
-            gpus.entry(text("uuid").unwrap_or_default()).or_default().count(
-                "seconds_total",
-                labels,
-                *gain,
-            );
+            _ => {}
         }
     }
-    for (gauge, value) in gauges.filter_map(|own| Some((own, own.number()?))) {
-        currency = gauge.label("currency").map_or(currency, String::from);
-        let account = match gauge.label("job_id") {
-            Some(_) => jobs.get_mut(&job_key(&gauge.metric)),
-            None => gpus.get_mut(gauge.label("uuid").unwrap_or_default()),
-        };
-        account.into_iter().for_each(|own| own.note(gauge, value));
-    }
-    let mut jobs: Vec<_> =
-        jobs.into_values().filter(|own| own.entry.amounts.seconds() > 0.0).collect();
-    jobs.extend(remainders(teams, &jobs));
 
-    let node = target.node();
-    let place = |uuid: &str, entry: LedgerRow| {
-        let (gpu, model) =
-            gpus.get(uuid).map(|own| (own.entry.gpu, own.entry.model.clone())).unwrap_or_default();
-        LedgerRow {
-            node: node.into(),
-            started_at,
-            ended_at,
-            uuid: uuid.into(),
-            gpu,
-            model,
-            currency: currency.clone(),
-            ..entry
-        }
-    };
-    let mut entries = Vec::new();
-    // The counters are of all its GPUs on the node, so each is given an equal part.
-    for Account { entry, cost, gpus: own } in &jobs {
-        let uuids: Vec<_> =
-            if own.is_empty() { gpus.keys().take(1).collect() } else { own.iter().collect() };
-        let gpu_hour_price = cost.map(|cost| cost * 3_600.0 / entry.amounts.seconds());
-        for (order, uuid) in uuids.iter().enumerate() {
-            let (mut part, share) = (entry.with(Amounts::default()), 1.0 / uuids.len() as f64);
-            part.amounts.add(&entry.amounts, share);
-            part.amounts.near_oom_events *= u32::from(order == 0);
-            part.inactive_seconds_by_phase.extend(
-                entry
-                    .inactive_seconds_by_phase
-                    .iter()
-                    .map(|(name, own)| (name.clone(), own * share)),
-            );
-            entries.push(place(uuid, LedgerRow { gpu_hour_price, ..part }));
+    fn add_gauge(&mut self, labels: &LabelSet, value: f64) {
+        let row = &mut self.row;
+        match labels.get("term").unwrap_or_default() {
+            "gpu_info" => {
+                row.model = labels.owned("model");
+                row.gpu = labels.gpu_index().unwrap_or(0);
+            }
+            "gpu_hourly_price" => row.gpu_hour_price = Some(value),
+            "gpu_job_info" => {
+                self.gpus.extend(labels.owned("uuid"));
+                if let Some(name) = labels.owned("job_name").or(labels.owned("pod_name")) {
+                    row.job_name = Some(name);
+                }
+                if let Some(namespace) = labels.owned("pod_namespace") {
+                    row.pod_namespace = Some(namespace);
+                }
+            }
+            "gpu_job_memory_used_bytes" => {
+                let peak = row.amounts.peak_memory_bytes.unwrap_or(0.0);
+                row.amounts.peak_memory_bytes = Some(value.max(peak));
+            }
+            "gpu_job_idle_limit_seconds" => row.idle_limit_seconds = Some(value),
+            "gpu_job_finding_stake_seconds" => self.add_finding(labels, value),
+            _ => {}
         }
     }
-    // A GPU's unknown time includes its jobs'.
-    let unknown = |own: &Account| own.entry.amounts.unknown_seconds;
-    let unheld =
-        1.0 - jobs.iter().map(unknown).sum::<f64>() / gpus.values().map(unknown).sum::<f64>();
-    entries.extend(gpus.iter().map(|(uuid, own)| {
-        let Amounts { unallocated_seconds, unhealthy_seconds, .. } = own.entry.amounts;
-        let amounts = Amounts {
-            unallocated_seconds,
-            unhealthy_seconds,
-            unknown_seconds: unknown(own) * unheld.max(0.0),
-            ..Amounts::default()
+
+    /// Keeps the finding of each kind that has the most at stake.
+    fn add_finding(&mut self, labels: &LabelSet, stake_seconds: f64) {
+        let profile = labels.owned("profile");
+        let job_id = self.row.job_id.as_deref().unwrap_or_default();
+        let fix = match &profile {
+            Some(profile) => format!("it fits a {profile} MIG instance"),
+            None => format!("see `gpuwarden report --job {job_id}` there"),
         };
-        place(uuid, own.entry.with(amounts))
-    }));
-    entries
+
+        let mut findings = self.row.findings.to_vec();
+        findings.push(Finding {
+            kind: labels.owned("kind").unwrap_or_default(),
+            evidence: format!("raised on {}", labels.node()),
+            fix,
+            gpu_hours: stake_seconds / HOUR_SECONDS,
+            profile,
+        });
+        findings.sort_by(|left, right| {
+            left.kind.cmp(&right.kind).then(right.gpu_hours.total_cmp(&left.gpu_hours))
+        });
+        findings.dedup_by(|left, right| left.kind == right.kind);
+        self.row.findings = findings.into();
+    }
+}
+
+/// Collects one agent's series of one period. Add the counters before the gauges.
+pub(super) struct NodeUsage<'a> {
+    node: &'a str,
+    period: TimeRange,
+    currency: String,
+    gpus_by_uuid: BTreeMap<String, ScrapedUsage>,
+    /// By `job_key`.
+    jobs: BTreeMap<String, ScrapedUsage>,
+    teams: BTreeMap<String, ScrapedUsage>,
+}
+
+fn job_key(labels: &LabelSet) -> String {
+    ["scheduler", "job_id"].map(|name| labels.get(name).unwrap_or_default()).join("/")
+}
+
+impl<'a> NodeUsage<'a> {
+    pub(super) fn new(node: &'a str, period: TimeRange) -> Self {
+        Self {
+            node,
+            period,
+            currency: String::new(),
+            gpus_by_uuid: BTreeMap::new(),
+            jobs: BTreeMap::new(),
+            teams: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn add_increase(&mut self, increase: &CounterIncrease) {
+        let labels = &increase.labels;
+        if let Some(currency) = labels.owned("currency") {
+            self.currency = currency;
+        }
+
+        let metric = labels.get("__name__").unwrap_or_default();
+        if let Some(suffix) = metric.strip_prefix("gpu_job_") {
+            let job = self.jobs.entry(job_key(labels)).or_default();
+            // Only this counter always has the latest of the job's labels.
+            let has_latest_labels = suffix == "seconds_total" && increase.amount > 0.0;
+            if job.row.job_id.is_none() || has_latest_labels {
+                job.row.scheduler = labels.owned("scheduler");
+                job.row.job_id = labels.owned("job_id");
+                job.row.user = labels.owned("user");
+                job.row.team = labels.owned("team");
+            }
+            job.add_increase(suffix, increase);
+        } else if let Some(suffix) = metric.strip_prefix("gpu_team_") {
+            let team = labels.owned("team").unwrap_or_default();
+            self.teams.entry(team).or_default().add_increase(suffix, increase);
+        } else {
+            let uuid = labels.owned("uuid").unwrap_or_default();
+            self.gpus_by_uuid.entry(uuid).or_default().add_increase("seconds_total", increase);
+        }
+    }
+
+    pub(super) fn add_gauge(&mut self, gauge: &TimeSeries) {
+        let Some(value) = gauge.number() else { return };
+        let labels = &gauge.labels;
+        if let Some(currency) = labels.owned("currency") {
+            self.currency = currency;
+        }
+
+        let usage = match labels.get("job_id") {
+            Some(_) => self.jobs.get_mut(&job_key(labels)),
+            None => self.gpus_by_uuid.get_mut(labels.get("uuid").unwrap_or_default()),
+        };
+        if let Some(usage) = usage {
+            usage.add_gauge(labels, value);
+        }
+    }
+
+    pub(super) fn into_rows(mut self) -> Vec<LedgerRow> {
+        let mut jobs: Vec<_> = std::mem::take(&mut self.jobs).into_values().collect();
+        jobs.retain(|job| job.seconds() > 0.0);
+        let teams = std::mem::take(&mut self.teams);
+        jobs.extend(unknown_jobs(teams, &jobs));
+
+        let mut rows: Vec<_> = jobs.iter().flat_map(|job| self.job_rows(job)).collect();
+        rows.extend(self.unheld_rows(&jobs));
+        rows
+    }
+
+    /// A job's counters are of all its GPUs on the node, so each GPU is given an equal part.
+    fn job_rows(&self, job: &ScrapedUsage) -> Vec<LedgerRow> {
+        let uuids: Vec<_> = if job.gpus.is_empty() {
+            self.gpus_by_uuid.keys().take(1).collect()
+        } else {
+            job.gpus.iter().collect()
+        };
+        let share = 1.0 / uuids.len() as f64;
+
+        let mut rows = Vec::new();
+        for uuid in uuids {
+            let mut part = job.row.with(Amounts::default());
+            part.gpu_hour_price = job.cost.map(|cost| cost * HOUR_SECONDS / job.seconds());
+            part.amounts.add(&job.row.amounts, share);
+            // Events cannot be shared, so the first GPU has them all.
+            if !rows.is_empty() {
+                part.amounts.near_oom_events = 0;
+            }
+            for (phase, seconds) in &job.row.inactive_seconds_by_phase {
+                part.inactive_seconds_by_phase.insert(phase.clone(), seconds * share);
+            }
+            rows.push(self.on_gpu(uuid, part));
+        }
+        rows
+    }
+
+    fn unheld_rows(&self, jobs: &[ScrapedUsage]) -> Vec<LedgerRow> {
+        // A GPU's unknown time includes its jobs'.
+        let unknown_in_jobs: f64 = jobs.iter().map(ScrapedUsage::unknown_seconds).sum();
+        let unknown_on_gpus: f64 =
+            self.gpus_by_uuid.values().map(ScrapedUsage::unknown_seconds).sum();
+        let unheld_share = (1.0 - unknown_in_jobs / unknown_on_gpus).max(0.0);
+
+        let mut rows = Vec::new();
+        for (uuid, gpu) in &self.gpus_by_uuid {
+            let amounts = Amounts {
+                unallocated_seconds: gpu.row.amounts.unallocated_seconds,
+                unhealthy_seconds: gpu.row.amounts.unhealthy_seconds,
+                unknown_seconds: gpu.unknown_seconds() * unheld_share,
+                ..Amounts::default()
+            };
+            rows.push(self.on_gpu(uuid, gpu.row.with(amounts)));
+        }
+        rows
+    }
+
+    /// Fills in the row's node, time, GPU and currency.
+    fn on_gpu(&self, uuid: &str, row: LedgerRow) -> LedgerRow {
+        let gpu = self.gpus_by_uuid.get(uuid);
+        LedgerRow {
+            node: self.node.into(),
+            started_at: self.period.start,
+            ended_at: self.period.end,
+            uuid: uuid.into(),
+            gpu: gpu.map_or(0, |gpu| gpu.row.gpu),
+            model: gpu.and_then(|gpu| gpu.row.model.clone()),
+            currency: self.currency.clone(),
+            ..row
+        }
+    }
+}
+
+/// What teams have beyond their jobs: work with no owner, and jobs that came and went between scrapes.
+fn unknown_jobs(
+    mut teams: BTreeMap<String, ScrapedUsage>,
+    jobs: &[ScrapedUsage],
+) -> Vec<ScrapedUsage> {
+    let team_seconds: f64 = teams.values().map(ScrapedUsage::seconds).sum();
+    let job_seconds: f64 = jobs.iter().map(ScrapedUsage::seconds).sum();
+    let unexplained_seconds = team_seconds - job_seconds;
+    if unexplained_seconds <= ROUNDING_SECONDS {
+        return Vec::new();
+    }
+
+    for job in jobs {
+        if let Some(team) = teams.get_mut(job.row.team.as_deref().unwrap_or_default()) {
+            team.add(job, -1.0);
+        }
+    }
+    // A job's first seconds can be with another team than the job itself, whose rest is then negative.
+    teams.retain(|_, rest| rest.seconds() > 0.0);
+    let share = unexplained_seconds / teams.values().map(ScrapedUsage::seconds).sum::<f64>();
+
+    let mut unknown_jobs = Vec::new();
+    for (team, rest) in teams {
+        let mut job = ScrapedUsage::default();
+        job.add(&rest, share);
+        job.row.scheduler = Some(SchedulerKind::None.as_str().into());
+        job.row.job_id = Some("unknown".into());
+        job.row.team = Some(team);
+        job.row.amounts.peak_memory_bytes = None;
+        job.row.amounts.near_oom_events = 0;
+        unknown_jobs.push(job);
+    }
+    unknown_jobs
 }

@@ -1,77 +1,93 @@
 //! How some jobs have run, for `lint` and `defunct`. These queries touch only those jobs' series.
 
-use std::collections::BTreeMap;
-
 use gpuwarden_model::finding::LIKELY_OOM;
-use gpuwarden_model::history::{HISTORY_DAYS, POD_SUFFIX, PastRun, RunQuery};
+use gpuwarden_model::history::{HISTORY_DAYS, POD_SUFFIX, PastFinding, PastRun, RunQuery};
 
-use super::{Prometheus, any_of, quoted};
+use super::client::{Prometheus, PrometheusError};
+use super::promql::{one_of, quoted, with_term};
+use super::series::LabelSet;
 
-/// The latest of a sweep tell enough.
+/// The latest jobs of a sweep tell enough.
 const MAX_JOBS: usize = 200;
 
-impl Prometheus<'_> {
-    /// The oldest first, to the hour and then by id.
-    pub async fn runs(&self, wanted: &RunQuery) -> anyhow::Result<Vec<PastRun>> {
-        let matchers = match wanted {
+const RUN_METRICS: [&str; 4] = [
+    "gpu_job_seconds_total",
+    "gpu_job_memory_used_bytes",
+    "gpu_job_finding_stake_seconds",
+    "gpu_job_likely_oom",
+];
+
+impl Prometheus {
+    /// The oldest run comes first, to the hour and then by id.
+    pub async fn runs(&self, query: &RunQuery) -> Result<Vec<PastRun>, PrometheusError> {
+        let ids = self.latest_job_ids(query).await?;
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+
+        let id_matcher = one_of("job_id", ids.iter().map(String::as_str));
+        let terms = RUN_METRICS.map(|metric| {
+            let selector = self.select(metric, &id_matcher);
+            let greatest = format!("max_over_time({selector}[{HISTORY_DAYS}d])");
+            with_term(&format!("max by (job_id, state, kind, profile) ({greatest})"), metric)
+        });
+        let answer = self.query(&terms.join(" or "), None).await?;
+
+        let mut runs: Vec<_> =
+            ids.into_iter().map(|id| PastRun { id, ..PastRun::default() }).collect();
+        for series in answer {
+            let id = series.labels.get("job_id");
+            if let Some(run) = runs.iter_mut().find(|run| Some(run.id.as_str()) == id)
+                && let Some(value) = series.number()
+            {
+                add_to_run(run, &series.labels, value);
+            }
+        }
+        Ok(runs)
+    }
+
+    async fn latest_job_ids(&self, query: &RunQuery) -> Result<Vec<String>, PrometheusError> {
+        let matchers = match query {
             RunQuery::Named { user, name } => {
                 format!("user={},job_name={},", quoted(user), quoted(name))
             }
             RunQuery::Pods { namespace, name } => {
-                format!(
-                    "pod_namespace={},pod_name=~{},",
-                    quoted(namespace),
-                    quoted(&(regex_lite::escape(name) + POD_SUFFIX))
-                )
+                let pod_names = regex_lite::escape(name) + POD_SUFFIX;
+                format!("pod_namespace={},pod_name=~{},", quoted(namespace), quoted(&pod_names))
             }
         };
-        let latest = format!(
-            "max by (job_id) (max_over_time((last_over_time({}[1h]) * time())[{HISTORY_DAYS}d:1h]) or last_over_time({0}[1h]) * time())",
-            self.series("gpu_job_info", &matchers)
+        let seen_at =
+            format!("last_over_time({}[1h]) * time()", self.select("gpu_job_info", &matchers));
+        let last_seen_at = format!(
+            "max by (job_id) (max_over_time(({seen_at})[{HISTORY_DAYS}d:1h]) or {seen_at})"
         );
-        let mut found = self.ask(&latest, None).await?;
-        found.sort_by_key(|own| {
-            (
-                own.number().map(|at| at as u64),
-                own.label("job_id").map(|id| (id.len(), id.to_owned())),
-            )
+
+        let mut jobs = self.query(&last_seen_at, None).await?;
+        jobs.sort_by_key(|job| {
+            let time = job.number().map(|time| time as u64);
+            // Ids that are numbers sort by their length first.
+            let id = job.labels.owned("job_id").map(|id| (id.len(), id));
+            (time, id)
         });
-        let ids: Vec<_> =
-            found.iter().rev().take(MAX_JOBS).rev().filter_map(|own| own.label("job_id")).collect();
-        if ids.is_empty() {
-            return Ok(Vec::new());
+        let latest = &jobs[jobs.len().saturating_sub(MAX_JOBS)..];
+        Ok(latest.iter().filter_map(|job| job.labels.owned("job_id")).collect())
+    }
+}
+
+fn add_to_run(run: &mut PastRun, labels: &LabelSet, value: f64) {
+    match labels.get("term") {
+        Some("gpu_job_seconds_total") => match labels.get("state") {
+            Some("active") => run.amounts.active_seconds = value,
+            Some("inactive") => run.amounts.inactive_seconds = value,
+            _ => run.amounts.unknown_seconds = value,
+        },
+        Some("gpu_job_memory_used_bytes") => run.amounts.peak_memory_bytes = Some(value),
+        Some("gpu_job_likely_oom") => {
+            run.findings.push(PastFinding { kind: LIKELY_OOM.into(), profile: None });
         }
-        let of_ids = format!("job_id=~{},", any_of(ids.iter().copied()));
-        let terms = ["gpu_job_seconds_total", "gpu_job_memory_used_bytes", "gpu_job_finding_stake_seconds", "gpu_job_likely_oom"].map(|name| {
-            let series = self.series(name, &of_ids);
-            format!(r#"label_replace(max by (job_id, state, kind, profile) (max_over_time({series}[{HISTORY_DAYS}d])), "term", "{name}", "", "")"#)
-        });
-        let mut runs: BTreeMap<_, _> =
-            ids.iter().map(|&id| (id, PastRun { id: id.into(), ..PastRun::default() })).collect();
-        for series in self.ask(&terms.join(" or "), None).await? {
-            let Some((run, value)) =
-                series.label("job_id").and_then(|id| runs.get_mut(id)).zip(series.number())
-            else {
-                continue;
-            };
-            match (series.label("term"), series.label("state").or(series.label("kind"))) {
-                (Some("gpu_job_memory_used_bytes"), _) => {
-                    run.amounts.peak_memory_bytes = Some(value)
-                }
-                (Some("gpu_job_likely_oom"), _) => run.findings.push((LIKELY_OOM.into(), None)),
-                (Some("gpu_job_seconds_total"), Some("active")) => {
-                    run.amounts.active_seconds = value
-                }
-                (Some("gpu_job_seconds_total"), Some("inactive")) => {
-                    run.amounts.inactive_seconds = value
-                }
-                (Some("gpu_job_seconds_total"), _) => run.amounts.unknown_seconds = value,
-                (_, kind) => run.findings.push((
-                    kind.unwrap_or_default().into(),
-                    series.label("profile").map(String::from),
-                )),
-            }
-        }
-        Ok(ids.iter().filter_map(|id| runs.remove(id)).collect())
+        _ => run.findings.push(PastFinding {
+            kind: labels.owned("kind").unwrap_or_default(),
+            profile: labels.owned("profile"),
+        }),
     }
 }

@@ -1,206 +1,196 @@
-//! The fields of a report's rows, as JSON and as CSV.
+//! The fields of a report's rows, as JSON and as CSV. One table names them for both.
 
-use std::borrow::Cow;
 use std::io::{self, Write};
-use std::sync::mpsc;
 
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::text::spreadsheet_text;
+use serde::{Serialize, Serializer};
 
-use super::Grouping::{self, Gpu, Job, Team, User};
-use super::{Phases, Report, ReportRow};
+use super::contents::Grouping::{self, Gpu, Job, Team, User};
+use super::contents::{Report, ReportGpu, ReportJob, ReportRow};
+use super::phases::InactiveByPhase;
 
-const BATCH_ROWS: usize = 100;
-
-#[derive(serde::Serialize)]
+#[derive(Serialize)]
 #[serde(untagged)]
-enum Cell<'a> {
+enum ReportCell<'a> {
     Text(Option<&'a str>),
     Number(Option<f64>),
     Count(Option<u64>),
     Names(Vec<&'a str>),
     Findings(&'a [Finding]),
-    Phases(&'a Phases),
+    Phases(&'a InactiveByPhase),
 }
 
-impl Cell<'_> {
-    /// As a field of CSV. `None` for a figure.
-    fn text(&self) -> Option<String> {
-        let text: Cow<str> = match self {
-            Self::Number(_) | Self::Count(_) => return None,
-            Self::Text(text) => text.unwrap_or_default().into(),
-            Self::Names(names) => names.join(" ").into(),
-            Self::Findings(all) => {
-                Vec::from_iter(all.iter().map(|own| &*own.kind)).join(" ").into()
+impl ReportCell<'_> {
+    fn csv_field(&self) -> serde_json::Result<String> {
+        Ok(match self {
+            // A figure has the same digits as in JSON, and is empty where JSON has `null`.
+            Self::Number(Some(number)) if number.is_finite() => serde_json::to_string(number)?,
+            Self::Count(Some(count)) => count.to_string(),
+            Self::Number(_) | Self::Count(None) => String::new(),
+            Self::Text(text) => spreadsheet_text(text.unwrap_or_default()),
+            Self::Names(names) => spreadsheet_text(&names.join(" ")),
+            Self::Findings(findings) => {
+                let kinds: Vec<_> = findings.iter().map(|finding| finding.kind.as_str()).collect();
+                spreadsheet_text(&kinds.join(" "))
             }
-            Self::Phases(all) => {
-                Vec::from_iter(all.iter().map(|(name, own)| format!("{name}={own:.1}")))
-                    .join(" ")
-                    .into()
+            Self::Phases(phases) => {
+                let pairs: Vec<_> =
+                    phases.iter().map(|(name, seconds)| format!("{name}={seconds:.1}")).collect();
+                spreadsheet_text(&pairs.join(" "))
             }
-        };
-        Some(spreadsheet_text(&text))
+        })
     }
 }
 
+/// A row, with the report in which its jobs and GPUs are looked up.
 #[derive(Clone, Copy)]
-struct View<'a> {
+struct RowView<'a> {
     report: &'a Report,
     row: &'a ReportRow,
 }
 
-impl<'a> View<'a> {
-    fn job(self) -> &'a super::ReportJob {
-        &self.report.jobs[self.row.jobs[0]]
+impl<'a> RowView<'a> {
+    fn job(self) -> &'a ReportJob {
+        self.report.job_of(self.row)
     }
 
-    fn gpu(self) -> Option<&'a super::Gpu> {
+    fn gpu(self) -> Option<&'a ReportGpu> {
         self.report.gpus.get(self.row.gpu?)
     }
 
-    fn key(self) -> Cell<'a> {
-        Cell::Text(self.row.key.as_deref())
+    fn gpu_uuids(self) -> Vec<&'a str> {
+        self.job().gpus.iter().map(|&index| self.report.gpus[index].uuid.as_str()).collect()
     }
 
-    fn cells(self) -> impl Iterator<Item = (&'static str, Cell<'a>)> {
-        columns(self.report.by).map(move |(name, _, read)| (*name, read(self)))
-    }
-
-    /// The names are most of the text, and need no escaping.
-    fn json(self, text: &mut Vec<u8>) -> io::Result<()> {
-        for (place, (name, cell)) in self.cells().enumerate() {
-            text.extend_from_slice(if place == 0 { b"{\"" } else { b",\"" });
-            text.extend_from_slice(name.as_bytes());
-            text.extend_from_slice(b"\":");
-            serde_json::to_writer(&mut *text, &cell)?;
-        }
-        text.write_all(b"}")
+    fn key(self) -> ReportCell<'a> {
+        ReportCell::Text(self.row.key.as_deref())
     }
 }
 
-fn number(value: f64) -> Cell<'static> {
-    Cell::Number(Some(value))
+impl Serialize for RowView<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let columns = columns(self.report.grouping);
+        serializer.collect_map(columns.map(|column| (column.name, (column.read)(*self))))
+    }
 }
 
-fn bytes(value: Option<f64>) -> Cell<'static> {
-    Cell::Count(value.map(|own| own.round() as u64))
+fn number(value: f64) -> ReportCell<'static> {
+    ReportCell::Number(Some(value))
 }
 
-type Column = (&'static str, &'static [Grouping], for<'a> fn(View<'a>) -> Cell<'a>);
+fn bytes(value: Option<f64>) -> ReportCell<'static> {
+    ReportCell::Count(value.map(|bytes| bytes.round() as u64))
+}
+
+type ReadCell = for<'a> fn(RowView<'a>) -> ReportCell<'a>;
+
+struct ReportColumn {
+    name: &'static str,
+    /// The reports that have this column.
+    groupings: &'static [Grouping],
+    read: ReadCell,
+}
+
+const fn column(
+    name: &'static str,
+    groupings: &'static [Grouping],
+    read: ReadCell,
+) -> ReportColumn {
+    ReportColumn { name, groupings, read }
+}
 
 const ALL: &[Grouping] = &[Job, User, Team, Gpu];
 
+/// Users' programs rely on these names and their order.
 #[rustfmt::skip]
-const COLUMNS: &[Column] = &[
-    ("job_id", &[Job], |own| own.key()),
-    ("user", &[User], |own| own.key()),
-    ("team", &[Team], |own| own.key()),
-    ("uuid", &[Gpu], |own| own.key()),
-    ("scheduler", &[Job], |own| Cell::Text(Some(&own.job().scheduler))),
-    ("job_name", &[Job], |own| Cell::Text(own.job().name.as_deref())),
-    ("user", &[Job], |own| Cell::Text(own.job().user.as_deref())),
-    ("team", &[Job], |own| Cell::Text(own.job().team.as_deref())),
-    ("pod_namespace", &[Job], |own| Cell::Text(own.job().pod_namespace.as_deref())),
-    ("started_at", &[Job], |own| number(own.job().started_at)),
-    ("ended_at", &[Job], |own| number(own.job().ended_at)),
-    ("gpus", &[Job], |own| Cell::Names(own.job().gpus.iter().map(|&at| &*own.report.gpus[at].uuid).collect())),
-    ("node", &[Gpu], |own| Cell::Text(own.gpu().map(|gpu| &*gpu.node))),
-    ("gpu", &[Gpu], |own| Cell::Count(own.gpu().map(|gpu| gpu.index.into()))),
-    ("model", &[Gpu], |own| Cell::Text(own.gpu().and_then(|gpu| gpu.model.as_deref()))),
-    ("jobs", &[User, Team, Gpu], |own| Cell::Count(Some(own.row.jobs.len() as u64))),
-    ("held_seconds", ALL, |own| number(own.row.held.amounts.seconds())),
-    ("active_seconds", ALL, |own| number(own.row.held.amounts.active_seconds)),
-    ("inactive_seconds", ALL, |own| number(own.row.held.amounts.inactive_seconds)),
-    ("idle_seconds", ALL, |own| number(own.row.held.amounts.idle_seconds)),
-    ("unknown_seconds", ALL, |own| number(own.row.held.amounts.unknown_seconds)),
-    ("busy_seconds", ALL, |own| Cell::Number(own.row.held.amounts.busy_seconds)),
-    ("underused_seconds", ALL, |own| number(own.row.held.underused_seconds)),
-    ("unallocated_seconds", &[Gpu], |own| number(own.row.unheld.amounts.unallocated_seconds)),
-    ("unhealthy_seconds", &[Gpu], |own| number(own.row.unheld.amounts.unhealthy_seconds)),
-    ("unaccounted_seconds", &[Gpu], |own| number(own.row.unheld.amounts.unknown_seconds)),
-    ("waste_seconds", ALL, |own| number(own.row.waste_seconds())),
-    ("energy_joules", ALL, |own| Cell::Number(own.row.held.amounts.energy_joules)),
-    ("unheld_energy_joules", &[Gpu], |own| Cell::Number(own.row.unheld.amounts.energy_joules)),
-    ("peak_memory_bytes", ALL, |own| bytes(own.row.held.amounts.peak_memory_bytes)),
-    ("mean_memory_bytes", ALL, |own| bytes(own.row.held.amounts.mean_memory_bytes())),
-    ("near_oom_events", ALL, |own| Cell::Count(Some(own.row.held.amounts.near_oom_events.into()))),
-    ("cost", ALL, |own| Cell::Number(own.row.held.cost)),
-    ("unheld_cost", &[Gpu], |own| Cell::Number(own.row.unheld.cost)),
-    ("waste_cost", ALL, |own| Cell::Number(own.row.waste_cost())),
-    ("currency", ALL, |own| Cell::Text(own.report.currency.as_deref())),
-    ("unpriced_seconds", ALL, |own| number(own.row.held.unpriced_seconds)),
-    ("recovered_seconds", ALL, |own| number(own.row.held.amounts.recovered_seconds)),
-    ("idle_limit_seconds", &[Job], |own| Cell::Number(own.job().idle_limit_seconds)),
-    ("findings", &[Job], |own| Cell::Findings(&own.job().findings)),
-    ("inactive_seconds_by_phase", ALL, |own| Cell::Phases(&own.row.inactive_by_phase)),
+const COLUMNS: &[ReportColumn] = &[
+    column("job_id", &[Job], |view| view.key()),
+    column("user", &[User], |view| view.key()),
+    column("team", &[Team], |view| view.key()),
+    column("uuid", &[Gpu], |view| view.key()),
+    column("scheduler", &[Job], |view| ReportCell::Text(Some(&view.job().scheduler))),
+    column("job_name", &[Job], |view| ReportCell::Text(view.job().name.as_deref())),
+    column("user", &[Job], |view| ReportCell::Text(view.job().user.as_deref())),
+    column("team", &[Job], |view| ReportCell::Text(view.job().team.as_deref())),
+    column("pod_namespace", &[Job], |view| ReportCell::Text(view.job().pod_namespace.as_deref())),
+    column("started_at", &[Job], |view| number(view.job().started_at)),
+    column("ended_at", &[Job], |view| number(view.job().ended_at)),
+    column("gpus", &[Job], |view| ReportCell::Names(view.gpu_uuids())),
+    column("node", &[Gpu], |view| ReportCell::Text(view.gpu().map(|gpu| &*gpu.node))),
+    column("gpu", &[Gpu], |view| ReportCell::Count(view.gpu().map(|gpu| gpu.index.into()))),
+    column("model", &[Gpu], |view| ReportCell::Text(view.gpu().and_then(|gpu| gpu.model.as_deref()))),
+    column("jobs", &[User, Team, Gpu], |view| ReportCell::Count(Some(view.row.jobs.len() as u64))),
+    column("held_seconds", ALL, |view| number(view.row.held.amounts.seconds())),
+    column("active_seconds", ALL, |view| number(view.row.held.amounts.active_seconds)),
+    column("inactive_seconds", ALL, |view| number(view.row.held.amounts.inactive_seconds)),
+    column("idle_seconds", ALL, |view| number(view.row.held.amounts.idle_seconds)),
+    column("unknown_seconds", ALL, |view| number(view.row.held.amounts.unknown_seconds)),
+    column("busy_seconds", ALL, |view| ReportCell::Number(view.row.held.amounts.busy_seconds)),
+    column("underused_seconds", ALL, |view| number(view.row.held.underused_seconds)),
+    column("unallocated_seconds", &[Gpu], |view| number(view.row.unheld.amounts.unallocated_seconds)),
+    column("unhealthy_seconds", &[Gpu], |view| number(view.row.unheld.amounts.unhealthy_seconds)),
+    column("unaccounted_seconds", &[Gpu], |view| number(view.row.unheld.amounts.unknown_seconds)),
+    column("waste_seconds", ALL, |view| number(view.row.waste_seconds())),
+    column("energy_joules", ALL, |view| ReportCell::Number(view.row.held.amounts.energy_joules)),
+    column("unheld_energy_joules", &[Gpu], |view| ReportCell::Number(view.row.unheld.amounts.energy_joules)),
+    column("peak_memory_bytes", ALL, |view| bytes(view.row.held.amounts.peak_memory_bytes)),
+    column("mean_memory_bytes", ALL, |view| bytes(view.row.held.amounts.mean_memory_bytes())),
+    column("near_oom_events", ALL, |view| ReportCell::Count(Some(view.row.held.amounts.near_oom_events.into()))),
+    column("cost", ALL, |view| ReportCell::Number(view.row.held.cost)),
+    column("unheld_cost", &[Gpu], |view| ReportCell::Number(view.row.unheld.cost)),
+    column("waste_cost", ALL, |view| ReportCell::Number(view.row.waste_cost())),
+    column("currency", ALL, |view| ReportCell::Text(view.report.currency.as_deref())),
+    column("unpriced_seconds", ALL, |view| number(view.row.held.unpriced_seconds)),
+    column("recovered_seconds", ALL, |view| number(view.row.held.amounts.recovered_seconds)),
+    column("idle_limit_seconds", &[Job], |view| ReportCell::Number(view.job().idle_limit_seconds)),
+    column("findings", &[Job], |view| ReportCell::Findings(&view.job().findings)),
+    column("inactive_seconds_by_phase", ALL, |view| ReportCell::Phases(&view.row.inactive_by_phase)),
 ];
 
-fn columns(by: Grouping) -> impl Iterator<Item = &'static Column> {
-    COLUMNS.iter().filter(move |(_, groupings, _)| groupings.contains(&by))
+fn columns(grouping: Grouping) -> impl Iterator<Item = &'static ReportColumn> {
+    COLUMNS.iter().filter(move |column| column.groupings.contains(&grouping))
 }
 
 impl Report {
-    /// Two threads take turns to make the text of some rows. `print` is also given their batch's place.
-    fn in_batches(
-        &self,
-        out: &mut impl Write,
-        print: impl Fn(usize, &[ReportRow], &mut Vec<u8>) -> io::Result<()> + Sync,
-    ) -> io::Result<()> {
-        let batches = || self.rows.chunks(BATCH_ROWS).enumerate();
-        let text_of = |(place, rows)| {
-            let mut text = Vec::with_capacity(BATCH_ROWS << 10);
-            print(place, rows, &mut text).map(|()| text)
-        };
-        std::thread::scope(|scope| {
-            let (sender, odd) = mpsc::sync_channel(4);
-            scope.spawn(move || {
-                batches().skip(1).step_by(2).try_for_each(|own| sender.send(text_of(own)))
-            });
-            for even in batches().step_by(2) {
-                out.write_all(&text_of(even)?)?;
-                out.write_all(&odd.recv().unwrap_or(Ok(Vec::new()))?)?;
-            }
-            Ok(())
-        })
+    fn views(&self) -> impl Iterator<Item = RowView<'_>> {
+        self.rows.iter().map(|row| RowView { report: self, row })
     }
 
-    /// A list with a row on each line.
-    pub fn json(&self, out: &mut impl Write) -> io::Result<()> {
+    /// Writes a list that has each row on one line.
+    pub fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
         out.write_all(b"[")?;
-        self.in_batches(out, |batch, rows, text| {
-            rows.iter().enumerate().try_for_each(|(place, row)| {
-                text.extend_from_slice(if batch + place == 0 { b"\n" } else { b",\n" });
-                View { report: self, row }.json(text)
-            })
-        })?;
+        for (index, view) in self.views().enumerate() {
+            out.write_all(if index == 0 { b"\n" } else { b",\n" })?;
+            serde_json::to_writer(&mut *out, &view)?;
+        }
         out.write_all(b"\n]\n")
     }
 
-    /// Of a report by job: the row of the one that ran last.
+    /// The row of the job that ran last, in a report by job.
     pub fn latest_as_json(&self) -> Option<Vec<u8>> {
-        let views = self.rows.iter().map(|row| View { report: self, row });
-        let latest = views.max_by(|a, b| a.job().ended_at.total_cmp(&b.job().ended_at))?;
-        let mut text = Vec::new();
-        latest.json(&mut text).ok().map(|()| text)
+        let latest = self
+            .views()
+            .max_by(|left, right| left.job().ended_at.total_cmp(&right.job().ended_at))?;
+        serde_json::to_vec(&latest).ok()
     }
 
-    pub fn csv(&self, out: &mut impl Write) -> io::Result<()> {
-        writeln!(out, "{}", Vec::from_iter(columns(self.by).map(|own| own.0)).join(","))?;
-        self.in_batches(out, |_, rows, text| {
-            let (mut csv, mut figure) = (csv::Writer::from_writer(text), Vec::new());
-            for row in rows {
-                for (_, cell) in (View { report: self, row }).cells() {
-                    if let Some(text) = cell.text() {
-                        csv.write_field(text)?;
-                    } else {
-                        figure.clear();
-                        serde_json::to_writer(&mut figure, &cell)?;
-                        csv.write_field(if figure == b"null" { &[] } else { &*figure })?;
-                    }
-                }
-                csv.write_record(None::<&[u8]>)?;
-            }
-            csv.flush()
-        })
+    pub fn write_csv(&self, out: &mut impl Write) -> io::Result<()> {
+        let mut writer = csv::Writer::from_writer(out);
+        writer.write_record(columns(self.grouping).map(|column| column.name)).map_err(io_error)?;
+        for view in self.views() {
+            let fields = columns(self.grouping).map(|column| (column.read)(view).csv_field());
+            let fields = fields.collect::<Result<Vec<_>, _>>()?;
+            writer.write_record(fields).map_err(io_error)?;
+        }
+        writer.flush()
     }
+}
+
+/// csv's conversion loses the error's kind, by which the caller knows a closed pipe from a full disk.
+fn io_error(error: csv::Error) -> io::Error {
+    if let csv::ErrorKind::Io(cause) = error.kind() {
+        return io::Error::new(cause.kind(), error);
+    }
+    error.into()
 }

@@ -1,38 +1,41 @@
 //! Finds the rows that a node wrote while its clock was ahead, which a bill for a month would miss.
 
+use gpuwarden_io::clock::unix_time;
 use gpuwarden_model::ledger::LedgerRow;
+use jiff::Timestamp;
 
 /// The clocks of two machines may differ by this much.
-const SLACK_SECONDS: f64 = 3_600.0;
+const TOLERANCE_SECONDS: f64 = 3_600.0;
 
 pub struct FutureRows {
-    after: f64,
+    /// A row that starts after this Unix time is in the future.
+    threshold: f64,
     seconds: f64,
-    /// The start and the node of the first one.
-    first: Option<(f64, String)>,
+    earliest: Option<LedgerRow>,
 }
 
 impl Default for FutureRows {
     fn default() -> Self {
-        let after = gpuwarden_io::clock::unix_time().as_secs_f64() + SLACK_SECONDS;
-        Self { after, seconds: 0.0, first: None }
+        let threshold = unix_time().as_secs_f64() + TOLERANCE_SECONDS;
+        Self { threshold, seconds: 0.0, earliest: None }
     }
 }
 
 impl FutureRows {
-    pub fn note(&mut self, entry: &LedgerRow) {
-        if entry.started_at <= self.after || entry.job_id.is_none() {
+    pub fn observe(&mut self, row: &LedgerRow) {
+        if row.started_at <= self.threshold || row.job_id.is_none() {
             return;
         }
-        self.seconds += entry.amounts.seconds();
-        if self.first.as_ref().is_none_or(|(start, _)| entry.started_at < *start) {
-            self.first = Some((entry.started_at, entry.node.clone()));
+        self.seconds += row.amounts.seconds();
+        if self.earliest.as_ref().is_none_or(|earliest| row.started_at < earliest.started_at) {
+            self.earliest = Some(row.clone());
         }
     }
 
+    /// A warning for the report's reader, if any row was in the future.
     pub fn remark(&self) -> Option<String> {
-        let (start, node) = self.first.as_ref()?;
-        let date = jiff::Timestamp::from_second(*start as i64).ok()?.strftime("%F");
+        let LedgerRow { started_at, node, .. } = self.earliest.as_ref()?;
+        let date = Timestamp::from_second(*started_at as i64).ok()?.strftime("%F");
         Some(format!(
             "{:.0} GPU-seconds of jobs are dated in the future, so a clock is or was wrong, as on {node}. A period that ends earlier lacks them, and `--since {date}` shows them.",
             self.seconds

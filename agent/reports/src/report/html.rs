@@ -1,168 +1,179 @@
-//! A report as one page, with no script and nothing to fetch.
+//! A report as one page, with no script and nothing to fetch. The markup is in templates/.
 
 use std::collections::BTreeMap;
 
+use askama::Template;
 use gpuwarden_model::format::{hours, time};
 use gpuwarden_model::ledger::Amounts;
 use gpuwarden_model::text::plain;
+use strum::IntoEnumIterator;
 
-use super::{Grid, Report, WASTE};
+use super::contents::{Report, ReportRow};
+use super::summary::{FindingSummary, Grid};
+use super::sums::WasteClass;
+use crate::time_range::HOUR_SECONDS;
 
 const MAX_COLUMNS: i64 = 120;
-const MAX_BARS: usize = 10;
+const MAX_WASTE_BARS: usize = 10;
 
-/// For an element's text. No attribute holds what a user wrote.
-fn escape(text: &str) -> String {
-    plain(text).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+#[derive(Template)]
+#[template(path = "report.html")]
+struct ReportPage {
+    title: String,
+    class_bar: Vec<BarSegment>,
+    class_names: Vec<&'static str>,
+    class_grid: Grid,
+    notes: Vec<String>,
+    time_chart: Option<TimeChart>,
+    phase_grid: Option<Grid>,
+    waste_bars: Vec<WasteBar>,
+    waste_names: Vec<&'static str>,
+    row_grid: Grid,
+    findings: Vec<FindingSummary>,
 }
 
-fn table(Grid { labels, header, rows }: &Grid) -> String {
-    let line = |tag: &str, cells: &[String]| {
-        let cell = |(place, text): (usize, &String)| {
-            format!(
-                "<{tag}{}>{}</{tag}>",
-                if place < *labels { "" } else { " class=\"figure\"" },
-                escape(text)
-            )
-        };
-        format!("<tr>{}</tr>\n", cells.iter().enumerate().map(cell).collect::<String>())
-    };
-    format!(
-        "<table>\n{}{}</table>\n",
-        line("th", header),
-        rows.iter().map(|row| line("td", row)).collect::<String>()
-    )
+impl ReportPage {
+    /// The template escapes markup, but not the characters that hide or reverse text.
+    fn visible(&self, text: &str) -> String {
+        plain(text)
+    }
 }
 
-fn legend(names: impl Iterator<Item = &'static str>) -> String {
-    let items: String = names.map(|name| format!("<i class=\"{name}\"></i>{name}")).collect();
-    format!("<p class=\"legend\">{items}</p>\n")
+/// One part of a stacked bar. Its start and length are shares of the longest bar.
+struct BarSegment {
+    /// It is also the part's CSS class.
+    name: &'static str,
+    hours: String,
+    start: f64,
+    length: f64,
 }
 
-/// Parts end to end, of which `whole` has a length of one. `place` puts each on its axis.
-fn stack(parts: &[(&str, f64)], whole: f64, place: impl Fn(f64, f64) -> String) -> String {
+impl BarSegment {
+    /// Where it begins in an upright bar, since SVG counts from the top.
+    fn top(&self) -> f64 {
+        1.0 - self.start - self.length
+    }
+}
+
+struct WasteBar {
+    label: String,
+    hours: String,
+    segments: Vec<BarSegment>,
+}
+
+struct TimeChart {
+    start: String,
+    end: String,
+    column_count: i64,
+    hours_per_column: i64,
+    tallest_hours: String,
+    columns: Vec<TimeColumn>,
+    state_names: Vec<&'static str>,
+}
+
+struct TimeColumn {
+    position: i64,
+    segments: Vec<BarSegment>,
+}
+
+/// Lays parts, each a name and its seconds, end to end.
+fn stack(
+    parts: impl IntoIterator<Item = (&'static str, f64)>,
+    longest_seconds: f64,
+) -> Vec<BarSegment> {
+    let mut segments = Vec::new();
     let mut start = 0.0;
-    let part = |&(name, seconds): &(&str, f64)| {
-        let (from, length) = (start, seconds / whole);
-        start += length;
-        format!(
-            "<rect class=\"{name}\" {}><title>{name}: {} GPU-hours</title></rect>",
-            place(from, length),
-            hours(seconds)
-        )
-    };
-    parts.iter().filter(|own| own.1 > 0.0).map(part).collect()
+    for (name, seconds) in parts {
+        if seconds > 0.0 {
+            let length = seconds / longest_seconds;
+            segments.push(BarSegment { name, hours: hours(seconds), start, length });
+            start += length;
+        }
+    }
+    segments
 }
 
-fn chart(width: i64, pixels: u32, shapes: &str) -> String {
-    format!(
-        "<svg role=\"img\" viewBox=\"0 0 {width} 1\" preserveAspectRatio=\"none\" height=\"{pixels}\">{shapes}</svg>\n"
-    )
-}
-
-fn bar(parts: &[(&str, f64)], whole: f64, pixels: u32) -> String {
-    chart(
-        1,
-        pixels,
-        &stack(parts, whole, |x, width| format!("x=\"{x:.4}\" width=\"{width:.4}\" height=\"1\"")),
-    )
-}
-
-fn states(own: &Amounts) -> [(&'static str, f64); 6] {
+fn seconds_by_state(amounts: &Amounts) -> [(&'static str, f64); 6] {
     [
-        ("active", own.active_seconds),
-        ("inactive", own.inactive_seconds - own.idle_seconds),
-        ("idle", own.idle_seconds),
-        ("unallocated", own.unallocated_seconds),
-        ("unhealthy", own.unhealthy_seconds),
-        ("unknown", own.unknown_seconds),
+        ("active", amounts.active_seconds),
+        ("inactive", amounts.inactive_seconds - amounts.idle_seconds),
+        ("idle", amounts.idle_seconds),
+        ("unallocated", amounts.unallocated_seconds),
+        ("unhealthy", amounts.unhealthy_seconds),
+        ("unknown", amounts.unknown_seconds),
     ]
 }
 
-fn over_time(Report { hours: by_hour, is_daily, .. }: &Report) -> Option<String> {
-    let (first, last) = (*by_hour.first_key_value()?.0, *by_hour.last_key_value()?.0);
-    let step = if last - first < MAX_COLUMNS && !is_daily {
+fn time_chart(report: &Report) -> Option<TimeChart> {
+    let (&first_hour, _) = report.by_hour.first_key_value()?;
+    let (&last_hour, _) = report.by_hour.last_key_value()?;
+    let hours_per_column = if last_hour - first_hour < MAX_COLUMNS && !report.is_daily {
         1
     } else {
-        24 * (1 + (last - first) / 24 / MAX_COLUMNS)
+        let days = (last_hour - first_hour) / 24;
+        24 * (1 + days / MAX_COLUMNS)
     };
-    let (first, last, mut columns) = (first / step, last / step, BTreeMap::<_, Amounts>::new());
-    by_hour
-        .iter()
-        .for_each(|(hour, own)| columns.entry(hour / step - first).or_default().add(own, 1.0));
-    let tallest = columns.values().map(Amounts::seconds).fold(f64::MIN_POSITIVE, f64::max);
-    let column = |(x, own): (&i64, &Amounts)| {
-        stack(&states(own), tallest, |y, height| {
-            format!("x=\"{x}\" width=\"0.9\" y=\"{:.4}\" height=\"{height:.4}\"", 1.0 - y - height)
-        })
-    };
-    let [start, end] = [first, last + 1].map(|own| time((own * step) as f64 * 3_600.0));
-    Some(format!(
-        "<h2>Over time</h2>\n{}<div class=\"axis\"><span>{start}</span><span>Each column is {step} h, and the tallest has {} GPU-hours</span><span>{end}</span></div>\n{}",
-        chart(last - first + 1, 180, &columns.iter().map(column).collect::<String>()),
-        hours(tallest),
-        legend(states(&Amounts::default()).into_iter().map(|own| own.0)),
-    ))
+    let first_column = first_hour / hours_per_column;
+    let last_column = last_hour / hours_per_column;
+
+    let mut by_position = BTreeMap::<i64, Amounts>::new();
+    for (hour, amounts) in &report.by_hour {
+        by_position.entry(hour / hours_per_column - first_column).or_default().add(amounts, 1.0);
+    }
+    let tallest = by_position.values().map(Amounts::seconds).fold(f64::MIN_POSITIVE, f64::max);
+    let columns = by_position.iter().map(|(&position, amounts)| TimeColumn {
+        position,
+        segments: stack(seconds_by_state(amounts), tallest),
+    });
+
+    let start_of = |column: i64| time((column * hours_per_column) as f64 * HOUR_SECONDS);
+    Some(TimeChart {
+        start: start_of(first_column),
+        end: start_of(last_column + 1),
+        column_count: last_column - first_column + 1,
+        hours_per_column,
+        tallest_hours: hours(tallest),
+        columns: columns.collect(),
+        state_names: seconds_by_state(&Amounts::default()).map(|(name, _)| name).into(),
+    })
 }
 
-fn worst(report: &Report) -> String {
-    let rows = || report.rows.iter().take(MAX_BARS).filter(|row| row.waste_seconds() > 0.0);
-    let most = rows().map(|row| row.waste_seconds()).fold(0.0, f64::max);
-    let line = |row: &super::ReportRow| {
-        let parts: Vec<_> = (0..4)
-            .map(|class| (WASTE[class], row.held.waste()[class] + row.unheld.waste()[class]))
-            .collect();
-        let name = report.labels(row).into_iter().take(2).collect::<Vec<_>>().join(" ");
-        format!(
-            "<span>{}: {} h</span>{}",
-            escape(&name),
-            hours(row.waste_seconds()),
-            bar(&parts, most, 16)
-        )
+fn waste_bars(report: &Report) -> Vec<WasteBar> {
+    let worst = report.rows.iter().take(MAX_WASTE_BARS);
+    let rows: Vec<_> = worst.filter(|row| row.waste_seconds() > 0.0).collect();
+    let longest = rows.iter().map(|row| row.waste_seconds()).fold(0.0, f64::max);
+
+    let bar = |row: &ReportRow| {
+        let parts = WasteClass::iter().map(|class| {
+            (class.into(), row.held.waste_seconds(class) + row.unheld.waste_seconds(class))
+        });
+        let mut labels = report.labels(row);
+        labels.truncate(2);
+        WasteBar {
+            label: labels.join(" "),
+            hours: hours(row.waste_seconds()),
+            segments: stack(parts, longest),
+        }
     };
-    format!(
-        "<div class=\"bars\">\n{}</div>\n{}",
-        rows().map(line).collect::<String>(),
-        legend(WASTE.into_iter())
-    )
+    rows.into_iter().map(bar).collect()
 }
 
-pub fn html(report: &Report, top: usize) -> String {
-    let classes: Vec<_> =
-        report.classes().into_iter().map(|(name, seconds, _)| (name, seconds)).collect();
-    let finding = |parts: [String; 3]| {
-        let [what, evidence, fix] = parts.map(|own| escape(&own));
-        format!("<li><b>{what}</b><br>{evidence}<br>Fix: {fix}</li>\n")
+/// The page shows the `top` rows, phases and findings.
+pub fn html(report: &Report, top: usize) -> askama::Result<String> {
+    let classes = report.time_classes();
+    let all_seconds = classes.iter().map(|class| class.seconds).sum();
+    let page = ReportPage {
+        title: report.title(),
+        class_bar: stack(classes.iter().map(|class| (class.name, class.seconds)), all_seconds),
+        class_names: classes.iter().map(|class| class.name).collect(),
+        class_grid: report.class_grid(),
+        notes: report.notes(),
+        time_chart: time_chart(report),
+        phase_grid: report.phase_grid(top),
+        waste_bars: waste_bars(report),
+        waste_names: WasteClass::iter().map(Into::into).collect(),
+        row_grid: report.row_grid(top),
+        findings: report.findings(top),
     };
-    let findings: String = report.findings(top).into_iter().map(finding).collect();
-    let title = report.title();
-    [
-        "<!DOCTYPE html>\n<html lang=\"en\">\n<head>\n<meta charset=\"utf-8\">\n".into(),
-        "<meta name=\"viewport\" content=\"width=device-width\">\n".into(),
-        format!(
-            "<title>{title}</title>\n<style>\n{}</style>\n</head>\n<body>\n<h1>{title}</h1>\n",
-            include_str!("page.css")
-        ),
-        bar(&classes, classes.iter().map(|own| own.1).sum(), 32),
-        legend(classes.iter().map(|own| own.0)),
-        table(&report.class_grid()),
-        report.notes().iter().map(|note| format!("<p>{}</p>\n", escape(note))).collect(),
-        over_time(report).unwrap_or_default(),
-        report
-            .phase_grid(top)
-            .map(|own| format!("<h2>Inactive time</h2>\n{}", table(&own)))
-            .unwrap_or_default(),
-        format!(
-            "<h2>The worst waste first</h2>\n{}{}",
-            worst(report),
-            table(&report.row_grid(top))
-        ),
-        if findings.is_empty() {
-            findings
-        } else {
-            format!("<h2>Findings</h2>\n<ul>\n{findings}</ul>\n")
-        },
-        "</body>\n</html>\n".into(),
-    ]
-    .concat()
+    page.render()
 }

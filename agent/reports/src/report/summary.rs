@@ -2,9 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use gpuwarden_model::format::{gibibytes, hours, percent, span, time};
+use gpuwarden_model::finding::Finding;
+use gpuwarden_model::format::{cell, gibibytes, hours, percent, span, time};
+use gpuwarden_model::ledger::add_known;
+use strum::IntoEnumIterator;
 
-use super::{Grouping, Report, ReportRow, WASTE};
+use super::contents::{Grouping, Report, ReportJob, ReportRow};
+use super::sums::{UsageSums, WasteClass};
+use crate::time_range::{HOUR_SECONDS, TimeRange};
+
+const JOULES_PER_KILOWATT_HOUR: f64 = 3.6e6;
 
 /// A table whose first `labels` columns are text, and whose others are figures.
 pub struct Grid {
@@ -13,36 +20,80 @@ pub struct Grid {
     pub rows: Vec<Vec<String>>,
 }
 
-fn or_dash(text: Option<String>) -> String {
-    text.unwrap_or_else(|| "-".into())
+pub struct FindingSummary {
+    /// The kind, the job and the hours at stake.
+    pub headline: String,
+    pub evidence: String,
+    pub fix: String,
 }
 
-pub(super) fn money(amount: Option<f64>) -> String {
-    or_dash(amount.map(|own| format!("{own:.2}")))
+/// A part of all the GPU time in a report.
+#[derive(Clone, Copy)]
+pub(crate) struct TimeClass {
+    pub(crate) name: &'static str,
+    pub(crate) seconds: f64,
+    cost: Option<f64>,
+}
+
+pub(crate) fn money(amount: Option<f64>) -> String {
+    cell(amount, |amount| format!("{amount:.2}"))
+}
+
+fn total_seconds(classes: &[TimeClass]) -> f64 {
+    classes.iter().map(|class| class.seconds).sum()
+}
+
+fn sum_of(rows: &[ReportRow]) -> ReportRow {
+    let mut sum = ReportRow::default();
+    for row in rows {
+        sum.held.add(&row.held);
+        sum.unheld.add(&row.unheld);
+    }
+    sum
 }
 
 impl Report {
     pub fn title(&self) -> String {
         match self.period {
-            Some((start, end)) => format!("GPU use from {} to {}", time(start), time(end)),
+            Some(TimeRange { start, end }) => {
+                format!("GPU use from {} to {}", time(start), time(end))
+            }
             None => "The ledger has nothing of that time".into(),
         }
     }
 
-    /// The four classes of waste and the rest, which add up to all the time. Each with its cost.
-    pub(super) fn classes(&self) -> Vec<(&'static str, f64, Option<f64>)> {
-        let mut all = self.total.held;
-        all.add(&self.total.unheld);
-        let (waste, amounts) = (all.waste(), all.amounts);
-        let used = amounts.seconds() - amounts.unknown_seconds - waste.iter().sum::<f64>();
-        let rest = [("used", used.max(0.0), None), ("unknown", amounts.unknown_seconds, None)];
-        (0..4)
-            .map(|class| (WASTE[class], waste[class], all.waste_cost[class]))
-            .chain(rest)
-            .collect()
+    fn held_and_unheld(&self) -> UsageSums {
+        let mut sums = self.total.held;
+        sums.add(&self.total.unheld);
+        sums
     }
 
-    /// With the columns of costs, if anything has a price.
+    pub(crate) fn waste_classes(&self) -> Vec<TimeClass> {
+        let sums = self.held_and_unheld();
+        let classes = WasteClass::iter().map(|class| TimeClass {
+            name: class.into(),
+            seconds: sums.waste_seconds(class),
+            cost: sums.waste_cost(class),
+        });
+        classes.collect()
+    }
+
+    /// With the classes of waste, these add up to all the time.
+    fn other_classes(&self) -> Vec<TimeClass> {
+        let amounts = self.held_and_unheld().amounts;
+        let used =
+            amounts.seconds() - amounts.unknown_seconds - total_seconds(&self.waste_classes());
+        vec![
+            TimeClass { name: "used", seconds: used.max(0.0), cost: None },
+            TimeClass { name: "unknown", seconds: amounts.unknown_seconds, cost: None },
+        ]
+    }
+
+    pub(super) fn time_classes(&self) -> Vec<TimeClass> {
+        [self.waste_classes(), self.other_classes()].concat()
+    }
+
+    /// The columns of costs come last, and are left out if nothing has a price.
     fn grid(
         &self,
         labels: &[&str],
@@ -50,172 +101,175 @@ impl Report {
         costs: &[&str],
         mut rows: Vec<Vec<String>>,
     ) -> Grid {
-        let costs = self
-            .currency
-            .iter()
-            .flat_map(|unit| costs.iter().map(move |own| format!("{own} {unit}")));
-        let header: Vec<_> =
-            labels.iter().chain(figures).map(|own| own.to_string()).chain(costs).collect();
-        rows.iter_mut().for_each(|row| row.truncate(header.len()));
+        let mut header: Vec<String> =
+            labels.iter().chain(figures).map(|&name| name.into()).collect();
+        if let Some(currency) = &self.currency {
+            header.extend(costs.iter().map(|name| format!("{name} {currency}")));
+        }
+        for row in &mut rows {
+            row.truncate(header.len());
+        }
         Grid { labels: labels.len(), header, rows }
     }
 
+    /// All the time, by class.
     pub fn class_grid(&self) -> Grid {
-        let classes = self.classes();
-        let sum = |count| classes[..count].iter().map(|own| own.1).sum::<f64>();
-        let ReportRow { held, unheld, .. } = &self.total;
-        let cost = [held.cost, unheld.cost].into_iter().flatten().reduce(|a, b| a + b);
-        let lines = [
-            &classes[..4],
-            &[("all waste", sum(4), self.total.waste_cost())],
-            &classes[4..],
-            &[("total", sum(6), cost)],
-        ]
-        .concat();
-        let row = |(name, seconds, cost): (&str, f64, _)| {
-            vec![
-                name.into(),
-                hours(seconds),
-                percent(seconds / sum(6).max(f64::MIN_POSITIVE)),
-                money(cost),
-            ]
-        };
-        self.grid(
-            &["TIME"],
-            &["GPU-HOURS", "SHARE"],
-            &["COST"],
-            lines.into_iter().map(row).collect(),
-        )
+        let all_seconds = total_seconds(&self.time_classes());
+        let mut all_cost = self.total.held.cost;
+        add_known(&mut all_cost, self.total.unheld.cost);
+
+        let mut classes = self.waste_classes();
+        let waste_seconds = total_seconds(&classes);
+        let waste_cost = self.total.waste_cost();
+        classes.push(TimeClass { name: "all waste", seconds: waste_seconds, cost: waste_cost });
+        classes.extend(self.other_classes());
+        classes.push(TimeClass { name: "total", seconds: all_seconds, cost: all_cost });
+
+        let rows = classes.into_iter().map(|class| {
+            let share = class.seconds / all_seconds.max(f64::MIN_POSITIVE);
+            vec![class.name.into(), hours(class.seconds), percent(share), money(class.cost)]
+        });
+        self.grid(&["TIME"], &["GPU-HOURS", "SHARE"], &["COST"], rows.collect())
     }
 
-    /// The `top` phases with the most inactive time, and the rest of it.
+    /// The `top` phases with the most inactive time, and the rest of that time.
     pub fn phase_grid(&self, top: usize) -> Option<Grid> {
-        let mut phases: Vec<_> =
-            self.total.inactive_by_phase.iter().map(|(name, &own)| (&**name, own)).collect();
-        phases.sort_by(|a, b| b.1.total_cmp(&a.1));
-        let (whole, rest) = (
-            self.total.held.amounts.inactive_seconds,
-            if phases.len() > top { "(others)" } else { "(unmarked)" },
-        );
+        let inactive_seconds = self.total.held.amounts.inactive_seconds;
+        let mut phases: Vec<_> = self.total.inactive_by_phase.iter().collect();
+        phases.sort_by(|(_, left), (_, right)| right.total_cmp(left));
+        let rest_name = if phases.len() > top { "(others)" } else { "(unmarked)" };
         phases.truncate(top);
-        phases.push((rest, whole - phases.iter().map(|own| own.1).sum::<f64>()));
-        let row = |&(name, seconds): &(&str, f64)| {
-            vec![name.into(), hours(seconds), percent((seconds / whole).max(0.0))]
-        };
-        (phases.len() > 1 && whole > 0.0).then(|| {
-            self.grid(&["PHASE"], &["INACTIVE H", "SHARE"], &[], phases.iter().map(row).collect())
-        })
-    }
-
-    pub(super) fn labels(&self, row: &ReportRow) -> Vec<String> {
-        let mut labels = vec![row.key.clone()];
-        if let Some(gpu) = row.gpu.map(|place| &self.gpus[place]) {
-            labels = vec![Some(format!("{} GPU {}", gpu.node, gpu.index)), row.key.clone()];
-        } else if self.by == Grouping::Job {
-            let job = &self.jobs[row.jobs[0]];
-            labels.extend([&job.name, &job.user, &job.team].map(Clone::clone));
+        if phases.is_empty() || inactive_seconds <= 0.0 {
+            return None;
         }
-        labels.into_iter().map(or_dash).collect()
+
+        let shown_seconds: f64 = phases.iter().map(|(_, seconds)| seconds).sum();
+        phases.push((rest_name, inactive_seconds - shown_seconds));
+        let rows = phases.into_iter().map(|(name, seconds)| {
+            vec![name.into(), hours(seconds), percent((seconds / inactive_seconds).max(0.0))]
+        });
+        Some(self.grid(&["PHASE"], &["INACTIVE H", "SHARE"], &[], rows.collect()))
     }
 
-    /// The first `top` rows, the others as one, and their total.
-    pub fn row_grid(&self, top: usize) -> Grid {
-        let names: &[_] = match self.by {
+    fn label_names(&self) -> &'static [&'static str] {
+        match self.grouping {
             Grouping::Job => &["JOB", "NAME", "USER", "TEAM"],
             Grouping::User => &["USER"],
             Grouping::Team => &["TEAM"],
             Grouping::Gpu => &["GPU", "UUID"],
-        };
-        let is_gpu = self.by == Grouping::Gpu;
-        let line = |mut cells: Vec<String>, row: &ReportRow| {
-            let (held, unheld) = (&row.held.amounts, &row.unheld.amounts);
-            let known = Some(held.active_seconds + held.inactive_seconds).filter(|&own| own > 0.0);
-            cells.resize(names.len(), String::new());
-            cells
-                .extend([held.seconds(), held.idle_seconds, row.held.underused_seconds].map(hours));
-            cells.extend(
-                [unheld.unallocated_seconds, unheld.unhealthy_seconds]
-                    .map(hours)
-                    .into_iter()
-                    .filter(|_| is_gpu),
-            );
-            cells.extend([
-                or_dash(
-                    held.busy_seconds
-                        .zip(known)
-                        .map(|(busy, known)| percent((busy / known).min(1.0))),
-                ),
-                or_dash(held.peak_memory_bytes.map(gibibytes)),
-                or_dash(held.energy_joules.map(|joules| format!("{:.2}", joules / 3.6e6))),
-                money(row.held.cost),
-                money(row.waste_cost()),
-            ]);
-            cells
-        };
-        let sum = |name: String, rows: &[ReportRow]| {
-            let mut sum = ReportRow::default();
-            rows.iter().for_each(|row| sum.add(row));
-            line(vec![name], &sum)
-        };
-        let (shown, rest) = self.rows.split_at(top.min(self.rows.len()));
-        let mut rows: Vec<_> = shown.iter().map(|row| line(self.labels(row), row)).collect();
-        rows.extend((!rest.is_empty()).then(|| sum(format!("{} more", rest.len()), rest)));
-        rows.extend((self.rows.len() > 1).then(|| sum("total".into(), &self.rows)));
-        let unheld: &[_] = if is_gpu { &["UNALLOCATED H", "UNHEALTHY H"] } else { &[] };
-        let figures =
-            [&["HELD H", "IDLE H", "UNDERUSED H"], unheld, &["UTIL", "PEAK MEMORY", "KWH"]]
-                .concat();
-        self.grid(names, &figures, &["COST", "WASTE"], rows)
+        }
     }
 
-    /// Those with the most at stake, each as its job and kind, its evidence and its fix.
-    pub fn findings(&self, top: usize) -> Vec<[String; 3]> {
-        let mut all: Vec<_> = self
-            .jobs
-            .iter()
-            .flat_map(|job| job.findings.iter().map(move |own| (job, own)))
-            .collect();
-        all.sort_by(|a, b| b.1.gpu_hours.total_cmp(&a.1.gpu_hours));
-        let word = |&(job, finding): &(&super::ReportJob, &gpuwarden_model::finding::Finding)| {
-            let names: Vec<_> = [&job.name, &job.user]
-                .into_iter()
-                .flatten()
-                .map(|own| format!(" {own},"))
-                .collect();
-            let stake = hours(finding.gpu_hours * 3_600.0);
-            [
-                format!(
-                    "{}: job {},{} {stake} GPU-hours at stake",
-                    finding.kind,
-                    job.id,
-                    names.concat()
-                ),
-                finding.evidence.clone(),
-                finding.fix.clone(),
-            ]
-        };
-        all.iter().take(top).map(word).collect()
+    /// The cells that say what a row is about.
+    pub(super) fn labels(&self, row: &ReportRow) -> Vec<String> {
+        let text = |text: &Option<String>| cell(text.as_deref(), String::from);
+        match self.grouping {
+            Grouping::Job => {
+                let job = self.job_of(row);
+                vec![text(&row.key), text(&job.name), text(&job.user), text(&job.team)]
+            }
+            Grouping::User | Grouping::Team => vec![text(&row.key)],
+            Grouping::Gpu => {
+                let gpu = row.gpu.map(|index| &self.gpus[index]);
+                vec![cell(gpu, |gpu| format!("{} GPU {}", gpu.node, gpu.index)), text(&row.key)]
+            }
+        }
+    }
+
+    fn row_cells(&self, labels: Vec<String>, row: &ReportRow) -> Vec<String> {
+        let held = &row.held.amounts;
+        let mut cells = labels;
+        cells.resize(self.label_names().len(), String::new());
+
+        cells.extend([held.seconds(), held.idle_seconds, row.held.underused_seconds].map(hours));
+        if self.grouping == Grouping::Gpu {
+            let unheld = &row.unheld.amounts;
+            cells.extend([unheld.unallocated_seconds, unheld.unhealthy_seconds].map(hours));
+        }
+
+        let known_seconds = held.active_seconds + held.inactive_seconds;
+        let busy_seconds = held.busy_seconds.filter(|_| known_seconds > 0.0);
+        cells.extend([
+            cell(busy_seconds, |busy| percent((busy / known_seconds).min(1.0))),
+            cell(held.peak_memory_bytes, gibibytes),
+            cell(held.energy_joules, |joules| format!("{:.2}", joules / JOULES_PER_KILOWATT_HOUR)),
+            money(row.held.cost),
+            money(row.waste_cost()),
+        ]);
+        cells
+    }
+
+    /// The first `top` rows, the others as one, and their total.
+    pub fn row_grid(&self, top: usize) -> Grid {
+        let (shown, rest) = self.rows.split_at(top.min(self.rows.len()));
+        let mut rows: Vec<_> =
+            shown.iter().map(|row| self.row_cells(self.labels(row), row)).collect();
+        if !rest.is_empty() {
+            rows.push(self.row_cells(vec![format!("{} more", rest.len())], &sum_of(rest)));
+        }
+        if self.rows.len() > 1 {
+            rows.push(self.row_cells(vec!["total".into()], &sum_of(&self.rows)));
+        }
+
+        let mut figures = vec!["HELD H", "IDLE H", "UNDERUSED H"];
+        if self.grouping == Grouping::Gpu {
+            figures.extend(["UNALLOCATED H", "UNHEALTHY H"]);
+        }
+        figures.extend(["UTIL", "PEAK MEMORY", "KWH"]);
+        self.grid(self.label_names(), &figures, &["COST", "WASTE"], rows)
+    }
+
+    /// The `top` findings with the most at stake.
+    pub fn findings(&self, top: usize) -> Vec<FindingSummary> {
+        let mut findings = Vec::new();
+        for job in &self.jobs {
+            findings.extend(job.findings.iter().map(|finding| (job, finding)));
+        }
+        findings.sort_by(|(_, left), (_, right)| right.gpu_hours.total_cmp(&left.gpu_hours));
+        findings.into_iter().take(top).map(|(job, finding)| summarize(job, finding)).collect()
     }
 
     /// What the reaper has done, which limits jobs have chosen, and what the figures leave out.
     pub fn notes(&self) -> Vec<String> {
-        let mut limits = BTreeMap::<_, usize>::new();
-        for seconds in self.jobs.iter().filter_map(|job| job.idle_limit_seconds) {
-            *limits.entry(seconds as u64).or_default() += 1;
+        let mut notes = Vec::new();
+        if self.jobs_ended > 0 {
+            notes.push(format!(
+                "Idle jobs ended: {}, which recovered up to {} GPU-hours.",
+                self.jobs_ended,
+                hours(self.total.held.amounts.recovered_seconds)
+            ));
         }
-        let limits: Vec<_> = limits
-            .iter()
-            .map(|(&limit, jobs)| format!("{} ({jobs})", span(limit as f64)))
-            .collect();
-        let recovered = hours(self.total.held.amounts.recovered_seconds);
-        let ended = (self.jobs_ended > 0).then(|| {
-            format!(
-                "Idle jobs ended: {}, which recovered up to {recovered} GPU-hours.",
-                self.jobs_ended
-            )
-        });
-        let chosen = (!limits.is_empty())
-            .then(|| format!("Idle limits chosen, and by how many jobs: {}.", limits.join(", ")));
-        ended.into_iter().chain(chosen).chain(self.cautions()).collect()
+
+        let mut jobs_by_limit = BTreeMap::<u64, usize>::new();
+        for seconds in self.jobs.iter().filter_map(|job| job.idle_limit_seconds) {
+            *jobs_by_limit.entry(seconds as u64).or_default() += 1;
+        }
+        if !jobs_by_limit.is_empty() {
+            let limits: Vec<_> = jobs_by_limit
+                .into_iter()
+                .map(|(limit, jobs)| format!("{} ({jobs})", span(limit as f64)))
+                .collect();
+            notes.push(format!("Idle limits chosen, and by how many jobs: {}.", limits.join(", ")));
+        }
+
+        notes.extend(self.cautions());
+        notes
+    }
+}
+
+fn summarize(job: &ReportJob, finding: &Finding) -> FindingSummary {
+    let mut parts = vec![format!("job {}", job.id)];
+    if let Some(name) = &job.name {
+        parts.push(format!("name {name}"));
+    }
+    if let Some(user) = &job.user {
+        parts.push(format!("user {user}"));
+    }
+    parts.push(format!("{} GPU-hours at stake", hours(finding.gpu_hours * HOUR_SECONDS)));
+
+    FindingSummary {
+        headline: format!("{}: {}", finding.kind, parts.join(", ")),
+        evidence: finding.evidence.clone(),
+        fix: finding.fix.clone(),
     }
 }

@@ -5,13 +5,12 @@
 //! keys of one is a damaged row.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 
 use gpuwarden_model::ledger::LedgerRow;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::log_row::{self, Fields, VERSION_KEY};
+use super::row::{self, JsonFields, RowDamage, VERSION_KEY};
 
 /// An answer of Loki's API has thousands of rows on one line.
 pub(super) const MAX_LINE_BYTES: usize = 16 << 20;
@@ -46,26 +45,27 @@ const LEVELS: [&str; 4] = ["ERROR", "WARN", "INFO", "DEBUG"];
 /// How the agent begins each row.
 const ROW_START: &str = "{\"gpuwarden_ledger\":";
 
-pub(super) enum Found {
-    Row(Box<LedgerRow>),
-    Damaged { id: Option<String>, cause: String },
+pub(super) enum FoundRow {
+    Whole(Box<LedgerRow>),
+    Damaged { id: Option<String>, cause: RowDamage },
 }
 
 /// Container runtimes split a long line, so it may take several to make one.
 #[derive(Default)]
-pub(super) struct LineReader {
+pub(super) struct LogLineReader {
     /// The start of a line of stdout.
     unfinished: String,
 }
 
-impl LineReader {
-    pub(super) fn read(&mut self, line: &[u8]) -> Vec<Found> {
+impl LogLineReader {
+    pub(super) fn read(&mut self, line: &[u8]) -> Vec<FoundRow> {
         let line = String::from_utf8_lossy(line);
-        let mut search = Search { found: Vec::new(), has_bad_bytes: matches!(line, Cow::Owned(_)) };
+        let mut search =
+            RowSearch { found: Vec::new(), has_bad_bytes: matches!(line, Cow::Owned(_)) };
         let line = line.trim_end_matches(['\r', '\n']);
         match self.stdout_part(line) {
-            Some((part, is_last)) => {
-                self.unfinished += &part;
+            Some(StdoutPart { text, is_last }) => {
+                self.unfinished += &text;
                 if is_last || self.unfinished.len() > MAX_LINE_BYTES {
                     search.line(&std::mem::take(&mut self.unfinished), 0);
                 }
@@ -74,20 +74,20 @@ impl LineReader {
         }
         // A crash leaves zeros where the file's last blocks were never written.
         if line.contains('\0') {
-            search.found.push(Found::Damaged { id: None, cause: "it has zero bytes".into() });
+            search.found.push(FoundRow::Damaged { id: None, cause: RowDamage::ZeroBytes });
         }
         search.found
     }
 
-    /// At the end of the file.
-    pub(super) fn finish(&mut self) -> Vec<Found> {
-        let mut search = Search { found: Vec::new(), has_bad_bytes: false };
+    /// Call it at the end of the file, where a split line may lack its last part.
+    pub(super) fn finish(&mut self) -> Vec<FoundRow> {
+        let mut search = RowSearch { found: Vec::new(), has_bad_bytes: false };
         search.line(&std::mem::take(&mut self.unfinished), 0);
         search.found
     }
 
-    /// If the line is part of one that CRI or Docker has split: its text, and whether it is the last.
-    fn stdout_part<'a>(&self, line: &'a str) -> Option<(Cow<'a, str>, bool)> {
+    /// Recognizes a part of a line that CRI or Docker has split.
+    fn stdout_part<'a>(&self, line: &'a str) -> Option<StdoutPart<'a>> {
         #[derive(Deserialize)]
         struct DockerLine {
             log: String,
@@ -99,39 +99,48 @@ impl LineReader {
         if line.starts_with("{\"log\":") && (is_continued || line.len() > DOCKER_PART_BYTES) {
             let DockerLine { log, stream } = serde_json::from_str(line).ok()?;
             let is_last = log.ends_with('\n') || log.len() < DOCKER_PART_BYTES;
-            return (stream == "stdout").then_some((log.into(), is_last));
+            return (stream == "stdout").then_some(StdoutPart { text: log.into(), is_last });
         }
         let (_time, rest) = line.split_once(' ')?;
         if let Some(part) = rest.strip_prefix("stdout P ") {
-            return Some((part.into(), false));
+            return Some(StdoutPart { text: part.into(), is_last: false });
         }
         let part = rest.strip_prefix("stdout F").filter(|_| is_continued)?;
-        Some((part.strip_prefix(' ').unwrap_or(part).into(), true))
+        Some(StdoutPart { text: part.strip_prefix(' ').unwrap_or(part).into(), is_last: true })
     }
 }
 
-struct Search {
-    found: Vec<Found>,
+struct StdoutPart<'a> {
+    text: Cow<'a, str>,
+    is_last: bool,
+}
+
+/// The search of one line. It has a method for each form that a row may be wrapped in.
+struct RowSearch {
+    found: Vec<FoundRow>,
     /// Whether the line has bytes that are not UTF-8, and so were replaced.
     has_bad_bytes: bool,
 }
 
-impl Search {
+impl RowSearch {
     /// A whole line, or the string in which a collector has one.
     fn line(&mut self, line: &str, depth: usize) {
         let line = line.trim();
-        if is_stump(line) && !is_agents_message(line) {
-            return self.damaged(line, "it is cut short");
+        if is_row_fragment(line) && !is_agents_message(line) {
+            return self.damaged(line, RowDamage::CutShort);
         }
         if line.contains("\"MESSAGE\":null") && line.contains("\"__CURSOR\":") {
-            return self
-                .damaged("", "journalctl has left out a long message, which --all prevents");
+            return self.damaged("", RowDamage::OmittedByJournalctl);
         }
         let is_plain_row = line.starts_with(ROW_START);
         if !is_plain_row && (!may_hold_a_row(line) || is_agents_message(line)) {
             return;
         }
+        self.json_values_in(line, depth);
+    }
 
+    /// Searches each JSON value in the line, and the text between them.
+    fn json_values_in(&mut self, line: &str, depth: usize) {
         let mut unread = line;
         let mut false_starts = 0;
         // The text since the last JSON value begins here.
@@ -160,10 +169,10 @@ impl Search {
         self.text(text);
     }
 
-    /// What is no JSON, or has no row in it.
+    /// Text that could not be read as JSON is a damaged row if it has a row's key.
     fn text(&mut self, text: &str) {
         if has_row_key(text) {
-            self.damaged(text, "it is cut short, or is not whole JSON on one line");
+            self.damaged(text, RowDamage::NotJson);
         }
     }
 
@@ -197,12 +206,12 @@ impl Search {
         }
     }
 
-    fn object(&mut self, json: &str, fields: BTreeMap<String, &RawValue>, depth: usize) {
+    fn object(&mut self, json: &str, fields: JsonFields, depth: usize) {
         let row_keys = ROW_KEYS.iter().filter(|key| fields.contains_key(**key)).count();
         if fields.contains_key(VERSION_KEY) {
             self.row(json, &fields);
         } else if row_keys > MAX_KEYS_IN_A_MESSAGE {
-            self.damaged(json, &format!("it lacks the field `{VERSION_KEY}`"));
+            self.damaged(json, RowDamage::MissingField(VERSION_KEY));
         } else if !is_agents_record(json, &fields) {
             for value in fields.values() {
                 self.value(value, depth + 1);
@@ -210,23 +219,23 @@ impl Search {
         }
     }
 
-    fn row(&mut self, json: &str, fields: &Fields) {
+    fn row(&mut self, json: &str, fields: &JsonFields) {
         if self.has_bad_bytes && json.contains(char::REPLACEMENT_CHARACTER) {
-            return self.damaged(json, "it is not UTF-8");
+            return self.damaged(json, RowDamage::NotUtf8);
         }
-        match log_row::parse(json, fields) {
-            Ok(entry) => self.found.push(Found::Row(entry.into())),
-            Err(error) => self.damaged(json, &error.to_string()),
+        match row::parse(json, fields) {
+            Ok(row) => self.found.push(FoundRow::Whole(row.into())),
+            Err(cause) => self.damaged(json, cause),
         }
     }
 
-    fn damaged(&mut self, text: &str, cause: &str) {
-        self.found.push(Found::Damaged { id: only_id(text), cause: cause.into() });
+    fn damaged(&mut self, text: &str, cause: RowDamage) {
+        self.found.push(FoundRow::Damaged { id: only_id(text), cause });
     }
 }
 
 /// Whether it is a row's start or end, so short that it has no whole key.
-fn is_stump(line: &str) -> bool {
+fn is_row_fragment(line: &str) -> bool {
     let is_start = (2..ROW_START.len()).any(|length| line.ends_with(&ROW_START[..length]));
     is_start || (line.ends_with("}}") && !line.trim_end_matches("{}}").contains('{'))
 }
@@ -272,7 +281,7 @@ fn is_agents_message(line: &str) -> bool {
 }
 
 /// The same, for a line of JSON whose fields a collector has reordered or mixed with its own.
-fn is_agents_record(json: &str, fields: &Fields) -> bool {
+fn is_agents_record(json: &str, fields: &JsonFields) -> bool {
     let text = |key: &str| Some(fields.get(key)?.get().trim_matches('"'));
     text("level").is_some_and(|level| LEVELS.contains(&level))
         && text("message").is_some_and(|message| !message.starts_with('{'))
@@ -283,7 +292,7 @@ fn is_agents_record(json: &str, fields: &Fields) -> bool {
 fn only_id(text: &str) -> Option<String> {
     const MAX_ID_BYTES: usize = 256;
     let keys: Vec<_> = row_keys_in(text).take(ROW_KEYS.len() + 1).collect();
-    let has_several_rows = (1..keys.len()).any(|place| keys[..place].contains(&keys[place]));
+    let has_several_rows = (1..keys.len()).any(|index| keys[..index].contains(&keys[index]));
     let unescaped = text.replace('\\', "");
     let (_, rest) = unescaped.split_once("\"id\":\"")?;
     let (id, _) = rest.split_once('"')?;

@@ -7,50 +7,54 @@ use std::collections::{BTreeMap, HashMap};
 
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
 
+use crate::time_range::TimeRange;
+
 /// The rows of two runs can seem to overlap or to part by this much.
-const SLACK_SECONDS: f64 = 2.0;
+const TOLERANCE_SECONDS: f64 = 2.0;
 
 #[derive(Default)]
 pub(super) struct DowntimeRows {
     /// By the run of the agent that made them. Those of one run share their time among jobs.
     by_run: BTreeMap<String, Vec<LedgerRow>>,
-    /// By UUID.
-    covered: HashMap<String, Spans>,
+    covered_by_uuid: HashMap<String, CoveredTime>,
 }
 
-/// Times in order, of which no two touch.
+/// Ranges in order, of which no two touch.
 #[derive(Default)]
-struct Spans(Vec<(f64, f64)>);
+struct CoveredTime(Vec<TimeRange>);
 
-impl Spans {
-    fn add(&mut self, start: f64, end: f64) {
-        let first = self.0.partition_point(|span| span.1 < start - SLACK_SECONDS);
-        let last = self.0.partition_point(|span| span.0 <= end + SLACK_SECONDS);
-        let touching = self.0[first..last].iter();
-        let joined =
-            touching.fold((start, end), |all, span| (all.0.min(span.0), all.1.max(span.1)));
+impl CoveredTime {
+    fn add(&mut self, added: TimeRange) {
+        let first = self.0.partition_point(|range| range.end < added.start - TOLERANCE_SECONDS);
+        let last = self.0.partition_point(|range| range.start <= added.end + TOLERANCE_SECONDS);
+        let touching = self.0[first..last].iter().copied();
+        let joined = touching.fold(added, TimeRange::joined);
         self.0.splice(first..last, [joined]);
     }
 
-    fn overlap(&self, start: f64, end: f64) -> f64 {
-        self.0.iter().map(|span| (span.1.min(end) - span.0.max(start)).max(0.0)).sum()
+    fn overlap_seconds(&self, other: TimeRange) -> f64 {
+        self.0.iter().map(|range| range.overlap_seconds(other)).sum()
     }
+}
+
+fn range_of(row: &LedgerRow) -> TimeRange {
+    TimeRange { start: row.started_at, end: row.ended_at }
 }
 
 impl DowntimeRows {
     /// Keeps a row of downtime for `finish`, and returns any other.
-    pub(super) fn hold_back(&mut self, entry: LedgerRow) -> Option<LedgerRow> {
-        if !entry.is_downtime {
-            self.cover(&entry);
-            return Some(entry);
+    pub(super) fn hold_back(&mut self, row: LedgerRow) -> Option<LedgerRow> {
+        if !row.is_downtime {
+            self.cover(&row);
+            return Some(row);
         }
-        let (run, _count) = entry.id.rsplit_once('-').unwrap_or_default();
-        self.by_run.entry(run.to_owned()).or_default().push(entry);
+        let (run, _count) = row.id.rsplit_once('-').unwrap_or_default();
+        self.by_run.entry(run.to_owned()).or_default().push(row);
         None
     }
 
-    fn cover(&mut self, entry: &LedgerRow) {
-        self.covered.entry(entry.uuid.clone()).or_default().add(entry.started_at, entry.ended_at);
+    fn cover(&mut self, row: &LedgerRow) {
+        self.covered_by_uuid.entry(row.uuid.clone()).or_default().add(range_of(row));
     }
 
     pub(super) fn finish(mut self, mut visit: impl FnMut(LedgerRow)) {
@@ -69,9 +73,9 @@ impl DowntimeRows {
     }
 
     fn uncovered_part(&self, row: &LedgerRow) -> LedgerRow {
-        let spans = self.covered.get(&row.uuid);
-        let overlap = spans.map_or(0.0, |spans| spans.overlap(row.started_at, row.ended_at));
-        if overlap <= SLACK_SECONDS {
+        let covered = self.covered_by_uuid.get(&row.uuid);
+        let overlap = covered.map_or(0.0, |covered| covered.overlap_seconds(range_of(row)));
+        if overlap <= TOLERANCE_SECONDS {
             return row.clone();
         }
         let mut amounts = Amounts::default();

@@ -1,0 +1,58 @@
+//! The cryptography, and the certificate authorities that a client trusts.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use gpuwarden_io::{decode, input};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use rustls::{ClientConfig, RootCertStore};
+
+#[derive(Debug, thiserror::Error)]
+pub enum TlsError {
+    #[error("cannot read {}: {cause}", path.display())]
+    UnreadableCaFile { path: PathBuf, cause: io::Error },
+    #[error(
+        "no certificate authority is known that could verify the server. Give its certificate, in PEM format, with --ca-file or fleet.ca_file"
+    )]
+    NoAuthority,
+    #[error(transparent)]
+    Rustls(#[from] rustls::Error),
+}
+
+pub fn crypto() -> rustls::crypto::CryptoProvider {
+    #[expect(
+        deprecated,
+        reason = "the Kubernetes client links ring already, and aws-lc would be a second"
+    )]
+    rustls::crypto::ring::default_provider()
+}
+
+fn read_certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
+    let pem = decode::lossy(&input::read(path)?);
+    let certificates = CertificateDer::pem_slice_iter(pem.as_bytes());
+    certificates.collect::<Result<_, _>>().map_err(io::Error::other)
+}
+
+/// The authorities in that file, or else the system's.
+pub(crate) fn authorities(ca_file: Option<&Path>) -> Result<RootCertStore, TlsError> {
+    let certificates = match ca_file {
+        Some(path) => read_certificates(path)
+            .map_err(|cause| TlsError::UnreadableCaFile { path: path.into(), cause })?,
+        None => rustls_native_certs::load_native_certs().certs,
+    };
+
+    let mut authorities = RootCertStore::empty();
+    authorities.add_parsable_certificates(certificates);
+    if authorities.is_empty() {
+        return Err(TlsError::NoAuthority);
+    }
+    Ok(authorities)
+}
+
+pub(crate) fn client_config(authorities: RootCertStore) -> Result<ClientConfig, TlsError> {
+    Ok(ClientConfig::builder_with_provider(crypto().into())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(authorities)
+        .with_no_client_auth())
+}

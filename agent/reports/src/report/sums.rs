@@ -1,0 +1,85 @@
+//! GPU time with its cost, and the classes into which wasted time falls.
+
+use gpuwarden_model::ledger::{Amounts, add_known};
+use strum::{EnumCount, EnumIter, IntoEnumIterator, IntoStaticStr};
+
+use crate::time_range::HOUR_SECONDS;
+
+#[derive(Clone, Copy, EnumCount, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub(super) enum WasteClass {
+    Unhealthy,
+    Unallocated,
+    Idle,
+    Underused,
+}
+
+/// The time that jobs held, or the time that nobody held.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct UsageSums {
+    pub amounts: Amounts,
+    /// What jobs left unused of GPUs on which they averaged under `findings.low_utilization`.
+    pub(super) underused_seconds: f64,
+    pub(crate) unpriced_seconds: f64,
+    pub cost: Option<f64>,
+    waste_costs: [Option<f64>; WasteClass::COUNT],
+}
+
+impl UsageSums {
+    pub(super) fn new(amounts: Amounts, gpu_hour_price: Option<f64>) -> Self {
+        let mut sums = Self { amounts, ..Self::default() };
+        let Some(gpu_hour_price) = gpu_hour_price else {
+            sums.drop_costs();
+            return sums;
+        };
+
+        let price_per_second = gpu_hour_price / HOUR_SECONDS;
+        sums.cost = Some(price_per_second * amounts.seconds());
+        for class in WasteClass::iter() {
+            sums.waste_costs[class as usize] = Some(price_per_second * sums.waste_seconds(class));
+        }
+        sums
+    }
+
+    pub(super) fn add(&mut self, more: &Self) {
+        self.amounts.add(&more.amounts, 1.0);
+        self.underused_seconds += more.underused_seconds;
+        self.unpriced_seconds += more.unpriced_seconds;
+        add_known(&mut self.cost, more.cost);
+        for class in WasteClass::iter() {
+            add_known(&mut self.waste_costs[class as usize], more.waste_cost(class));
+        }
+    }
+
+    pub(super) fn waste_seconds(&self, class: WasteClass) -> f64 {
+        match class {
+            WasteClass::Unhealthy => self.amounts.unhealthy_seconds,
+            WasteClass::Unallocated => self.amounts.unallocated_seconds,
+            WasteClass::Idle => self.amounts.idle_seconds,
+            WasteClass::Underused => self.underused_seconds,
+        }
+    }
+
+    pub(super) fn waste_cost(&self, class: WasteClass) -> Option<f64> {
+        self.waste_costs[class as usize]
+    }
+
+    /// Call it once all of a job's time on one GPU has been added, since it judges the mean.
+    pub(super) fn count_underuse(&mut self, low_utilization: f64) {
+        let Amounts { active_seconds, inactive_seconds, idle_seconds, .. } = self.amounts;
+        let non_idle_seconds = active_seconds + inactive_seconds - idle_seconds;
+        if let Some(busy_seconds) = self.amounts.busy_seconds
+            && busy_seconds < low_utilization * non_idle_seconds
+        {
+            self.underused_seconds = non_idle_seconds - busy_seconds;
+            self.waste_costs[WasteClass::Underused as usize] =
+                self.cost.map(|cost| cost * self.underused_seconds / self.amounts.seconds());
+        }
+    }
+
+    pub(super) fn drop_costs(&mut self) {
+        self.cost = None;
+        self.waste_costs = Default::default();
+        self.unpriced_seconds = self.amounts.seconds();
+    }
+}
