@@ -21,32 +21,33 @@ pub struct Allocations {
     pub problem: Option<Problem>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Whom the agent asks about allocations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum AllocationSource {
     Slurm,
     Kubernetes,
     /// Its jobs cannot be matched with cgroups, so each is credited with the processes on its GPUs.
+    #[strum(serialize = "job_mapping")]
     Folder,
 }
 
 impl AllocationSource {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Slurm => "slurm",
-            Self::Kubernetes => "kubernetes",
-            Self::Folder => "job_mapping",
-        }
+        self.into()
     }
 
     /// Whether it lists every running job of that scheduler's.
     pub fn lists(self, scheduler: SchedulerKind) -> bool {
-        matches!(
-            (self, scheduler),
-            (Self::Slurm, SchedulerKind::Slurm) | (Self::Kubernetes, SchedulerKind::Kubernetes)
-        )
+        match self {
+            Self::Slurm => scheduler == SchedulerKind::Slurm,
+            Self::Kubernetes => scheduler == SchedulerKind::Kubernetes,
+            Self::Folder => false,
+        }
     }
 }
 
+/// How much of the node's allocations a report covers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Coverage {
     /// No allocations are reported, so a job holds the GPUs on which it has a process.
@@ -54,9 +55,11 @@ pub enum Coverage {
     Processes,
     /// A GPU that no listed job holds may be held all the same.
     Partial,
+    /// A GPU that no listed job holds is free.
     Complete,
 }
 
+/// Something that is wrong, and what the operator can do about it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{found}. {fix}")]
 pub struct Problem {
@@ -76,8 +79,8 @@ impl Allocations {
         jobs: Vec<Arc<Allocation>>,
         problem: Option<Problem>,
     ) -> Self {
-        let placed = problem.is_none() && jobs.iter().all(|job| job.devices.is_some());
-        let coverage = if placed { Coverage::Complete } else { Coverage::Partial };
+        let is_complete = problem.is_none() && jobs.iter().all(|job| job.devices.is_some());
+        let coverage = if is_complete { Coverage::Complete } else { Coverage::Partial };
         Self { source: Some(source), coverage, jobs, lags: false, hides_jobs: false, problem }
     }
 
@@ -87,6 +90,7 @@ impl Allocations {
     }
 }
 
+/// One job, with the GPUs that its scheduler has given it on this node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Allocation {
     pub job: JobId,
@@ -98,10 +102,11 @@ pub struct Allocation {
 }
 
 impl Allocation {
+    /// Whether `name` is the job's id or one of its aliases.
     pub fn is_called(&self, name: &JobId) -> bool {
         self.job == *name
             || (self.job.scheduler == name.scheduler
-                && self.aliases.iter().any(|own| **own == *name.id))
+                && self.aliases.iter().any(|alias| **alias == *name.id))
     }
 }
 
@@ -125,13 +130,14 @@ pub struct JobDetails {
     pub namespace: Option<String>,
     pub pod_name: Option<String>,
     pub team_label: Option<String>,
-    /// Those that are addressed to us.
+    /// The pod's annotations whose keys start with `gpuwarden/`.
     pub annotations: BTreeMap<String, String>,
     /// The pod's controller, or the Slurm array.
     pub workload: Option<String>,
     pub workload_kind: Option<String>,
 }
 
+/// The text, made safe to use as a metric's label. `None` if it is empty.
 pub fn label(text: &str) -> Option<String> {
     (!text.is_empty()).then(|| printable(text, MAX_LABEL_BYTES))
 }

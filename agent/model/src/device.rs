@@ -7,6 +7,7 @@ use gpuwarden_sampler::{GpuInfo, MigInfo};
 /// A board's number, and the id of a GPU instance on it.
 pub type DeviceNumber = (u32, Option<u32>);
 
+/// How a scheduler names a GPU or a MIG instance.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum DeviceRef {
     /// A GPU's, or a compute instance's.
@@ -43,6 +44,7 @@ pub struct KnownDevice<'a> {
     pub numbered: bool,
 }
 
+/// The node's devices, among which a `DeviceRef` is looked up.
 pub struct Inventory<'a> {
     pub known: Vec<KnownDevice<'a>>,
     /// Whether no GPU or instance is missing. One that is would shift the others' positions.
@@ -50,73 +52,144 @@ pub struct Inventory<'a> {
 }
 
 impl KnownDevice<'_> {
-    fn place(&self, number: Option<u32>) -> Option<DeviceNumber> {
-        Some((number.filter(|_| self.numbered)?, self.mig.map(|mig| mig.id)))
+    fn by_minor(&self) -> Option<DeviceNumber> {
+        self.with_board_number(self.info.minor?)
+    }
+
+    fn by_index(&self) -> Option<DeviceNumber> {
+        self.with_board_number(self.info.index)
+    }
+
+    fn with_board_number(&self, board: u32) -> Option<DeviceNumber> {
+        self.numbered.then(|| (board, self.mig.map(|mig| mig.id)))
+    }
+
+    fn has_uuid(&self, uuid: &str) -> bool {
+        match self.mig {
+            Some(mig) => mig.uuids.iter().any(|instance_uuid| instance_uuid == uuid),
+            None => self.info.uuid == uuid,
+        }
+    }
+
+    fn is_instance(&self, board_uuid: &str, id: u32) -> bool {
+        self.info.uuid == board_uuid && self.mig.is_some_and(|mig| mig.id == id)
+    }
+}
+
+impl<'a> Inventory<'a> {
+    fn key_of(&self, is_wanted: impl Fn(&KnownDevice) -> bool) -> Option<&'a str> {
+        self.known.iter().find(|device| is_wanted(device)).map(|device| device.key)
+    }
+
+    fn present(&self) -> impl Iterator<Item = &KnownDevice<'a>> {
+        self.known.iter().filter(|device| device.numbered)
+    }
+
+    /// Slurm sees one device for each compute instance, and none for a board that has instances.
+    fn times_detected(&self, device: &KnownDevice) -> usize {
+        if let Some(mig) = device.mig {
+            return mig.uuids.len();
+        }
+        let has_instances =
+            self.present().any(|other| other.mig.is_some() && other.info == device.info);
+        if has_instances { 0 } else { 1 }
     }
 }
 
 impl DeviceRef {
     /// Reads the device ids of NVIDIA's and GKE's plugins. Replicas of one GPU are that GPU.
     pub fn parse(id: &str) -> Self {
-        let id = id.split("::").next().and_then(|id| id.split("/vgpu").next()).unwrap_or(id);
-        let place = |text: &str, separator: &str| match text.split_once(separator) {
-            Some((board, instance)) => Some((board.parse().ok()?, Some(instance.parse().ok()?))),
-            None => Some((text.parse().ok()?, None)),
-        };
-        let before_r470 = || {
-            let mut parts = id.strip_prefix("MIG-")?.split('/');
-            Some(Self::Instance(parts.next()?.into(), parts.next()?.parse().ok()?))
-        };
-        (id.strip_prefix("nvidia").and_then(|rest| place(rest, "/gi")).map(Self::Minor))
-            .or_else(|| place(id, ".").map(Self::Index))
-            .or_else(before_r470)
-            .unwrap_or_else(|| Self::Uuid(id.into()))
+        let id = id.split_once("::").map_or(id, |(device, _replica)| device);
+        let id = id.split_once("/vgpu").map_or(id, |(device, _replica)| device);
+
+        if let Some(number) = id.strip_prefix("nvidia").and_then(|rest| parse_number(rest, "/gi")) {
+            Self::Minor(number)
+        } else if let Some(number) = parse_number(id, ".") {
+            Self::Index(number)
+        } else {
+            Self::parse_old_mig_id(id).unwrap_or_else(|| Self::Uuid(id.into()))
+        }
     }
 
+    /// `MIG-GPU-UUID/INSTANCE/COMPUTE_INSTANCE`, as drivers before R470 have it.
+    fn parse_old_mig_id(id: &str) -> Option<Self> {
+        let mut parts = id.strip_prefix("MIG-")?.split('/');
+        let board_uuid = parts.next()?;
+        let instance = parts.next()?.parse().ok()?;
+        Some(Self::Instance(board_uuid.into(), instance))
+    }
+
+    /// The key of the device that this stands for.
     pub fn find<'a>(&self, inventory: &Inventory<'a>) -> Option<&'a str> {
-        let matches = |own: &&KnownDevice| match (self, own.mig) {
-            (Self::Uuid(uuid), None) => own.info.uuid == *uuid,
-            (Self::Uuid(uuid), Some(mig)) => mig.uuids.contains(uuid),
-            (Self::Instance(uuid, id), Some(mig)) => own.info.uuid == *uuid && mig.id == *id,
-            (Self::Minor(place), _) => own.place(own.info.minor) == Some(*place),
-            (Self::Index(place), _) => own.place(Some(own.info.index)) == Some(*place),
-            _ => false,
-        };
         match self {
-            Self::Detected(position, lineup) => lineup.sorted(inventory)?.get(*position).copied(),
-            _ => inventory.known.iter().find(matches).map(|own| own.key),
+            Self::Uuid(uuid) => inventory.key_of(|device| device.has_uuid(uuid)),
+            Self::Instance(uuid, id) => inventory.key_of(|device| device.is_instance(uuid, *id)),
+            Self::Minor(number) => inventory.key_of(|device| device.by_minor() == Some(*number)),
+            Self::Index(number) => inventory.key_of(|device| device.by_index() == Some(*number)),
+            Self::Detected(position, order) => order.sorted(inventory)?.get(*position).copied(),
         }
     }
 }
 
+/// A board's number, which the separator and an instance's id may follow.
+fn parse_number(text: &str, separator: &str) -> Option<DeviceNumber> {
+    match text.split_once(separator) {
+        Some((board, instance)) => Some((board.parse().ok()?, Some(instance.parse().ok()?))),
+        None => Some((text.parse().ok()?, None)),
+    }
+}
+
+/// A device as Slurm detects it. These sort as Slurm sorts them.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct DetectedDevice<'a> {
+    /// `None` unless NVML found it.
+    index: Option<u32>,
+    minor: DeviceNumber,
+    key: &'a str,
+    has_listed_type: bool,
+}
+
 impl SlurmDeviceOrder {
+    /// The devices' keys in Slurm's order. `None` if that cannot be known.
     fn sorted<'a>(&self, inventory: &Inventory<'a>) -> Option<Vec<&'a str>> {
-        let sorted = |guess| self.sorted_by(self.by_index.unwrap_or(guess), inventory);
-        sorted(true).filter(|one| self.by_index.is_some() || Some(one) == sorted(false).as_ref())
+        if let Some(by_index) = self.by_index {
+            return self.sorted_by(by_index, inventory);
+        }
+        let with_nvml = self.sorted_by(true, inventory)?;
+        let without_nvml = self.sorted_by(false, inventory)?;
+        (with_nvml == without_nvml).then_some(with_nvml)
     }
 
     fn sorted_by<'a>(&self, by_index: bool, inventory: &Inventory<'a>) -> Option<Vec<&'a str>> {
-        let known = || inventory.known.iter().filter(|own| own.numbered);
-        let mut devices = Vec::new();
-        for own in known() {
-            let place = own.place(own.info.minor)?;
-            let divided = || known().any(|other| other.mig.is_some() && other.info == own.info);
-            let count = own.mig.map_or(usize::from(!divided()), |mig| mig.uuids.len());
-            if self.only.is_empty() || self.only.contains(&place) {
-                let order = (by_index.then_some(own.info.index), place);
-                let model =
-                    own.info.model.as_deref().unwrap_or_default().to_lowercase().replace(' ', "_");
-                let has_type =
-                    own.mig.is_some() || self.types.iter().any(|kind| model.contains(kind));
-                devices.extend(std::iter::repeat_n((order, own.key, has_type), count));
+        let mut detected = Vec::new();
+        for device in inventory.present() {
+            let minor = device.by_minor()?;
+            if !self.only.is_empty() && !self.only.contains(&minor) {
+                continue;
             }
+            let entry = DetectedDevice {
+                index: by_index.then_some(device.info.index),
+                minor,
+                key: device.key,
+                has_listed_type: self.lists_type_of(device),
+            };
+            detected.extend(std::iter::repeat_n(entry, inventory.times_detected(device)));
         }
-        devices.sort();
-        if devices.len() != self.count {
-            devices.retain(|&(.., has_type)| has_type);
+        detected.sort();
+
+        if detected.len() != self.count {
+            detected.retain(|device| device.has_listed_type);
         }
-        (inventory.whole && devices.len() == self.count)
-            .then(|| devices.into_iter().map(|(_, key, _)| key).collect())
+        if !inventory.whole || detected.len() != self.count {
+            return None;
+        }
+        Some(detected.into_iter().map(|device| device.key).collect())
+    }
+
+    fn lists_type_of(&self, device: &KnownDevice) -> bool {
+        let model = device.info.model.as_deref().unwrap_or_default();
+        let model = model.to_lowercase().replace(' ', "_");
+        device.mig.is_some() || self.types.iter().any(|gpu_type| model.contains(gpu_type))
     }
 }
 
@@ -127,17 +200,18 @@ mod tests {
     /// Three boards whose minors run opposite to their indexes. The second has two instances, and
     /// the first of those has two compute instances.
     fn find(device: &DeviceRef, whole: bool) -> Option<&'static str> {
-        let boards = [0, 1, 2].map(|index| {
-            let mut info = GpuInfo::default();
-            (info.index, info.minor, info.uuid) = (index, Some(2 - index), format!("GPU-{index}"));
-            info.model = Some(if index == 0 { "NVIDIA T400" } else { "NVIDIA A100 PCIe" }.into());
-            info
+        let boards = [0, 1, 2].map(|index| GpuInfo {
+            index,
+            minor: Some(2 - index),
+            uuid: format!("GPU-{index}"),
+            model: Some(if index == 0 { "NVIDIA T400" } else { "NVIDIA A100 PCIe" }.into()),
+            ..GpuInfo::default()
         });
-        let instances = [(3, &["MIG-a", "MIG-b"][..]), (5, &["MIG-c"])].map(|(id, uuids)| {
-            let mut mig = MigInfo::default();
-            (mig.id, mig.uuids) = (id, uuids.iter().map(|&uuid| uuid.into()).collect());
-            mig
-        });
+        let instances = [
+            MigInfo { id: 3, uuids: vec!["MIG-a".into(), "MIG-b".into()], ..MigInfo::default() },
+            MigInfo { id: 5, uuids: vec!["MIG-c".into()], ..MigInfo::default() },
+        ];
+
         let keys = ["0", "1", "1/3", "1/5", "2"];
         let parts =
             [(0, None), (1, None), (1, instances.first()), (1, instances.last()), (2, None)];
@@ -173,24 +247,39 @@ mod tests {
         }
     }
 
+    fn order(by_index: Option<bool>, count: usize) -> SlurmDeviceOrder {
+        SlurmDeviceOrder { only: Vec::new(), by_index, types: vec!["a100_pcie".into()], count }
+    }
+
+    fn keys_by_position(order: SlurmDeviceOrder, is_complete: bool) -> Vec<&'static str> {
+        let order = Arc::new(order);
+        let devices = (0..).map(|position| DeviceRef::Detected(position, order.clone()));
+        devices.map_while(|device| find(&device, is_complete)).collect()
+    }
+
     #[test]
     fn slurms_positions_follow_the_way_that_it_detected_the_gpus() {
-        let lineup = |only: &[DeviceNumber], by_index, count, whole| -> Vec<_> {
-            let lineup = Arc::new(SlurmDeviceOrder {
-                only: only.into(),
-                by_index,
-                types: vec!["a100_pcie".into()],
-                count,
-            });
-            (0..).map_while(|n| find(&DeviceRef::Detected(n, lineup.clone()), whole)).collect()
-        };
-        assert_eq!(lineup(&[], Some(true), 5, true), ["0", "1/3", "1/3", "1/5", "2"]);
-        assert_eq!(lineup(&[], Some(false), 5, true), ["2", "1/3", "1/3", "1/5", "0"]);
-        assert_eq!(lineup(&[(0, None), (2, None)], Some(true), 2, true), ["0", "2"]);
-        assert_eq!(lineup(&[], Some(true), 4, true), ["1/3", "1/3", "1/5", "2"], "a display card");
-        assert_eq!(lineup(&[], None, 5, true), [""; 0], "two orders that differ");
-        assert_eq!(lineup(&[(0, None)], None, 1, true), ["2"]);
-        assert_eq!(lineup(&[], Some(true), 6, true), [""; 0], "a GPU that has gone");
-        assert_eq!(lineup(&[], Some(true), 5, false), [""; 0], "a GPU that has not answered");
+        assert_eq!(keys_by_position(order(Some(true), 5), true), ["0", "1/3", "1/3", "1/5", "2"]);
+        assert_eq!(keys_by_position(order(Some(false), 5), true), ["2", "1/3", "1/3", "1/5", "0"]);
+    }
+
+    #[test]
+    fn only_the_files_that_gres_conf_names_have_positions() {
+        let two = SlurmDeviceOrder { only: vec![(0, None), (2, None)], ..order(Some(true), 2) };
+        assert_eq!(keys_by_position(two, true), ["0", "2"]);
+        let single = SlurmDeviceOrder { only: vec![(0, None)], ..order(None, 1) };
+        assert_eq!(keys_by_position(single, true), ["2"]);
+    }
+
+    #[test]
+    fn a_display_card_has_no_position() {
+        assert_eq!(keys_by_position(order(Some(true), 4), true), ["1/3", "1/3", "1/5", "2"]);
+    }
+
+    #[test]
+    fn positions_that_are_in_doubt_lead_to_no_device() {
+        assert!(keys_by_position(order(None, 5), true).is_empty(), "two orders that differ");
+        assert!(keys_by_position(order(Some(true), 6), true).is_empty(), "a GPU that has gone");
+        assert!(keys_by_position(order(Some(true), 5), false).is_empty(), "a silent GPU");
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::Args;
 use gpuwarden_model::history::RunQuery;
-use gpuwarden_schedulers::owners::{slurm, user_name};
+use gpuwarden_schedulers::{slurm, user_name};
 use tracing::warn;
 
 use super::ledgers::{Ledgers, now};

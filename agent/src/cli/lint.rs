@@ -9,7 +9,7 @@ use gpuwarden_io::input;
 use gpuwarden_lint as lint;
 use gpuwarden_lint::LintContext;
 use gpuwarden_model::text::plain;
-use gpuwarden_schedulers::owners::user_name;
+use gpuwarden_schedulers::user_name;
 
 use super::Usage;
 use super::ledgers::Ledgers;

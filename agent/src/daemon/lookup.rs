@@ -9,7 +9,8 @@ use gpuwarden_engine::{Engine, Input, SourceCost};
 use gpuwarden_io::worker_status::WorkerStatus;
 use gpuwarden_model::job::OwnedProcess;
 use gpuwarden_sampler::Process;
-use gpuwarden_schedulers::owners::{Resolver, simulated_owner};
+use gpuwarden_schedulers::cgroup::Resolver;
+use gpuwarden_schedulers::simulated_owner;
 
 /// Rounds that may wait for the thread. Later ones are dropped, and their lists go stale.
 const BACKLOG: usize = 16;

@@ -27,7 +27,7 @@ use anyhow::Context;
 use futures_util::FutureExt;
 use gpuwarden_config::{Config, ConfigError};
 use gpuwarden_sampler::Clock;
-use gpuwarden_schedulers::owners;
+use gpuwarden_schedulers::{allocations, labels};
 use gpuwarden_store::state_dir::ControlSocket;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::{JoinSet, LocalSet, spawn_local};
@@ -134,7 +134,7 @@ async fn serve(
         )?;
     }
     let scheduler = post.clone();
-    owners::follow(&config, move |allocations| scheduler.allocations(allocations))?;
+    allocations::follow(&config, move |allocations| scheduler.allocations(allocations))?;
     let notices = post.clone();
     let notify = move |role, notice| notices.notice(role, notice);
     let fields = annex.as_ref().map(|own| own.fields()).unwrap_or_default();
@@ -167,9 +167,7 @@ async fn serve(
     loop {
         if config.cost.needs_labels() && !std::mem::replace(&mut follows_labels, true) {
             let post = post.clone();
-            owners::kubernetes::labels::follow(&config, move |labels| {
-                post.send(Message::Labels(labels))
-            })?;
+            labels::follow(&config, move |labels| post.send(Message::Labels(labels)))?;
         }
         tokio::select! {
             _ = terminate.recv() => break,

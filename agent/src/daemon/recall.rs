@@ -6,8 +6,9 @@ use anyhow::{Context, bail};
 use gpuwarden_config::{Config, SourceName};
 use gpuwarden_engine::{AgentRun, DriverRole, DriverState, Engine, Input};
 use gpuwarden_model::allocation::Allocations;
+use gpuwarden_reports::fleet;
 use gpuwarden_sampler::Clock;
-use gpuwarden_schedulers::actions;
+use gpuwarden_schedulers::{cordon, reaper};
 use gpuwarden_store as store;
 use gpuwarden_store::state_dir::{ControlSocket, StateDir};
 use tokio::sync::mpsc::UnboundedSender;
@@ -58,13 +59,16 @@ pub(super) fn start_engine(
     let mut keeper = Keeper::new(store);
     if config.sampling.source != SourceName::Sim {
         let post = post.clone();
-        keeper.actions = Some(actions::spawn(config, move |goal, standing| {
+        keeper.actions = Some(cordon::spawn(config, move |goal, standing| {
             post.send(Message::Acted(goal, standing))
         })?);
     }
     let told = post.clone();
-    keeper.reaper =
-        Some(actions::reaper::spawn(move |job, answer| told.send(Message::Answered(job, answer)))?);
+    let fleet_query: reaper::FleetQuery =
+        |address, settings, job| Box::pin(fleet::inactive_by_node(address, settings, job));
+    keeper.reaper = Some(reaper::spawn(fleet_query, move |job, answer| {
+        told.send(Message::Answered(job, answer))
+    })?);
 
     let mut engine = Engine::new(config.clone());
     engine.apply(Input::Epoch(pump::epoch(clock)));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpuwarden_engine::WorkerStates;
-use gpuwarden_schedulers::owners;
+use gpuwarden_schedulers::USERS_STATUS;
 use tracing::{info, warn};
 
 use super::{lookup, pci_scanner};
@@ -24,7 +24,7 @@ impl WorkerWatch {
             ("log", Some(&stderr::STATUS)),
             ("procfs", Some(&lookup::STATUS)),
             ("sysfs", Some(&pci_scanner::STATUS)),
-            ("users", Some(&owners::USERS_STATUS)),
+            ("users", Some(&USERS_STATUS)),
             ("store", store.map(Store::status)),
             ("ledger_log", store.map(Store::log_status)),
         ];

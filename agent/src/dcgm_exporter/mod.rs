@@ -21,8 +21,8 @@ use gpuwarden_config::dcgm_exporter::{DcgmExporterSettings, HostLabel};
 use gpuwarden_config::{Config, ConfigError, SourceName};
 use gpuwarden_model::allocation::AllocationSource;
 use gpuwarden_sampler::Fields;
-use gpuwarden_schedulers::owners;
-use gpuwarden_schedulers::owners::kubernetes::containers::{Holder, Wanted};
+use gpuwarden_schedulers::detect_scheduler;
+use gpuwarden_schedulers::kubernetes::containers::{Holder, Wanted};
 use regex_lite::Regex;
 
 use self::entities::Devices;
@@ -112,7 +112,7 @@ pub(crate) fn check(config: &Config) -> Result<(), ConfigError> {
 /// Its series beside ours, if the settings ask for them.
 pub(crate) fn beside(config: &Config) -> anyhow::Result<Option<Rc<dyn ExtraExporter>>> {
     let has_pods = config.sampling.source != SourceName::Sim
-        && owners::scheduler(config) == Some(AllocationSource::Kubernetes);
+        && detect_scheduler(config) == Some(AllocationSource::Kubernetes);
     let pods = has_pods.then(|| Pods {
         socket: config.host.kubelet_socket.clone(),
         wanted: Wanted { claims: true, ..Wanted::default() },

@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpuwarden_config::dcgm_exporter::{Dialect, HostLabel};
 use gpuwarden_engine::{GpuSnapshot, Snapshot, instance_key};
 use gpuwarden_model::device::{Inventory, KnownDevice};
-use gpuwarden_model::job::SchedulerKind;
 use gpuwarden_model::xid;
 use gpuwarden_sampler::FieldValue::{self, Double, Integer, OfPeers, Text};
 use gpuwarden_sampler::Signal;
-use gpuwarden_schedulers::owners::kubernetes::containers::Holder;
+use gpuwarden_schedulers::kubernetes::containers::Holder;
 
 use super::entities::Entity;
 use super::list::Row;
@@ -332,7 +331,7 @@ fn hpc_jobs(snapshot: &Snapshot, entity: &Entity) -> Vec<Labels> {
             gpu.info.uuid == entity.board.info.uuid
                 && entity.instance().is_none_or(|id| gpu.mig_instance == Some(id))
         };
-        job.totals.job.scheduler < SchedulerKind::Kubernetes && job.gpus.iter().any(is_here)
+        job.totals.job.scheduler.is_batch() && job.gpus.iter().any(is_here)
     });
     let jobs: Vec<_> = jobs.map(|job| pairs([("hpc_job", &job.totals.job.id)])).collect();
     if jobs.is_empty() { vec![Labels::new()] } else { jobs }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpuwarden_config::SourceName;
 use gpuwarden_engine::DriverState;
 use gpuwarden_sampler::{Signal, Unknown};
-use gpuwarden_schedulers::owners::kubernetes::containers::{Containers, Holder};
+use gpuwarden_schedulers::kubernetes::containers::{Containers, Holder};
 use tokio::sync::mpsc;
 use tracing::{info, warn};
 

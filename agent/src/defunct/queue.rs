@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuwarden_schedulers::owners::slurm::{Format, each_line, run};
+use gpuwarden_schedulers::slurm::{Format, each_line, run};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Job {

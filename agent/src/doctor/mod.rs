@@ -9,8 +9,8 @@ mod survey;
 
 use gpuwarden_config::{Config, Mode, SourceName};
 use gpuwarden_reports::fleet;
-use gpuwarden_schedulers::actions;
-use gpuwarden_schedulers::owners::{self, Diagnosis};
+use gpuwarden_schedulers::Diagnosis;
+use gpuwarden_schedulers::{allocations, cordon, reaper};
 use gpuwarden_store::state_dir::PauseRecord;
 
 pub(crate) use self::host::pid_namespace;
@@ -72,14 +72,14 @@ pub(crate) fn examine(config: &Config) -> std::io::Result<(Vec<Device>, Vec<Chec
         host::database(config),
         privacy::check(config)?,
     ]);
-    let (subject, findings) = owners::examine(config)?;
+    let (subject, findings) = allocations::examine(config)?;
     let mut findings: Vec<_> = findings.into_iter().map(|own| (subject, own)).collect();
     let enforces = |mode| mode == Mode::Enforce && config.sampling.source != SourceName::Sim;
     if enforces(config.cordon.mode) {
-        findings.push(("cordon", actions::examine(config)?));
+        findings.push(("cordon", cordon::examine(config)?));
     }
     if enforces(config.reaper.mode) {
-        findings.push(("reaper", actions::reaper::examine(config)?));
+        findings.push(("reaper", reaper::examine(config)?));
     }
     if let Some(address) = &config.fleet.prometheus {
         let outcome = gpuwarden_net::runtime()?.block_on(fleet::examine(address, &config.fleet));

@@ -2,8 +2,8 @@
 
 use gpuwarden_config::{Config, NodeLabels};
 use gpuwarden_model::allocation::Problem;
-use gpuwarden_schedulers::owners::Diagnosis;
-use gpuwarden_schedulers::owners::kubernetes::labels;
+use gpuwarden_schedulers::Diagnosis;
+use gpuwarden_schedulers::labels;
 
 pub(super) fn examine(config: &Config, models: &[String]) -> std::io::Result<Diagnosis> {
     let labels = match config.cost.needs_labels() {

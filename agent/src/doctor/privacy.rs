@@ -2,7 +2,8 @@
 
 use gpuwarden_config::{Config, SourceName};
 use gpuwarden_model::allocation::AllocationSource;
-use gpuwarden_schedulers::owners::{self, slurm};
+use gpuwarden_schedulers::detect_scheduler;
+use gpuwarden_schedulers::slurm;
 
 use super::Check;
 use crate::export::Access;
@@ -22,7 +23,7 @@ pub(super) fn check(config: &Config) -> std::io::Result<Check> {
         return Ok(check("the port needs credentials, and leaves nothing out"));
     }
     let has_slurm = config.sampling.source != SourceName::Sim
-        && owners::scheduler(config) == Some(AllocationSource::Slurm);
+        && detect_scheduler(config) == Some(AllocationSource::Slurm);
     let hides_names =
         if has_slurm { gpuwarden_net::runtime()?.block_on(slurm::hides_jobs()) } else { Ok(false) };
     Ok(match hides_names {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use gpuwarden_config::Config;
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 use gpuwarden_reports::report::{Grouping, ReportBuilder};
-use gpuwarden_schedulers::owners::user_name;
+use gpuwarden_schedulers::user_name;
 use gpuwarden_store as store;
 use gpuwarden_store::Reader;
 use hyper::StatusCode;

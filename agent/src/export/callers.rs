@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use gpuwarden_config::Config;
 use gpuwarden_model::job::JobId;
-use gpuwarden_schedulers::owners::{Caller, Standpoint, user_name};
+use gpuwarden_schedulers::cgroup::{Caller, Standpoint};
+use gpuwarden_schedulers::user_name;
 
 use super::client::Client;
 use super::workers::{TimedOut, Workers};

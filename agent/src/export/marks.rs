@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use gpuwarden_engine::PhaseMark;
 use gpuwarden_model::job::{JobId, SchedulerKind};
-use gpuwarden_schedulers::owners::Caller;
+use gpuwarden_schedulers::cgroup::Caller;
 use nix::sys::socket::{MsgFlags, recv};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Interest};
 use tokio::net::UnixStream;
@@ -79,7 +79,7 @@ impl PhaseMarks {
             .await
             .ok_or("the agent cannot tell your job. Wait for its answer before you exit")?;
         // Only outside any scheduler can two users' jobs have the same id.
-        let user = if job.scheduler >= SchedulerKind::Systemd && caller.uid != 0 {
+        let user = if job.scheduler.is_named_by_users() && caller.uid != 0 {
             Some(callers.user_name(caller).await.ok_or("the user database does not answer")?)
         } else {
             None

@@ -12,7 +12,7 @@ use gpuwarden_model::incident::Incident;
 use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_model::ledger::LedgerRow;
 use gpuwarden_model::rule::{AnomalyKind, Rule};
-use gpuwarden_schedulers::owners::Standpoint;
+use gpuwarden_schedulers::cgroup::Standpoint;
 
 use super::PublishedSnapshot;
 use super::status::Withheld;

@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use gpuwarden_schedulers::owners::Caller;
+use gpuwarden_schedulers::cgroup::Caller;
 use http_body_util::{Either, Full, StreamBody};
 use hyper::header::{self, HeaderMap, HeaderName, HeaderValue};
 use hyper::{Method, Request, Response, StatusCode};

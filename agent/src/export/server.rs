@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use gpuwarden_config::ServerSettings;
-use gpuwarden_schedulers::owners::Caller;
+use gpuwarden_schedulers::cgroup::Caller;
 use nix::errno::Errno;
 use socket2::{Domain, Socket, Type};
 use tokio::net::{TcpListener, UnixListener};

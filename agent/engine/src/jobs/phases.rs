@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use gpuwarden_model::job::{JobId, SchedulerKind};
+use gpuwarden_model::job::JobId;
 use serde::{Deserialize, Serialize};
 
 use super::job::Job;
@@ -67,7 +67,7 @@ impl Waiting {
                 let is_called = job.bill.job == mark.job
                     || job.allocation.as_ref().is_some_and(|own| own.is_called(&mark.job));
                 // Two users can each give a unit of their own the same name.
-                let is_named_by_users = mark.job.scheduler >= SchedulerKind::Systemd;
+                let is_named_by_users = mark.job.scheduler.is_named_by_users();
                 is_called
                     && (!is_named_by_users || mark.user.is_none() || mark.user == job.bill.user)
             };

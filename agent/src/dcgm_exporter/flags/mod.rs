@@ -12,9 +12,9 @@ use anyhow::Context;
 use gpuwarden_config::dcgm_exporter::HostLabel;
 use gpuwarden_config::{Config, Mode, SchedulerName, is_host_engine, parse_address};
 use gpuwarden_model::allocation::AllocationSource;
-use gpuwarden_schedulers::owners;
-use gpuwarden_schedulers::owners::kubernetes::api::{connect, in_time};
-use gpuwarden_schedulers::owners::kubernetes::containers::Wanted;
+use gpuwarden_schedulers::detect_scheduler;
+use gpuwarden_schedulers::kubernetes::api::{connect, in_time};
+use gpuwarden_schedulers::kubernetes::containers::Wanted;
 use k8s_openapi::api::core::v1::ConfigMap;
 use regex_lite::Regex;
 
@@ -180,7 +180,7 @@ impl Flags {
         config.owners.job_mapping_dir =
             self.job_mapping_dir.clone().or(config.owners.job_mapping_dir);
         // Pods come from the kubelet alone, since dcgm-exporter's pod may have no account.
-        if owners::scheduler(&config) == Some(AllocationSource::Kubernetes) {
+        if detect_scheduler(&config) == Some(AllocationSource::Kubernetes) {
             config.owners.scheduler = SchedulerName::None;
         }
         config

@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use gpuwarden_config::ConfigError;
-use gpuwarden_schedulers::owners::Caller;
+use gpuwarden_schedulers::cgroup::Caller;
 use hyper::StatusCode;
 use hyper::header::{AUTHORIZATION, HeaderMap};
 use rustls::pki_types::CertificateDer;

@@ -1,0 +1,161 @@
+//! Drains the node in Slurm. To keep to `cordon.max_nodes`, it counts gpuwarden's drains in the
+//! cluster both before and after it drains this node.
+
+use std::time::Duration;
+
+use futures_util::future::LocalBoxFuture;
+use gpuwarden_config::{Config, MaxNodes};
+use gpuwarden_model::allocation::Problem;
+use gpuwarden_model::cordon::{CordonMark, NodeState};
+
+use super::client::{self, NODE_NAME_FIX};
+use super::node::{NodeRecord, stream_nodes};
+use super::tool::output;
+use crate::backoff::jittered;
+use crate::scheduler::{CordonError, SchedulerNode};
+
+const READ_EVERY: Duration = Duration::from_secs(10);
+const RIGHTS_FIX: &str = "Run the agent as root, or as a Slurm administrator";
+
+pub(super) struct SlurmNode<'a> {
+    config: &'a Config,
+    /// `None` until Slurm has been asked for it.
+    name: Option<String>,
+    last_read: NodeRecord,
+}
+
+/// Over the whole cluster.
+struct DrainCount {
+    drained_by_us: usize,
+    limit: usize,
+}
+
+async fn count_drains(max_nodes: MaxNodes) -> Result<DrainCount, Problem> {
+    let mut drained_by_us = 0;
+    let mut with_gpus = 0;
+    let count = |node: NodeRecord| {
+        drained_by_us += usize::from(node.is_drained_by_us());
+        with_gpus += usize::from(node.has_gpus);
+    };
+    stream_nodes(None, count).await?;
+    Ok(DrainCount { drained_by_us, limit: max_nodes.of(with_gpus) })
+}
+
+impl<'a> SlurmNode<'a> {
+    pub(super) fn new(config: &'a Config) -> Self {
+        Self { config, name: None, last_read: NodeRecord::default() }
+    }
+
+    fn name(&self) -> &str {
+        self.name.as_deref().unwrap_or_default()
+    }
+
+    async fn update(&self, changes: &[&str]) -> Result<(), Problem> {
+        let node = format!("NodeName={}", self.name());
+        let arguments = [&["update", &node], changes].concat();
+        output("scontrol", &arguments).await.map_err(|error| error.with_fix(RIGHTS_FIX))?;
+        Ok(())
+    }
+
+    /// Does nothing if the node is drained with this mark already.
+    async fn drain(&self, mark: &CordonMark) -> Result<(), Problem> {
+        if self.last_read.state.mark.as_ref() == Some(mark) {
+            return Ok(());
+        }
+        self.update(&["State=DRAIN", &format!("Reason={mark}")]).await
+    }
+}
+
+impl SchedulerNode for SlurmNode<'_> {
+    fn read(&mut self) -> LocalBoxFuture<'_, Result<NodeState, Problem>> {
+        Box::pin(async move {
+            if self.name.is_none() {
+                self.name = Some(client::node_name(self.config).await?);
+            }
+
+            let mut count = 0;
+            let mut last = None;
+            let keep_last = |node| {
+                count += 1;
+                last = Some(node);
+            };
+            stream_nodes(Some(self.name()), keep_last).await?;
+
+            // A name such as `ALL` or `gpu[1-9]` would drain many.
+            let Some(node) = last.filter(|_| count == 1) else {
+                let found = format!("{} is not one node of Slurm's", self.name());
+                return Err(Problem::new(found, NODE_NAME_FIX));
+            };
+            self.last_read = node;
+            Ok(self.last_read.state.clone())
+        })
+    }
+
+    fn cordon<'a>(
+        &'a mut self,
+        mark: &'a CordonMark,
+        max_nodes: MaxNodes,
+    ) -> LocalBoxFuture<'a, Result<(), CordonError>> {
+        Box::pin(async move {
+            if !self.last_read.is_drained_by_us() {
+                let DrainCount { drained_by_us, limit } = count_drains(max_nodes).await?;
+                if drained_by_us >= limit {
+                    return Err(CordonError::LimitReached { cordoned: drained_by_us, limit });
+                }
+
+                // Counting a large cluster takes long enough for a person to drain the node.
+                let state = self.read().await?;
+                if state.is_out {
+                    return Err(CordonError::Conflict);
+                }
+            }
+
+            self.drain(mark).await?;
+
+            // Other nodes may have drained themselves at the same time.
+            let DrainCount { drained_by_us, limit } = count_drains(max_nodes).await?;
+            if drained_by_us > limit {
+                self.read().await?;
+                self.release().await?;
+                return Err(CordonError::LimitReached { cordoned: drained_by_us - 1, limit });
+            }
+            Ok(())
+        })
+    }
+
+    fn keep_cordoned<'a>(
+        &'a mut self,
+        mark: &'a CordonMark,
+        _: MaxNodes,
+    ) -> LocalBoxFuture<'a, Result<(), CordonError>> {
+        Box::pin(async move { Ok(self.drain(mark).await?) })
+    }
+
+    fn release(&mut self) -> LocalBoxFuture<'_, Result<(), CordonError>> {
+        Box::pin(async move {
+            if !self.last_read.is_drained_by_us() {
+                return Ok(());
+            }
+
+            // A resume would cancel a reboot, but is needed where Slurm has set the node down.
+            let change = if self.last_read.is_down { "State=RESUME" } else { "State=UNDRAIN" };
+            let Err(problem) = self.update(&[change]).await else { return Ok(()) };
+
+            // For a node that has not registered, Slurm does it and reports an error.
+            let state = self.read().await?;
+            if state.mark.is_some() { Err(problem.into()) } else { Ok(()) }
+        })
+    }
+
+    fn changed(&mut self) -> LocalBoxFuture<'_, ()> {
+        Box::pin(async { tokio::time::sleep(jittered(READ_EVERY)).await })
+    }
+
+    fn check_rights(&self) -> LocalBoxFuture<'_, Result<String, Problem>> {
+        let is_root = nix::unistd::geteuid().is_root();
+        let condition = if is_root { "" } else { ", if this user is a Slurm administrator," };
+        Box::pin(
+            async move { Ok(format!("the agent can{condition} drain {} in Slurm", self.name())) },
+        )
+    }
+}

@@ -1,0 +1,126 @@
+//! The jobs in the node's cgroup tree. Looking costs the controller nothing.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use crate::cgroup::slurm_job_id;
+use crate::cgroup::tree::{Subfolder, subfolders};
+
+/// Under cgroup v1, each of Slurm's plugins has a tree in one of these.
+const CONTROLLERS: [&str; 4] = ["freezer", "devices", "cpuset", "memory"];
+
+/// What the tree shows of a job. A later variant is better evidence that the job runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum CgroupState {
+    #[default]
+    Missing,
+    WithoutStepd,
+    WithStepd,
+}
+
+/// By job id or SLUID.
+pub(super) type JobCgroups = BTreeMap<String, CgroupState>;
+
+/// The top folder of one of Slurm's trees.
+pub(super) struct TreeRoot {
+    path: PathBuf,
+    /// Empty unless Slurm was built for several slurmds on one host.
+    node: String,
+}
+
+pub(super) fn roots(mount: &Path) -> Vec<TreeRoot> {
+    let in_controllers = CONTROLLERS.iter().flat_map(|name| subfolders(&mount.join(name)));
+    let slices = subfolders(mount).into_iter().filter(|folder| folder.name.ends_with(".slice"));
+    let in_slices = slices.flat_map(|slice| subfolders(&slice.path));
+    in_controllers.filter_map(v1_root).chain(in_slices.filter_map(v2_root)).collect()
+}
+
+/// `slurm` or `slurm_NODE`.
+fn v1_root(Subfolder { path, name }: Subfolder) -> Option<TreeRoot> {
+    let node = if name == "slurm" { "" } else { name.strip_prefix("slurm_")? };
+    Some(TreeRoot { path, node: node.into() })
+}
+
+/// `slurmstepd.scope` or `NODE_slurmstepd.scope`.
+fn v2_root(Subfolder { path, name }: Subfolder) -> Option<TreeRoot> {
+    let node = name.strip_suffix("slurmstepd.scope")?.trim_end_matches('_');
+    Some(TreeRoot { path, node: node.into() })
+}
+
+/// `None` if Slurm has no tree there.
+pub(super) fn scan(mount: &Path, node: &str) -> Option<JobCgroups> {
+    let mut roots = roots(mount);
+    roots.retain(|root| root.node.is_empty() || root.node == node);
+    if roots.is_empty() {
+        return None;
+    }
+
+    let mut jobs = JobCgroups::new();
+    for folder in roots.iter().flat_map(|root| job_folders(&root.path)) {
+        let Some(id) = slurm_job_id(&folder.name) else { continue };
+        let state = jobs.entry(id.into()).or_insert(CgroupState::WithoutStepd);
+        if *state == CgroupState::WithoutStepd && has_stepd(&folder.path) {
+            *state = CgroupState::WithStepd;
+        }
+    }
+    Some(jobs)
+}
+
+/// Under cgroup v1, each user's jobs are in a folder for that user.
+fn job_folders(root: &Path) -> Vec<Subfolder> {
+    let mut folders = Vec::new();
+    for folder in subfolders(root) {
+        if folder.name.starts_with("uid_") {
+            folders.extend(subfolders(&folder.path));
+        } else {
+            folders.push(folder);
+        }
+    }
+    folders
+}
+
+/// A slurmstepd sits in the job's folder under v1, and in `step_*/slurm` under v2.
+fn has_stepd(job: &Path) -> bool {
+    has_process(job) || subfolders(job).iter().any(|step| has_process(&step.path.join("slurm")))
+}
+
+fn has_process(cgroup: &Path) -> bool {
+    let Ok(mut pids) = File::open(cgroup.join("cgroup.procs")) else { return false };
+    pids.read_exact(&mut [0]).is_ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn jobs_are_found_in_every_layout_and_only_where_slurm_makes_them() {
+        let mount = tempfile::tempdir().unwrap();
+        for (folder, pids) in [
+            ("freezer/slurm/uid_7/job_1", "10\n"),
+            ("devices/slurm/uid_7/job_1/step_0", ""),
+            ("devices/slurm_n1/uid_7/job_2", ""),
+            ("system.slice/slurmstepd.scope/job_3/step_batch/slurm", "11\n"),
+            ("system.slice/slurmstepd.scope/job_4/step_0/user/task_0", "12\n"),
+            ("hpc.slice/n1_slurmstepd.scope/s5K1KKYAYG5D00/step_0/slurm", "13\n"),
+            ("system.slice/slurmstepd.scope/system", "14\n"),
+            ("freezer/slurm_n2/uid_7/job_5", "15\n"),
+            ("user.slice/user-7.slice/user@7.service/slurmstepd.scope/job_6", "16\n"),
+        ] {
+            let folder = mount.path().join(folder);
+            std::fs::create_dir_all(&folder).unwrap();
+            std::fs::write(folder.join("cgroup.procs"), pids).unwrap();
+        }
+
+        let expected = [
+            ("1".into(), CgroupState::WithStepd),
+            ("2".into(), CgroupState::WithoutStepd),
+            ("3".into(), CgroupState::WithStepd),
+            ("4".into(), CgroupState::WithoutStepd),
+            ("s5K1KKYAYG5D00".into(), CgroupState::WithStepd),
+        ];
+        assert_eq!(scan(mount.path(), "n1").unwrap(), expected.into());
+    }
+}
