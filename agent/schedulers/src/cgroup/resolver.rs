@@ -172,7 +172,7 @@ fn refresh(
     Ok(())
 }
 
-/// A process chooses its own name, so none in a batch job or a user's session is believed.
+/// A process chooses its name, so none in a batch job or a user's session counts as a daemon.
 fn is_daemon(name: &str, placement: &Placement, daemons: &[String]) -> bool {
     if placement.scheduler.is_batch() || placement.uid.is_some() {
         return false;

@@ -141,7 +141,7 @@ impl EventStream {
                 return parse_event(&line).map(Some).map_err(kube::Error::SerdeError);
             }
             append(&mut self.line, &self.unread)?;
-            self.unread.clear();
+            self.unread = Bytes::new();
 
             // Proxies cut long watches. Whether the server has gone shows when the next one is opened.
             let Ok(Some(chunk)) = next_chunk(&mut self.body).await else { return Ok(None) };
