@@ -7,7 +7,7 @@ use anyhow::ensure;
 use clap::Args;
 use gpuwarden_config::Config;
 use gpuwarden_io::clock::unix_time;
-use gpuwarden_schedulers::owners::user_name;
+use gpuwarden_schedulers::user_name;
 use tokio::runtime::Runtime;
 use tracing::warn;
 

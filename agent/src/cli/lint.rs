@@ -12,7 +12,7 @@ use gpuwarden_io::input;
 use gpuwarden_lint::{JobRequest, LintContext, Remark, check, read_requests};
 use gpuwarden_model::history::PastRun;
 use gpuwarden_model::text::plain;
-use gpuwarden_schedulers::owners::user_name;
+use gpuwarden_schedulers::user_name;
 use nix::unistd::getuid;
 
 use super::Usage;

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use gpuwarden_schedulers::{cordon, reaper};
 use gpuwarden_config::{Config, MaxNodes, Mode, SourceName};
 use gpuwarden_engine::Snapshot;
 use gpuwarden_model::cordon::DesiredState;
 use gpuwarden_model::job::JobId;
 use gpuwarden_model::reaper::ReaperRequest;
-use gpuwarden_schedulers::actions::reaper::{IdleCheck, NotEnded, ReaperOrder};
+use gpuwarden_schedulers::reaper::{IdleCheck, NotEnded, ReaperOrder};
 use gpuwarden_schedulers::actions::{self, CordonOrder};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
@@ -40,13 +41,13 @@ impl ActionDispatcher {
             None
         } else {
             let to_engine = to_engine.clone();
-            Some(actions::spawn(config, move |desired, outcome| {
+            Some(cordon::spawn(config, move |desired, outcome| {
                 to_engine.send(EngineMessage::CordonOutcome(desired, outcome))
             })?)
         };
 
         let to_engine = to_engine.clone();
-        let to_reaper = actions::reaper::spawn(move |job, reply| {
+        let to_reaper = reaper::spawn(move |job, reply| {
             to_engine.send(EngineMessage::ReaperReply(job, reply))
         })?;
         Ok(Self { to_cordon, to_reaper, last_target: None })

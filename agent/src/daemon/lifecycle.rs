@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::FutureExt;
+use gpuwarden_schedulers::{allocations, labels};
 use gpuwarden_config::{Config, ConfigError};
 use gpuwarden_sampler::{Clock, Fields};
-use gpuwarden_schedulers::owners;
 use gpuwarden_store::state_dir::ControlSocket;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -283,7 +283,7 @@ impl<'a> RunningAgent<'a> {
         }
         self.is_following_labels = true;
         let to_engine = self.to_engine.clone();
-        owners::kubernetes::labels::follow(&self.config, move |labels| {
+        labels::follow(&self.config, move |labels| {
             to_engine.send(EngineMessage::NodeLabels(labels))
         })
     }
@@ -331,7 +331,7 @@ fn follow_kernel_log(
 
 fn follow_scheduler(config: &Config, to_engine: &EngineSender) -> io::Result<()> {
     let to_engine = to_engine.clone();
-    owners::follow(config, move |allocations| {
+    allocations::follow(config, move |allocations| {
         to_engine.send(EngineMessage::Allocations(allocations))
     })
 }

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use gpuwarden_schedulers::{USERS_STATUS};
 use gpuwarden_engine::WorkerStates;
-use gpuwarden_schedulers::owners;
 use tracing::{error, info, warn};
 
 use super::{owner_lookup, pci_scanner};
@@ -75,7 +75,7 @@ fn read_states(store: Option<&AgentStore>) -> WorkerStates {
         (LOG, Some(&stderr::STATUS)),
         ("procfs", Some(&owner_lookup::STATUS)),
         ("sysfs", Some(&pci_scanner::STATUS)),
-        ("users", Some(&owners::USERS_STATUS)),
+        ("users", Some(&USERS_STATUS)),
         (STORE, store.map(AgentStore::status)),
         (LEDGER_LOG, store.map(AgentStore::log_status)),
     ];

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use gpuwarden_sampler::Fields;
-use gpuwarden_schedulers::owners::kubernetes::containers::Holder;
+use gpuwarden_schedulers::kubernetes::containers::Holder;
 use tracing::{info, warn};
 
 use super::background::{self, SkippedCounterLog};

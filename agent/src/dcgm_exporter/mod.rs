@@ -16,11 +16,11 @@ mod render;
 
 use std::rc::Rc;
 
+use gpuwarden_schedulers::{detect_scheduler};
 use gpuwarden_config::dcgm_exporter::DcgmExporterSettings;
 use gpuwarden_config::{Config, ConfigError, SourceName};
 use gpuwarden_model::allocation::AllocationSource;
-use gpuwarden_schedulers::owners;
-use gpuwarden_schedulers::owners::kubernetes::containers::Wanted;
+use gpuwarden_schedulers::kubernetes::containers::Wanted;
 
 use self::counter_list::{CounterList, ListOrigin};
 use self::exporter::DcgmExporter;
@@ -44,7 +44,7 @@ pub(crate) fn check(config: &Config) -> Result<(), ConfigError> {
 pub(crate) fn beside(config: &Config) -> anyhow::Result<Option<Rc<dyn ExtraExporter>>> {
     let Some(list) = configured_list(&config.dcgm_exporter)? else { return Ok(None) };
     let has_pods = config.sampling.source != SourceName::Sim
-        && owners::scheduler(config) == Some(AllocationSource::Kubernetes);
+        && detect_scheduler(config) == Some(AllocationSource::Kubernetes);
     let pods = has_pods.then(|| PodOptions {
         kubelet_socket: config.host.kubelet_socket.clone(),
         wanted: Wanted { claims: true, ..Wanted::default() },

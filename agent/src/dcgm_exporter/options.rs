@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gpuwarden_config::dcgm_exporter::HostLabel;
-use gpuwarden_schedulers::owners::kubernetes::containers::Wanted;
+use gpuwarden_schedulers::kubernetes::containers::Wanted;
 use regex_lite::Regex;
 
 use super::devices::DeviceSelection;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpuwarden_engine::{GpuSnapshot, Snapshot, instance_key};
 use gpuwarden_model::device::{Inventory, KnownDevice};
 use gpuwarden_sampler::{FieldValue, Signal};
-use gpuwarden_schedulers::owners::kubernetes::containers::Holder;
+use gpuwarden_schedulers::kubernetes::containers::Holder;
 
 use super::exported_device::ExportedDevice;
 use super::labels::{ExtraLabels, LabelMap, label_map};

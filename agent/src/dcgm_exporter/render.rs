@@ -7,7 +7,7 @@ use gpuwarden_engine::GpuSnapshot;
 use gpuwarden_model::xid;
 use gpuwarden_sampler::FieldValue::{self, Double, Integer, OfPeers, Text};
 use gpuwarden_sampler::{Fields, Signal};
-use gpuwarden_schedulers::owners::kubernetes::containers::Holder;
+use gpuwarden_schedulers::kubernetes::containers::Holder;
 
 use super::counter_list::{Counter, CounterList};
 use super::events::{EventCount, EventCounts};

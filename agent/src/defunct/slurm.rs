@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpuwarden_schedulers::owners::slurm::{Format, each_line, run};
+use gpuwarden_schedulers::slurm::{Format, each_line, run};
 
 use super::job::QueuedJob;
 

@@ -1,6 +1,6 @@
 //! One line of `doctor`'s output: what was looked at, what was found, and what to do about it.
 
-use gpuwarden_schedulers::owners::Diagnosis;
+use gpuwarden_schedulers::Diagnosis;
 
 pub(crate) struct Check {
     pub(crate) subject: String,

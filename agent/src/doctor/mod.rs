@@ -10,10 +10,10 @@ mod survey;
 
 use std::io;
 
+use gpuwarden_schedulers::{allocations, cordon, reaper};
 use gpuwarden_config::{Config, Mode, SourceName};
 use gpuwarden_reports::fleet;
-use gpuwarden_schedulers::actions;
-use gpuwarden_schedulers::owners::{self, Diagnosis};
+use gpuwarden_schedulers::Diagnosis;
 use gpuwarden_store::state_dir::PauseRecord;
 
 pub(crate) use self::check::{Check, Verdict};
@@ -64,17 +64,17 @@ pub(crate) fn examine(config: &Config) -> io::Result<Examination> {
 /// Checks that the agent can read the scheduler, and can do in it what the settings ask for.
 fn check_scheduler(config: &Config) -> io::Result<Vec<Check>> {
     let mut checks = Vec::new();
-    let (subject, diagnoses) = owners::examine(config)?;
+    let (subject, diagnoses) = allocations::examine(config)?;
     for diagnosis in diagnoses {
         checks.push(Check::from_diagnosis(subject, diagnosis));
     }
 
     let is_enforced = |mode| mode == Mode::Enforce && config.sampling.source != SourceName::Sim;
     if is_enforced(config.cordon.mode) {
-        checks.push(Check::from_diagnosis("cordon", actions::examine(config)?));
+        checks.push(Check::from_diagnosis("cordon", cordon::examine(config)?));
     }
     if is_enforced(config.reaper.mode) {
-        checks.push(Check::from_diagnosis("reaper", actions::reaper::examine(config)?));
+        checks.push(Check::from_diagnosis("reaper", reaper::examine(config)?));
     }
     Ok(checks)
 }

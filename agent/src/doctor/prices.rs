@@ -1,7 +1,7 @@
 //! Checks that each of the node's GPUs has a price.
 
 use gpuwarden_config::{Config, NodeLabels};
-use gpuwarden_schedulers::owners::kubernetes::labels;
+use gpuwarden_schedulers::labels;
 
 use super::check::Check;
 

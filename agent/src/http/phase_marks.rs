@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use gpuwarden_engine::PhaseMark;
 use gpuwarden_model::job::{JobId, SchedulerKind};
-use gpuwarden_schedulers::owners::Caller;
+use gpuwarden_schedulers::cgroup::Caller;
 use nix::sys::socket::{MsgFlags, recv};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Interest};
 use tokio::net::UnixStream;

@@ -13,7 +13,7 @@ use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_model::ledger::LedgerRow;
 use gpuwarden_model::rule::{AnomalyKind, Rule};
 use gpuwarden_model::status::Withheld;
-use gpuwarden_schedulers::owners::Standpoint;
+use gpuwarden_schedulers::cgroup::Standpoint;
 
 use super::response::HttpError;
 use crate::published::PublishedSnapshot;

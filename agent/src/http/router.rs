@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use gpuwarden_schedulers::owners::Caller;
+use gpuwarden_schedulers::cgroup::Caller;
 use hyper::{Method, Request, StatusCode, header};
 use percent_encoding::percent_decode_str;
 

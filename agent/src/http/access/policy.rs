@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use gpuwarden_schedulers::owners::Caller;
+use gpuwarden_schedulers::cgroup::Caller;
 use hyper::StatusCode;
 use hyper::header::{AUTHORIZATION, HeaderMap};
 use rustls::pki_types::CertificateDer;
