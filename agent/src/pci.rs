@@ -1,11 +1,10 @@
 //! What sysfs tells of the node's NVIDIA GPUs, whichever driver has them.
 
-use std::fs;
 use std::path::Path;
 
 use gpuwarden_model::pci::{PciAddress, PciGpu, PciGpus};
+use gpuwarden_nvidia::PCI_VENDOR_ID;
 
-const NVIDIA: &str = "0x10de";
 const DISPLAY_CLASS: &str = "0x03";
 
 /// QEMU's and VMware's ports claim a width that says nothing of the real slot.
@@ -21,7 +20,7 @@ fn read_gpu(folder: &Path) -> Option<(PciAddress, PciGpu)> {
     let name = folder.file_name()?.to_str()?;
     // A GPU's other functions are its audio, its USB and its virtual GPUs.
     let is_gpu = name.ends_with(".0")
-        && attribute(folder, "vendor").is_none_or(|vendor| vendor == NVIDIA)
+        && attribute(folder, "vendor").is_none_or(|vendor| vendor == PCI_VENDOR_ID)
         && attribute(folder, "class").is_none_or(|class| class.starts_with(DISPLAY_CLASS));
     if !is_gpu {
         return None;
@@ -45,5 +44,6 @@ fn slot_width(folder: &Path) -> Option<u32> {
 }
 
 fn attribute(folder: &Path, name: &str) -> Option<String> {
-    Some(fs::read_to_string(folder.join(name)).ok()?.trim().to_owned())
+    let bytes = gpuwarden_io::input::read(&folder.join(name)).ok()?;
+    Some(str::from_utf8(&bytes).ok()?.trim().to_owned())
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use gpuwarden_engine::{FaultRecord, GpuSnapshot, SampleHistory, Snapshot};
 use gpuwarden_model::pci::PciAddress;
 use gpuwarden_model::xid::{XidOrigin, XidReport};
+use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::Readings;
 use serde::{Deserialize, Serialize, Serializer};
 
@@ -81,7 +82,7 @@ impl RecordedFaultKind {
         let XidReport { origin, code, count, fatal, pid, line } = match note {
             FaultRecord::Lost(gpu) => return Self::GpuLost { gpu: *gpu },
             FaultRecord::ResetRequired(gpu) => return Self::ResetRequired { gpu: *gpu },
-            FaultRecord::Xid(report) => report.clone(),
+            FaultRecord::Xid(xid) => xid.report.clone(),
         };
         let xid = RecordedXid { code, count, uuid: None, pci_bus_id: None, fatal, pid, line };
         match origin {
@@ -109,7 +110,8 @@ impl RecordedFaultKind {
         let origin = uuid
             .map(|uuid| XidOrigin::Event { uuid })
             .or_else(|| PciAddress::parse(&pci_bus_id?).map(in_log))?;
-        Some(FaultRecord::Xid(XidReport { origin, code, count, fatal, pid, line }))
+        let report = XidReport { origin, code, count, fatal, pid, line };
+        Some(FaultRecord::Xid(xid::classify(report)))
     }
 }
 

@@ -35,6 +35,13 @@ pub struct StuckCall {
     pub duration: Duration,
 }
 
+impl std::fmt::Display for StuckCall {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let place = self.gpu.map(|index| format!(" on GPU {index}")).unwrap_or_default();
+        write!(formatter, "{}{place} has not returned for {}s", self.call, self.duration.as_secs())
+    }
+}
+
 #[derive(Debug)]
 struct WatchedThread {
     clock: Clock,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use toml::de::{DeTable, Deserializer};
 
 use super::Config;
+use super::severity::find_unknown_rule;
 
 pub const SYSTEM_FILE: &str = "/etc/gpuwarden/config.toml";
 
@@ -22,11 +23,12 @@ pub fn locate(asked: Option<&Path>) -> Option<&Path> {
     asked.or_else(|| Some(Path::new(SYSTEM_FILE)).filter(|path| path.try_exists().unwrap_or(true)))
 }
 
-pub fn load(asked: Option<&Path>) -> Result<Config, ConfigError> {
+/// `anomaly_kinds` are the names that `health.severity` may have besides codes.
+pub fn load(asked: Option<&Path>, anomaly_kinds: &'static [&'static str]) -> Result<Config, ConfigError> {
     let Some(path) = locate(asked) else { return Ok(Config::default()) };
     let bytes = gpuwarden_io::input::read(path)
         .map_err(|cause| ConfigError::Unreadable { path: path.into(), cause })?;
-    let mut config = parse(&bytes).map_err(|(offset, message)| {
+    let mut config = parse(&bytes, anomaly_kinds).map_err(|(offset, message)| {
         let line = 1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count();
         ConfigError::Invalid { path: path.into(), line, message }
     })?;
@@ -36,7 +38,7 @@ pub fn load(asked: Option<&Path>) -> Result<Config, ConfigError> {
 }
 
 /// Fails with a byte offset and a message.
-fn parse(bytes: &[u8]) -> Result<Config, (usize, String)> {
+fn parse(bytes: &[u8], anomaly_kinds: &'static [&'static str]) -> Result<Config, (usize, String)> {
     let text = str::from_utf8(bytes)
         .map_err(|error| (error.valid_up_to(), "not UTF-8: save the file as UTF-8".to_owned()))?;
     let offset = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
@@ -52,6 +54,10 @@ fn parse(bytes: &[u8]) -> Result<Config, (usize, String)> {
             let message = error.inner().message().replace("unknown field", "unknown key");
             (offset(error.inner()), format!("{}: {message}", error.path()))
         })?;
+    if let Some(key) = find_unknown_rule(table.get_ref(), anomaly_kinds) {
+        let error = key.get_ref();
+        return Err((key.span().start, format!("health.severity.{}: {error}", error.name)));
+    }
     config.validate().map_err(|(keys, message)| {
         let written = keys.iter().find_map(|&key| {
             let (section, name) = key.split_once('.')?;
@@ -70,9 +76,9 @@ mod tests {
 
     #[test]
     fn the_printed_defaults_are_the_defaults() {
-        assert_eq!(parse(DEFAULT_FILE.as_bytes()), Ok(Config::default()));
+        assert_eq!(parse(DEFAULT_FILE.as_bytes(), &[]), Ok(Config::default()));
         let from_windows = format!("\u{feff}{}", DEFAULT_FILE.replace('\n', "\r\n"));
-        assert_eq!(parse(from_windows.as_bytes()), Ok(Config::default()));
+        assert_eq!(parse(from_windows.as_bytes(), &[]), Ok(Config::default()));
     }
 
     #[test]
@@ -81,7 +87,7 @@ mod tests {
             .replace("# node_name", "node_name")
             .replace("# dir", "dir")
             .replace("# host_engine", "host_engine");
-        let config = parse(text.as_bytes()).unwrap();
+        let config = parse(text.as_bytes(), &[]).unwrap();
         assert_eq!(
             (&*config.node_name(), config.state_dir()),
             ("gpu-17", "/var/lib/gpuwarden".into())
@@ -116,10 +122,14 @@ mod tests {
             ("[fleet]\nprometheus = 'prom:9090'", ":2: fleet.prometheus: must be a URL like"),
             ("[fleet]\nselector = '{a=\"b\"}'", ":2: fleet.selector: must be PromQL matchers"),
             ("[reaper]\nexempt.user = ['ann']", ":2: reaper.exempt.user: unknown key"),
+            (
+                "[health.severity]\nstalled = 'off'\n'xid:1' = 'off'\nstaled = 'off'",
+                ":4: health.severity.staled: \"staled\" is no rule. Name a code, as in \"xid:119\", or a kind of anomaly: xid, stalled",
+            ),
             ("[health]\necc_corrected_warning = 5000", ":2: health.ecc_corrected_warning: "),
         ] {
             std::fs::write(&file, text).unwrap();
-            let error = load(Some(file.path())).unwrap_err().to_string();
+            let error = load(Some(file.path()), &["xid", "stalled"]).unwrap_err().to_string();
             assert!(error.starts_with(&format!("{}{expected}", file.path().display())), "{error}");
         }
     }
@@ -141,7 +151,7 @@ mod tests {
     proptest::proptest! {
         #[test]
         fn fuzz_a_refusal_has_a_place_in_the_file_and_a_reason(bytes in gpuwarden_harness::damaged(settings())) {
-            assert!(parse(&bytes).err().is_none_or(|(offset, reason)| offset <= bytes.len() && !reason.is_empty()));
+            assert!(parse(&bytes, &[]).err().is_none_or(|(offset, reason)| offset <= bytes.len() && !reason.is_empty()));
         }
     }
 }

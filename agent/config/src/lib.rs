@@ -6,6 +6,7 @@ mod file;
 mod host;
 mod limits;
 mod prices;
+mod severity;
 mod teams;
 mod url;
 mod values;
@@ -15,7 +16,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gpuwarden_model::rule::Rule;
+use gpuwarden_model::rule::RuleName;
 use serde::Deserialize;
 
 use self::choices::MappedScheduler;
@@ -168,7 +169,7 @@ sections! {
         retired_pages: u32 = 63,
         throttled_share: f64 = 0.1,
         memory_pressure: f64 = 0.95,
-        severity: BTreeMap<Rule, SeverityLevel> = BTreeMap::new(),
+        severity: BTreeMap<RuleName, SeverityLevel> = BTreeMap::new(),
     }
     CordonSettings {
         mode: Mode = Mode::DryRun,

@@ -8,19 +8,37 @@ use gpuwarden_model::job::OwnedProcess;
 use gpuwarden_model::pci::PciAddress;
 use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, Signal, Unknown};
 
-use super::activity::{Activity, Doubt, Signs};
-use super::energy::EnergyCounter;
-use super::health::{Anomalies, Component, Rules, Timer};
-use super::history::Recorder;
-use super::idle::{IdleClock, IdleFlag};
-use super::latest::Latest;
-use super::memory::Stretches;
-use super::usage::Usage;
-use super::window::{Resolution, Window};
-use super::xids::Xids;
-use super::{DriverRole, FlagChange, FlagSubject, GpuSnapshot, Idleness, instance_key};
+use crate::activity::{Activity, Doubt, Signs};
+use crate::energy::EnergyCounter;
+use crate::flag_change::{FlagChange, FlagSubject};
+use crate::health::{Anomalies, BoardRules, Observation, Timer};
+use crate::history::Recorder;
+use crate::idle::{IdleClock, IdleFlag};
+use crate::latest::Latest;
+use crate::restored_inactivity::Stretches;
+use crate::snapshot::{GpuSnapshot, Idleness};
+use crate::sources::DriverRole;
+use crate::usage::Usage;
+use crate::window::{Resolution, Window};
+use crate::xid_counts::XidCounts;
 
-/// A GPU's whole run. `None` where it never gave the readings.
+/// The key of a board's MIG instance. A board's key is its UUID.
+pub fn instance_key(uuid: &str, id: u32) -> String {
+    format!("{uuid}/{id}")
+}
+
+pub(crate) fn pci_address(info: &GpuInfo) -> Option<PciAddress> {
+    PciAddress::parse(info.pci_bus_id.as_deref()?)
+}
+
+/// What a sample can change outside its GPU.
+pub(crate) struct SampleOutputs<'a> {
+    pub(crate) flag_changes: &'a mut Vec<FlagChange>,
+    pub(crate) anomalies: &'a mut Anomalies,
+    pub(crate) restored_inactivity: &'a mut Stretches,
+}
+
+/// A GPU's totals for the whole run. Each is `None` if it never gave the readings.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct GpuTotals {
     pub busy_seconds: Option<f64>,
@@ -29,26 +47,26 @@ pub struct GpuTotals {
     pub longest_inactive: Option<Duration>,
 }
 
-pub(super) struct Gpu {
-    /// For an instance, its board's.
-    pub(super) info: Arc<GpuInfo>,
-    pub(super) mig: Option<Arc<MigInfo>>,
+pub(crate) struct Gpu {
+    /// An instance has its board's.
+    pub(crate) info: Arc<GpuInfo>,
+    pub(crate) mig: Option<Arc<MigInfo>>,
     /// The keys of a board's instances.
-    pub(super) instances: Vec<String>,
+    pub(crate) instances: Vec<String>,
     /// Whether a board that was found later has its index or its minor.
-    pub(super) superseded: bool,
+    pub(crate) superseded: bool,
     /// Whether the driver has named it since it was last loaded.
-    pub(super) is_listed: bool,
+    pub(crate) is_listed: bool,
     /// Whether the present discovery is the first to have found it.
-    pub(super) is_new: bool,
+    pub(crate) is_new: bool,
     /// For how long it has given neither a reading nor an error.
-    pub(super) silence: Timer,
-    pub(super) energy: EnergyCounter,
-    pub(super) rules: Rules,
-    pub(super) xids: Xids,
-    pub(super) doubt: Doubt,
-    pub(super) idle_clock: IdleClock,
-    pub(super) processes: Option<(Duration, Arc<[OwnedProcess]>)>,
+    pub(crate) silence: Timer,
+    pub(crate) energy: EnergyCounter,
+    pub(crate) rules: BoardRules,
+    pub(crate) xids: XidCounts,
+    pub(crate) doubt: Doubt,
+    pub(crate) idle_clock: IdleClock,
+    pub(crate) processes: Option<(Duration, Arc<[OwnedProcess]>)>,
     latest: Latest,
     windows: [(Signal, Window); 3],
     usage: Usage,
@@ -57,13 +75,13 @@ pub(super) struct Gpu {
 }
 
 impl Gpu {
-    pub(super) fn new(info: Arc<GpuInfo>, mig: Option<MigInfo>) -> Self {
+    pub(crate) fn new(info: Arc<GpuInfo>, mig: Option<MigInfo>) -> Self {
         Self {
             info,
             mig: mig.map(Arc::new),
             instances: Vec::new(),
             superseded: false,
-            xids: Xids::default(),
+            xids: XidCounts::default(),
             doubt: Doubt::default(),
             idle_clock: IdleClock::default(),
             processes: None,
@@ -76,7 +94,7 @@ impl Gpu {
             usage: Usage::default(),
             idle_flag: IdleFlag::default(),
             recorder: Recorder::default(),
-            rules: Rules::default(),
+            rules: BoardRules::new(),
             is_listed: false,
             is_new: false,
             silence: Timer::default(),
@@ -85,14 +103,30 @@ impl Gpu {
     }
 
     /// `instances` is what a board's MIG instances are doing.
-    pub(super) fn observe(
+    pub(crate) fn observe(
         &mut self,
         sample: &Sample,
         role: DriverRole,
         instances: Option<Activity>,
         config: &Config,
-        (events, anomalies, stretches): (&mut Vec<FlagChange>, &mut Anomalies, &mut Stretches),
+        outputs: SampleOutputs,
     ) {
+        self.record(sample, role, config);
+        self.update_idle_clock(sample, instances, config, outputs.restored_inactivity);
+
+        let subject = || FlagSubject::Gpu(self.info.clone(), self.mig.as_ref().map(|mig| mig.id));
+        let inactive_for = self.idle_clock.stretch;
+        let change = self.idle_flag.update(sample.at, inactive_for, config.idle.after, subject);
+        outputs.flag_changes.extend(change);
+
+        if self.mig.is_none() {
+            let is_active = self.idle_clock.activity(sample.at) == Activity::Active;
+            let observation = Observation { sample, is_active, config };
+            self.rules.observe(&self.info.uuid, &observation, outputs.anomalies);
+        }
+    }
+
+    fn record(&mut self, sample: &Sample, role: DriverRole, config: &Config) {
         self.latest.observe(sample, role);
         let in_use = sample.readings.iter().filter(|&(signal, reading)| {
             role == DriverRole::Main || (reading.is_ok() && self.latest.lacks(signal))
@@ -105,43 +139,22 @@ impl Gpu {
                 window.push(sample.at, value, config.sampling.window);
             }
         }
-        let Self { latest, usage, doubt, .. } = self;
-        if let Some((activity, reach)) =
-            (Signs { sample, latest, usage, doubt, instances }).judge(config)
-        {
-            let had_begun = self.idle_clock.has_begun();
-            self.idle_clock.observe(sample.at, activity, reach);
-            if !had_begun && activity == Activity::Inactive {
-                self.idle_clock.stretch =
-                    stretches.take(|| self.name(), sample.at).unwrap_or_default();
-            }
-        }
+    }
 
-        let subject = || FlagSubject::Gpu(self.info.clone(), self.mig.as_ref().map(|mig| mig.id));
-        events.extend(self.idle_flag.update(
-            sample.at,
-            self.idle_clock.stretch,
-            config.idle.after,
-            subject,
-        ));
-        if self.mig.is_none() {
-            let is_active = self.idle_clock.activity(sample.at) == Activity::Active;
-            self.rules.observe(sample, is_active, config, &mut |kind, verdict| {
-                if let Some(verdict) = verdict {
-                    anomalies.judge(
-                        sample.at,
-                        &Component::Gpu(self.info.uuid.clone()),
-                        kind.into(),
-                        verdict,
-                        &config.health,
-                    );
-                }
-            });
+    fn update_idle_clock(&mut self, sample: &Sample, instances: Option<Activity>, config: &Config, restored: &mut Stretches) {
+        let Self { latest, usage, doubt, .. } = self;
+        let signs = Signs { sample, latest, usage, doubt, instances };
+        let Some((activity, reach)) = signs.judge(config) else { return };
+
+        let had_begun = self.idle_clock.has_begun();
+        self.idle_clock.observe(sample.at, activity, reach);
+        if !had_begun && activity == Activity::Inactive {
+            self.idle_clock.stretch = restored.take(|| self.name(), sample.at).unwrap_or_default();
         }
     }
 
-    /// The sample with its energy put right, if that needs it.
-    pub(super) fn correct_energy(&mut self, sample: &Sample) -> Option<Sample> {
+    /// A copy of the sample with its energy corrected. `None` if it needs no correction.
+    pub(crate) fn correct_energy(&mut self, sample: &Sample) -> Option<Sample> {
         if let Some(watts) = sample.readings.value(Signal::PowerLimit) {
             self.energy.observe_limit(watts);
         }
@@ -155,21 +168,28 @@ impl Gpu {
         Some(corrected)
     }
 
-    pub(super) fn address(&self) -> Option<PciAddress> {
-        PciAddress::parse(self.info.pci_bus_id.as_deref()?)
+    pub(crate) fn address(&self) -> Option<PciAddress> {
+        pci_address(&self.info)
     }
 
-    /// Unlike an instance's key, this is never another's.
-    pub(super) fn name(&self) -> String {
+    fn key(&self) -> String {
+        match &self.mig {
+            Some(mig) => instance_key(&self.info.uuid, mig.id),
+            None => self.info.uuid.clone(),
+        }
+    }
+
+    /// Its name in the checkpoint. An instance's key can pass to another instance, but this cannot.
+    pub(crate) fn name(&self) -> String {
         self.mig.as_ref().map_or_else(|| self.info.uuid.clone(), |mig| mig.uuids.join(","))
     }
 
     /// The GPU or that source has gone, so what it last said no longer holds.
-    pub(super) fn fail(&mut self, role: DriverRole) {
+    pub(crate) fn fail(&mut self, role: DriverRole) {
         self.latest.forget(role);
     }
 
-    pub(super) fn value(
+    pub(crate) fn value(
         &self,
         signal: Signal,
         now: Duration,
@@ -178,15 +198,15 @@ impl Gpu {
         self.latest.value(signal, now, sampling)
     }
 
-    pub(super) fn is_denied(&self, signal: Signal) -> bool {
+    pub(crate) fn is_denied(&self, signal: Signal) -> bool {
         self.latest.failure(signal) == Some(Unknown::Denied)
     }
 
-    pub(super) fn is_up(&self, now: Duration, sampling: &SamplingSettings) -> bool {
+    pub(crate) fn is_up(&self, now: Duration, sampling: &SamplingSettings) -> bool {
         self.latest.is_up(now, sampling)
     }
 
-    pub(super) fn activity(&self, now: Duration, sampling: &SamplingSettings) -> Activity {
+    pub(crate) fn activity(&self, now: Duration, sampling: &SamplingSettings) -> Activity {
         if self.latest.is_up(now, sampling) {
             self.idle_clock.activity(now)
         } else {
@@ -194,7 +214,7 @@ impl Gpu {
         }
     }
 
-    pub(super) fn fresh_processes(
+    pub(crate) fn fresh_processes(
         &self,
         now: Duration,
         sampling: &SamplingSettings,
@@ -204,7 +224,7 @@ impl Gpu {
         (now.saturating_sub(*at) <= period + sampling.stale_after).then_some(processes)
     }
 
-    pub(super) fn totals(&self) -> GpuTotals {
+    pub(crate) fn totals(&self) -> GpuTotals {
         GpuTotals {
             busy_seconds: self.usage.busy.total,
             energy_joules: self.usage.energy.total,
@@ -212,7 +232,7 @@ impl Gpu {
         }
     }
 
-    pub(super) fn snapshot(&self, now: Duration, config: &Config) -> GpuSnapshot {
+    pub(crate) fn snapshot(&self, now: Duration, config: &Config) -> GpuSnapshot {
         let sampling = &config.sampling;
         let mut readings = self.latest.all(now, sampling);
         self.usage.carry_traffic(&mut readings);
@@ -222,11 +242,9 @@ impl Gpu {
                 readings.value(*signal).map(|_| window.span(now, sampling.window))
             });
         let inactive_for = self.idle_clock.stretch;
+
         GpuSnapshot {
-            key: self.mig.as_ref().map_or_else(
-                || self.info.uuid.clone(),
-                |mig| instance_key(&self.info.uuid, mig.id),
-            ),
+            key: self.key(),
             allocated: None,
             time: None,
             price: None,

@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_model::xid::{self, Class, XidReport};
-use gpuwarden_sampler::{Readings, Signal, Unknown};
+use gpuwarden_sampler::{ClassifiedXid, Readings, Signal, Unknown, XidClass};
 use serde::{Deserialize, Serialize};
 
 /// Each reel can be read by itself, so the oldest can be dropped.
@@ -149,7 +148,7 @@ impl Reel {
 
 #[derive(Clone, Debug)]
 pub enum FaultRecord {
-    Xid(XidReport),
+    Xid(ClassifiedXid),
     /// By index.
     Lost(u32),
     ResetRequired(u32),
@@ -163,7 +162,7 @@ impl Notes {
         self.0.retain(|&(then, _)| then + span >= at);
         if self.0.len() >= MAX_NOTES {
             // A flood of a job's own Xids must not push out the fault that caused it.
-            let is_minor = |note: &FaultRecord| matches!(note, FaultRecord::Xid(own) if xid::describe(own.code).class == Class::Application);
+            let is_minor = |note: &FaultRecord| matches!(note, FaultRecord::Xid(xid) if xid.description.class == XidClass::Application);
             // Nor must the made-up codes of a garbled log.
             let is_mild =
                 |note: &FaultRecord| matches!(note, FaultRecord::Xid(report) if !report.is_grave());

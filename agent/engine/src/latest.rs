@@ -5,9 +5,9 @@ use std::time::Duration;
 use gpuwarden_config::SamplingSettings;
 use gpuwarden_sampler::{Pace, Readings, Sample, Signal, Unknown};
 
-use super::DriverRole;
+use crate::sources::DriverRole;
 
-/// When something was read, and when it is to be read next.
+/// When something was read, and how often it is read.
 #[derive(Clone, Copy)]
 struct Timing {
     at: Duration,
@@ -20,24 +20,24 @@ impl Timing {
     }
 }
 
-type Timed = (Timing, Result<f64, Unknown>);
+type TimedReading = (Timing, Result<f64, Unknown>);
 
-pub(super) struct Latest {
-    /// By role.
-    readings: [[Option<Timed>; Signal::ALL.len()]; 2],
+pub(crate) struct Latest {
+    /// Indexed by `DriverRole`, and then by `Signal`.
+    readings: [[Option<TimedReading>; Signal::ALL.len()]; 2],
     /// When the main source last gave a value.
     last_answer: Option<Timing>,
     /// Whether the GPU has failed since.
-    failed: bool,
-    pub(super) pace: Pace,
+    has_failed: bool,
+    pub(crate) pace: Pace,
 }
 
 impl Latest {
-    pub(super) fn new() -> Self {
-        Self { readings: [[None; _]; _], last_answer: None, failed: false, pace: Pace::default() }
+    pub(crate) fn new() -> Self {
+        Self { readings: [[None; _]; _], last_answer: None, has_failed: false, pace: Pace::default() }
     }
 
-    pub(super) fn observe(&mut self, sample: &Sample, role: DriverRole) {
+    pub(crate) fn observe(&mut self, sample: &Sample, role: DriverRole) {
         let mut shortest_period = None;
         for (signal, reading) in sample.readings.iter() {
             let timing = Timing { at: sample.at, period: sample.pace.period(signal) };
@@ -51,48 +51,49 @@ impl Latest {
         if let (DriverRole::Main, Some(shortest_period)) = (role, shortest_period) {
             let period = shortest_period.min(sample.pace.period(Signal::MemoryUsed));
             self.last_answer = Some(Timing { at: sample.at, period });
-            self.failed = false;
+            self.has_failed = false;
             self.pace = sample.pace;
         }
     }
 
-    pub(super) fn forget(&mut self, role: DriverRole) {
+    pub(crate) fn forget(&mut self, role: DriverRole) {
         self.readings[role as usize].fill(None);
-        self.failed |= role == DriverRole::Main;
+        self.has_failed |= role == DriverRole::Main;
     }
 
     /// Why the main source gave no value when it was last asked.
-    pub(super) fn failure(&self, signal: Signal) -> Option<Unknown> {
+    pub(crate) fn failure(&self, signal: Signal) -> Option<Unknown> {
         self.readings[DriverRole::Main as usize][signal as usize]?.1.err()
     }
 
-    pub(super) fn lacks(&self, signal: Signal) -> bool {
+    /// Whether the main source does not support the signal.
+    pub(crate) fn lacks(&self, signal: Signal) -> bool {
         self.failure(signal) == Some(Unknown::Unsupported)
     }
 
-    pub(super) fn age(&self, now: Duration) -> Option<Duration> {
+    pub(crate) fn age(&self, now: Duration) -> Option<Duration> {
         self.last_answer.map(|answer| now.saturating_sub(answer.at))
     }
 
-    pub(super) fn is_up(&self, now: Duration, sampling: &SamplingSettings) -> bool {
-        !self.failed && self.last_answer.is_some_and(|answer| answer.is_fresh(now, sampling))
+    pub(crate) fn is_up(&self, now: Duration, sampling: &SamplingSettings) -> bool {
+        !self.has_failed && self.last_answer.is_some_and(|answer| answer.is_fresh(now, sampling))
     }
 
     /// A failure stands until the signal is read again, since an unsupported one seldom is.
-    fn get(&self, signal: Signal, now: Duration, sampling: &SamplingSettings) -> Option<Timed> {
-        let of = |role: DriverRole| {
+    fn get(&self, signal: Signal, now: Duration, sampling: &SamplingSettings) -> Option<TimedReading> {
+        let read_by = |role: DriverRole| {
             self.readings[role as usize][signal as usize]
                 .filter(|(timing, reading)| reading.is_err() || timing.is_fresh(now, sampling))
         };
-        match of(DriverRole::Main) {
+        match read_by(DriverRole::Main) {
             lacking @ (None | Some((_, Err(Unknown::Unsupported)))) => {
-                of(DriverRole::Supplement).or(lacking)
+                read_by(DriverRole::Supplement).or(lacking)
             }
-            own => own,
+            reading => reading,
         }
     }
 
-    pub(super) fn value(
+    pub(crate) fn value(
         &self,
         signal: Signal,
         now: Duration,
@@ -102,7 +103,7 @@ impl Latest {
     }
 
     /// The value, and how often it is being read.
-    pub(super) fn with_period(
+    pub(crate) fn with_period(
         &self,
         signal: Signal,
         now: Duration,
@@ -112,7 +113,7 @@ impl Latest {
         Some((reading.ok()?, timing.period)).filter(|_| self.is_up(now, sampling))
     }
 
-    pub(super) fn all(&self, now: Duration, sampling: &SamplingSettings) -> Readings {
+    pub(crate) fn all(&self, now: Duration, sampling: &SamplingSettings) -> Readings {
         let mut readings = Readings::default();
         if self.is_up(now, sampling) {
             for &signal in Signal::ALL {

@@ -1,32 +1,25 @@
 //! The node at one moment. `None` always means unknown, and is never exported.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwarden_config::Mode;
-use gpuwarden_model::allocation::{AllocationSource, JobDetails, Problem};
+use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::incident::Incident;
 use gpuwarden_model::job::OwnedProcess;
-use gpuwarden_model::ledger::Backlog;
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::rule::AnomalyKind;
 use gpuwarden_sampler::{GpuInfo, MigInfo, Pace, Readings, ThrottleReason};
 
-use super::usage::Rhythm;
-use super::{
-    Anomaly, Component, GpuTime, GpuUsage, JobTotals, SampleHistory, WindowValues, XidCount,
-};
-
-/// A supplement is a second library, for what the main one lacks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum DriverRole {
-    Main,
-    Supplement,
-}
+use crate::health::{Anomaly, AnomalyKind, Component};
+use crate::history::SampleHistory;
+use crate::jobs::{GpuTime, GpuUsage, JobTotals};
+use crate::sources::{SamplingCounters, SourceStates};
+use crate::usage::Rhythm;
+use crate::window::WindowValues;
+use crate::xid_counts::XidCount;
 
 #[derive(Clone, Debug)]
 pub struct Snapshot {
@@ -36,13 +29,13 @@ pub struct Snapshot {
     pub sources: SourceStates,
     pub cordon: CordonSnapshot,
     pub reaper: ReaperSnapshot,
-    /// By index.
+    /// In order of index.
     pub gpus: Vec<GpuSnapshot>,
     pub unlisted_gpus: Vec<DeviceXids>,
     pub switches: Vec<DeviceXids>,
     pub node_anomalies: Vec<NodeAnomalies>,
     pub jobs: Vec<JobSnapshot>,
-    /// Those within `owners.keep_ended`.
+    /// The jobs that ended within `owners.keep_ended`.
     pub ended_jobs: Vec<Arc<JobTotals>>,
     pub teams: Vec<TeamSnapshot>,
     pub counters: SamplingCounters,
@@ -55,24 +48,24 @@ pub struct CordonSnapshot {
     pub outcome: Option<CordonOutcome>,
     /// A change to this asks for the node to be read again.
     pub reread_asked_at: Duration,
-    /// The latest, the oldest first.
+    /// The latest incidents, the oldest first.
     pub incidents: Arc<[Incident]>,
-    /// By action, mode and outcome.
+    /// Counts by action, mode and outcome.
     pub actions: BTreeMap<[&'static str; 3], u64>,
 }
 
 #[derive(Clone, Debug)]
 pub struct ReaperSnapshot {
     pub mode: Mode,
-    /// By action, mode and outcome.
+    /// Counts by action, mode and outcome.
     pub actions: BTreeMap<[&'static str; 3], u64>,
-    /// In GPU-seconds, by jobs that were really ended.
+    /// The GPU-seconds freed by jobs that were really ended.
     pub recovered_seconds: f64,
 }
 
 impl CordonSnapshot {
     pub fn open_incident(&self) -> Option<&Incident> {
-        self.incidents.last().filter(|own| own.closed_at.is_none())
+        self.incidents.last().filter(|incident| incident.closed_at.is_none())
     }
 
     pub fn is_cordoned(&self) -> bool {
@@ -86,64 +79,6 @@ impl CordonSnapshot {
     /// Why the node is not as we want it.
     pub fn obstacle(&self) -> Option<&str> {
         self.outcome.as_ref()?.obstacle()
-    }
-}
-
-/// The state of all that the agent reads from.
-#[derive(Clone, Debug, Default)]
-pub struct SourceStates {
-    /// By role.
-    pub drivers: [DriverState; 2],
-    /// `None` if it is not read.
-    pub kernel_log: Option<Result<(), String>>,
-    /// Where allocations come from, and what is wrong there.
-    pub scheduler: Option<(AllocationSource, Option<Problem>)>,
-    /// Whether the scheduler keeps who runs what from other users.
-    pub hides_jobs: bool,
-    pub workers: WorkerStates,
-    pub stuck_calls: Vec<StuckCall>,
-}
-
-/// The threads that wait on something outside, such as the disk.
-#[derive(Clone, Debug, Default)]
-pub struct WorkerStates {
-    /// By the name that `gpuwarden_source_up` gives each.
-    pub states: BTreeMap<&'static str, Result<(), String>>,
-    /// `None` if nothing is stored.
-    pub backlog: Option<Backlog>,
-    pub dropped_log_lines: u64,
-}
-
-impl SourceStates {
-    /// The number of GPUs, while the driver is up.
-    pub(super) fn listed(&self) -> Option<u32> {
-        if let DriverState::Up { gpus, .. } = *self.main() { Some(gpus) } else { None }
-    }
-
-    pub fn main(&self) -> &DriverState {
-        &self.drivers[DriverRole::Main as usize]
-    }
-}
-
-/// A call into a library that has not returned.
-#[derive(Clone, Copy, Debug)]
-pub struct StuckCall {
-    pub call: &'static str,
-    /// By index. `None` for a call that concerns the whole driver.
-    pub gpu: Option<u32>,
-    pub duration: Duration,
-}
-
-impl From<&gpuwarden_sampler::StuckCall> for StuckCall {
-    fn from(stuck: &gpuwarden_sampler::StuckCall) -> Self {
-        Self { call: stuck.call, gpu: stuck.gpu, duration: stuck.duration }
-    }
-}
-
-impl fmt::Display for StuckCall {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let place = self.gpu.map(|index| format!(" on GPU {index}")).unwrap_or_default();
-        write!(formatter, "{}{place} has not returned for {}s", self.call, self.duration.as_secs())
     }
 }
 
@@ -163,37 +98,6 @@ pub struct DeviceXids {
     pub xids: Vec<XidCount>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub enum DriverState {
-    #[default]
-    Starting,
-    Paused,
-    Up {
-        version: Option<String>,
-        gpus: u32,
-    },
-    Down {
-        reason: String,
-    },
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SamplingCounters {
-    pub samples: u64,
-    pub samples_dropped: u64,
-    pub discarded: u64,
-    /// By role.
-    pub drivers: [SourceCost; 2],
-    pub owners: SourceCost,
-}
-
-/// What reading from one source has taken.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SourceCost {
-    pub time: Duration,
-    pub errors: u64,
-}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Idleness {
     pub idle: bool,
@@ -202,8 +106,8 @@ pub struct Idleness {
 
 #[derive(Clone, Debug)]
 pub struct GpuSnapshot {
-    pub(super) key: String,
-    /// For a MIG instance, its board's. The UUID is empty if the GPU never told it.
+    pub(crate) key: String,
+    /// A MIG instance has its board's. The UUID is empty if the GPU never told it.
     pub info: Arc<GpuInfo>,
     pub mig: Option<Arc<MigInfo>>,
     pub instances: Vec<GpuSnapshot>,
@@ -223,20 +127,21 @@ pub struct GpuSnapshot {
     pub throttle_seconds: Vec<(ThrottleReason, f64)>,
     pub idleness: Option<Idleness>,
     pub allocated: Option<bool>,
-    /// Only a board has it.
+    /// Where its time has gone. Only a board has this.
     pub time: Option<GpuTime>,
-    /// Of an hour, to a job with no factor of its own, and its currency.
+    /// What an hour costs a job that has no price factor, and the currency.
     pub price: Option<(f64, String)>,
     pub anomalies: Vec<Anomaly>,
     /// The evidence that the jobs give the rules.
-    pub(super) misuse: BTreeMap<AnomalyKind, String>,
-    pub(super) rhythm: Rhythm,
+    pub(crate) misuse: BTreeMap<AnomalyKind, String>,
+    pub(crate) rhythm: Rhythm,
     pub history: SampleHistory,
     pub processes: Option<Arc<[OwnedProcess]>>,
 }
 
 impl GpuSnapshot {
-    pub(super) fn part(&self) -> Component {
+    /// What its anomalies are filed under.
+    pub(crate) fn component(&self) -> Component {
         if self.key.is_empty() {
             Component::Index(self.info.index)
         } else {
@@ -245,13 +150,14 @@ impl GpuSnapshot {
     }
 
     /// What a job can hold of a board: its instances, or else itself.
-    pub(super) fn parts(&self) -> &[Self] {
+    pub(crate) fn parts(&self) -> &[Self] {
         if self.instances.is_empty() { std::slice::from_ref(self) } else { &self.instances }
     }
 
     /// 0 good, 1 warning, 2 critical. Unknown for an unreadable GPU with nothing raised.
     pub fn health(&self) -> Option<u8> {
-        self.anomalies.iter().map(|anomaly| anomaly.severity as u8).max().or(self.up.then_some(0))
+        let worst = self.anomalies.iter().map(|anomaly| anomaly.severity as u8).max();
+        worst.or(self.up.then_some(0))
     }
 }
 
@@ -259,9 +165,9 @@ impl GpuSnapshot {
 pub struct JobSnapshot {
     pub totals: JobTotals,
     pub details: Arc<JobDetails>,
-    /// By this run of the agent.
+    /// When this run of the agent first saw it.
     pub first_seen: Duration,
-    /// By index, and never empty.
+    /// In order of index, and never empty.
     pub gpus: Vec<JobGpu>,
     pub idleness: Option<Idleness>,
     pub findings: Arc<[Finding]>,
@@ -270,7 +176,7 @@ pub struct JobSnapshot {
     pub phase: Option<String>,
     /// The idle limit that it has asked for, as far as that is allowed.
     pub chosen_limit: Option<Duration>,
-    /// In Unix seconds, while it is under a warning.
+    /// When the reaper will end it, in Unix seconds, if it has been warned.
     pub reap_deadline: Option<f64>,
 }
 

@@ -32,7 +32,7 @@ impl Command {
 }
 
 fn check(file: Option<&Path>) -> anyhow::Result<()> {
-    let config = load(file)?;
+    let config = load(file, gpuwarden_engine::AnomalyKind::NAMES)?;
     Access::load(config.server.web_config.as_deref())?;
     crate::dcgm_exporter::check(&config)?;
     config.caution().inspect(|caution| tracing::warn!("{caution}"));

@@ -102,7 +102,7 @@ struct ConfigFile {
 
 impl ConfigFile {
     fn load(&self) -> Result<Config, ConfigError> {
-        gpuwarden_config::load(self.config.as_deref())
+        gpuwarden_config::load(self.config.as_deref(), gpuwarden_engine::AnomalyKind::NAMES)
     }
 }
 

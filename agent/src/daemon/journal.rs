@@ -9,7 +9,7 @@ use gpuwarden_engine::{
 };
 use gpuwarden_model::allocation::{AllocationSource, Problem};
 use gpuwarden_model::incident::{ActionRecord, AuditRecord, Incident};
-use gpuwarden_model::xid;
+use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::{Notice, Signal, Unknown};
 use tracing::{debug, error, info, warn};
 

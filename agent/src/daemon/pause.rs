@@ -130,7 +130,7 @@ async fn released(samplers: &Samplers) -> Result<(), String> {
             let stuck: Vec<_> = samplers
                 .stuck_calls(Duration::from_secs(1))
                 .iter()
-                .map(|stuck| gpuwarden_engine::StuckCall::from(stuck).to_string())
+                .map(ToString::to_string)
                 .collect();
             return Err(match &*stuck {
                 [] => "the agent still holds the driver. See `gpuwarden status`: it may have been resumed".into(),

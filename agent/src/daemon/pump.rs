@@ -121,7 +121,8 @@ impl Pump {
                 self.engine.apply(Input::FailedStart(address));
             }
             for report in reports {
-                self.engine.apply(Input::Xid { at: self.clock.now(), report });
+                let xid = gpuwarden_nvidia::xid::classify(report);
+self.engine.apply(Input::Xid { at: self.clock.now(), xid });
             }
             self.marks.try_iter().for_each(|mark| self.engine.apply(Input::Phase(mark)));
             self.engine.take_rechecks().iter().for_each(|uuid| self.feeds.recheck(uuid));
@@ -243,7 +244,7 @@ impl Pump {
             self.scan_pci();
         }
         let stuck = self.samplers.stuck_calls(self.config.sampling.stale_after.max(MIN_STUCK));
-        self.engine.apply(Input::StuckCalls(stuck.iter().map(Into::into).collect()));
+        self.engine.apply(Input::StuckCalls(stuck));
         let snapshot = self.engine.step(self.clock.now());
         self.feeds.mark_shared(&snapshot.jobs);
         let ready = self.readiness.update(&snapshot);

@@ -6,7 +6,7 @@ use gpuwarden_config::dcgm_exporter::{Dialect, HostLabel};
 use gpuwarden_engine::{GpuSnapshot, Snapshot, instance_key};
 use gpuwarden_model::device::{Inventory, KnownDevice};
 use gpuwarden_model::job::SchedulerKind;
-use gpuwarden_model::xid;
+use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::FieldValue::{self, Double, Integer, OfPeers, Text};
 use gpuwarden_sampler::Signal;
 use gpuwarden_schedulers::owners::kubernetes::containers::Holder;

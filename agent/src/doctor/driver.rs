@@ -28,7 +28,7 @@ pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
     for stuck in &survey.stuck_calls {
         let subject = stuck.gpu.map_or("driver".into(), |index| format!("GPU {index}"));
         checks.push(
-            Check::fine(subject, gpuwarden_engine::StuckCall::from(stuck).to_string()).fix(HUNG),
+            Check::fine(subject, stuck.to_string()).fix(HUNG),
         );
     }
     for index in

@@ -1,19 +1,18 @@
 //! Looks for GPUs that are missing or ask for a reset, and for what the kernel has logged in this boot.
 
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_engine::{DriverState, Severity, judge_xid, recovery_action};
+use gpuwarden_engine::{AnomalyKind, DriverState, Severity, judge_recovery_request, judge_xid};
 use gpuwarden_model::pci::{PciAddress, PciGpus};
-use gpuwarden_model::rule::{AnomalyKind, Rule};
-use gpuwarden_model::xid::{XidOrigin, XidReport};
-use gpuwarden_sampler::Signal;
+use gpuwarden_sampler::{ClassifiedXid, RecoveryRequest, Signal, XidOrigin};
 use gpuwarden_store as store;
 
 use super::Check;
 use super::survey::{Device, Survey};
+use crate::checkpoint::AgentCheckpoint;
 use crate::kernel_log::EarlierFaults;
 use crate::pci;
 
-const MISSING: &str = "Restart the machine, and contact the vendor if the GPU stays away";
+const MISSING_GPU_ADVICE: &str = "Restart the machine, and contact the vendor if the GPU stays away";
 
 pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
     if config.sampling.source == SourceName::Sim {
@@ -27,17 +26,17 @@ pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
 
     for device in &survey.devices {
         if let Some(request) = reset_request(device) {
-            let advice = Rule::from(AnomalyKind::RecoveryAction).advice();
+            let advice = AnomalyKind::RecoveryAction.advice();
             checks.push(Check::fine(&device.name, request).fix(advice));
         }
     }
     for address in logged.failed_starts {
         if device_at(survey, address).is_none() && !is_passed_through(&pci_gpus, address) {
             let found = "the kernel says that it failed to start (RmInitAdapter failed)";
-            checks.push(Check::fine(format!("the GPU at {address}"), found).fix(MISSING));
+            checks.push(Check::fine(format!("the GPU at {address}"), found).fix(MISSING_GPU_ADVICE));
         }
     }
-    checks.extend(logged.xids.iter().filter_map(|report| xid(report, survey, &pci_gpus, config)));
+    checks.extend(logged.xids.iter().filter_map(|xid| check_xid(xid, survey, &pci_gpus, config)));
     checks.extend(expected_gpus(survey, &pci_gpus, config));
     checks.extend(gpus_seen_before(survey, &pci_gpus, config));
     if !config.host.sys.is_dir() {
@@ -59,17 +58,18 @@ fn is_passed_through(pci_gpus: &PciGpus, address: PciAddress) -> bool {
 
 fn reset_request(device: &Device) -> Option<String> {
     let (reading, _) = device.readings.get(&Signal::RecoveryAction)?;
-    let (severity, request) = recovery_action(reading.ok()? as u32)?;
-    (severity == Severity::Critical).then_some(request)
+    let request = RecoveryRequest::from_value(reading.ok()?);
+    let (severity, evidence) = judge_recovery_request(request)?;
+    (severity == Severity::Critical).then_some(evidence)
 }
 
 /// A critical Xid is a problem if its GPU is missing, cannot be read or asks for a reset.
-fn xid(report: &XidReport, survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option<Check> {
-    let anomaly = judge_xid(report, &config.health)?;
+fn check_xid(xid: &ClassifiedXid, survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option<Check> {
+    let anomaly = judge_xid(xid, &config.health)?;
     if anomaly.severity != Severity::Critical {
         return None;
     }
-    let (subject, is_broken) = match report.origin {
+    let (subject, is_broken) = match xid.report.origin {
         XidOrigin::Event { .. } => return None,
         XidOrigin::SwitchLog(address) => (format!("the NVSwitch at {address}"), false),
         XidOrigin::GpuLog(address) => match device_at(survey, address) {
@@ -78,7 +78,7 @@ fn xid(report: &XidReport, survey: &Survey, pci_gpus: &PciGpus, config: &Config)
         },
     };
     let check = Check::fine(subject, format!("{}, logged in this boot", anomaly.evidence));
-    let advice = anomaly.rule.advice();
+    let advice = anomaly.advice();
     if is_broken {
         return Some(check.fix(advice));
     }
@@ -100,31 +100,31 @@ fn expected_gpus(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option
     let found = format!("the driver lists {listed}, and health.expected_gpus is {expected}");
     let check = Check::fine("GPUs", found);
     if listed as usize + passed_through < expected as usize {
-        return Some(check.fix(format!("{MISSING}. If the setting is wrong, correct it")));
+        return Some(check.fix(format!("{MISSING_GPU_ADVICE}. If the setting is wrong, correct it")));
     }
     Some(check)
 }
 
-/// Where as many are listed as were known, the others have been replaced.
+/// Finds the GPUs that the agent has seen and the driver does not list. If the driver lists as many
+/// as were known, they have been replaced.
 fn gpus_seen_before(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Vec<Check> {
+    let DriverState::Up { gpus: listed, .. } = survey.drivers[0] else { return Vec::new() };
     // A database that cannot be read has a check of its own.
-    let (Ok(saved), DriverState::Up { gpus: listed, .. }) = (
-        store::read::<crate::checkpoint::AgentCheckpoint>(&config.records_dir()),
-        &survey.drivers[0],
-    ) else {
+    let Ok(saved) = store::read::<AgentCheckpoint>(&config.records_dir()) else {
         return Vec::new();
     };
+
     let mut known = Vec::from_iter(saved.checkpoint.memory.facts.known_gpus());
     known.retain(|(_, address)| !address.is_some_and(|at| is_passed_through(pci_gpus, at)));
     let is_listed = |uuid: &str| survey.devices.iter().any(|device| device.key == uuid);
-    let is_new_machine = *listed > 0 && !known.iter().any(|(uuid, _)| is_listed(uuid));
-    if known.len() <= *listed as usize || is_new_machine {
+    let is_new_machine = listed > 0 && !known.iter().any(|(uuid, _)| is_listed(uuid));
+    if known.len() <= listed as usize || is_new_machine {
         return Vec::new();
     }
     let missing = |(uuid, address): (&str, Option<PciAddress>)| {
         let subject = address.map_or("a GPU".into(), |address| format!("the GPU at {address}"));
         let found = format!("the agent has seen {uuid} here, and the driver does not list it");
-        Check::fine(subject, found).fix(Rule::from(AnomalyKind::GpuMissing).advice())
+        Check::fine(subject, found).fix(AnomalyKind::GpuMissing.advice())
     };
     known.into_iter().filter(|(uuid, _)| !is_listed(uuid)).map(missing).collect()
 }

@@ -11,7 +11,7 @@ use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::incident::Incident;
 use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_model::ledger::LedgerRow;
-use gpuwarden_model::rule::{AnomalyKind, Rule};
+use gpuwarden_engine::Rule;
 use gpuwarden_schedulers::owners::Standpoint;
 
 use super::PublishedSnapshot;
@@ -249,11 +249,9 @@ fn incident(incident: &Incident) -> Incident {
     public
 }
 
-/// The evidence of these two names a job, and is kept after that job has ended.
+/// Some evidence names a job, and is kept after that job has ended.
 fn redact_evidence(rule: Rule, evidence: &mut String) {
-    if rule.kind() == AnomalyKind::LeakedProcess {
-        *evidence = "a process still holds memory, although its job has ended".into();
-    } else if rule.kind() == AnomalyKind::UnallocatedUse {
-        *evidence = "a process uses a GPU that its job was not given".into();
+    if let Some(public) = rule.kind().public_evidence() {
+        *evidence = public.into();
     }
 }

@@ -4,93 +4,90 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
-use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::xid::{XidOrigin, XidReport};
+use gpuwarden_nvidia::{KernelLogParser, xid};
+use gpuwarden_sampler::{ClassifiedXid, PciAddress, XidOrigin};
 
-use super::KernelLogPosition;
-use super::parse::Parser;
-use super::position::sequence;
+use super::file::{open, with_line};
+use super::position::{KernelLogPosition, sequence_number};
 
-/// Far more pairs of device and code than a node has. Each `group` has this many.
+/// Each `XidGroup` has room for this many pairs of device and code, far more than a node has.
 const MAX_KINDS: usize = 512;
 
 #[derive(Debug, Default)]
 pub(crate) struct EarlierFaults {
     /// One for each device and code.
-    pub(crate) xids: Vec<XidReport>,
+    pub(crate) xids: Vec<ClassifiedXid>,
     /// The GPUs that the driver could not start.
     pub(crate) failed_starts: BTreeSet<PciAddress>,
 }
 
 impl EarlierFaults {
     pub(crate) fn read(path: &Path) -> io::Result<Self> {
-        let mut reader = EarlierReader::new();
-        KernelLogPosition::at_end(&mut super::open(path)?, "", |line| reader.line(line))?;
+        let mut reader = EarlierFaultsReader::default();
+        KernelLogPosition::at_end(&mut open(path)?, "", |line| reader.add_line(line))?;
         Ok(reader.faults)
     }
 }
 
 /// Reports of one group cannot take the room of another's, so made-up codes hide no grave one.
-type Group = [bool; 3];
-
-fn group(report: &XidReport) -> Group {
-    [matches!(report.origin, XidOrigin::SwitchLog(_)), report.is_grave(), report.is_catalogued()]
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct XidGroup {
+    is_of_switch: bool,
+    is_grave: bool,
+    is_catalogued: bool,
 }
 
-pub(super) struct EarlierReader {
+#[derive(Default)]
+pub(super) struct EarlierFaultsReader {
     pub(super) faults: EarlierFaults,
-    /// Of each device and code in `faults.xids`.
-    places: BTreeMap<(XidOrigin, u32), usize>,
-    counts: BTreeMap<Group, usize>,
-    parser: Parser,
+    /// Where each device and code is in `faults.xids`.
+    indexes: BTreeMap<(XidOrigin, u32), usize>,
+    counts: BTreeMap<XidGroup, usize>,
+    parser: KernelLogParser,
     last_sequence: Option<u64>,
 }
 
-impl EarlierReader {
-    pub(super) fn new() -> Self {
-        Self {
-            faults: EarlierFaults::default(),
-            places: BTreeMap::new(),
-            counts: BTreeMap::new(),
-            parser: Parser::new(),
-            last_sequence: None,
-        }
-    }
-
-    fn add(&mut self, report: XidReport) {
-        let key = (report.origin.clone(), report.code);
-        if let Some(&place) = self.places.get(&key) {
-            let known = &mut self.faults.xids[place];
-            if report.fatal >= known.fatal {
-                *known = report;
-            }
-            return;
-        }
-        let count = self.counts.entry(group(&report)).or_default();
-        if *count < MAX_KINDS {
-            *count += 1;
-            self.places.insert(key, self.faults.xids.len());
-            self.faults.xids.push(report);
-        }
-    }
-
-    pub(super) fn line(&mut self, line: &str) {
+impl EarlierFaultsReader {
+    pub(super) fn add_line(&mut self, line: &str) {
         // A file can hold several boots. The kernel numbers its records anew in each.
-        let number = sequence(line);
+        let number = sequence_number(line);
         let is_renumbered = number.is_some() && number < self.last_sequence;
         self.last_sequence = number.or(self.last_sequence);
         if is_renumbered || self.parser.begins_a_boot(line) {
             self.faults = EarlierFaults::default();
-            self.places.clear();
+            self.indexes.clear();
             self.counts.clear();
         }
 
-        if let Some(report) = self.parser.line(line) {
-            self.add(super::with_line(report, line));
+        if let Some(report) = self.parser.parse_line(line) {
+            self.add_xid(xid::classify(with_line(report, line)));
         } else if let Some(address) = self.parser.failed_start(line)
             && self.faults.failed_starts.len() < MAX_KINDS
         {
             self.faults.failed_starts.insert(address);
+        }
+    }
+
+    fn add_xid(&mut self, xid: ClassifiedXid) {
+        let key = (xid.report.origin.clone(), xid.report.code);
+        if let Some(&index) = self.indexes.get(&key) {
+            let known = &mut self.faults.xids[index];
+            if xid.report.fatal >= known.report.fatal {
+                *known = xid;
+            }
+            return;
+        }
+
+        let group = XidGroup {
+            is_of_switch: xid.report.is_of_switch(),
+            is_grave: xid.is_grave(),
+            is_catalogued: xid.is_catalogued(),
+        };
+        let count = self.counts.entry(group).or_default();
+        if *count < MAX_KINDS {
+            *count += 1;
+            self.indexes.insert(key, self.faults.xids.len());
+            self.faults.xids.push(xid);
         }
     }
 }
@@ -100,11 +97,11 @@ mod tests {
     use super::*;
 
     fn codes(log: &str) -> Vec<u32> {
-        let mut reader = EarlierReader::new();
+        let mut reader = EarlierFaultsReader::default();
         for line in log.lines() {
-            reader.line(line);
+            reader.add_line(line);
         }
-        reader.faults.xids.iter().map(|report| report.code).collect()
+        reader.faults.xids.iter().map(|xid| xid.report.code).collect()
     }
 
     #[test]

@@ -6,37 +6,37 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use serde::{Deserialize, Serialize};
 
-use super::LINE_BYTES;
+use super::file::LINE_BYTES;
 
-/// Of a file, a first start reads no more than this much of the end.
+/// A first start reads no more than this much of the end of a file.
 const EARLIER_BYTES: u64 = 16 << 20;
 
-/// Just after the last Xid, or where we began. It is stored as it is here.
+/// The place just after the last Xid, or where reading began. It is stored as it is here.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct KernelLogPosition {
     pub(super) boot_id: String,
-    /// Of the kernel's records, which are numbered from zero at each boot.
+    /// The number of the last record. The kernel numbers its records from zero in each boot.
     pub(super) sequence: Option<u64>,
     /// In a file: its inode, and the offset.
     pub(super) file: Option<(u64, u64)>,
 }
 
-/// From a record such as `4,1027,73455921,-;NVRM: …`.
-pub(super) fn sequence(line: &str) -> Option<u64> {
+/// The number of a record such as `4,1027,73455921,-;NVRM: …`.
+pub(super) fn sequence_number(line: &str) -> Option<u64> {
     let mut fields = line.split_once(';')?.0.split(',');
     fields.next()?.parse::<u16>().ok()?;
     fields.next()?.parse().ok()
 }
 
 impl KernelLogPosition {
-    /// Moves past all that the log holds now, and shows `each` the lines on the way.
+    /// Moves past all that the log holds now, and calls `on_line` with the lines on the way.
     pub(super) fn at_end(
         file: &mut File,
         boot_id: &str,
-        mut each: impl FnMut(&str),
+        mut on_line: impl FnMut(&str),
     ) -> io::Result<Self> {
-        let (metadata, mut position) =
-            (file.metadata()?, Self { boot_id: boot_id.into(), ..Self::default() });
+        let metadata = file.metadata()?;
+        let mut position = Self { boot_id: boot_id.into(), ..Self::default() };
         if metadata.file_type().is_fifo() {
             return Ok(position);
         }
@@ -58,8 +58,8 @@ impl KernelLogPosition {
                 Ok(_) => {
                     if is_line_start {
                         let text = String::from_utf8_lossy(&line);
-                        position.sequence = sequence(&text).or(position.sequence);
-                        each(text.trim_end());
+                        position.sequence = sequence_number(&text).or(position.sequence);
+                        on_line(text.trim_end());
                     }
                     is_line_start = line.ends_with(b"\n");
                 }
@@ -78,16 +78,18 @@ impl KernelLogPosition {
     /// Goes on from here in a log that has just been opened. Returns the last record that is old.
     pub(super) fn resume(&mut self, file: &mut File, boot_id: &str) -> io::Result<Option<u64>> {
         let metadata = file.metadata()?;
-        if std::mem::replace(&mut self.boot_id, boot_id.into()) != boot_id {
+        if self.boot_id != boot_id {
+            self.boot_id = boot_id.into();
             self.sequence = None;
         }
-        let known = self
+        
+        let in_same_file = self
             .file
             .filter(|&(inode, offset)| inode == metadata.ino() && offset <= metadata.len());
-        self.file = metadata.is_file().then(|| known.unwrap_or((metadata.ino(), 0)));
+        self.file = metadata.is_file().then(|| in_same_file.unwrap_or((metadata.ino(), 0)));
         if let Some((_, offset)) = self.file {
             file.seek(SeekFrom::Start(offset))?;
         }
-        Ok(self.sequence.filter(|_| known.is_none()))
+        Ok(self.sequence.filter(|_| in_same_file.is_none()))
     }
 }

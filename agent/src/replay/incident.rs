@@ -145,7 +145,7 @@ pub(crate) fn replay_incident(json: impl Read, config: Config) -> anyhow::Result
         match entry {
             Entry::Sample(gpu, recorded) => run.sample(gpu, unpack(at, recorded)),
             Entry::Note(note) => match *note {
-                FaultRecord::Xid(report) => run.engine.apply(Input::Xid { at, report }),
+                FaultRecord::Xid(xid) => run.engine.apply(Input::Xid { at, xid }),
                 FaultRecord::Lost(index) => run.fail(at, index, Unknown::Lost),
                 FaultRecord::ResetRequired(index) => run.fail(at, index, Unknown::ResetRequired),
             },

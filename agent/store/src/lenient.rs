@@ -139,7 +139,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use gpuwarden_model::rule::Rule;
+
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    enum Rule {
+        #[serde(rename = "xid:79")]
+        FallenOffTheBus,
+    }
 
     #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
     #[serde(default)]
@@ -168,7 +173,7 @@ mod tests {
             "gpus": [{"uuid": "GPU-1", "index": 1}],
         });
         let Decoded { value, skipped } = decode::<Facts>(&stored.to_string());
-        let rules = vec![("b".into(), Rule::Xid(79))];
+        let rules = vec![("b".into(), Rule::FallenOffTheBus)];
         assert_eq!(value, Facts { count: 0, rules, gpus: vec![gpu("GPU-1", 1)], open: None });
         assert_eq!(skipped.len(), 3, "{skipped:?}");
     }

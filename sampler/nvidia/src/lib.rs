@@ -8,12 +8,16 @@
 mod codes;
 #[allow(unsafe_code)]
 mod dcgm;
+mod kernel_log;
 mod loader;
 #[allow(unsafe_code)]
 mod nvml;
+mod pci;
 mod trace;
+pub mod xid;
 
-pub use codes::recovery_request;
 pub use dcgm::DcgmConnector;
+pub use kernel_log::KernelLogParser;
 pub use nvml::{NvmlConnector, is_in_nvml};
+pub use pci::PCI_VENDOR_ID;
 pub use trace::{Trace, TraceError, TraceRow, TraceWarning};

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use gpuwarden_config::FindingsSettings;
 use gpuwarden_model::format::{gibibytes, span};
-use gpuwarden_model::rule::AnomalyKind;
 use gpuwarden_sampler::{Signal, ThrottleReason};
 use serde::{Deserialize, Serialize};
 
+use crate::health::AnomalyKind;
 use super::Place;
 use crate::usage::Rhythm;
 use crate::{GpuSnapshot, GpuUsage};

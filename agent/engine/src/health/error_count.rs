@@ -25,14 +25,18 @@ impl ErrorCount {
         }
     }
 
-    /// Over the window, or between the last two readings if they are further apart.
+    /// The gain over the window, or between the last two readings if they are further apart.
     pub(super) fn gain(&self) -> Option<f64> {
-        Some(self.0.back()?.1 - self.0.front()?.1)
+        let (_, first) = self.0.front()?;
+        let (_, last) = self.0.back()?;
+        Some(last - first)
     }
 
     /// Of a gain over more than a window, only the window's share counts.
     pub(super) fn gain_in_window(&self) -> Option<f64> {
-        let span = self.0.back()?.0.saturating_sub(self.0.front()?.0);
+        let &(first_at, _) = self.0.front()?;
+        let &(last_at, _) = self.0.back()?;
+        let span = last_at.saturating_sub(first_at);
         Some((self.gain()? * WINDOW.div_duration_f64(span.max(WINDOW))).round())
     }
 }

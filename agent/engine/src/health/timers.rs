@@ -1,59 +1,45 @@
-//! For how long a condition has been seen to hold.
+//! The timers of the node's rules that turn critical with time.
 
 use std::time::Duration;
 
-use gpuwarden_model::rule::AnomalyKind;
+use super::anomaly::Component;
+use super::rules::AnomalyKind;
+use super::timer::Timer;
 
-use super::Component;
-
-/// The engine steps twice a second. In a longer gap the agent was stopped, and saw nothing.
-const MAX_STEP: Duration = Duration::from_secs(2);
-
-#[derive(Clone, Copy, Default)]
-pub struct Timer {
-    seen_at: Option<Duration>,
-    total: Duration,
+struct FaultTimer {
+    component: Component,
+    kind: AnomalyKind,
+    timer: Timer,
 }
 
-impl Timer {
-    /// Call it at each step at which the condition holds. Returns for how long it has.
-    pub fn advance(&mut self, now: Duration) -> Duration {
-        let elapsed = now.saturating_sub(self.seen_at.unwrap_or(now));
-        self.seen_at = Some(now);
-        self.total = self.total.saturating_add(elapsed.min(MAX_STEP));
-        self.total
-    }
-
-    pub fn reset(&mut self) {
-        *self = Self::default();
-    }
-}
-
-/// Those of the rules that turn critical with time. One that is neither advanced nor reset waits.
+/// A timer that is neither advanced nor reset keeps its time.
 #[derive(Default)]
-pub struct Timers(Vec<(Component, AnomalyKind, Timer)>);
+pub(crate) struct Timers(Vec<FaultTimer>);
 
 impl Timers {
-    pub fn advance(&mut self, now: Duration, part: &Component, kind: AnomalyKind) -> Duration {
-        for (known_part, known_kind, timer) in &mut self.0 {
-            if *known_kind == kind && known_part == part {
-                return timer.advance(now);
+    /// Returns for how long the fault has lasted.
+    pub(crate) fn advance(&mut self, now: Duration, component: &Component, kind: AnomalyKind) -> Duration {
+        for fault in &mut self.0 {
+            if fault.kind == kind && fault.component == *component {
+                return fault.timer.advance(now);
             }
         }
-        self.0.push((part.clone(), kind, Timer { seen_at: Some(now), total: Duration::ZERO }));
-        Duration::ZERO
+        let mut timer = Timer::default();
+        let lasted = timer.advance(now);
+        self.0.push(FaultTimer { component: component.clone(), kind, timer });
+        lasted
     }
 
-    pub fn reset(&mut self, part: &Component, kind: AnomalyKind) {
-        self.0.retain(|(known_part, known_kind, _)| *known_kind != kind || known_part != part);
+    pub(crate) fn reset(&mut self, component: &Component, kind: AnomalyKind) {
+        self.0.retain(|fault| fault.kind != kind || fault.component != *component);
     }
 
-    pub fn forget(&mut self, part: &Component) {
-        self.0.retain(|(known_part, ..)| known_part != part);
+    pub(crate) fn forget(&mut self, component: &Component) {
+        self.0.retain(|fault| fault.component != *component);
     }
 
-    /// For a fault that had lasted long enough before a restart.
-    pub fn restore_expired(&mut self, part: Component, kind: AnomalyKind) {
-        self.0.push((part, kind, Timer { seen_at: None, total: Duration::MAX }));
+    /// Takes in a fault that had lasted long enough before a restart.
+    pub(crate) fn restore_expired(&mut self, component: Component, kind: AnomalyKind) {
+        self.0.push(FaultTimer { component, kind, timer: Timer::EXPIRED });
     }
 }

@@ -1,9 +1,9 @@
-//! How much a value has gained of late.
+//! How much a value has gained within a window.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// So many points stand for a window, however long it is.
+/// This many points are kept of a window, however long it is.
 const POINTS: u32 = 20;
 
 #[derive(Default)]
@@ -14,15 +14,16 @@ pub(super) struct Trend {
 
 impl Trend {
     /// A value that falls or cannot be read starts afresh.
-    pub(super) fn observe(&mut self, at: Duration, value: Option<f64>, window: Duration) -> &Self {
-        if value < std::mem::replace(&mut self.last, value) {
+    pub(super) fn observe(&mut self, at: Duration, value: Option<f64>, window: Duration) {
+        if value < self.last {
             self.points.clear();
         }
+        self.last = value;
+
         self.points.retain(|&(then, _)| then + window >= at);
         if self.points.back().is_none_or(|&(then, _)| at >= then + window / POINTS) {
             self.points.extend(value.map(|value| (at, value)));
         }
-        self
     }
 
     pub(super) fn gain(&self) -> Option<f64> {
@@ -30,6 +31,7 @@ impl Trend {
     }
 
     pub(super) fn gain_since(&self, start: Duration) -> Option<f64> {
-        Some(self.last? - self.points.iter().find(|&&(then, _)| then >= start)?.1)
+        let (_, first) = self.points.iter().find(|&&(then, _)| then >= start)?;
+        Some(self.last? - first)
     }
 }

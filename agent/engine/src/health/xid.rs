@@ -1,45 +1,39 @@
 //! The anomaly that one report of an Xid raises.
 
 use gpuwarden_config::HealthSettings;
-use gpuwarden_model::rule::{AnomalyKind, Rule};
-use gpuwarden_model::xid::{self, Impact, XidOrigin, XidReport};
+use gpuwarden_sampler::{ClassifiedXid, XidImpact};
 
-use super::{Severity, overridden, recovery_action};
-use crate::Anomaly;
+use super::anomaly::Anomaly;
+use super::recovery::judge_recovery_request;
+use super::rule::Rule;
+use super::rules::AnomalyKind;
+use super::verdict::Severity;
 
-/// With the severity that the settings give it.
-pub fn judge_xid(report: &XidReport, rules: &HealthSettings) -> Option<Anomaly> {
-    let code = report.code;
-    let by_the_logs_word = |evidence: String| match report.fatal {
-        Some(true) => (Some(Severity::Critical), evidence + ", which the log calls fatal"),
-        Some(false) | None => (Some(Severity::Warning), evidence),
-    };
-    if let XidOrigin::SwitchLog(_) = report.origin {
-        let (severity, evidence) = by_the_logs_word(format!("SXid {code}"));
-        return anomaly(Rule::Sxid(code), severity, evidence, rules);
-    }
-    if let Some((severity, request)) = report.recovery_action().and_then(recovery_action) {
-        let evidence = format!("Xid {code}: {request}");
-        return anomaly(AnomalyKind::RecoveryAction.into(), Some(severity), evidence, rules);
+/// The anomaly, at the severity that the settings give it. `None` if the Xid raises nothing.
+pub fn judge_xid(xid: &ClassifiedXid, settings: &HealthSettings) -> Option<Anomaly> {
+    let code = xid.report.code;
+    if let Some((severity, request)) = xid.recovery_request.and_then(judge_recovery_request) {
+        let rule = Rule::from(AnomalyKind::RecoveryAction);
+        let severity = rule.configured_severity(Some(severity), settings)?;
+        return Some(Anomaly::new(rule, severity, format!("Xid {code}: {request}")));
     }
 
-    let description = xid::describe(code);
-    let evidence = format!("Xid {code}, {}", description.meaning);
-    let (severity, evidence) = match description.impact {
-        Impact::Nothing => (None, evidence),
-        Impact::Warning => (Some(Severity::Warning), evidence),
-        Impact::CriticalIfFatal => by_the_logs_word(evidence),
-        Impact::CriticalUnlessHarmless if report.fatal == Some(false) => (None, evidence),
-        Impact::Critical | Impact::CriticalUnlessHarmless => (Some(Severity::Critical), evidence),
+    let (rule, mut evidence) = if xid.report.is_of_switch() {
+        (Rule::Sxid(code), format!("SXid {code}"))
+    } else {
+        (Rule::Xid(code), format!("Xid {code}, {}", xid.description.meaning))
     };
-    anomaly(Rule::Xid(code), severity, evidence, rules)
-}
-
-fn anomaly(
-    rule: Rule,
-    severity: Option<Severity>,
-    evidence: String,
-    rules: &HealthSettings,
-) -> Option<Anomaly> {
-    Some(Anomaly { rule, severity: overridden(rule, severity, rules)?, evidence })
+    let fatal = xid.report.fatal;
+    let severity = match xid.description.impact {
+        XidImpact::Nothing => None,
+        XidImpact::CriticalIfFatal if fatal == Some(true) => {
+            evidence += ", which the log calls fatal";
+            Some(Severity::Critical)
+        }
+        XidImpact::Warning | XidImpact::CriticalIfFatal => Some(Severity::Warning),
+        XidImpact::CriticalUnlessHarmless if fatal == Some(false) => None,
+        XidImpact::Critical | XidImpact::CriticalUnlessHarmless => Some(Severity::Critical),
+    };
+    let severity = rule.configured_severity(severity, settings)?;
+    Some(Anomaly { rule, severity, evidence, xid_description: Some(xid.description) })
 }

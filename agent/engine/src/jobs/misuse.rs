@@ -6,8 +6,8 @@ use std::time::Duration;
 use gpuwarden_config::HealthSettings;
 use gpuwarden_model::allocation::Coverage;
 use gpuwarden_model::job::{JobId, UNTAGGED};
-use gpuwarden_model::rule::AnomalyKind;
 
+use crate::health::AnomalyKind;
 use super::claims::Placements;
 use super::tenancy::{Hold, Tenancy};
 

@@ -18,7 +18,7 @@ use std::time::Duration;
 use gpuwarden_config::{Config, NodeLabels, SchedulerName, SourceName};
 use gpuwarden_model::allocation::{AllocationSource, Allocations, Coverage, Problem};
 use gpuwarden_model::job::{JobId, SchedulerKind, UNTAGGED};
-use gpuwarden_model::xid::{self, Class};
+use gpuwarden_model::xid::XidClass;
 use gpuwarden_sampler::Signal;
 
 pub(super) use self::billing::Carried;
@@ -36,7 +36,7 @@ use self::tenancy::Tenancy;
 use super::gpus::Gpus;
 use super::idle::MAX_UNKNOWN;
 use super::ledger::Ledger;
-use super::memory::Stretches;
+use super::restored_inactivity::Stretches;
 use super::{FlagChange, GpuSnapshot, JobSnapshot, Severity};
 
 #[derive(Default)]
@@ -289,7 +289,7 @@ impl Jobs {
     fn count_xids(&mut self, board: &GpuSnapshot) {
         let counted = &mut self.boards.entry(board.key.clone()).or_default().xids;
         for own in
-            board.xids.iter().filter(|own| xid::describe(own.code).class == Class::Application)
+            board.xids.iter().filter(|own| own.class == XidClass::Application)
         {
             let new = own.count.saturating_sub(counted.insert(own.code, own.count).unwrap_or(0));
             let holds: Vec<_> = board

@@ -1,7 +1,7 @@
 //! The series of faults, memory repairs and links.
 
 use gpuwarden_engine::{DeviceXids, GpuSnapshot};
-use gpuwarden_model::xid;
+use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::Signal::*;
 
 use super::{Emit, Metric};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpuwarden_engine as engine;
 use gpuwarden_engine::{DeviceXids, GpuSnapshot, NodeAnomalies, Stats, WindowValues, XidCount};
-use gpuwarden_model::xid;
+use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::Signal;
 use serde::{Deserialize, Serialize};
 
@@ -194,13 +194,14 @@ impl AnomalyStatus {
         format!("{device}: {} {}: {}", self.kind, self.severity, self.evidence)
     }
 
-    fn of(engine::Anomaly { rule, severity, evidence }: &engine::Anomaly) -> Self {
+    fn of(anomaly: &engine::Anomaly) -> Self {
+        let engine::Anomaly { rule, severity, evidence, .. } = anomaly;
         Self {
             kind: rule.kind().as_str().into(),
             severity: severity.as_str().into(),
             xid: rule.xid(),
             evidence: evidence.clone(),
-            advice: rule.advice().into(),
+            advice: anomaly.advice().into(),
         }
     }
 }

@@ -1,0 +1,98 @@
+//! One step: judges the jobs, the health and the cordon, and describes the node.
+
+use std::time::Duration;
+
+use gpuwarden_sampler::{GpuInfo, Unknown};
+
+use super::state::Engine;
+use crate::gpu::Gpu;
+use crate::gpus::nameless_gpu;
+use crate::jobs::Moment;
+use crate::snapshot::{GpuSnapshot, Snapshot};
+
+impl Engine {
+    /// Judges the node, and describes it as it is at `now`.
+    pub fn step(&mut self, now: Duration) -> Snapshot {
+        self.now = now;
+        self.cordon.time = self.epoch + now.as_secs_f64();
+        self.follow_discovery(now);
+        self.judge_pending_xids(now);
+
+        let listed = self.sources.listed().unwrap_or(0);
+        let working: Vec<_> = (0..listed)
+            .filter(|index| self.failures.at_index(*index) != Some(Unknown::Lost))
+            .collect();
+        let mut gpus = self.describe_boards(now, listed);
+        let context = Moment {
+            now,
+            time: self.cordon.time,
+            labels: self.labels.as_ref(),
+            gpus: &self.gpus,
+            listed,
+            working: &working,
+            config: &self.config,
+            is_cordoned: self.cordon.is_out(),
+        };
+        let mut jobs = self.jobs.step(&context, &mut gpus, &mut self.stretches, &mut self.flag_changes);
+        let reaper = self.reap(now, &mut jobs);
+
+        self.judge_health(now, &gpus);
+        let cordon = self.judge_cordon(now, &gpus);
+        for gpu in &mut gpus {
+            gpu.anomalies = self.anomalies.of(&gpu.component());
+        }
+
+        self.sources.scheduler = self.jobs.source();
+        self.sources.hides_jobs = self.jobs.hides_jobs(&self.config);
+        Snapshot {
+            at: now,
+            epoch: self.epoch,
+            cordon,
+            reaper,
+            sources: self.sources.clone(),
+            node_anomalies: self.node_anomalies(&gpus),
+            gpus,
+            unlisted_gpus: self.gpus.unlisted_gpus(now, &self.anomalies),
+            switches: self.gpus.switches(now, &self.anomalies),
+            ended_jobs: self.jobs.ended(now, &self.config),
+            teams: self.jobs.teams(&jobs, &self.config),
+            jobs,
+            counters: self.counters,
+        }
+    }
+
+    /// Describes every board, in order of index.
+    fn describe_boards(&self, now: Duration, listed: u32) -> Vec<GpuSnapshot> {
+        let mut boards: Vec<_> = self.gpus.boards().map(|board| self.describe_board(now, board)).collect();
+        for index in (0..listed).filter(|&index| self.has_nameless_gpu_at(index)) {
+            boards.push(self.describe_board(now, &Gpu::new(nameless_gpu(index), None)));
+        }
+        boards.sort_by_key(|board| board.info.index);
+        boards
+    }
+
+    /// Whether the GPU at that index has not told its UUID, and is not merely next in line.
+    fn has_nameless_gpu_at(&self, index: u32) -> bool {
+        let has_failed = self.sources.stuck_call(Some(index)).is_some() || self.failures.at_index(index).is_some();
+        self.gpus.boards().all(|gpu| gpu.info.index != index)
+            && (has_failed || self.presence.is_discovered)
+    }
+
+    fn describe_board(&self, now: Duration, board: &Gpu) -> GpuSnapshot {
+        let describe = |gpu: &Gpu| gpu.snapshot(now, &self.config);
+        let mut snapshot = describe(board);
+        snapshot.instances = self.gpus.instances(board).map(describe).collect();
+        snapshot.anomalies = self.anomalies.of(&snapshot.component());
+        if !snapshot.up {
+            snapshot.error = self.why_down(&board.info);
+        }
+        snapshot
+    }
+
+    fn why_down(&self, info: &GpuInfo) -> Option<String> {
+        match self.sources.stuck_call(Some(info.index)) {
+            Some(call) => Some(call.to_string()),
+            None => self.failure_of(info).map(|cause| cause.to_string()),
+        }
+    }
+}

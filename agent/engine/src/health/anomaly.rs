@@ -1,0 +1,66 @@
+//! An anomaly, and the part of the node that it is about.
+
+use gpuwarden_sampler::{XidDescription, XidEffect};
+use serde::{Deserialize, Serialize};
+
+use super::rule::Rule;
+use super::verdict::Severity;
+
+/// What an anomaly is about.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Component {
+    /// A GPU, by UUID.
+    Gpu(String),
+    /// A GPU that the driver lists and that has never told its UUID, by index.
+    Index(u32),
+    /// A GPU that only the kernel log tells of, by PCI address.
+    Unlisted(String),
+    /// A switch, by PCI address.
+    Switch(String),
+    /// The node, for a fault that belongs to no known GPU. It holds the PCI address of the device
+    /// concerned, or nothing.
+    Node(String),
+}
+
+impl Component {
+    pub(crate) fn whole_node() -> Self {
+        Self::Node(String::new())
+    }
+}
+
+/// A sign of a fault or of misuse.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Anomaly {
+    pub rule: Rule,
+    pub severity: Severity,
+    /// What was seen when it was raised.
+    pub evidence: String,
+    /// What the code means, if an Xid raised it. It is looked up anew after a restart.
+    #[serde(skip)]
+    pub(crate) xid_description: Option<XidDescription>,
+}
+
+impl Anomaly {
+    pub(crate) fn new(rule: Rule, severity: Severity, evidence: String) -> Self {
+        Self { rule, severity, evidence, xid_description: None }
+    }
+
+    /// What the operator should do.
+    pub fn advice(&self) -> &'static str {
+        match self.xid_description {
+            Some(description) => description.advice,
+            None => self.rule.kind().advice(),
+        }
+    }
+
+    pub(crate) fn is_critical(&self) -> bool {
+        self.severity == Severity::Critical
+    }
+}
+
+/// Whether a GPU is of no use with the fault of that rule.
+pub(super) fn means_gpu_is_dead(rule: Rule, xid_description: Option<XidDescription>) -> bool {
+    let effect = xid_description.and_then(|description| description.effect);
+    rule.definition().means_gpu_is_dead || effect == Some(XidEffect::GpuGone)
+}

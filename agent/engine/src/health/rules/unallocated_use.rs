@@ -1,0 +1,19 @@
+//! A process uses a GPU that its job was not given.
+//!
+//! It is judged in `jobs/misuse.rs`.
+
+use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
+
+pub(super) const RULE: RuleDefinition = RuleDefinition {
+    name: "unallocated_use",
+    advice: "Have its owner ask the scheduler for the GPU, or add it to owners.daemons",
+    judged_by: JudgedBy::Jobs,
+    grades_itself: false,
+    clears: Clears::AtOnce,
+    lifetime: Lifetime::WhileSeen,
+    warning_is_saved: false,
+    acceptance_ends_at_reboot: false,
+    means_gpu_is_dead: false,
+    confirms_earlier_xid_from: None,
+    public_evidence: Some("a process uses a GPU that its job was not given"),
+};
