@@ -67,4 +67,6 @@ pub use simulator::{SimWorkload, Simulator};
 pub use throttle::{ThrottleReason, ThrottleReasonSet};
 pub use unknown::Unknown;
 pub use watchdog::{StuckCall, watch_call};
-pub use xid::{ClassifiedXid, XidCatalog, XidClass, XidDescription, XidEffect, XidImpact, XidOrigin, XidReport};
+pub use xid::{
+    ClassifiedXid, XidCatalog, XidClass, XidDescription, XidEffect, XidImpact, XidOrigin, XidReport,
+};

@@ -141,7 +141,13 @@ impl Gpu {
         }
     }
 
-    fn update_idle_clock(&mut self, sample: &Sample, instances: Option<Activity>, config: &Config, restored: &mut Stretches) {
+    fn update_idle_clock(
+        &mut self,
+        sample: &Sample,
+        instances: Option<Activity>,
+        config: &Config,
+        restored: &mut Stretches,
+    ) {
         let Self { latest, usage, doubt, .. } = self;
         let signs = Signs { sample, latest, usage, doubt, instances };
         let Some((activity, reach)) = signs.judge(config) else { return };

@@ -88,7 +88,8 @@ impl Gpus {
         let board = self.all.entry(info.uuid.clone()).or_insert_with(|| {
             let mut board = Gpu::new(info.clone(), None);
             board.is_new = true;
-            board.xids = address.and_then(|address| self.unlisted.remove(&address)).unwrap_or_default();
+            board.xids =
+                address.and_then(|address| self.unlisted.remove(&address)).unwrap_or_default();
             board
         });
         board.is_listed = true;
@@ -106,13 +107,13 @@ impl Gpus {
 
     pub(crate) fn set_mig_layout(&mut self, uuid: &str, layout: Vec<MigInfo>) {
         for key in self.removed_instances(uuid, &layout) {
- self.all.remove(&key);
-}
+            self.all.remove(&key);
+        }
 
         let Some(board) = self.all.get_mut(uuid) else { return };
         board.instances = layout.iter().map(|mig| instance_key(uuid, mig.id)).collect();
         let info = board.info.clone();
- let doubt = board.doubt;
+        let doubt = board.doubt;
         for mig in layout {
             let key = instance_key(uuid, mig.id);
             self.all.entry(key).or_insert_with(|| {
@@ -165,7 +166,9 @@ impl Gpus {
         sampling: &SamplingSettings,
     ) -> Option<Activity> {
         let all_known = self.knows_instances(board, now, sampling)?;
-        let has_instance = |activity| self.instances(board).any(|instance| instance.activity(now, sampling) == activity);
+        let has_instance = |activity| {
+            self.instances(board).any(|instance| instance.activity(now, sampling) == activity)
+        };
         if has_instance(Activity::Active) {
             Some(Activity::Active)
         } else if all_known && !has_instance(Activity::Unknown) {
@@ -198,7 +201,12 @@ impl Gpus {
         }
     }
 
-    fn count_xid_of_board(&mut self, at: Duration, xid: &ClassifiedXid, uuid: String) -> Option<CountedXid> {
+    fn count_xid_of_board(
+        &mut self,
+        at: Duration,
+        xid: &ClassifiedXid,
+        uuid: String,
+    ) -> Option<CountedXid> {
         let board = self.all.get_mut(&uuid)?;
         let is_new = board.xids.observe(at, xid, ReservedCodes::Catalogued);
         if let Some(effect) = xid.description.effect {
@@ -222,7 +230,12 @@ impl Gpus {
 }
 
 /// Counts an Xid of a device that is known only by its address. Returns whether it is new.
-fn count_xid_at(devices: &mut BTreeMap<PciAddress, XidCounts>, address: PciAddress, at: Duration, xid: &ClassifiedXid) -> bool {
+fn count_xid_at(
+    devices: &mut BTreeMap<PciAddress, XidCounts>,
+    address: PciAddress,
+    at: Duration,
+    xid: &ClassifiedXid,
+) -> bool {
     let limit = if xid.is_grave() { 2 * MAX_OTHER_DEVICES } else { MAX_OTHER_DEVICES };
     if devices.len() >= limit && !devices.contains_key(&address) {
         return xid.report.count > 0;

@@ -34,7 +34,12 @@ pub(crate) struct Latest {
 
 impl Latest {
     pub(crate) fn new() -> Self {
-        Self { readings: [[None; _]; _], last_answer: None, has_failed: false, pace: Pace::default() }
+        Self {
+            readings: [[None; _]; _],
+            last_answer: None,
+            has_failed: false,
+            pace: Pace::default(),
+        }
     }
 
     pub(crate) fn observe(&mut self, sample: &Sample, role: DriverRole) {
@@ -80,7 +85,12 @@ impl Latest {
     }
 
     /// A failure stands until the signal is read again, since an unsupported one seldom is.
-    fn get(&self, signal: Signal, now: Duration, sampling: &SamplingSettings) -> Option<TimedReading> {
+    fn get(
+        &self,
+        signal: Signal,
+        now: Duration,
+        sampling: &SamplingSettings,
+    ) -> Option<TimedReading> {
         let read_by = |role: DriverRole| {
             self.readings[role as usize][signal as usize]
                 .filter(|(timing, reading)| reading.is_err() || timing.is_fresh(now, sampling))

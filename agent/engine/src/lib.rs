@@ -37,12 +37,19 @@ pub use self::checkpoint::{AgentRun, Carryover, EngineCheckpoint, LedgerUpdate};
 pub use self::engine::Engine;
 pub use self::flag_change::{FlagChange, FlagSubject};
 pub use self::gpu::{GpuTotals, instance_key};
-pub use self::health::{Anomaly, AnomalyKind, Component, Rule, Severity, judge_recovery_request, judge_xid};
+pub use self::health::{
+    Anomaly, AnomalyKind, Component, Rule, Severity, judge_recovery_request, judge_xid,
+};
 pub use self::history::{FaultRecord, SampleHistory};
 pub use self::input::Input;
 pub use self::jobs::{GpuTime, GpuUsage, JobTotals, PhaseMark};
-pub use self::snapshot::{CordonSnapshot, DeviceXids, GpuSnapshot, Idleness, JobGpu, JobSnapshot, NodeAnomalies, ReaperSnapshot, Snapshot, TeamSnapshot};
-pub use self::sources::{DriverRole, DriverState, SamplingCounters, SourceCost, SourceStates, WorkerStates};
+pub use self::snapshot::{
+    CordonSnapshot, DeviceXids, GpuSnapshot, Idleness, JobGpu, JobSnapshot, NodeAnomalies,
+    ReaperSnapshot, Snapshot, TeamSnapshot,
+};
+pub use self::sources::{
+    DriverRole, DriverState, SamplingCounters, SourceCost, SourceStates, WorkerStates,
+};
 pub use self::usage::reach;
 pub use self::window::{Distribution, Resolution, Stats, WindowValues};
 pub use self::xid_counts::XidCount;

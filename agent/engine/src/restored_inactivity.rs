@@ -12,7 +12,11 @@ pub(crate) struct Stretches {
 
 impl Stretches {
     /// Gives out the time that was saved under that name, once.
-    pub(crate) fn take(&mut self, name: impl FnOnce() -> String, now: Duration) -> Option<Duration> {
+    pub(crate) fn take(
+        &mut self,
+        name: impl FnOnce() -> String,
+        now: Duration,
+    ) -> Option<Duration> {
         if now > self.until {
             self.by_name.clear();
         }

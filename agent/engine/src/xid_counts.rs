@@ -54,7 +54,15 @@ struct Episode {
 
 impl Episode {
     fn new(at: Duration, description: XidDescription, faults_before: u64) -> Self {
-        Self { description, faults_before, events: 0, lines: 0, last_at: at, fatal: None, pid: None }
+        Self {
+            description,
+            faults_before,
+            events: 0,
+            lines: 0,
+            last_at: at,
+            fatal: None,
+            pid: None,
+        }
     }
 
     /// Either channel can miss a fault, and neither invents one. A GPU leaves the bus only once.
@@ -74,7 +82,8 @@ impl XidCounts {
         }
         match reserved {
             ReservedCodes::Catalogued => {
-                let is_unknown = |episode: &&Episode| episode.description.class == XidClass::Unknown;
+                let is_unknown =
+                    |episode: &&Episode| episode.description.class == XidClass::Unknown;
                 xid.is_catalogued() || self.0.values().filter(is_unknown).count() < MAX_CODES
             }
             ReservedCodes::Grave if xid.is_grave() => self.0.len() < MAX_CODES + MAX_GRAVE_CODES,
@@ -84,7 +93,12 @@ impl XidCounts {
 
     /// Returns whether it may tell of anything that the other channel has not. A report for which
     /// there is no room is not counted, but is news, so that it is judged all the same.
-    pub(crate) fn observe(&mut self, at: Duration, xid: &ClassifiedXid, reserved: ReservedCodes) -> bool {
+    pub(crate) fn observe(
+        &mut self,
+        at: Duration,
+        xid: &ClassifiedXid,
+        reserved: ReservedCodes,
+    ) -> bool {
         let report = &xid.report;
         if !self.has_room(xid, reserved) {
             return report.count > 0;

@@ -122,7 +122,7 @@ impl Pump {
             }
             for report in reports {
                 let xid = gpuwarden_nvidia::xid::classify(report);
-self.engine.apply(Input::Xid { at: self.clock.now(), xid });
+                self.engine.apply(Input::Xid { at: self.clock.now(), xid });
             }
             self.marks.try_iter().for_each(|mark| self.engine.apply(Input::Phase(mark)));
             self.engine.take_rechecks().iter().for_each(|uuid| self.feeds.recheck(uuid));

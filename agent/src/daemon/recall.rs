@@ -69,7 +69,7 @@ pub(super) fn start_engine(
     let mut engine = Engine::new(config.clone());
     engine.apply(Input::Epoch(pump::epoch(clock)));
     engine.begin(AgentRun {
-xid_catalog: gpuwarden_nvidia::xid::CATALOG,
+        xid_catalog: gpuwarden_nvidia::xid::CATALOG,
         id: run_id.into(),
         node: config.node_name(),
         boot_id: config.boot_id(),

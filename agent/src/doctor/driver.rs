@@ -27,9 +27,7 @@ pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
     }
     for stuck in &survey.stuck_calls {
         let subject = stuck.gpu.map_or("driver".into(), |index| format!("GPU {index}"));
-        checks.push(
-            Check::fine(subject, stuck.to_string()).fix(HUNG),
-        );
+        checks.push(Check::fine(subject, stuck.to_string()).fix(HUNG));
     }
     for index in
         survey.silent().filter(|&index| survey.stuck_calls.iter().all(|own| own.gpu != Some(index)))

@@ -12,7 +12,8 @@ use crate::checkpoint::AgentCheckpoint;
 use crate::kernel_log::EarlierFaults;
 use crate::pci;
 
-const MISSING_GPU_ADVICE: &str = "Restart the machine, and contact the vendor if the GPU stays away";
+const MISSING_GPU_ADVICE: &str =
+    "Restart the machine, and contact the vendor if the GPU stays away";
 
 pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
     if config.sampling.source == SourceName::Sim {
@@ -33,7 +34,8 @@ pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
     for address in logged.failed_starts {
         if device_at(survey, address).is_none() && !is_passed_through(&pci_gpus, address) {
             let found = "the kernel says that it failed to start (RmInitAdapter failed)";
-            checks.push(Check::fine(format!("the GPU at {address}"), found).fix(MISSING_GPU_ADVICE));
+            checks
+                .push(Check::fine(format!("the GPU at {address}"), found).fix(MISSING_GPU_ADVICE));
         }
     }
     checks.extend(logged.xids.iter().filter_map(|xid| check_xid(xid, survey, &pci_gpus, config)));
@@ -64,7 +66,12 @@ fn reset_request(device: &Device) -> Option<String> {
 }
 
 /// A critical Xid is a problem if its GPU is missing, cannot be read or asks for a reset.
-fn check_xid(xid: &ClassifiedXid, survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option<Check> {
+fn check_xid(
+    xid: &ClassifiedXid,
+    survey: &Survey,
+    pci_gpus: &PciGpus,
+    config: &Config,
+) -> Option<Check> {
     let anomaly = judge_xid(xid, &config.health)?;
     if anomaly.severity != Severity::Critical {
         return None;
@@ -100,7 +107,9 @@ fn expected_gpus(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option
     let found = format!("the driver lists {listed}, and health.expected_gpus is {expected}");
     let check = Check::fine("GPUs", found);
     if listed as usize + passed_through < expected as usize {
-        return Some(check.fix(format!("{MISSING_GPU_ADVICE}. If the setting is wrong, correct it")));
+        return Some(
+            check.fix(format!("{MISSING_GPU_ADVICE}. If the setting is wrong, correct it")),
+        );
     }
     Some(check)
 }

@@ -6,12 +6,12 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
+use gpuwarden_engine::Rule;
 use gpuwarden_engine::{GpuSnapshot, JobTotals, Snapshot};
 use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::incident::Incident;
 use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_model::ledger::LedgerRow;
-use gpuwarden_engine::Rule;
 use gpuwarden_schedulers::owners::Standpoint;
 
 use super::PublishedSnapshot;

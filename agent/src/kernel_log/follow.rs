@@ -87,7 +87,8 @@ impl Follower {
         }
 
         let mut reader = EarlierFaultsReader::default();
-        let end = KernelLogPosition::at_end(&mut file, &self.boot_id, |line| reader.add_line(line))?;
+        let end =
+            KernelLogPosition::at_end(&mut file, &self.boot_id, |line| reader.add_line(line))?;
         self.position = Some(end);
         Ok(OpenedLog { file, last_old_record: None, earlier_faults: Some(reader.faults) })
     }

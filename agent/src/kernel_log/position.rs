@@ -82,7 +82,7 @@ impl KernelLogPosition {
             self.boot_id = boot_id.into();
             self.sequence = None;
         }
-        
+
         let in_same_file = self
             .file
             .filter(|&(inode, offset)| inode == metadata.ino() && offset <= metadata.len());

@@ -209,7 +209,8 @@ mod tests {
                 _ => vec![(XidOrigin::GpuLog(pci()), code, pid)],
             };
             let found = parse(case["line"].as_str().unwrap()).into_iter();
-            let found: Vec<_> = found.map(|report| (report.origin, report.code, report.pid)).collect();
+            let found: Vec<_> =
+                found.map(|report| (report.origin, report.code, report.pid)).collect();
             assert_eq!(found, expected, "{}", case["name"]);
         }
     }
@@ -252,7 +253,8 @@ mod tests {
     #[test]
     fn a_failed_start_counts_only_from_the_kernel() {
         let message = "NVRM: GPU 0000:04:00.0: RmInitAdapter failed! (0x26:0x65:1200)";
-        let address = |prefix: &str| KernelLogParser::default().failed_start(&format!("{prefix}{message}"));
+        let address =
+            |prefix: &str| KernelLogParser::default().failed_start(&format!("{prefix}{message}"));
         assert_eq!(address("4,1,1,-;"), PciAddress::parse("0000:04:00"));
         assert_eq!(address("12,1,1,-;"), None);
         assert_eq!(address("6,1,1,-;train[7]: segfault in "), None);

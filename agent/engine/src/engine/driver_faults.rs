@@ -93,7 +93,8 @@ impl Engine {
             Verdict::Holds(Severity::Critical, evidence.into())
         } else {
             match board.readings.get(Signal::RecoveryAction) {
-                Some(Ok(value)) => match judge_recovery_request(RecoveryRequest::from_value(value)) {
+                Some(Ok(value)) => match judge_recovery_request(RecoveryRequest::from_value(value))
+                {
                     Some((severity, request)) => Verdict::Holds(severity, request),
                     None => Verdict::Absent,
                 },
@@ -120,7 +121,7 @@ impl Engine {
             Access::Answers | Access::Failed(Unknown::Lost | Unknown::ResetRequired) => {
                 self.timers.reset(&component, AnomalyKind::GpuUnreadable);
                 self.judge(now, &component, AnomalyKind::GpuUnreadable, Verdict::Absent);
-return;
+                return;
             }
             // The whole driver is about to be reported as down.
             Access::Failed(Unknown::DriverGone) | Access::Silent => {
@@ -148,8 +149,8 @@ return;
 
     /// A stuck call explains a silence, and raises `driver_stalled` instead.
     fn has_long_been_silent(&mut self, now: Duration, board: &GpuSnapshot, access: Access) -> bool {
-        let is_stuck = self.stuck_call_of(board).is_some()
-            || self.sources.stuck_call(None).is_some();
+        let is_stuck =
+            self.stuck_call_of(board).is_some() || self.sources.stuck_call(None).is_some();
         let is_silent =
             matches!(access, Access::Silent | Access::Failed(Unknown::DriverGone)) && !is_stuck;
         // A GPU with no name has had its time during discovery.
@@ -167,7 +168,7 @@ return;
         let Some(call) = stuck else {
             self.timers.reset(component, AnomalyKind::DriverStalled);
             self.judge(now, component, AnomalyKind::DriverStalled, Verdict::Absent);
-return;
+            return;
         };
         // Beside NVML, DCGM adds only profiling counters, and its host engine can hang by itself.
         let is_supplement =
@@ -192,14 +193,15 @@ return;
             DriverState::Starting | DriverState::Paused => return,
             DriverState::Down { .. } if !nvml_works => {
                 self.timers.reset(&node, AnomalyKind::DriverDown);
-return;
+                return;
             }
             DriverState::Down { .. } => return self.end_driver_down(now),
             DriverState::Up { .. } => {
                 self.timers.reset(&node, AnomalyKind::DriverDown);
                 // The node returns only with its GPUs.
-                let is_usable =
-                    |board: &GpuSnapshot| board.up || self.anomalies.has_accepted_fault(&board.component());
+                let is_usable = |board: &GpuSnapshot| {
+                    board.up || self.anomalies.has_accepted_fault(&board.component())
+                };
                 if self.presence.is_discovered && boards.iter().all(is_usable) {
                     self.end_driver_down(now);
                 }

@@ -9,11 +9,19 @@ use super::state::Engine;
 use crate::flag_change::{FlagChange, FlagSubject};
 use crate::gpu::pci_address;
 use crate::gpus::nameless_gpu;
-use crate::health::{AnomalyChange, AnomalyKind, BoardState, Component, JudgedBy, Severity, Verdict};
+use crate::health::{
+    AnomalyChange, AnomalyKind, BoardState, Component, JudgedBy, Severity, Verdict,
+};
 use crate::snapshot::{GpuSnapshot, NodeAnomalies};
 
 impl Engine {
-    pub(super) fn judge(&mut self, now: Duration, component: &Component, kind: AnomalyKind, verdict: Verdict) {
+    pub(super) fn judge(
+        &mut self,
+        now: Duration,
+        component: &Component,
+        kind: AnomalyKind,
+        verdict: Verdict,
+    ) {
         self.anomalies.judge(now, component, kind, verdict, &self.config.health);
     }
 
@@ -41,7 +49,8 @@ impl Engine {
             throttle_seconds: &board.throttle_seconds,
             model: board.info.model.as_deref(),
             is_up: board.up,
-            is_in_mig_mode: board.readings.flag(Signal::MigMode) == Some(true) || !board.instances.is_empty(),
+            is_in_mig_mode: board.readings.flag(Signal::MigMode) == Some(true)
+                || !board.instances.is_empty(),
             slot_width: self.presence.slot_width(pci_address(&board.info)),
         }
     }
@@ -63,11 +72,15 @@ impl Engine {
     pub(super) fn node_anomalies(&self, boards: &[GpuSnapshot]) -> Vec<NodeAnomalies> {
         let mut groups: Vec<NodeAnomalies> = Vec::new();
         for raised in &self.anomalies.raised {
-            let is_shown_with_a_board = || boards.iter().any(|board| board.component() == raised.component);
+            let is_shown_with_a_board =
+                || boards.iter().any(|board| board.component() == raised.component);
             let device = match &raised.component {
                 Component::Node(device) => device.clone(),
                 Component::Index(_) if !is_shown_with_a_board() => String::new(),
-                Component::Index(_) | Component::Gpu(_) | Component::Unlisted(_) | Component::Switch(_) => continue,
+                Component::Index(_)
+                | Component::Gpu(_)
+                | Component::Unlisted(_)
+                | Component::Switch(_) => continue,
             };
             let anomaly = raised.anomaly.clone();
             match groups.iter_mut().find(|group| group.device == device) {
@@ -112,7 +125,9 @@ impl Engine {
             Component::Index(index) => format!("GPU {index}"),
             Component::Switch(address) => format!("the NVSwitch at {address}"),
             Component::Node(address) if address.is_empty() => "the node".into(),
-            Component::Unlisted(address) | Component::Node(address) => format!("the GPU at {address}"),
+            Component::Unlisted(address) | Component::Node(address) => {
+                format!("the GPU at {address}")
+            }
         }
     }
 

@@ -114,7 +114,9 @@ impl Engine {
     fn cause(&self, raised: &RaisedAnomaly) -> Cause {
         let RaisedAnomaly { component, anomaly, .. } = raised;
         let address = match component {
-            Component::Unlisted(address) | Component::Switch(address) | Component::Node(address) => {
+            Component::Unlisted(address)
+            | Component::Switch(address)
+            | Component::Node(address) => {
                 Some(address.clone()).filter(|address| !address.is_empty())
             }
             Component::Gpu(_) | Component::Index(_) => None,

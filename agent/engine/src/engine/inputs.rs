@@ -42,8 +42,8 @@ impl Engine {
             }
             Input::Processes { key, at, processes } => {
                 if let Some(gpu) = self.gpus.all.get_mut(key) {
- gpu.processes = Some((at, processes));
-}
+                    gpu.processes = Some((at, processes));
+                }
             }
             Input::Allocations(allocations) => self.jobs.allocate(allocations),
             Input::OwnersCost(cost) => {
@@ -158,5 +158,4 @@ impl Engine {
             self.counters.discarded += u64::from(cause == Unknown::OutOfRange);
         }
     }
-
 }

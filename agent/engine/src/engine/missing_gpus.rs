@@ -110,7 +110,8 @@ impl Engine {
             }
         }
 
-        let failed_starts = || self.presence.failed_starts.iter().filter(|&&address| is_ours(Some(address)));
+        let failed_starts =
+            || self.presence.failed_starts.iter().filter(|&&address| is_ours(Some(address)));
         if failed_starts().count() > unopened.len() {
             for &address in failed_starts() {
                 if self.gpus.boards().all(|gpu| gpu.address() != Some(address)) {
@@ -136,7 +137,9 @@ impl Engine {
         };
         let missing = self.missing(listed);
         let mut present = self.anomalies.components_with(AnomalyKind::GpuMissing);
-        present.retain(|component| missing.iter().all(|(missing_component, _)| missing_component != component));
+        present.retain(|component| {
+            missing.iter().all(|(missing_component, _)| missing_component != component)
+        });
         for component in present {
             self.timers.reset(&component, AnomalyKind::GpuMissing);
             if self.is_seen_again(&component, listed) {
@@ -174,7 +177,7 @@ impl Engine {
                         continue;
                     };
                     if let Some(address) = gpu.address() {
-self.accept_as_missing(Component::Node(address.to_string()));
+                        self.accept_as_missing(Component::Node(address.to_string()));
                     }
                     self.forget(&component, "the GPU's absence was accepted");
                 }

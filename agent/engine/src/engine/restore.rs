@@ -8,7 +8,9 @@ use gpuwarden_sampler::{GpuInfo, PciAddress, XidDescription};
 use super::state::Engine;
 use crate::checkpoint::{AgentRun, Carryover, EngineCheckpoint, SavedClocks, SavedFacts, SavedGpu};
 use crate::cordon::State;
-use crate::health::{Acceptance, Anomaly, AnomalyKind, Baselines, Component, RaisedAnomaly, Restart, Rule};
+use crate::health::{
+    Acceptance, Anomaly, AnomalyKind, Baselines, Component, RaisedAnomaly, Restart, Rule,
+};
 use crate::idle::MAX_UNKNOWN;
 use crate::jobs::Handover;
 use crate::pending_xids::HeldXids;
@@ -109,7 +111,12 @@ impl Engine {
         }
     }
 
-    fn restored_baselines(&self, saved: &SavedGpu, clocks: &SavedClocks, downtime: Duration) -> Baselines {
+    fn restored_baselines(
+        &self,
+        saved: &SavedGpu,
+        clocks: &SavedClocks,
+        downtime: Duration,
+    ) -> Baselines {
         let settings = &self.config.health;
         let corrected_errors = clocks.corrected_errors.get(&saved.uuid).copied();
         let until = saved.repeat_is_critical_until.unwrap_or(0) as f64;
@@ -128,7 +135,11 @@ impl Engine {
         let settings = &self.config.health;
         let mut restored = Vec::new();
         for (component, anomaly) in &facts.anomalies {
-            restored.push(self.restored_anomaly(component, anomaly, self.now + settings.clear_after));
+            restored.push(self.restored_anomaly(
+                component,
+                anomaly,
+                self.now + settings.clear_after,
+            ));
         }
         for (component, anomaly, until) in &clocks.warnings {
             let until = self.on_our_clock(*until, settings.xid_warning_for);
@@ -150,8 +161,14 @@ impl Engine {
         }
     }
 
-    fn restored_anomaly(&self, component: &Component, saved: &Anomaly, until: Duration) -> RaisedAnomaly {
-        let anomaly = Anomaly { xid_description: self.xid_description(saved.rule), ..saved.clone() };
+    fn restored_anomaly(
+        &self,
+        component: &Component,
+        saved: &Anomaly,
+        until: Duration,
+    ) -> RaisedAnomaly {
+        let anomaly =
+            Anomaly { xid_description: self.xid_description(saved.rule), ..saved.clone() };
         RaisedAnomaly::restored(component.clone(), anomaly, until)
     }
 

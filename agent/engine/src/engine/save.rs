@@ -5,7 +5,9 @@ use std::time::Duration;
 use gpuwarden_sampler::PciAddress;
 
 use super::state::Engine;
-use crate::checkpoint::{Carryover, EngineCheckpoint, LedgerUpdate, SavedClocks, SavedFacts, SavedGpu};
+use crate::checkpoint::{
+    Carryover, EngineCheckpoint, LedgerUpdate, SavedClocks, SavedFacts, SavedGpu,
+};
 use crate::gpu::Gpu;
 
 /// A shorter time without activity is not worth a write to the disk each time that it ends.
@@ -26,7 +28,9 @@ impl Engine {
         SavedFacts {
             boot_id: self.boot_id.clone(),
             gpus: self.gpus.boards().map(|board| self.saved_gpu(now, board)).collect(),
-            anomalies: critical.map(|raised| (raised.component.clone(), raised.anomaly.clone())).collect(),
+            anomalies: critical
+                .map(|raised| (raised.component.clone(), raised.anomaly.clone()))
+                .collect(),
             accepted: accepted.map(|fault| (fault.component.clone(), fault.rule)).collect(),
             cordon: self.cordon.state.clone(),
             failed_starts: self.presence.failed_starts.iter().map(PciAddress::to_string).collect(),

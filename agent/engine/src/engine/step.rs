@@ -33,7 +33,8 @@ impl Engine {
             config: &self.config,
             is_cordoned: self.cordon.is_out(),
         };
-        let mut jobs = self.jobs.step(&context, &mut gpus, &mut self.stretches, &mut self.flag_changes);
+        let mut jobs =
+            self.jobs.step(&context, &mut gpus, &mut self.stretches, &mut self.flag_changes);
         let reaper = self.reap(now, &mut jobs);
 
         self.judge_health(now, &gpus);
@@ -63,7 +64,8 @@ impl Engine {
 
     /// Describes every board, in order of index.
     fn describe_boards(&self, now: Duration, listed: u32) -> Vec<GpuSnapshot> {
-        let mut boards: Vec<_> = self.gpus.boards().map(|board| self.describe_board(now, board)).collect();
+        let mut boards: Vec<_> =
+            self.gpus.boards().map(|board| self.describe_board(now, board)).collect();
         for index in (0..listed).filter(|&index| self.has_nameless_gpu_at(index)) {
             boards.push(self.describe_board(now, &Gpu::new(nameless_gpu(index), None)));
         }
@@ -73,7 +75,8 @@ impl Engine {
 
     /// Whether the GPU at that index has not told its UUID, and is not merely next in line.
     fn has_nameless_gpu_at(&self, index: u32) -> bool {
-        let has_failed = self.sources.stuck_call(Some(index)).is_some() || self.failures.at_index(index).is_some();
+        let has_failed = self.sources.stuck_call(Some(index)).is_some()
+            || self.failures.at_index(index).is_some();
         self.gpus.boards().all(|gpu| gpu.info.index != index)
             && (has_failed || self.presence.is_discovered)
     }

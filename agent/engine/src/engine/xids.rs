@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use gpuwarden_sampler::{ClassifiedXid, PciAddress, Signal, XidClass, XidEffect, XidImpact, XidOrigin};
+use gpuwarden_sampler::{
+    ClassifiedXid, PciAddress, Signal, XidClass, XidEffect, XidImpact, XidOrigin,
+};
 
 use super::state::Engine;
 use crate::gpus::CountedXid;
@@ -73,14 +75,20 @@ impl Engine {
 
         let Component::Gpu(uuid) = &counted.component else { return };
         let incomplete = &mut self.pending_xids.incomplete;
-        let is_same = |known: &IncompleteXid| known.uuid == *uuid && known.xid.report.code == xid.report.code;
+        let is_same =
+            |known: &IncompleteXid| known.uuid == *uuid && known.xid.report.code == xid.report.code;
         if names_action {
             incomplete.retain(|known| !is_same(known));
         } else if let Some(missing) = missing
             && counted.is_new
             && !incomplete.iter().any(is_same)
         {
-            incomplete.push(IncompleteXid { uuid: uuid.clone(), xid: xid.clone(), missing, waited: Timer::default() });
+            incomplete.push(IncompleteXid {
+                uuid: uuid.clone(),
+                xid: xid.clone(),
+                missing,
+                waited: Timer::default(),
+            });
         }
     }
 
@@ -119,7 +127,8 @@ impl Engine {
             if raised.is(component, anomaly.rule) && raised.anomaly.severity >= anomaly.severity {
                 return true;
             }
-            if raised.anomaly.severity == anomaly.severity && self.is_unconfirmed(&raised.component) {
+            if raised.anomaly.severity == anomaly.severity && self.is_unconfirmed(&raised.component)
+            {
                 alike += 1;
             }
         }
@@ -194,7 +203,8 @@ impl Engine {
         }
 
         let code = xid.report.code;
-        let evidence = format!("Xid {code}: the driver asks for a recovery action, and does not say which");
+        let evidence =
+            format!("Xid {code}: the driver asks for a recovery action, and does not say which");
         let lasts = self.config.health.xid_warning_for;
         let verdict = Verdict::Happened(Severity::Critical, evidence, lasts);
         self.judge(now, &Component::Gpu(uuid), AnomalyKind::RecoveryAction, verdict);

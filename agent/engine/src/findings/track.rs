@@ -7,8 +7,8 @@ use gpuwarden_model::format::{gibibytes, span};
 use gpuwarden_sampler::{Signal, ThrottleReason};
 use serde::{Deserialize, Serialize};
 
-use crate::health::AnomalyKind;
 use super::Place;
+use crate::health::AnomalyKind;
 use crate::usage::Rhythm;
 use crate::{GpuSnapshot, GpuUsage};
 

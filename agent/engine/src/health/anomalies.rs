@@ -116,7 +116,13 @@ impl Anomalies {
         }
     }
 
-    fn record_state(&mut self, now: Duration, component: &Component, anomaly: Anomaly, lasts: Duration) {
+    fn record_state(
+        &mut self,
+        now: Duration,
+        component: &Component,
+        anomaly: Anomaly,
+        lasts: Duration,
+    ) {
         if anomaly.is_critical() && !self.is_accepted(component, anomaly.rule) {
             self.failed_at = Some(now);
         }
@@ -131,7 +137,13 @@ impl Anomalies {
     }
 
     /// Takes in something that has happened. The settings have been applied to its severity.
-    pub(crate) fn record_event(&mut self, now: Duration, component: &Component, anomaly: Anomaly, lasts: Duration) {
+    pub(crate) fn record_event(
+        &mut self,
+        now: Duration,
+        component: &Component,
+        anomaly: Anomaly,
+        lasts: Duration,
+    ) {
         if anomaly.is_critical() {
             // Only the errors until the acceptance were accepted, but a dead GPU may go on failing.
             if !self.is_accepted_as_dead(component) {
@@ -251,12 +263,14 @@ impl Anomalies {
 
     /// A GPU that was known only by its index or its address has told its UUID.
     pub(crate) fn rename(&mut self, from: &Component, to: &Component) {
-        let moved: Vec<_> = self.raised.extract_if(.., |raised| raised.component == *from).collect();
+        let moved: Vec<_> =
+            self.raised.extract_if(.., |raised| raised.component == *from).collect();
         for raised in moved {
             self.merge(RaisedAnomaly { component: to.clone(), ..raised });
         }
 
-        let moved: Vec<_> = self.accepted.extract_if(.., |fault| fault.component == *from).collect();
+        let moved: Vec<_> =
+            self.accepted.extract_if(.., |fault| fault.component == *from).collect();
         for fault in moved {
             self.accept(Acceptance { component: to.clone(), ..fault });
         }

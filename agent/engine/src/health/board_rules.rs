@@ -6,7 +6,9 @@ use gpuwarden_config::Config;
 
 use super::anomalies::Anomalies;
 use super::anomaly::Component;
-use super::board_rule::{Baselines, BoardEvent, BoardRule, BoardState, BoardStep, Observation, Restart};
+use super::board_rule::{
+    Baselines, BoardEvent, BoardRule, BoardState, BoardStep, Observation, Restart,
+};
 use super::definition::JudgedBy;
 use super::rules::AnomalyKind;
 
@@ -24,7 +26,12 @@ impl BoardRules {
         Self(rules)
     }
 
-    pub(crate) fn observe(&mut self, uuid: &str, observation: &Observation, anomalies: &mut Anomalies) {
+    pub(crate) fn observe(
+        &mut self,
+        uuid: &str,
+        observation: &Observation,
+        anomalies: &mut Anomalies,
+    ) {
         let settings = &observation.config.health;
         for (kind, rule) in &mut self.0 {
             if let Some(verdict) = rule.observe(observation) {

@@ -18,7 +18,12 @@ pub(crate) struct Timers(Vec<FaultTimer>);
 
 impl Timers {
     /// Returns for how long the fault has lasted.
-    pub(crate) fn advance(&mut self, now: Duration, component: &Component, kind: AnomalyKind) -> Duration {
+    pub(crate) fn advance(
+        &mut self,
+        now: Duration,
+        component: &Component,
+        kind: AnomalyKind,
+    ) -> Duration {
         for fault in &mut self.0 {
             if fault.kind == kind && fault.component == *component {
                 return fault.timer.advance(now);

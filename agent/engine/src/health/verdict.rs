@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 /// The values are those of `gpu_health`. A critical anomaly opens an incident and cordons the node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, IntoStaticStr,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Severity {

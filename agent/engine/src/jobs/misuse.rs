@@ -7,9 +7,9 @@ use gpuwarden_config::HealthSettings;
 use gpuwarden_model::allocation::Coverage;
 use gpuwarden_model::job::{JobId, UNTAGGED};
 
-use crate::health::AnomalyKind;
 use super::claims::Placements;
 use super::tenancy::{Hold, Tenancy};
+use crate::health::AnomalyKind;
 
 /// Why a process should not be where it is.
 #[derive(Clone, Copy, PartialEq, Eq)]

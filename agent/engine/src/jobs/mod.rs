@@ -288,9 +288,7 @@ impl Jobs {
     /// An application's Xid is that of the process that the log names, or else of a GPU's only job.
     fn count_xids(&mut self, board: &GpuSnapshot) {
         let counted = &mut self.boards.entry(board.key.clone()).or_default().xids;
-        for own in
-            board.xids.iter().filter(|own| own.class == XidClass::Application)
-        {
+        for own in board.xids.iter().filter(|own| own.class == XidClass::Application) {
             let new = own.count.saturating_sub(counted.insert(own.code, own.count).unwrap_or(0));
             let holds: Vec<_> = board
                 .parts()

@@ -14,7 +14,7 @@ fn driver_down() -> Input<'static> {
 
 fn action_line(action: &str) -> Input<'static> {
     let message = format!("154, GPU recovery action changed from 0x0 (None) to {action}");
-    Input::Xid { at: Duration::ZERO, report: log_line(0, 154, &message) }
+    Input::Xid { at: Duration::ZERO, xid: classify(log_line(0, 154, &message)) }
 }
 
 #[test]
@@ -55,8 +55,7 @@ fn dcgms_old_values_are_not_served_for_a_gpu_that_nvml_knows_to_be_dead() {
         let gpu = rig.gpu_after(0.0);
         assert_eq!((gpu.up, gpu.idleness), (false, None));
 
-        let mut sample = Sample::default();
-        sample.at = rig.now;
+        let mut sample = Sample { at: rig.now, ..Sample::default() };
         sample.readings.set(Signal::ComputeProcesses, Ok(0.0));
         rig.apply(Input::Sample { key: "0", role: DriverRole::Supplement, sample: &sample });
         assert!(rig.gpu_after(1.0).up);
@@ -169,7 +168,10 @@ fn gpus_that_all_fail_alike_stay_a_warning_while_the_kernel_is_silent() {
     rig.fail_gpu(0, ERROR).fail_gpu(1, ERROR);
     assert_eq!(rig.xid(event(), 31, 1).raised_after(900.0), ["gpu_unreadable"; 2]);
     assert_eq!(rig.xid(event(), 38, 1).raised_after(1.0), ["gpu_unreadable!"; 2]);
+}
 
+#[test]
+fn gpus_that_all_fail_in_different_ways_turn_critical() {
     let mut rig = Rig::new();
     rig.fail_gpu(0, ERROR).fail_gpu(1, Unknown::Denied);
     assert_eq!(rig.raised_after(301.0), ["gpu_unreadable!"; 2]);
@@ -193,9 +195,12 @@ fn a_stuck_call_of_no_one_gpu_is_the_nodes_fault() {
 }
 
 #[test]
-fn a_stuck_call_during_a_pause_or_for_profiling_counters_stays_a_warning() {
+fn a_stuck_call_for_profiling_counters_stays_a_warning() {
     assert_eq!(Rig::new().apply(stuck("dcgmCall", None)).raised_after(400.0), ["driver_stalled"]);
+}
 
+#[test]
+fn a_stuck_call_during_a_pause_stays_a_warning() {
     let mut rig = Rig::new();
     rig.hung = [true; 4];
     rig.apply(stuck("nvmlCall", Some(0)))
@@ -236,33 +241,47 @@ fn a_missing_driver_drains_a_slurm_node_until_it_is_back_with_its_gpus() {
 #[test]
 fn the_drivers_return_does_not_end_an_incident_that_has_another_cause() {
     let mut rig = Rig::new();
-    rig.allocate(&[]).hung = [true; 4];
+    rig.allocate(&[]);
+    rig.hung = [true; 4];
     rig.apply(driver_down()).run(301.0);
-    rig.xid(XidOrigin::GpuLog(address(0)), 79, 1).hung = [false; 4];
+    rig.xid(XidOrigin::GpuLog(address(0)), 79, 1);
+    rig.hung = [false; 4];
     assert_eq!(rig.list(&["0", "1"]).raised_after(5.0), ["xid:79!"]);
     assert_eq!(rig.incident_after(0.0).unwrap(), "the node driver_down");
 }
 
 #[test]
-fn a_missing_driver_is_a_warning_without_slurm_and_nothing_on_a_node_without_gpus() {
+fn a_missing_driver_is_a_warning_without_slurm() {
     let mut rig = Rig::new();
-    rig.report(AllocationSource::Kubernetes, Coverage::Complete, &[]).hung = [true; 4];
+    rig.report(AllocationSource::Kubernetes, Coverage::Complete, &[]);
+    rig.hung = [true; 4];
     assert_eq!(rig.apply(driver_down()).raised_after(301.0), ["driver_down"]);
+}
 
+#[test]
+fn a_missing_driver_is_a_fault_only_if_the_node_should_have_gpus() {
+    let mut rig = Rig::new();
+    rig.hung = [true; 4];
     rig.engine = Rig::engine_before_discovery(Config::default(), "boot", EPOCH, Default::default());
     assert_eq!(rig.allocate(&[]).apply(driver_down()).raised_after(400.0), NONE);
     assert_eq!(rig.configure("health.expected_gpus = 2").raised_after(301.0), ["driver_down!"]);
 }
 
 #[test]
-fn neither_a_pause_nor_a_missing_host_engine_is_a_missing_driver() {
+fn a_pause_is_not_a_missing_driver() {
     let mut rig = Rig::new();
-    rig.allocate(&[]).hung = [true; 4];
+    rig.allocate(&[]);
+    rig.hung = [true; 4];
     assert_eq!(
         rig.apply(Input::Driver(DriverRole::Main, DriverState::Paused)).raised_after(400.0),
         NONE
     );
+}
 
+#[test]
+fn a_missing_host_engine_is_not_a_missing_driver() {
+    let mut rig = Rig::new();
+    rig.allocate(&[]).hung = [true; 4];
     rig.configure("sampling.source = 'dcgm'").apply(driver_down());
     rig.apply(Input::Driver(DriverRole::Supplement, DriverState::Up { version: None, gpus: 2 }));
     assert_eq!(rig.raised_after(400.0), NONE);

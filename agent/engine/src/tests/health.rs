@@ -1,32 +1,35 @@
+//! The rules that judge a board's readings and its Xids, and the settings that override them.
+
 use Signal::*;
 
 use super::*;
 
 fn rig_with(readings: &[(Signal, f64)]) -> Rig {
     let mut rig = Rig::new();
-    readings.iter().for_each(|&(signal, value)| _ = rig.set(0, signal, value));
+    for &(signal, value) in readings {
+        rig.set(0, signal, value);
+    }
     rig
 }
 
-/// A counter or a level that gains that much each second.
+/// Raises a reading by that much each second, and returns the anomalies at the end.
 fn rising(rig: &mut Rig, signal: Signal, per_second: f64, seconds: u32) -> Vec<String> {
     for _ in 0..seconds {
-        let before = rig.readings[0].get(&signal).map_or(0.0, |own| own.unwrap());
+        let before = rig.readings[0].get(&signal).map_or(0.0, |reading| reading.unwrap());
         rig.set(0, signal, before + per_second).run(1.0);
     }
     rig.raised_after(0.0)
 }
 
+/// Logs an Xid at the first GPU's address, and returns the anomalies.
 fn logged(
     rig: &mut Rig,
     origin: fn(PciAddress) -> XidOrigin,
     code: u32,
     fatal: Option<bool>,
 ) -> Vec<String> {
-    let origin = origin(PciAddress::parse("0000:0a:00").unwrap());
-    let report = XidReport { origin, code, count: 1, fatal, pid: None, line: None };
-    rig.engine.apply(Input::Xid { at: rig.now, report });
-    rig.raised_after(0.0)
+    let report = XidReport { fatal, ..XidReport::new(origin(address(0)), code) };
+    rig.add_xid(report).raised_after(0.0)
 }
 
 #[test]
@@ -54,7 +57,7 @@ fn the_drivers_flags_raise_their_kinds_and_only_warnings_clear_by_themselves() {
 }
 
 #[test]
-fn an_xid_is_judged_by_its_code_and_by_the_logs_word() {
+fn an_xid_is_judged_by_its_code() {
     let critical = [
         46, 48, 62, 64, 74, 79, 95, 109, 110, 119, 120, 136, 140, 143, 155, 156, 158, 167, 169, 173,
     ];
@@ -63,13 +66,23 @@ fn an_xid_is_judged_by_its_code_and_by_the_logs_word() {
         assert_eq!(raised == [format!("xid:{code}!")], critical.contains(&code), "{code}");
         assert!(raised.is_empty() || ![13, 31, 43, 45].contains(&code));
     }
+}
+
+#[test]
+fn an_xid_that_the_log_calls_non_fatal_is_a_warning_for_an_hour() {
     let mut rig = Rig::new();
     assert_eq!(logged(&mut rig, XidOrigin::GpuLog, 145, Some(false)), ["xid:145"]);
     assert_eq!(
         logged(&mut rig, XidOrigin::SwitchLog, 12028, Some(false)),
         ["xid:145", "sxid:12028"]
     );
-    assert_eq!((rig.raised_after(3_599.0).len(), rig.raised_after(2.0).len()), (2, 0));
+    assert_eq!(rig.raised_after(3_599.0).len(), 2);
+    assert_eq!(rig.raised_after(2.0), NONE);
+}
+
+#[test]
+fn an_xid_that_the_log_calls_fatal_is_critical() {
+    let mut rig = Rig::new();
     logged(&mut rig, XidOrigin::GpuLog, 145, Some(true));
     assert_eq!(
         logged(&mut rig, XidOrigin::SwitchLog, 20034, Some(true)),
@@ -88,33 +101,48 @@ fn an_applications_xid_counts_against_its_job() {
     );
 }
 
-#[test]
-fn an_uncorrected_error_is_critical_unless_it_is_the_days_first_contained_one() {
-    let started = || {
-        let mut rig = rig_with(&[(EccUncorrected, 7.0)]);
-        assert_eq!(rig.raised_after(5.0), NONE);
-        rig
-    };
-    assert_eq!(started().set(0, EccUncorrected, 8.0).raised_after(3.0), ["ecc_uncorrected!"]);
-    assert_eq!(started().set(0, EccUncorrected, 0.0).raised_after(3.0), NONE);
-    assert_eq!(started().xid(event(), 94, 1).raised_after(9.0), ["xid:94"]);
+/// The first GPU had seven uncorrected errors before the agent started.
+fn rig_with_old_errors() -> Rig {
+    let mut rig = rig_with(&[(EccUncorrected, 7.0)]);
+    assert_eq!(rig.raised_after(5.0), NONE);
+    rig
+}
 
+#[test]
+fn only_a_rise_of_the_uncorrected_errors_is_critical() {
+    assert_eq!(
+        rig_with_old_errors().set(0, EccUncorrected, 8.0).raised_after(3.0),
+        ["ecc_uncorrected!"]
+    );
+    assert_eq!(rig_with_old_errors().set(0, EccUncorrected, 0.0).raised_after(3.0), NONE);
+    assert_eq!(rig_with_old_errors().xid(event(), 94, 1).raised_after(9.0), ["xid:94"]);
+}
+
+#[test]
+fn an_uncorrected_error_is_a_warning_if_an_xid_near_it_says_that_it_was_contained() {
     for (xid_first, apart, expected) in [
         (true, 1.5, "ecc_uncorrected"),
         (false, 2.0, "ecc_uncorrected"),
         (true, 4.0, "ecc_uncorrected!"),
         (false, 4.0, "ecc_uncorrected!"),
     ] {
-        let mut rig = started();
+        let mut rig = rig_with_old_errors();
         for is_xid in [xid_first, !xid_first] {
-            if is_xid { rig.xid(event(), 94, 1) } else { rig.set(0, EccUncorrected, 8.0) }
-                .run(apart);
+            if is_xid {
+                rig.xid(event(), 94, 1);
+            } else {
+                rig.set(0, EccUncorrected, 8.0);
+            }
+            rig.run(apart);
         }
         assert!(rig.raised_after(3.0).contains(&expected.into()), "{xid_first} {apart}");
     }
+}
 
+#[test]
+fn a_second_contained_error_within_a_day_is_critical() {
     for (hours, is_critical) in [(23.0, true), (25.0, false)] {
-        let mut rig = started();
+        let mut rig = rig_with_old_errors();
         rig.xid(event(), 94, 1).set(0, EccUncorrected, 8.0).run(0.5);
         assert!(
             !rig.set(0, EccUncorrected, 9.0).raised_after(5.0).concat().contains('!'),
@@ -135,9 +163,9 @@ fn throttling_counts_from_a_tenth_of_the_window_and_the_power_cap_never() {
         (0x4, &[]),
     ] {
         let mut rig = rig_with(&[(ThrottleReasons, f64::from(mask))]);
-        [SwThermalTime, HwThermalTime, PowerBrakeTime]
-            .into_iter()
-            .for_each(|own| _ = rig.fail(0, own, Unknown::Unsupported));
+        for counter in [SwThermalTime, HwThermalTime, PowerBrakeTime] {
+            rig.fail(0, counter, Unknown::Unsupported);
+        }
         assert_eq!(rig.raised_after(5.0), NONE);
         assert_eq!(rig.raised_after(3.0), expected);
         assert_eq!(rig.set(0, ThrottleReasons, 0.0).raised_after(100.0), NONE);

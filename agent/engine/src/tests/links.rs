@@ -25,8 +25,7 @@ fn degraded_among(gpus: &[(&str, f64)]) -> Vec<u32> {
         let mut info = board(index, &key);
         info.model = Some(model.into());
         engine.apply(Input::GpuFound(info));
-        let mut sample = Sample::default();
-        sample.pace = Pace::every(TICK);
+        let mut sample = sample_at(Duration::ZERO);
         sample.readings.set(Utilization, Ok(0.0));
         sample.readings.set(NvlinksUp, Ok(links_up));
         engine.apply(Input::Sample { key: &key, role: DriverRole::Main, sample: &sample });
@@ -76,9 +75,7 @@ fn link_errors_are_judged_by_their_rate_however_seldom_they_are_read() {
                 let mut raised = Vec::new();
                 for _ in 0..(600.0 / every) as u32 {
                     rig.run(every);
-                    let mut sample = Sample::default();
-                    sample.at = rig.now;
-                    sample.pace = Pace::every(TICK);
+                    let mut sample = sample_at(rig.now);
                     sample.readings.set(signal, Ok(per_second * rig.now.as_secs_f64()));
                     rig.apply(Input::Sample { key: "0", role: DriverRole::Main, sample: &sample });
                     raised = rig.raised_after(0.0);

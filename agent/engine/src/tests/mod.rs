@@ -2,6 +2,7 @@
 
 mod accounting;
 mod activity;
+mod checkpoint;
 mod cordon;
 mod downtime;
 mod driver_faults;
@@ -13,7 +14,6 @@ mod idle;
 mod jobs;
 mod ledger;
 mod links;
-mod memory;
 mod mig;
 mod misuse;
 mod phases;
@@ -21,17 +21,28 @@ mod presence;
 mod random_faults;
 mod readings;
 mod reaper;
+mod rules;
 mod sharing;
 mod xids;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
-use gpuwarden_model::allocation::{Allocation, AllocationSource, Coverage, JobDetails};
+use gpuwarden_config::Config;
+use gpuwarden_model::allocation::{
+    Allocation, AllocationSource, Allocations, Coverage, JobDetails,
+};
+use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use gpuwarden_model::device::DeviceRef;
-use gpuwarden_model::job::{JobId, Owner, SchedulerKind};
+use gpuwarden_model::incident::{AuditRecord, Incident};
+use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
-use gpuwarden_model::xid::XidOrigin;
-use gpuwarden_sampler::{Pace, Signal};
+use gpuwarden_model::reaper::{ReaperReply, ReaperRequest};
+use gpuwarden_nvidia::xid::{CATALOG, classify};
+use gpuwarden_sampler::{
+    GpuInfo, MigInfo, Pace, PciAddress, Sample, Signal, StuckCall, Unknown, XidOrigin, XidReport,
+};
 
 use super::*;
 
@@ -52,7 +63,7 @@ struct Rig {
     loads: BTreeMap<&'static str, f64>,
     hung: [bool; 4],
     events: Vec<FlagChange>,
-    /// Of every job, but for its account.
+    /// Every job has these details, but for its account.
     details: JobDetails,
     /// The ledger's rows from before the last restart.
     entries: Vec<LedgerRow>,
@@ -67,17 +78,16 @@ impl Rig {
         let resting =
             [(Signal::Utilization, 0.0), (Signal::Power, 100.0), (Signal::ComputeProcesses, 0.0)];
         let resting = BTreeMap::from(resting.map(|(signal, value)| (signal, Ok(value))));
-        let (jobs, hung, events, details, entries) = Default::default();
         Self {
             engine,
             now: Duration::ZERO,
             readings: [resting.clone(), resting, BTreeMap::new(), BTreeMap::new()],
-            jobs,
+            jobs: Default::default(),
             loads: BTreeMap::new(),
-            hung,
-            events,
-            details,
-            entries,
+            hung: [false; 4],
+            events: Vec::new(),
+            details: JobDetails::default(),
+            entries: Vec::new(),
         }
     }
 
@@ -96,13 +106,14 @@ impl Rig {
         config: Config,
         boot: &str,
         epoch: f64,
-        (memory, carryover): (EngineCheckpoint, Carryover),
+        (checkpoint, carryover): (EngineCheckpoint, Carryover),
     ) -> Engine {
         let mut engine = Engine::new(config);
         engine.apply(Input::Epoch(epoch));
-        let incidents = memory.facts.cordon.open.iter().map(|open| open.incident.clone()).collect();
+        let incidents =
+            checkpoint.facts.cordon.open.iter().map(|open| open.incident.clone()).collect();
         engine.begin(Self::run_at(boot, epoch));
-        engine.restore(memory, incidents, carryover);
+        engine.restore(checkpoint, incidents, carryover);
         engine
     }
 
@@ -112,6 +123,7 @@ impl Rig {
             node: "node".into(),
             boot_id: boot.into(),
             uptime_at_start: epoch,
+            xid_catalog: CATALOG,
         }
     }
 
@@ -154,7 +166,8 @@ impl Rig {
         let LedgerUpdate { closed, open, carryover } = self.engine.take_ledger_update();
         self.entries.extend(closed.into_iter().chain(open));
         let stored = serde_json::to_string(&(self.engine.checkpoint(self.now), carryover)).unwrap();
-        let epoch = self.engine.epoch + std::mem::take(&mut self.now).as_secs_f64() + seconds;
+        let epoch = self.engine.epoch + self.now.as_secs_f64() + seconds;
+        self.now = Duration::ZERO;
         self.engine = Self::engine_before_discovery(
             self.engine.config.clone(),
             boot,
@@ -174,15 +187,14 @@ impl Rig {
     /// The node's anomalies after that long. A critical one has a `!`.
     fn raised_after(&mut self, seconds: f64) -> Vec<String> {
         let Snapshot { gpus, switches, unlisted_gpus, node_anomalies, .. } = self.run(seconds);
-        let all = gpus
-            .iter()
-            .flat_map(|own| &own.anomalies)
-            .chain(switches.iter().chain(&unlisted_gpus).flat_map(|own| &own.anomalies))
-            .chain(node_anomalies.iter().flat_map(|part| &part.anomalies));
-        all.map(|own| {
-            format!("{}{}", own.rule, if own.severity == Severity::Critical { "!" } else { "" })
-        })
-        .collect()
+        let of_gpus = gpus.iter().flat_map(|gpu| &gpu.anomalies);
+        let of_others = switches.iter().chain(&unlisted_gpus).flat_map(|device| &device.anomalies);
+        let of_node = node_anomalies.iter().flat_map(|group| &group.anomalies);
+        let describe = |anomaly: &Anomaly| {
+            let mark = if anomaly.is_critical() { "!" } else { "" };
+            format!("{}{mark}", anomaly.rule)
+        };
+        of_gpus.chain(of_others).chain(of_node).map(describe).collect()
     }
 
     fn set(&mut self, gpu: usize, signal: Signal, value: f64) -> &mut Self {
@@ -197,43 +209,17 @@ impl Rig {
 
     /// So that energy is the integral of power.
     fn lack_energy(&mut self) -> &mut Self {
-        self.fail(0, Signal::Energy, Unknown::Unsupported).fail(
-            1,
-            Signal::Energy,
-            Unknown::Unsupported,
-        )
+        self.fail(0, Signal::Energy, Unknown::Unsupported);
+        self.fail(1, Signal::Energy, Unknown::Unsupported)
     }
 
     /// Returns the node as it is after that long.
     fn run(&mut self, seconds: f64) -> Snapshot {
         for _ in 0..(seconds * 10.0).round() as u32 {
             self.now += TICK;
-            for gpu in (0..4).rev().filter(|&gpu| !self.hung[gpu]) {
-                let due = |signal: Signal| {
-                    self.now
-                        .as_millis()
-                        .is_multiple_of(Pace::every(TICK).period(signal).as_millis())
-                };
-                let (key, mut sample) = (KEYS[gpu], Sample::default());
-                (sample.at, sample.pace) = (self.now, Pace::every(TICK));
-                for (&signal, &reading) in
-                    self.readings[gpu].iter().filter(|&(&signal, _)| due(signal))
-                {
-                    sample.readings.set(signal, reading);
-                }
-                if sample.readings.iter().next().is_some() {
-                    self.engine.apply(Input::Sample {
-                        key,
-                        role: DriverRole::Main,
-                        sample: &sample,
-                    });
-                }
-                if sample.readings.value(Signal::ComputeProcesses).is_some() {
-                    let processes = self.jobs[gpu]
-                        .iter()
-                        .map(|id| process(id, self.loads.get(id).copied()))
-                        .collect();
-                    self.engine.apply(Input::Processes { key, at: self.now, processes });
+            for gpu in (0..KEYS.len()).rev() {
+                if !self.hung[gpu] {
+                    self.sample(gpu);
                 }
             }
             if self.now.subsec_millis().is_multiple_of(500) {
@@ -245,27 +231,46 @@ impl Rig {
         snapshot
     }
 
+    /// Gives the engine the readings of one GPU that are due, and its processes.
+    fn sample(&mut self, gpu: usize) {
+        let key = KEYS[gpu];
+        let mut sample = sample_at(self.now);
+        for (&signal, &reading) in &self.readings[gpu] {
+            if self.now.as_millis().is_multiple_of(sample.pace.period(signal).as_millis()) {
+                sample.readings.set(signal, reading);
+            }
+        }
+
+        if sample.readings.iter().next().is_some() {
+            self.engine.apply(Input::Sample { key, role: DriverRole::Main, sample: &sample });
+        }
+        if sample.readings.value(Signal::ComputeProcesses).is_some() {
+            let process_of = |job: &&str| process(job, self.loads.get(job).copied());
+            let processes = self.jobs[gpu].iter().map(process_of).collect();
+            self.engine.apply(Input::Processes { key, at: self.now, processes });
+        }
+    }
+
     /// Puts the first GPU into MIG mode, with resting instances of these ids and UUIDs.
     fn divide(&mut self, layout: &[(u32, &str)]) -> &mut Self {
-        self.fail(0, Signal::Utilization, Unknown::Unsupported).fail(
-            0,
-            Signal::ComputeProcesses,
-            Unknown::Unsupported,
-        );
-        self.set(0, Signal::MigMode, 1.0).set(0, Signal::MigInstances, layout.len() as f64);
-        let describe = |&(id, uuid): &(u32, &str)| {
-            self.set(1 + id as usize, Signal::GraphicsActive, 0.0).set(
-                1 + id as usize,
-                Signal::ComputeProcesses,
-                0.0,
-            );
-            let mut mig = MigInfo::default();
-            (mig.id, mig.uuids, mig.slices) = (id, vec![uuid.into()], Some(id));
-            mig
-        };
-        let instances = layout.iter().map(describe).collect();
-        self.engine.apply(Input::MigLayout { uuid: "0", instances });
-        self
+        self.fail(0, Signal::Utilization, Unknown::Unsupported);
+        self.fail(0, Signal::ComputeProcesses, Unknown::Unsupported);
+        self.set(0, Signal::MigMode, 1.0);
+        self.set(0, Signal::MigInstances, layout.len() as f64);
+
+        let mut instances = Vec::new();
+        for &(id, uuid) in layout {
+            let place = 1 + id as usize;
+            self.set(place, Signal::GraphicsActive, 0.0);
+            self.set(place, Signal::ComputeProcesses, 0.0);
+            instances.push(MigInfo {
+                id,
+                uuids: vec![uuid.into()],
+                slices: Some(id),
+                ..MigInfo::default()
+            });
+        }
+        self.apply(Input::MigLayout { uuid: "0", instances })
     }
 
     /// Slurm has given each job the GPUs or instances at these places. Its team is its first letter.
@@ -279,25 +284,17 @@ impl Rig {
         coverage: Coverage,
         jobs: &[(&str, &[usize])],
     ) -> &mut Self {
+        // The indexes of the `KEYS`, and then that of a GPU that the node does not have.
+        let indexes = [(0, None), (1, None), (0, Some(1)), (0, Some(2)), (9, None)];
         let allocation = |&(id, places): &(&str, &[usize])| {
-            Allocation {
+            let devices = places.iter().map(|&place| DeviceRef::Index(indexes[place])).collect();
+            let details = JobDetails { account: Some(id[..1].into()), ..self.details.clone() };
+            Arc::new(Allocation {
                 job: JobId::new(SchedulerKind::Slurm, id),
                 aliases: vec![format!("s{id}")],
-                devices: Some(
-                    places
-                        .iter()
-                        .map(|&place| {
-                            DeviceRef::Index(
-                                [(0, None), (1, None), (0, Some(1)), (0, Some(2)), (9, None)]
-                                    [place],
-                            )
-                        })
-                        .collect(),
-                ),
-                details: JobDetails { account: Some(id[..1].into()), ..self.details.clone() }
-                    .into(),
-            }
-            .into()
+                devices: Some(devices),
+                details: details.into(),
+            })
         };
         let jobs = jobs.iter().map(allocation).collect();
         self.engine.apply(Input::Allocations(Allocations {
@@ -310,9 +307,11 @@ impl Rig {
     }
 
     fn xid(&mut self, origin: XidOrigin, code: u32, count: u64) -> &mut Self {
-        let report = XidReport { origin, code, count, fatal: None, pid: None, line: None };
-        self.engine.apply(Input::Xid { at: self.now, report });
-        self
+        self.add_xid(XidReport { count, ..XidReport::new(origin, code) })
+    }
+
+    fn add_xid(&mut self, report: XidReport) -> &mut Self {
+        self.apply(Input::Xid { at: self.now, xid: classify(report) })
     }
 
     /// The first GPU, after that long.
@@ -339,7 +338,7 @@ fn list_gpus(engine: &mut Engine, uuids: &[&str]) {
     }
 }
 
-/// That of the GPU at that index.
+/// The address of the GPU at that index.
 fn address(index: u32) -> PciAddress {
     PciAddress::parse(&format!("0000:{index}a:00")).unwrap()
 }
@@ -347,7 +346,12 @@ fn address(index: u32) -> PciAddress {
 /// A report from the kernel log about the GPU at that index.
 fn log_line(index: u32, code: u32, message: &str) -> XidReport {
     let origin = XidOrigin::GpuLog(address(index));
-    XidReport { origin, code, count: 1, fatal: None, pid: None, line: Some(message.into()) }
+    XidReport { line: Some(message.into()), ..XidReport::new(origin, code) }
+}
+
+/// A sample with no readings yet.
+fn sample_at(at: Duration) -> Sample {
+    Sample { at, pace: Pace::every(TICK), ..Sample::default() }
 }
 
 /// Long enough for the signal to be read again.
@@ -365,6 +369,7 @@ fn tenths(idleness: Option<Idleness>) -> Option<(bool, u128)> {
     idleness.map(|idleness| (idleness.idle, idleness.inactive_for.as_millis() / 100))
 }
 
+/// The origin of the first GPU's Xid events.
 fn event() -> XidOrigin {
     XidOrigin::Event { uuid: "0".into() }
 }
@@ -382,15 +387,17 @@ fn idle_jobs(snapshot: &Snapshot) -> Vec<Option<bool>> {
 #[track_caller]
 fn assert_near<const N: usize>(seconds: [f64; N], expected: [f64; N]) {
     assert!(
-        seconds.iter().zip(expected).all(|(own, expected)| (own - expected).abs() <= 2.0),
+        seconds.iter().zip(expected).all(|(actual, expected)| (actual - expected).abs() <= 2.0),
         "{seconds:?}"
     );
 }
 
 fn board(index: u32, uuid: &str) -> GpuInfo {
-    let mut info = GpuInfo::default();
-    (info.index, info.uuid, info.pci_bus_id) =
-        (index, uuid.into(), Some(format!("00000000:{index}A:00.0")));
-    info.model = Some("NVIDIA H100 80GB HBM3".into());
-    info
+    GpuInfo {
+        index,
+        uuid: uuid.into(),
+        pci_bus_id: Some(format!("00000000:{index}A:00.0")),
+        model: Some("NVIDIA H100 80GB HBM3".into()),
+        ..GpuInfo::default()
+    }
 }

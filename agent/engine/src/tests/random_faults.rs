@@ -144,10 +144,11 @@ impl RandomNode {
             }
             10 => self.rig.engine.apply(Input::FailedStart(address(self.rng.u32(..6)))),
             11 => self.rig.now += Duration::from_secs(self.rng.u64(..600)),
-            12 => drop(self.rig.allocate(&[("a", &[0]), ("b", &[self.rng.usize(..5)])])),
+            12 => {
+                self.rig.allocate(&[("a", &[0]), ("b", &[self.rng.usize(..5)])]);
+            }
             13 if has_gpu => {
-                let mut instance = MigInfo::default();
-                instance.id = 1;
+                let instance = MigInfo { id: 1, ..MigInfo::default() };
                 let instances = vec![instance; self.rng.usize(..2)];
                 self.rig.apply(Input::MigLayout { uuid: self.gpus[index].0, instances });
             }
@@ -173,9 +174,7 @@ impl RandomNode {
                 }
                 Behaviour::Fails(_) | Behaviour::WillNotOpen => continue,
             };
-            let mut sample = Sample::default();
-            sample.at = at;
-            sample.pace = Pace::every(STEP);
+            let mut sample = Sample { at, pace: Pace::every(STEP), ..Sample::default() };
             sample.readings.set(Signal::ComputeProcesses, reading);
             if behaviour == Behaviour::Answers {
                 self.answered_at.insert(key, at);
@@ -231,5 +230,5 @@ fn a_gpu_with_no_fresh_answer_is_never_up_good_or_idle() {
         }
         idle_gpus_seen += node.idle_gpus_seen;
     }
-    assert!(idle_gpus_seen > 1_000, "too little was put to the test");
+    assert!(idle_gpus_seen > 1_000, "too few idle GPUs were seen for the test to mean much");
 }

@@ -1,3 +1,5 @@
+//! Windows, totals, and what becomes of readings that fail or go stale.
+
 use super::*;
 
 #[test]

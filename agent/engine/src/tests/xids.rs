@@ -1,3 +1,7 @@
+//! How Xids are counted, and those that wait for a detail or come from before the first start.
+
+use gpuwarden_model::pci::PciGpu;
+
 use super::*;
 
 fn log(bus: &str) -> XidOrigin {
@@ -26,9 +30,7 @@ fn a_fault_counts_once_whichever_channels_report_it_and_however_late() {
 fn an_xid_of_a_gpu_that_has_not_answered_is_kept_for_it() {
     let mut rig = Rig::new();
     assert_eq!(counts(&rig.xid(log("2a"), 79, 1).run(1.0).unlisted_gpus[0].xids), [(79, 1)]);
-    let mut info = GpuInfo::default();
-    (info.index, info.uuid, info.pci_bus_id) = (2, "2".into(), Some("00000000:2A:00.0".into()));
-    rig.engine.apply(Input::GpuFound(info));
+    rig.apply(Input::GpuFound(board(2, "2")));
     let snapshot = rig.run(1.0);
     assert_eq!((counts(&snapshot.gpus[2].xids), snapshot.unlisted_gpus.len()), (vec![(79, 1)], 0));
 }
@@ -42,7 +44,7 @@ fn only_a_fault_of_the_gpu_asks_for_the_slow_signals() {
 
 fn nvlink_line(is_fatal: bool) -> Input<'static> {
     let report = XidReport { fatal: Some(is_fatal), ..log_line(0, 74, "NVLink: fatal error") };
-    Input::Xid { at: Duration::ZERO, report }
+    Input::Xid { at: Duration::ZERO, xid: classify(report) }
 }
 
 #[test]
@@ -58,27 +60,48 @@ fn xid_74_is_ignored_only_if_the_log_shows_harmless_bits_for_each_event() {
     assert_eq!(Rig::new().xid(event(), 74, 1).raised_after(3.0), ["xid:74!"]);
 }
 
+/// The GPU at that index had logged a critical Xid and two milder ones before the first start.
+fn rig_with_earlier_xids(index: u32) -> Rig {
+    let mut rig = Rig::new();
+    let xids = [79, 63, 31].map(|code| classify(log_line(index, code, "a fault")));
+    rig.apply(Input::EarlierXids(xids.into()));
+    rig
+}
+
 #[test]
-fn an_xid_from_before_the_first_start_is_critical_only_if_its_gpu_still_shows_a_fault() {
-    let started = |index| {
-        let mut rig = Rig::new();
-        let reports = [79, 63, 31].map(|code| log_line(index, code, "a fault"));
-        rig.apply(Input::EarlierXids(reports.into()));
-        rig
-    };
-    let mut healthy = started(0);
+fn an_earlier_xid_of_a_healthy_gpu_stays_a_warning() {
+    let mut healthy = rig_with_earlier_xids(0);
     assert_eq!(healthy.raised_after(60.0), ["xid:79"]);
     assert_eq!(counts(&healthy.gpu_after(0.0).xids), []);
     assert_eq!(healthy.fail_gpu(0, Unknown::Lost).raised_after(1.0), ["xid:79", "gpu_lost!"]);
+}
 
-    assert_eq!(started(2).raised_after(1.0), ["xid:79!", "gpu_missing!"], "missing");
+#[test]
+fn an_earlier_xid_is_critical_if_its_gpu_still_shows_a_fault() {
+    assert_eq!(rig_with_earlier_xids(2).raised_after(1.0), ["xid:79!", "gpu_missing!"], "missing");
     let critical = "xid:79!".to_owned();
-    assert!(started(1).list(&["0", ""]).raised_after(1.0).contains(&critical), "will not open");
-    assert!(started(0).fail_gpu(0, Unknown::Error(999)).raised_after(1.0).contains(&critical));
-    assert!(started(0).set(0, Signal::RecoveryAction, 1.0).raised_after(20.0).contains(&critical));
+    assert!(
+        rig_with_earlier_xids(1).list(&["0", ""]).raised_after(1.0).contains(&critical),
+        "will not open"
+    );
+    assert!(
+        rig_with_earlier_xids(0)
+            .fail_gpu(0, Unknown::Error(999))
+            .raised_after(1.0)
+            .contains(&critical)
+    );
+    assert!(
+        rig_with_earlier_xids(0)
+            .set(0, Signal::RecoveryAction, 1.0)
+            .raised_after(20.0)
+            .contains(&critical)
+    );
+}
 
-    let mut passed_through = started(2);
-    let gpu = gpuwarden_model::pci::PciGpu { is_passed_through: true, slot_width: None };
+#[test]
+fn an_earlier_xid_of_a_gpu_in_a_virtual_machine_is_a_warning() {
+    let mut passed_through = rig_with_earlier_xids(2);
+    let gpu = PciGpu { is_passed_through: true, slot_width: None };
     passed_through.apply(Input::PciGpus([(address(2), gpu)].into()));
     assert_eq!(passed_through.raised_after(60.0), ["xid:79"]);
 }

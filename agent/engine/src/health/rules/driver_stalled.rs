@@ -3,7 +3,7 @@
 //! It is judged in `engine/driver_faults.rs`.
 
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
-use crate::health::verdict::{Severity};
+use crate::health::verdict::Severity;
 
 pub(super) const RULE: RuleDefinition = RuleDefinition {
     name: "driver_stalled",

@@ -1,6 +1,6 @@
 //! The GPU has ECC, and it is turned off.
 
-use gpuwarden_sampler::{Signal};
+use gpuwarden_sampler::Signal;
 
 use crate::health::board_rule::{BoardRule, BoardStep};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
@@ -24,7 +24,9 @@ struct EccDisabled;
 
 impl BoardRule for EccDisabled {
     fn judge(&mut self, step: &BoardStep) -> Option<Verdict> {
-let is_enabled = step.board.readings.flag(Signal::EccEnabled)?;
-Some(Verdict::when(!is_enabled, Severity::Warning, || "ECC is off, so memory errors are not detected".into()))
+        let is_enabled = step.board.readings.flag(Signal::EccEnabled)?;
+        Some(Verdict::when(!is_enabled, Severity::Warning, || {
+            "ECC is off, so memory errors are not detected".into()
+        }))
     }
 }

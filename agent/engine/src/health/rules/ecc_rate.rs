@@ -1,13 +1,15 @@
 //! Corrected memory errors keep coming.
 
-use std::collections::{VecDeque};
-use std::time::{Duration};
+use std::collections::VecDeque;
+use std::time::Duration;
 
-use gpuwarden_config::{HealthSettings};
-use gpuwarden_sampler::{Signal};
-use humantime::{format_duration};
+use gpuwarden_config::HealthSettings;
+use gpuwarden_sampler::Signal;
+use humantime::format_duration;
 
-use crate::health::board_rule::{Baselines, BoardEvent, BoardRule, BoardStep, Observation, Restart};
+use crate::health::board_rule::{
+    Baselines, BoardEvent, BoardRule, BoardStep, Observation, Restart,
+};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
 use crate::health::verdict::{Severity, Verdict};
 
@@ -96,7 +98,12 @@ impl BoardRule for EccRate {
 
 impl EccRate {
     /// `count` is the volatile counter of corrected errors.
-    pub(crate) fn observe_count(&mut self, at: Duration, count: f64, settings: &HealthSettings) -> Option<Verdict> {
+    pub(crate) fn observe_count(
+        &mut self,
+        at: Duration,
+        count: f64,
+        settings: &HealthSettings,
+    ) -> Option<Verdict> {
         match self.baseline {
             Some((read_at, before)) if count >= before => {
                 let span = at.saturating_sub(read_at);
@@ -129,7 +136,10 @@ impl EccRate {
             let rest = format!("{sustained:.0} without the two largest rises");
             (Severity::Critical, format!(", and {rest}; the limit is {critical}"))
         } else if totals.readings < FEW_READINGS && self.last_three_exceed(critical, window) {
-            (Severity::Critical, format!(", and three readings in a row above the rate of {critical}"))
+            (
+                Severity::Critical,
+                format!(", and three readings in a row above the rate of {critical}"),
+            )
         } else if totals.errors >= warn_from {
             (Severity::Warning, format!("; the limit is {warning}"))
         } else {

@@ -1,12 +1,14 @@
 //! There are new uncorrected memory errors. The first in a day that the GPU contains is a warning.
 
-use std::time::{Duration};
+use std::time::Duration;
 
-use gpuwarden_config::{HealthSettings};
+use gpuwarden_config::HealthSettings;
 use gpuwarden_sampler::{Signal, XidEffect};
-use humantime::{format_duration};
+use humantime::format_duration;
 
-use crate::health::board_rule::{Baselines, BoardEvent, BoardRule, BoardStep, Observation, Restart};
+use crate::health::board_rule::{
+    Baselines, BoardEvent, BoardRule, BoardStep, Observation, Restart,
+};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
 use crate::health::verdict::{Severity, Verdict};
 
@@ -88,7 +90,8 @@ impl BoardRule for EccUncorrected {
 
     fn restore(&mut self, restart: &Restart, _was_critical: bool) {
         let saved = &restart.baselines;
-        self.repeat_is_critical_until = self.repeat_is_critical_until.max(saved.repeat_is_critical_until);
+        self.repeat_is_critical_until =
+            self.repeat_is_critical_until.max(saved.repeat_is_critical_until);
         if restart.is_same_boot && !restart.is_late {
             self.baseline = saved.uncorrected_errors.map(|count| (Duration::ZERO, count));
         }
@@ -120,7 +123,12 @@ impl EccUncorrected {
         Some(Verdict::Happened(severity, evidence, settings.xid_warning_for))
     }
 
-    fn grade_contained_error(&mut self, now: Duration, contained_at: Duration, settings: &HealthSettings) -> Severity {
+    fn grade_contained_error(
+        &mut self,
+        now: Duration,
+        contained_at: Duration,
+        settings: &HealthSettings,
+    ) -> Severity {
         let is_same_fault =
             self.first_contained_at.is_some_and(|first| contained_at <= first + MAX_XID_DISTANCE);
         if is_same_fault {

@@ -1,11 +1,11 @@
 //! The GPU has not joined its NVLink fabric, or the fabric does not work fully.
 
 use gpuwarden_sampler::{FabricCondition, Signal};
-use humantime::{format_duration};
+use humantime::format_duration;
 
 use crate::health::board_rule::{BoardEvent, BoardRule, BoardStep, Restart};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
-use crate::health::timer::{Timer};
+use crate::health::timer::Timer;
 use crate::health::verdict::{Severity, Verdict};
 
 pub(super) const RULE: RuleDefinition = RuleDefinition {
@@ -55,7 +55,8 @@ impl BoardRule for FabricUnhealthy {
         if !is_overdue {
             return None;
         }
-        let evidence = format!("it has not joined its NVLink fabric within {}", format_duration(grace));
+        let evidence =
+            format!("it has not joined its NVLink fabric within {}", format_duration(grace));
         Some(Verdict::Holds(Severity::Critical, evidence))
     }
 

@@ -2,9 +2,9 @@
 //!
 //! It is judged in `engine/missing_gpus.rs`.
 
-use crate::health::board_rule::{Restart};
+use crate::health::board_rule::Restart;
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
-use crate::health::verdict::{Severity};
+use crate::health::verdict::Severity;
 
 pub(super) const RULE: RuleDefinition = RuleDefinition {
     name: "gpu_missing",

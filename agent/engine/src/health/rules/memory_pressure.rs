@@ -4,7 +4,7 @@ use gpuwarden_sampler::{Readings, Signal};
 
 use crate::health::board_rule::{BoardRule, BoardStep};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
-use crate::health::trend::{Trend};
+use crate::health::trend::Trend;
 use crate::health::verdict::{Severity, Verdict};
 
 pub(super) const RULE: RuleDefinition = RuleDefinition {

@@ -1,6 +1,6 @@
 //! The memory has errors that can no longer be repaired.
 
-use gpuwarden_sampler::{Signal};
+use gpuwarden_sampler::Signal;
 
 use crate::health::board_rule::{BoardRule, BoardStep};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
@@ -24,7 +24,9 @@ struct MemoryUnrepairable;
 
 impl BoardRule for MemoryUnrepairable {
     fn judge(&mut self, step: &BoardStep) -> Option<Verdict> {
-let is_unrepairable = step.board.readings.flag(Signal::MemoryUnrepairable)?;
-Some(Verdict::when(is_unrepairable, Severity::Critical, || "the driver says that the memory cannot be repaired".into()))
+        let is_unrepairable = step.board.readings.flag(Signal::MemoryUnrepairable)?;
+        Some(Verdict::when(is_unrepairable, Severity::Critical, || {
+            "the driver says that the memory cannot be repaired".into()
+        }))
     }
 }

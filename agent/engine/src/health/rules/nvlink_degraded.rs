@@ -2,7 +2,9 @@
 
 use gpuwarden_sampler::{Readings, Signal};
 
-use crate::health::board_rule::{Baselines, BoardRule, BoardState, BoardStep, Observation, Restart};
+use crate::health::board_rule::{
+    Baselines, BoardRule, BoardState, BoardStep, Observation, Restart,
+};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
 use crate::health::error_count::{ErrorCount, WINDOW};
 use crate::health::verdict::{Severity, Verdict};
@@ -82,7 +84,9 @@ impl NvlinkDegraded {
             return Some(format!("{links_up} links are up, where {} were", self.most_up));
         }
         let usual = usual_links_up(step).filter(|&usual| links_up < usual)?;
-        Some(format!("{links_up} links are up, where most GPUs of its model in this node have {usual}"))
+        Some(format!(
+            "{links_up} links are up, where most GPUs of its model in this node have {usual}"
+        ))
     }
 
     fn find_errors(&self, readings: &Readings) -> Option<String> {
@@ -106,7 +110,8 @@ impl NvlinkDegraded {
 
 /// More than half of the node's GPUs of the board's model have at least this many links up.
 fn usual_links_up(step: &BoardStep) -> Option<f64> {
-    let is_peer = |peer: &&BoardState| peer.is_up && peer.model == step.board.model && !peer.is_in_mig_mode;
+    let is_peer =
+        |peer: &&BoardState| peer.is_up && peer.model == step.board.model && !peer.is_in_mig_mode;
     let links_up = |peer: &BoardState| peer.readings.value(Signal::NvlinksUp).unwrap_or(0.0);
     let mut counts: Vec<f64> = step.boards.iter().filter(is_peer).map(links_up).collect();
     counts.sort_by(|first, second| second.total_cmp(first));

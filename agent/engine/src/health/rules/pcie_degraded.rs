@@ -1,10 +1,12 @@
 //! The PCIe link is narrower than it should be, or has to repeat too many packets.
 
-use gpuwarden_sampler::{Signal};
+use gpuwarden_sampler::Signal;
 
-use crate::health::board_rule::{Baselines, BoardEvent, BoardRule, BoardStep, Observation, Restart};
+use crate::health::board_rule::{
+    Baselines, BoardEvent, BoardRule, BoardStep, Observation, Restart,
+};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
-use crate::health::error_count::{ErrorCount};
+use crate::health::error_count::ErrorCount;
 use crate::health::verdict::{Severity, Verdict};
 
 pub(super) const RULE: RuleDefinition = RuleDefinition {

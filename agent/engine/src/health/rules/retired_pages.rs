@@ -1,6 +1,6 @@
 //! Too many pages of memory have been retired.
 
-use gpuwarden_sampler::{Signal};
+use gpuwarden_sampler::Signal;
 
 use crate::health::board_rule::{Baselines, BoardRule, BoardStep, Restart};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
@@ -32,7 +32,8 @@ impl BoardRule for RetiredPages {
             self.accepted_pages = None;
         }
         let readings = step.board.readings;
-        let pages = readings.value(Signal::RetiredCorrected)? + readings.value(Signal::RetiredUncorrected)?;
+        let pages = readings.value(Signal::RetiredCorrected)?
+            + readings.value(Signal::RetiredUncorrected)?;
         if step.is_accepted && self.accepted_pages.is_none() {
             self.accepted_pages = Some(pages);
         }

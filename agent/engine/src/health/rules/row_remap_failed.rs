@@ -1,6 +1,6 @@
 //! The driver could not replace a faulty row of memory with a spare one.
 
-use gpuwarden_sampler::{Signal};
+use gpuwarden_sampler::Signal;
 
 use crate::health::board_rule::{BoardRule, BoardStep};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
@@ -24,7 +24,9 @@ struct RowRemapFailed;
 
 impl BoardRule for RowRemapFailed {
     fn judge(&mut self, step: &BoardStep) -> Option<Verdict> {
-let has_failed = step.board.readings.flag(Signal::RemapFailed)?;
-Some(Verdict::when(has_failed, Severity::Critical, || "the driver could not remap a row of memory".into()))
+        let has_failed = step.board.readings.flag(Signal::RemapFailed)?;
+        Some(Verdict::when(has_failed, Severity::Critical, || {
+            "the driver could not remap a row of memory".into()
+        }))
     }
 }

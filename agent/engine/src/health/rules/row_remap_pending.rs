@@ -1,6 +1,6 @@
 //! A repair of the memory takes effect only at the next reset.
 
-use gpuwarden_sampler::{Signal};
+use gpuwarden_sampler::Signal;
 
 use crate::health::board_rule::{BoardRule, BoardStep};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
@@ -24,9 +24,12 @@ struct RowRemapPending;
 
 impl BoardRule for RowRemapPending {
     fn judge(&mut self, step: &BoardStep) -> Option<Verdict> {
-let readings = step.board.readings;
-// Older GPUs retire pages instead of remapping rows.
-let is_pending = readings.flag(Signal::RemapPending).or(readings.flag(Signal::RetirementPending))?;
-Some(Verdict::when(is_pending, Severity::Warning, || "a repair of memory waits for a reset".into()))
+        let readings = step.board.readings;
+        // Older GPUs retire pages instead of remapping rows.
+        let is_pending =
+            readings.flag(Signal::RemapPending).or(readings.flag(Signal::RetirementPending))?;
+        Some(Verdict::when(is_pending, Severity::Warning, || {
+            "a repair of memory waits for a reset".into()
+        }))
     }
 }

@@ -1,6 +1,6 @@
 //! The GPU has had more uncorrected SRAM errors than its vendor allows.
 
-use gpuwarden_sampler::{Signal};
+use gpuwarden_sampler::Signal;
 
 use crate::health::board_rule::{BoardRule, BoardStep};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
@@ -24,7 +24,9 @@ struct SramThreshold;
 
 impl BoardRule for SramThreshold {
     fn judge(&mut self, step: &BoardStep) -> Option<Verdict> {
-let is_exceeded = step.board.readings.flag(Signal::SramThresholdExceeded)?;
-Some(Verdict::when(is_exceeded, Severity::Critical, || "uncorrected SRAM errors have passed NVIDIA's limit".into()))
+        let is_exceeded = step.board.readings.flag(Signal::SramThresholdExceeded)?;
+        Some(Verdict::when(is_exceeded, Severity::Critical, || {
+            "uncorrected SRAM errors have passed NVIDIA's limit".into()
+        }))
     }
 }

@@ -1,9 +1,9 @@
 //! The GPU looks fully used but does no work, as when a kernel waits for a peer that has gone.
 
-use std::time::{Duration};
+use std::time::Duration;
 
-use gpuwarden_sampler::{Signal};
-use humantime::{format_duration};
+use gpuwarden_sampler::Signal;
+use humantime::format_duration;
 
 use crate::health::board_rule::{BoardRule, BoardStep, Observation};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
@@ -52,7 +52,9 @@ impl BoardRule for Stalled {
         let after = step.config.health.stalled_after;
         Some(Verdict::when(step.now >= spinning_since + after, Severity::Warning, || {
             let duration = format_duration(after);
-            format!("fully utilized for {duration} at {watts:.0} of {limit:.0} W, with no memory traffic")
+            format!(
+                "fully utilized for {duration} at {watts:.0} of {limit:.0} W, with no memory traffic"
+            )
         }))
     }
 
@@ -60,7 +62,8 @@ impl BoardRule for Stalled {
     fn observe(&mut self, observation: &Observation) -> Option<Verdict> {
         let readings = &observation.sample.readings;
         let has_paused = readings.value(Signal::Utilization).is_some_and(|share| share <= SPINNING);
-        let has_traffic = readings.value(Signal::MemoryUtilization).is_some_and(|share| share > NO_TRAFFIC);
+        let has_traffic =
+            readings.value(Signal::MemoryUtilization).is_some_and(|share| share > NO_TRAFFIC);
         if has_paused || has_traffic {
             self.spinning_since = None;
         }

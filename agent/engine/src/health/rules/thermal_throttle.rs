@@ -1,11 +1,11 @@
 //! The GPU is slowed for heat for much of the time.
 
-use gpuwarden_sampler::{ThrottleReason};
+use gpuwarden_sampler::ThrottleReason;
 
 use crate::health::board_rule::{BoardRule, BoardStep};
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
 use crate::health::throttling::{ThrottledTime, judge_throttled_time};
-use crate::health::verdict::{Verdict};
+use crate::health::verdict::Verdict;
 
 pub(super) const RULE: RuleDefinition = RuleDefinition {
     name: "thermal_throttle",

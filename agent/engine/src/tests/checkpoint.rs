@@ -1,3 +1,5 @@
+//! What outlasts a restart of the agent.
+
 use super::*;
 
 #[test]
@@ -10,7 +12,7 @@ fn a_restart_stops_the_idle_clocks_and_a_long_one_restarts_them() {
         rig.allocate(&[("a", &[0])]).run(50.0);
         let snapshot = rig.restart(downtime, boot).allocate(&[("a", &[0])]).run(2.0);
         let seconds = [snapshot.jobs[0].idleness, snapshot.gpus[0].idleness]
-            .map(|own| own.unwrap().inactive_for.as_secs_f64());
+            .map(|idleness| idleness.unwrap().inactive_for.as_secs_f64());
         assert_near(seconds, [expected, if expected > 2.0 { expected + 30.0 } else { expected }]);
     }
 }
@@ -70,8 +72,8 @@ fn what_the_first_release_stored_is_restored_whole() {
         "clocks": {"at": 1.8e9, "inactive_seconds": {}, "corrected_errors": {"0": 0.0}, "warnings": []}
     }"#;
     let mut rig = Rig::new();
-    let memory = serde_json::from_str(stored).unwrap();
-    rig.engine = Rig::engine(Config::default(), "boot", EPOCH, (memory, Carryover::default()));
+    let checkpoint = serde_json::from_str(stored).unwrap();
+    rig.engine = Rig::engine(Config::default(), "boot", EPOCH, (checkpoint, Carryover::default()));
     rig.set(0, Signal::RetiredCorrected, 64.0).set(0, Signal::RetiredUncorrected, 0.0);
     rig.set(0, Signal::NvlinksUp, 17.0);
     assert_eq!(rig.raised_after(period(Signal::NvlinksUp)), ["retired_pages!", "nvlink_degraded"]);
@@ -80,4 +82,24 @@ fn what_the_first_release_stored_is_restored_whole() {
         rig.set(0, Signal::EccUncorrected, 2.0).run(4.0).cordon.open_incident().unwrap().id,
         5
     );
+}
+
+#[test]
+fn a_restored_xid_has_the_advice_for_its_code() {
+    let mut rig = Rig::new();
+    rig.xid(event(), 79, 1).xid(XidOrigin::SwitchLog(address(5)), 20034, 1).run(1.0);
+
+    let snapshot = rig.restart(5.0, "boot").run(1.0);
+    assert_eq!(snapshot.gpus[0].anomalies[0].advice(), (CATALOG.describe_xid)(79).advice);
+    assert_eq!(snapshot.switches[0].anomalies[0].advice(), (CATALOG.describe_sxid)(20034).advice);
+}
+
+#[test]
+fn a_gpu_that_was_accepted_as_gone_may_log_that_again_after_a_restart() {
+    let mut rig = Rig::new();
+    rig.xid(event(), 79, 1).run(1.0);
+    assert_eq!(rig.uncordon(true), None);
+
+    rig.restart(5.0, "boot").run(1.0);
+    assert_eq!(rig.xid(event(), 79, 1).incident_after(1.0), None);
 }
