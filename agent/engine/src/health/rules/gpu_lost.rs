@@ -2,7 +2,6 @@
 //!
 //! It is judged in `engine/driver_faults.rs`.
 
-use crate::health::board_rule::Restart;
 use crate::health::definition::{Clears, JudgedBy, Lifetime, RuleDefinition};
 use crate::health::verdict::Severity;
 
