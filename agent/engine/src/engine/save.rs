@@ -29,7 +29,7 @@ impl Engine {
             boot_id: self.boot_id.clone(),
             gpus: self.gpus.boards().map(|board| self.saved_gpu(now, board)).collect(),
             anomalies: critical
-                .map(|raised| (raised.component.clone(), raised.anomaly.clone()))
+                .map(|raised| (raised.component.clone(), raised.anomaly.as_stored()))
                 .collect(),
             accepted: accepted.map(|fault| (fault.component.clone(), fault.rule)).collect(),
             cordon: self.cordon.state.clone(),
@@ -80,7 +80,7 @@ impl Engine {
             let anomaly = &raised.anomaly;
             if !anomaly.is_critical() && anomaly.rule.definition().warning_is_saved {
                 let until = self.unix_time(raised.until);
-                clocks.warnings.push((raised.component.clone(), anomaly.clone(), until));
+                clocks.warnings.push((raised.component.clone(), anomaly.as_stored(), until));
             }
         }
         clocks

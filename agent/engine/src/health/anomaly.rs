@@ -54,6 +54,11 @@ impl Anomaly {
         }
     }
 
+    /// A copy that equals what is read back from a checkpoint.
+    pub(crate) fn as_stored(&self) -> Self {
+        Self::new(self.rule, self.severity, self.evidence.clone())
+    }
+
     pub(crate) fn is_critical(&self) -> bool {
         self.severity == Severity::Critical
     }

@@ -35,7 +35,7 @@ use gpuwarden_model::allocation::{
 };
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use gpuwarden_model::device::DeviceRef;
-use gpuwarden_model::incident::{AuditRecord, Incident};
+use gpuwarden_model::incident::AuditRecord;
 use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
 use gpuwarden_model::reaper::{ReaperReply, ReaperRequest};
