@@ -44,6 +44,6 @@ fn slot_width(folder: &Path) -> Option<u32> {
 }
 
 fn attribute(folder: &Path, name: &str) -> Option<String> {
-    let bytes = gpuwarden_io::input::read(&folder.join(name)).ok()?;
+    let bytes = gpuwarden_io::input::read(folder.join(name)).ok()?;
     Some(str::from_utf8(&bytes).ok()?.trim().to_owned())
 }
