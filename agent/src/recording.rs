@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use gpuwarden_engine::{FaultRecord, GpuSnapshot, SampleHistory, Snapshot};
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::xid::{XidOrigin, XidReport};
-use gpuwarden_sampler::Readings;
+use gpuwarden_sampler::{XidOrigin, XidReport, Readings};
 use serde::{Deserialize, Serialize, Serializer};
 
 /// The version of the recording's format.

@@ -23,6 +23,7 @@ mod mig_profile;
 mod notice;
 mod options;
 mod pace;
+mod pci_address;
 mod poller;
 mod process;
 mod reader;
@@ -40,6 +41,7 @@ mod turn;
 mod unknown;
 mod watchdog;
 mod worker;
+mod xid;
 
 pub use clock::Clock;
 pub use conditions::{FabricCondition, RecoveryRequest};
@@ -56,6 +58,7 @@ pub use mig_profile::{MigProfile, SIMULATED_MIG_PROFILES};
 pub use notice::Notice;
 pub use options::Options;
 pub use pace::Pace;
+pub use pci_address::PciAddress;
 pub use poller::{Allowed, Poller, TickOutcome};
 pub use process::{Process, ProcessList};
 pub use readings::Readings;
@@ -66,3 +69,6 @@ pub use simulator::{SimWorkload, Simulator};
 pub use throttle::{ThrottleReason, ThrottleReasonSet};
 pub use unknown::Unknown;
 pub use watchdog::{StuckCall, watch_call};
+pub use xid::{
+    ClassifiedXid, XidCatalog, XidClass, XidDescription, XidEffect, XidImpact, XidOrigin, XidReport,
+};

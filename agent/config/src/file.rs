@@ -6,6 +6,7 @@ use gpuwarden_io::{decode, input};
 use toml::de::{DeTable, Deserializer};
 
 use crate::settings::Config;
+use crate::severity::find_unknown_rule;
 use crate::validate::{InvalidSetting, validate};
 
 pub const SYSTEM_FILE: &str = "/etc/gpuwarden/config.toml";
@@ -28,12 +29,13 @@ pub fn locate(asked: Option<&Path>) -> Option<&Path> {
     asked.or_else(|| system_file.try_exists().unwrap_or(true).then_some(system_file))
 }
 
-pub fn load(asked: Option<&Path>) -> Result<Config, ConfigError> {
+/// `anomaly_kinds` are the names that `health.severity` may have besides codes.
+pub fn load(asked: Option<&Path>, anomaly_kinds: &'static [&'static str]) -> Result<Config, ConfigError> {
     let Some(path) = locate(asked) else { return Ok(Config::default()) };
     let text = input::read(path)
         .and_then(|bytes| decode::exact(&bytes).map_err(std::io::Error::other))
         .map_err(|cause| ConfigError::Unreadable { path: path.into(), cause })?;
-    let mut config = parse(&text).map_err(|mistake| ConfigError::Invalid {
+    let mut config = parse(&text, anomaly_kinds).map_err(|mistake| ConfigError::Invalid {
         path: path.into(),
         line: mistake.line_in(&text),
         message: mistake.message,
@@ -57,10 +59,15 @@ impl Mistake {
     }
 }
 
-fn parse(text: &str) -> Result<Config, Mistake> {
+fn parse(text: &str, anomaly_kinds: &'static [&'static str]) -> Result<Config, Mistake> {
     let table = DeTable::parse(text).map_err(|error| syntax_mistake(text, &error))?;
     let config: Config = serde_path_to_error::deserialize(Deserializer::from(table.clone()))
         .map_err(|error| type_mistake(&error))?;
+    if let Some(key) = find_unknown_rule(table.get_ref(), anomaly_kinds) {
+        let error = key.get_ref();
+        let message = format!("health.severity.{}: {error}", error.name);
+        return Err(Mistake { byte_offset: key.span().start, message });
+    }
     validate(&config).map_err(|invalid| value_mistake(table.get_ref(), invalid))?;
     Ok(config)
 }
@@ -103,15 +110,17 @@ mod tests {
     use crate::generated::described_sections;
     use crate::settings::DEFAULT_FILE;
 
+    const KINDS: &[&str] = &["ecc_disabled", "stalled"];
+
     fn load_bytes(bytes: &[u8]) -> Result<Config, ConfigError> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, bytes).unwrap();
-        load(Some(file.path()))
+        load(Some(file.path()), KINDS)
     }
 
     #[test]
     fn the_printed_defaults_are_the_defaults() {
-        assert_eq!(parse(DEFAULT_FILE), Ok(Config::default()));
+        assert_eq!(parse(DEFAULT_FILE, KINDS), Ok(Config::default()));
     }
 
     #[test]
@@ -132,7 +141,7 @@ mod tests {
     #[test]
     fn every_example_is_valid() {
         for file in a_file_for_each_setting() {
-            assert!(parse(&file).is_ok(), "{file}");
+            assert!(parse(&file, KINDS).is_ok(), "{file}");
         }
     }
 
@@ -164,10 +173,14 @@ mod tests {
             ("[fleet]\nprometheus = 'prom:9090'", ":2: fleet.prometheus: must be a URL like"),
             ("[fleet]\nselector = '{a=\"b\"}'", ":2: fleet.selector: must be PromQL matchers"),
             ("[reaper]\nexempt.user = ['ann']", ":2: reaper.exempt.user: unknown key"),
+            (
+                "[health.severity]\nstalled = 'off'\n'xid:1' = 'off'\nstaled = 'off'",
+                ":4: health.severity.staled: \"staled\" is no rule. Name a code, as in \"xid:119\", or a kind of anomaly: ecc_disabled, stalled",
+            ),
             ("[health]\necc_corrected_warning = 5000", ":2: health.ecc_corrected_warning: "),
         ] {
             std::fs::write(&file, text).unwrap();
-            let error = load(Some(file.path())).unwrap_err().to_string();
+            let error = load(Some(file.path()), KINDS).unwrap_err().to_string();
             assert!(error.starts_with(&format!("{}{expected}", file.path().display())), "{error}");
         }
     }
@@ -188,7 +201,7 @@ mod tests {
             bytes in gpuwarden_harness::damaged(a_file_for_each_setting())
         ) {
             let text = decode::lossy(&bytes);
-            if let Err(mistake) = parse(&text) {
+            if let Err(mistake) = parse(&text, KINDS) {
                 assert!(mistake.byte_offset <= text.len());
                 assert!(!mistake.message.is_empty());
             }

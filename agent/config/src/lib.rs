@@ -13,6 +13,7 @@ mod price_lookup;
 mod prices;
 mod reload;
 mod settings;
+mod severity;
 mod teams;
 mod url;
 mod validate;

@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gpuwarden_model::rule::Rule;
+use gpuwarden_model::rule::RuleName;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -185,7 +185,7 @@ sections! {
         throttled_share: f64 = 0.1,
         memory_pressure: f64 = 0.95,
         #[schemars(with = "BTreeMap<String, SeverityLevel>")]
-        severity: BTreeMap<Rule, SeverityLevel> = BTreeMap::new(),
+        severity: BTreeMap<RuleName, SeverityLevel> = BTreeMap::new(),
     }
 
     CordonSettings {

@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_model::xid::{self, Class, XidReport};
-use gpuwarden_sampler::{Readings, Signal, Unknown};
+use gpuwarden_sampler::{XidClass, ClassifiedXid, Readings, Signal, Unknown};
 use serde::{Deserialize, Serialize};
 
 /// Each chunk can be read by itself, so the oldest can be dropped.
@@ -161,7 +160,7 @@ impl Chunk {
 /// A fault that is shown beside the samples of an incident.
 #[derive(Clone, Debug)]
 pub enum FaultRecord {
-    Xid(XidReport),
+    Xid(ClassifiedXid),
     /// The GPU at that index has fallen off the bus.
     Lost(u32),
     /// The GPU at that index needs a reset.
@@ -184,12 +183,12 @@ impl Notes {
     /// A flood of application Xids must not push out the fault that caused it. Nor must the
     /// made-up codes of a garbled log.
     fn least_important(&self) -> usize {
-        let oldest_xid = |is_wanted: fn(&XidReport) -> bool| {
+        let oldest_xid = |is_wanted: fn(&ClassifiedXid) -> bool| {
             self.0.iter().position(
                 |(_, record)| matches!(record, FaultRecord::Xid(report) if is_wanted(report)),
             )
         };
-        oldest_xid(|report| xid::describe(report.code).class == Class::Application)
+        oldest_xid(|xid| xid.description.class == XidClass::Application)
             .or_else(|| oldest_xid(|report| !report.is_grave()))
             .unwrap_or(0)
     }

@@ -15,4 +15,3 @@ pub mod reaper;
 pub mod rule;
 pub mod status;
 pub mod text;
-pub mod xid;

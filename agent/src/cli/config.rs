@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Subcommand;
 use gpuwarden_config::{DEFAULT_FILE, SYSTEM_FILE, load, locate};
+use gpuwarden_engine::AnomalyKind;
 
 use super::flags::ConfigFile;
 use super::output::print;
@@ -32,7 +33,7 @@ impl Command {
 }
 
 fn check(file: Option<&Path>) -> anyhow::Result<()> {
-    let config = load(file)?;
+    let config = load(file, AnomalyKind::NAMES)?;
     Access::load(config.server.web_config.as_deref())?;
     crate::dcgm_exporter::check(&config)?;
     if let Some(caution) = config.caution() {

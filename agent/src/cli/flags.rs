@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::Args;
 use gpuwarden_config::{Config, ConfigError, SourceName, parse_address};
+use gpuwarden_engine::AnomalyKind;
 use gpuwarden_store::{Reader, StoreError};
 
 /// The flags cannot be used as they were given. The exit status is 2.
@@ -22,7 +23,7 @@ pub(super) struct ConfigFile {
 
 impl ConfigFile {
     pub(super) fn load(&self) -> Result<Config, ConfigError> {
-        gpuwarden_config::load(self.config.as_deref())
+        gpuwarden_config::load(self.config.as_deref(), AnomalyKind::NAMES)
     }
 }
 

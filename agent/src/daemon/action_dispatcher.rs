@@ -9,7 +9,7 @@ use gpuwarden_model::cordon::DesiredState;
 use gpuwarden_model::job::JobId;
 use gpuwarden_model::reaper::ReaperRequest;
 use gpuwarden_schedulers::reaper::{IdleCheck, NotEnded, ReaperOrder};
-use gpuwarden_schedulers::actions::{self, CordonOrder};
+use gpuwarden_schedulers::cordon::CordonOrder;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
@@ -47,7 +47,9 @@ impl ActionDispatcher {
         };
 
         let to_engine = to_engine.clone();
-        let to_reaper = reaper::spawn(move |job, reply| {
+        let fleet_query: reaper::FleetQuery =
+ |address, settings, job| Box::pin(fleet::inactive_by_node(address, settings, job));
+        let to_reaper = reaper::spawn(fleet_query, move |job, reply| {
             to_engine.send(EngineMessage::ReaperReply(job, reply))
         })?;
         Ok(Self { to_cordon, to_reaper, last_target: None })

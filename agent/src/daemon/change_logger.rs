@@ -4,12 +4,10 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use gpuwarden_config::SourceName;
-use gpuwarden_engine::{
-    DriverRole, FlagChange, FlagSubject, GpuSnapshot, Severity, Snapshot, XidCount,
-};
+use gpuwarden_engine::{DriverRole, FlagChange, FlagSubject, GpuSnapshot, Severity, Snapshot, XidCount};
 use gpuwarden_model::allocation::{AllocationSource, Problem};
 use gpuwarden_model::incident::{ActionRecord, AuditRecord, Incident};
-use gpuwarden_model::xid;
+use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::{Notice, Signal, Unknown};
 use tracing::{debug, error, info, warn};
 

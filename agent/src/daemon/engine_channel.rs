@@ -10,8 +10,7 @@ use gpuwarden_model::allocation::Allocations;
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use gpuwarden_model::job::JobId;
 use gpuwarden_model::reaper::ReaperReply;
-use gpuwarden_model::xid::{XidOrigin, XidReport};
-use gpuwarden_sampler::Notice;
+use gpuwarden_sampler::{XidOrigin, XidReport, Notice};
 use tokio::sync::oneshot;
 
 use super::pending_xids::PendingXids;

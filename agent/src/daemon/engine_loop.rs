@@ -8,6 +8,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use gpuwarden_config::{Config, SourceName};
 use gpuwarden_engine::{DriverRole, DriverState, Engine, Input};
+use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::{Clock, Notice, Unknown};
 use tokio::sync::oneshot;
 
@@ -271,7 +272,7 @@ impl EngineLoop {
             self.engine.apply(Input::FailedStart(address));
         }
         for report in reports {
-            self.engine.apply(Input::Xid { at: self.clock.now(), report });
+            self.engine.apply(Input::Xid { at: self.clock.now(), xid: xid::classify(report) });
         }
     }
 
@@ -304,7 +305,7 @@ impl EngineLoop {
 
         let stuck_after = self.config.sampling.stale_after.max(MIN_STUCK_AFTER);
         let stuck_calls = self.samplers.stuck_calls(stuck_after);
-        self.engine.apply(Input::StuckCalls(stuck_calls.iter().map(Into::into).collect()));
+        self.engine.apply(Input::StuckCalls(stuck_calls));
     }
 
     fn scan_pci(&mut self) {

@@ -167,7 +167,7 @@ async fn wait_until_driver_released(samplers: &Samplers) -> Result<(), DriverSti
             if stuck_calls.is_empty() {
                 return Err(DriverStillHeld::NoStuckCall);
             }
-            let descriptions = stuck_calls.iter().map(|call| StuckCall::from(call).to_string());
+            let descriptions = stuck_calls.iter().map(ToString::to_string);
             return Err(DriverStillHeld::StuckCalls(descriptions.collect()));
         }
         tokio::time::sleep(POLL_INTERVAL).await;

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_model::xid::{XidOrigin, XidReport};
+use gpuwarden_sampler::{XidOrigin, XidReport};
 
 /// Only a garbled log could name this many pairs of device and code between two steps. Its reader
 /// then waits for the engine, so nothing is dropped.

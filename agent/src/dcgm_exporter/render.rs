@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use gpuwarden_engine::GpuSnapshot;
-use gpuwarden_model::xid;
+use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::FieldValue::{self, Double, Integer, OfPeers, Text};
 use gpuwarden_sampler::{Fields, Signal};
 use gpuwarden_schedulers::kubernetes::containers::Holder;
@@ -13,10 +13,7 @@ use super::counter_list::{Counter, CounterList};
 use super::events::{EventCount, EventCounts};
 use super::exported_device::ExportedDevice;
 use super::fields::{CountPeriod, FieldSource, PEERS};
-use super::labels::{
-    DeviceLabels, ExtraLabels, LabelMap, batch_job_labels, device_labels, escape_help,
-    format_labels, label_map,
-};
+use super::labels::{DeviceLabels, ExtraLabels, LabelMap, batch_job_labels, device_labels, escape_help, format_labels, label_map};
 use super::options::ExporterOptions;
 use super::pods::{HoldersByDevice, PodOnDevice};
 use crate::published::PublishedSnapshot;

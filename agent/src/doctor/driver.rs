@@ -44,7 +44,7 @@ fn check_unreadable_gpus(survey: &Survey) -> Vec<Check> {
 
     for call in &survey.stuck_calls {
         let subject = call.gpu.map_or("driver".into(), |index| format!("GPU {index}"));
-        checks.push(Check::fine(subject, StuckCall::from(call).to_string()).fix(HUNG_GPU_FIX));
+        checks.push(Check::fine(subject, call.to_string()).fix(HUNG_GPU_FIX));
     }
 
     for index in survey.silent_gpus() {

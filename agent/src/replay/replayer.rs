@@ -103,7 +103,7 @@ impl Replayer {
 
     pub(super) fn apply_fault(&mut self, at: Duration, fault: FaultRecord) {
         match fault {
-            FaultRecord::Xid(report) => self.engine.apply(Input::Xid { at, report }),
+            FaultRecord::Xid(xid) => self.engine.apply(Input::Xid { at, xid }),
             FaultRecord::Lost(index) => self.fail_gpu(at, index, Unknown::Lost),
             FaultRecord::ResetRequired(index) => self.fail_gpu(at, index, Unknown::ResetRequired),
         }

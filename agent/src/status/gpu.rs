@@ -2,14 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpuwarden_engine::{
-    Anomaly, DeviceXids, GpuSnapshot, NodeAnomalies, Stats, WindowValues, XidCount,
-};
-use gpuwarden_model::status::{
-    AnomalyStatus, DeviceStatus, GpuStatus, MigStatus, NodeAnomaly, UsageStatus, WindowStatus,
-    Windows, XidStatus,
-};
-use gpuwarden_model::xid;
+use gpuwarden_engine::{Anomaly, DeviceXids, GpuSnapshot, NodeAnomalies, Stats, WindowValues, XidCount};
+use gpuwarden_model::status::{AnomalyStatus, DeviceStatus, GpuStatus, MigStatus, NodeAnomaly, UsageStatus, WindowStatus, Windows, XidStatus};
+use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::Signal;
 
 use super::job::{idle_status, process_status};
@@ -93,7 +88,7 @@ fn anomaly_status(anomaly: &Anomaly) -> AnomalyStatus {
         severity: anomaly.severity.as_str().into(),
         xid: anomaly.rule.xid(),
         evidence: anomaly.evidence.clone(),
-        advice: anomaly.rule.advice().into(),
+        advice: anomaly.advice().into(),
     }
 }
 

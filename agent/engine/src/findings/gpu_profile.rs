@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use gpuwarden_config::FindingsSettings;
 use gpuwarden_model::format::{gibibytes, span};
-use gpuwarden_model::rule::AnomalyKind;
 use gpuwarden_sampler::{Signal, ThrottleReason};
 use serde::{Deserialize, Serialize};
 
+use crate::health::AnomalyKind;
 use super::job_view::GpuView;
 use crate::GpuSnapshot;
 use crate::ledger::GpuUsage;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::carryover::{Carried, stored_name, stored_name_on_gpu};
 use super::context::Moment;
 use super::state::Jobs;
-use crate::memory::Stretches;
+use crate::restored_inactivity::Stretches;
 
 impl Jobs {
     pub(crate) fn carried(&self) -> Carried {

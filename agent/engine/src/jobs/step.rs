@@ -6,8 +6,7 @@ use std::time::Duration;
 use gpuwarden_config::Config;
 use gpuwarden_model::allocation::Coverage;
 use gpuwarden_model::job::{JobId, UNTAGGED};
-use gpuwarden_model::xid::{self, Class};
-use gpuwarden_sampler::Signal;
+use gpuwarden_sampler::{XidClass, Signal};
 
 use super::carryover::{Carried, stored_name};
 use super::claims::Claims;
@@ -17,7 +16,7 @@ use super::job::RunningJob;
 use super::misuse;
 use super::state::Jobs;
 use crate::idle::MAX_UNKNOWN;
-use crate::memory::Stretches;
+use crate::restored_inactivity::Stretches;
 use crate::{FlagChange, GpuSnapshot, JobSnapshot};
 
 impl Jobs {
@@ -211,7 +210,7 @@ impl Jobs {
     /// Counts each new application Xid against the job that caused it, where that is known.
     fn attribute_xids(&mut self, board: &GpuSnapshot) {
         for error in &board.xids {
-            if xid::describe(error.code).class != Class::Application {
+            if error.class != XidClass::Application {
                 continue;
             }
             let account = self.accounts.entry(board.key.clone()).or_default();
