@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use gpuwarden_engine::{FaultRecord, GpuSnapshot, SampleHistory, Snapshot};
 use gpuwarden_model::pci::PciAddress;
-use gpuwarden_sampler::{XidOrigin, XidReport, Readings};
+use gpuwarden_nvidia::xid;
+use gpuwarden_sampler::{ClassifiedXid, Readings, XidOrigin, XidReport};
 use serde::{Deserialize, Serialize, Serializer};
 
 /// The version of the recording's format.
@@ -82,7 +83,7 @@ impl RecordedFault {
         let kind = match fault {
             FaultRecord::Lost(gpu) => RecordedFaultKind::GpuLost { gpu: *gpu },
             FaultRecord::ResetRequired(gpu) => RecordedFaultKind::ResetRequired { gpu: *gpu },
-            FaultRecord::Xid(report) => match report.origin {
+            FaultRecord::Xid(ClassifiedXid { report, .. }) => match report.origin {
                 XidOrigin::Event { .. } | XidOrigin::GpuLog(_) => {
                     RecordedFaultKind::Xid(RecordedXid::of(report))
                 }
@@ -97,9 +98,9 @@ impl RecordedFault {
         match self.kind {
             RecordedFaultKind::GpuLost { gpu } => Some(FaultRecord::Lost(gpu)),
             RecordedFaultKind::ResetRequired { gpu } => Some(FaultRecord::ResetRequired(gpu)),
-            RecordedFaultKind::Xid(xid) => xid.into_report(XidOrigin::GpuLog).map(FaultRecord::Xid),
+            RecordedFaultKind::Xid(xid) => xid.classify(XidOrigin::GpuLog).map(FaultRecord::Xid),
             RecordedFaultKind::Sxid(xid) => {
-                xid.into_report(XidOrigin::SwitchLog).map(FaultRecord::Xid)
+                xid.classify(XidOrigin::SwitchLog).map(FaultRecord::Xid)
             }
         }
     }
@@ -119,13 +120,13 @@ impl RecordedXid {
     }
 
     /// `log_origin` says whether an address is that of a GPU or of an NVSwitch.
-    fn into_report(self, log_origin: fn(PciAddress) -> XidOrigin) -> Option<XidReport> {
+    fn classify(self, log_origin: fn(PciAddress) -> XidOrigin) -> Option<ClassifiedXid> {
         let Self { code, count, uuid, pci_bus_id, fatal, pid, line } = self;
         let origin = match uuid {
             Some(uuid) => XidOrigin::Event { uuid },
             None => log_origin(PciAddress::parse(&pci_bus_id?)?),
         };
-        Some(XidReport { origin, code, count, fatal, pid, line })
+        Some(xid::classify(XidReport { origin, code, count, fatal, pid, line }))
     }
 }
 

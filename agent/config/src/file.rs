@@ -30,7 +30,10 @@ pub fn locate(asked: Option<&Path>) -> Option<&Path> {
 }
 
 /// `anomaly_kinds` are the names that `health.severity` may have besides codes.
-pub fn load(asked: Option<&Path>, anomaly_kinds: &'static [&'static str]) -> Result<Config, ConfigError> {
+pub fn load(
+    asked: Option<&Path>,
+    anomaly_kinds: &'static [&'static str],
+) -> Result<Config, ConfigError> {
     let Some(path) = locate(asked) else { return Ok(Config::default()) };
     let text = input::read(path)
         .and_then(|bytes| decode::exact(&bytes).map_err(std::io::Error::other))

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_sampler::{XidClass, ClassifiedXid, Readings, Signal, Unknown};
+use gpuwarden_sampler::{ClassifiedXid, Readings, Signal, Unknown, XidClass};
 use serde::{Deserialize, Serialize};
 
 /// Each chunk can be read by itself, so the oldest can be dropped.

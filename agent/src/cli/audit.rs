@@ -3,12 +3,12 @@
 use clap::Args;
 use gpuwarden_config::Config;
 use gpuwarden_model::ledger::LedgerFilter;
+use gpuwarden_model::status::Status;
 use gpuwarden_model::text::plain;
 use gpuwarden_net::runtime;
 use gpuwarden_reports::audit::{Audit, GpuNow, MissingData};
 use gpuwarden_reports::fleet::Prometheus;
 use gpuwarden_reports::report::{Grouping, ReportBuilder};
-use gpuwarden_model::status::Status;
 
 use super::ledgers::{LedgerSource, PeriodFlags, bounded_period};
 use super::output::print;

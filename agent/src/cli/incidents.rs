@@ -6,11 +6,11 @@ use flate2::read::GzDecoder;
 use gpuwarden_io::input;
 use gpuwarden_model::format::{cell, time};
 use gpuwarden_model::incident::{ActionRecord, Incident};
+use gpuwarden_model::status::{JobStatus, Status};
 use gpuwarden_model::text::plain;
 use serde::Serialize;
 use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
-use gpuwarden_model::status::{JobStatus, Status};
 
 use super::actions::actions_table;
 use super::flags::Home;

@@ -3,8 +3,10 @@
 use anyhow::Context;
 use clap::Args;
 use gpuwarden_model::format::{cell, gibibytes, percent, span, watts};
+use gpuwarden_model::status::{
+    AnomalyStatus, GpuStatus, JobStatus, MigStatus, NodeAnomaly, Status, XidStatus,
+};
 use gpuwarden_sampler::Signal;
-use gpuwarden_model::status::{AnomalyStatus, GpuStatus, JobStatus, MigStatus, NodeAnomaly, Status, XidStatus};
 
 use super::client;
 use super::flags::Place;

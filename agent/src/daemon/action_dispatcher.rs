@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use gpuwarden_schedulers::{cordon, reaper};
 use gpuwarden_config::{Config, MaxNodes, Mode, SourceName};
 use gpuwarden_engine::Snapshot;
 use gpuwarden_model::cordon::DesiredState;
 use gpuwarden_model::job::JobId;
 use gpuwarden_model::reaper::ReaperRequest;
-use gpuwarden_schedulers::reaper::{IdleCheck, NotEnded, ReaperOrder};
+use gpuwarden_reports::fleet;
 use gpuwarden_schedulers::cordon::CordonOrder;
+use gpuwarden_schedulers::reaper::{IdleCheck, NotEnded, ReaperOrder};
+use gpuwarden_schedulers::{cordon, reaper};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
@@ -48,7 +49,7 @@ impl ActionDispatcher {
 
         let to_engine = to_engine.clone();
         let fleet_query: reaper::FleetQuery =
- |address, settings, job| Box::pin(fleet::inactive_by_node(address, settings, job));
+            |address, settings, job| Box::pin(fleet::inactive_by_node(address, settings, job));
         let to_reaper = reaper::spawn(fleet_query, move |job, reply| {
             to_engine.send(EngineMessage::ReaperReply(job, reply))
         })?;

@@ -4,7 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use gpuwarden_config::SourceName;
-use gpuwarden_engine::{DriverRole, FlagChange, FlagSubject, GpuSnapshot, Severity, Snapshot, XidCount};
+use gpuwarden_engine::{
+    DriverRole, FlagChange, FlagSubject, GpuSnapshot, Severity, Snapshot, XidCount,
+};
 use gpuwarden_model::allocation::{AllocationSource, Problem};
 use gpuwarden_model::incident::{ActionRecord, AuditRecord, Incident};
 use gpuwarden_nvidia::xid;

@@ -10,8 +10,8 @@ use tokio::sync::oneshot;
 
 use super::incident_capture::IncidentCapture;
 use crate::checkpoint::{AgentCheckpoint, AgentStore};
-use crate::published::PublishedSnapshot;
 use crate::kernel_log::KernelLogPosition;
+use crate::published::PublishedSnapshot;
 
 /// The clocks and the ledger are saved this often, so that a crash loses under ten seconds of them.
 /// Everything else is saved when it changes.

@@ -10,7 +10,7 @@ use gpuwarden_model::allocation::Allocations;
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use gpuwarden_model::job::JobId;
 use gpuwarden_model::reaper::ReaperReply;
-use gpuwarden_sampler::{XidOrigin, XidReport, Notice};
+use gpuwarden_sampler::{Notice, XidOrigin, XidReport};
 use tokio::sync::oneshot;
 
 use super::pending_xids::PendingXids;

@@ -7,10 +7,10 @@ use std::time::Duration;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use gpuwarden_engine::FaultRecord;
-use gpuwarden_model::status::Status;
 
 use crate::published::PublishedSnapshot;
 use crate::recording::{self, RecordedFault, Recording};
+use crate::status::node_status;
 
 /// This is cheap to make. The slow encoding is left to the store's thread.
 pub(super) struct IncidentCapture {
@@ -36,7 +36,7 @@ impl IncidentCapture {
             started_at: snapshot.epoch,
             frozen_at_seconds: snapshot.at.as_secs_f64(),
             interval_seconds: self.sampling_interval.as_secs_f64(),
-            status: crate::status::node_status(&self.published),
+            status: node_status(&self.published),
             faults: self.faults.iter().map(|(at, fault)| RecordedFault::of(*at, fault)).collect(),
             history,
         };

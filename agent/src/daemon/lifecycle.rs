@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::FutureExt;
-use gpuwarden_schedulers::{allocations, labels};
 use gpuwarden_config::{Config, ConfigError};
 use gpuwarden_sampler::{Clock, Fields};
+use gpuwarden_schedulers::{allocations, labels};
 use gpuwarden_store::state_dir::ControlSocket;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -28,8 +28,8 @@ use super::servers::{ControlCall, Servers};
 use super::systemd;
 use super::uncordon::uncordon;
 use crate::http::{self, Access, ControlReply, ControlRequest, ExtraExporter};
-use crate::published::{BuildInfo, SharedSnapshot};
 use crate::kernel_log::KernelLogPosition;
+use crate::published::{BuildInfo, SharedSnapshot};
 use crate::samplers::{self, Samplers};
 use crate::{doctor, kernel_log};
 

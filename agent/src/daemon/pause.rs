@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use gpuwarden_engine::StuckCall;
 use gpuwarden_store::state_dir::PauseRecord;
 use tracing::warn;
 

@@ -66,7 +66,7 @@ pub(super) fn restore_engine(
     let mut engine = Engine::new(config.clone());
     engine.apply(Input::Epoch(unix_epoch_of(clock)));
     engine.begin(AgentRun {
-xid_catalog: gpuwarden_nvidia::xid::CATALOG,
+        xid_catalog: gpuwarden_nvidia::xid::CATALOG,
         id: run_id.into(),
         node: config.node_name(),
         boot_id: config.boot_id(),

@@ -10,7 +10,10 @@ use tokio::task::spawn_local;
 
 use super::engine_channel::{EngineMessage, EngineSender};
 use super::job_socket;
-use crate::http::{self, Access, Callers, ControlReply, ControlRequest, ExtraExporter, LedgerApi, Listener, ListenerKind, PhaseMarks, Router};
+use crate::http::{
+    self, Access, Callers, ControlReply, ControlRequest, ExtraExporter, LedgerApi, Listener,
+    ListenerKind, PhaseMarks, Router,
+};
 use crate::published::SharedSnapshot;
 
 const MAX_CONTROL_CONNECTIONS: usize = 128;

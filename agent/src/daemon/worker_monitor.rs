@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gpuwarden_schedulers::{USERS_STATUS};
 use gpuwarden_engine::WorkerStates;
+use gpuwarden_schedulers::USERS_STATUS;
 use tracing::{error, info, warn};
 
 use super::{owner_lookup, pci_scanner};

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use gpuwarden_config::dcgm_exporter::{Dialect, HostLabel};
 use gpuwarden_engine::{JobGpu, Snapshot};
-use gpuwarden_model::job::SchedulerKind;
 
 use super::exported_device::ExportedDevice;
 use super::options::ExporterOptions;
@@ -75,7 +74,7 @@ pub(super) fn batch_job_labels(snapshot: &Snapshot, device: &ExportedDevice) -> 
     };
     let mut sets = Vec::new();
     for job in &snapshot.jobs {
-        let is_batch_job = job.totals.job.scheduler < SchedulerKind::Kubernetes;
+        let is_batch_job = job.totals.job.scheduler.is_batch();
         if is_batch_job && job.gpus.iter().any(is_this_device) {
             let attributes = label_map([("hpc_job", &job.totals.job.id)]);
             sets.push(ExtraLabels { attributes, ..ExtraLabels::default() });

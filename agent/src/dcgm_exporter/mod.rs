@@ -16,10 +16,10 @@ mod render;
 
 use std::rc::Rc;
 
-use gpuwarden_schedulers::{detect_scheduler};
 use gpuwarden_config::dcgm_exporter::DcgmExporterSettings;
 use gpuwarden_config::{Config, ConfigError, SourceName};
 use gpuwarden_model::allocation::AllocationSource;
+use gpuwarden_schedulers::detect_scheduler;
 use gpuwarden_schedulers::kubernetes::containers::Wanted;
 
 use self::counter_list::{CounterList, ListOrigin};

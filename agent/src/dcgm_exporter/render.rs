@@ -13,7 +13,10 @@ use super::counter_list::{Counter, CounterList};
 use super::events::{EventCount, EventCounts};
 use super::exported_device::ExportedDevice;
 use super::fields::{CountPeriod, FieldSource, PEERS};
-use super::labels::{DeviceLabels, ExtraLabels, LabelMap, batch_job_labels, device_labels, escape_help, format_labels, label_map};
+use super::labels::{
+    DeviceLabels, ExtraLabels, LabelMap, batch_job_labels, device_labels, escape_help,
+    format_labels, label_map,
+};
 use super::options::ExporterOptions;
 use super::pods::{HoldersByDevice, PodOnDevice};
 use crate::published::PublishedSnapshot;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use gpuwarden_config::{Config, SourceName};
-use gpuwarden_engine::{DriverState, StuckCall};
+use gpuwarden_engine::DriverState;
 use gpuwarden_sampler::{Signal, Unknown};
 
 use super::check::Check;

@@ -10,10 +10,9 @@ mod survey;
 
 use std::io;
 
-use gpuwarden_schedulers::{allocations, cordon, reaper};
 use gpuwarden_config::{Config, Mode, SourceName};
 use gpuwarden_reports::fleet;
-use gpuwarden_schedulers::Diagnosis;
+use gpuwarden_schedulers::{Diagnosis, allocations, cordon, reaper};
 use gpuwarden_store::state_dir::PauseRecord;
 
 pub(crate) use self::check::{Check, Verdict};

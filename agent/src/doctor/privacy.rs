@@ -2,8 +2,7 @@
 
 use gpuwarden_config::{Config, SourceName};
 use gpuwarden_model::allocation::AllocationSource;
-use gpuwarden_schedulers::detect_scheduler;
-use gpuwarden_schedulers::slurm;
+use gpuwarden_schedulers::{detect_scheduler, slurm};
 
 use super::check::Check;
 use crate::http::Access;

@@ -93,8 +93,7 @@ impl PhaseMarks {
         let name = parse(line)?;
         let job = callers.job(caller).await.ok_or(PhaseMarkError::UnknownJob)?;
         // Only outside any scheduler can two users' jobs have the same id.
-        let is_unscheduled = matches!(job.scheduler, SchedulerKind::Systemd | SchedulerKind::None);
-        let user = if is_unscheduled && caller.uid != 0 {
+        let user = if job.scheduler.is_named_by_users() && caller.uid != 0 {
             Some(callers.user_name(caller).await.ok_or(PhaseMarkError::UnknownUser)?)
         } else {
             None

@@ -6,7 +6,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
-use gpuwarden_engine::{GpuSnapshot, JobTotals, Snapshot, AnomalyKind, Rule};
+use gpuwarden_engine::{GpuSnapshot, JobTotals, Rule, Snapshot};
 use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::incident::Incident;
 use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};

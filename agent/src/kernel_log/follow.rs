@@ -2,10 +2,9 @@
 //! the log already holds, and follows it from its end.
 
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
-use std::thread;
 use std::time::Duration;
+use std::{io, thread};
 
 use gpuwarden_nvidia::KernelLogParser;
 use gpuwarden_sampler::{Clock, PciAddress, XidReport};

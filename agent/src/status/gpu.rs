@@ -2,8 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use gpuwarden_engine::{Anomaly, DeviceXids, GpuSnapshot, NodeAnomalies, Stats, WindowValues, XidCount};
-use gpuwarden_model::status::{AnomalyStatus, DeviceStatus, GpuStatus, MigStatus, NodeAnomaly, UsageStatus, WindowStatus, Windows, XidStatus};
+use gpuwarden_engine::{
+    Anomaly, DeviceXids, GpuSnapshot, NodeAnomalies, Stats, WindowValues, XidCount,
+};
+use gpuwarden_model::status::{
+    AnomalyStatus, DeviceStatus, GpuStatus, MigStatus, NodeAnomaly, UsageStatus, WindowStatus,
+    Windows, XidStatus,
+};
 use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::Signal;
 

@@ -10,9 +10,9 @@ use gpuwarden_model::format::{gibibytes, span};
 use gpuwarden_sampler::{Signal, ThrottleReason};
 use serde::{Deserialize, Serialize};
 
-use crate::health::AnomalyKind;
 use super::job_view::GpuView;
 use crate::GpuSnapshot;
+use crate::health::AnomalyKind;
 use crate::ledger::GpuUsage;
 use crate::usage::Rhythm;
 

@@ -7,7 +7,6 @@ use std::time::Duration;
 use gpuwarden_config::{Config, SamplingSettings};
 use gpuwarden_model::allocation::{Allocation, JobDetails};
 use gpuwarden_model::finding::{Finding, FindingKind};
-use gpuwarden_model::job::SchedulerKind;
 
 use super::phases::{JobPhases, PhaseMark};
 use super::totals::JobTotals;
@@ -78,8 +77,7 @@ impl RunningJob {
         let has_that_name = self.totals.job == mark.job
             || self.allocation.as_ref().is_some_and(|allocation| allocation.is_called(&mark.job));
         // Two users can each give a unit the same name.
-        let is_named_by_user =
-            matches!(mark.job.scheduler, SchedulerKind::Systemd | SchedulerKind::None);
+        let is_named_by_user = mark.job.scheduler.is_named_by_users();
         has_that_name && (!is_named_by_user || mark.user.is_none() || mark.user == self.totals.user)
     }
 

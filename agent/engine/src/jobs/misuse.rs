@@ -7,9 +7,9 @@ use gpuwarden_config::HealthSettings;
 use gpuwarden_model::allocation::Coverage;
 use gpuwarden_model::job::{JobId, UNTAGGED};
 
-use crate::health::AnomalyKind;
 use super::claims::Placements;
 use super::occupancy::{GpuOccupancy, JobOnGpu, Misuse, MisuseKind};
+use crate::health::AnomalyKind;
 
 /// Whether a job's processes belong on the GPU where they are.
 enum Assessment {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpuwarden_config::Config;
 use gpuwarden_model::allocation::Coverage;
 use gpuwarden_model::job::{JobId, UNTAGGED};
-use gpuwarden_sampler::{XidClass, Signal};
+use gpuwarden_sampler::{Signal, XidClass};
 
 use super::carryover::{Carried, stored_name};
 use super::claims::Claims;

@@ -9,10 +9,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use anyhow::Context;
-use gpuwarden_schedulers::{detect_scheduler};
 use gpuwarden_config::dcgm_exporter::HostLabel;
 use gpuwarden_config::{Config, Mode, SchedulerName, is_host_engine, parse_address};
 use gpuwarden_model::allocation::AllocationSource;
+use gpuwarden_schedulers::detect_scheduler;
 use gpuwarden_schedulers::kubernetes::api::{connect, in_time};
 use gpuwarden_schedulers::kubernetes::containers::Wanted;
 use k8s_openapi::api::core::v1::ConfigMap;
