@@ -116,7 +116,7 @@ fn measure_slurm() {
     requests.print_new("at its start");
     let series_without_jobs = agent.scrape().series.len();
 
-    node.work(&start_slurm_jobs(&lab));
+    node.start_busy_processes(&start_slurm_jobs(&lab));
     wait_for_jobs(&agent);
     scrape_regularly(&[&agent], 2);
     requests.print_new("for 8 jobs");
@@ -193,7 +193,7 @@ fn measure_kubernetes() {
     let pids = start_pods(&lab);
     wait_for_jobs(&relayed_agent);
     for node in [&relayed_node, &pod_node, &standalone_node] {
-        node.work(&pids);
+        node.start_busy_processes(&pids);
     }
     requests.print_new("for 8 pods");
 

@@ -8,7 +8,7 @@ mod lab;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use gpuwarden_harness::{Agent, FakeNode, Node, report_targets};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, report_targets};
 
 use self::lab::Lab;
 
@@ -51,7 +51,7 @@ const FAULTS: [InjectedFault; 2] = [
     },
     InjectedFault {
         name: "Xid 79 in the log",
-        inject: |node| node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus.")),
+        inject: |node| node.log(&FakeDriverState::xid_line(0, 79, "GPU has fallen off the bus.")),
         target_seconds: 1.0,
     },
 ];
@@ -71,7 +71,7 @@ fn time_cordon(
     // The agent logs a cordon once the scheduler has accepted it.
     let began = Instant::now();
     (fault.inject)(&node);
-    while !agent.log().contains("cordon done") {
+    while !agent.stderr().contains("cordon done") {
         assert!(began.elapsed() < TIMEOUT, "the node was never cordoned");
         std::thread::sleep(Duration::from_millis(2));
     }

@@ -81,8 +81,8 @@ struct HangEffects {
 fn hang_gpus_in_turn(driver_major: u64) -> HangEffects {
     let node = FakeNode::new(GPUS);
     node.set_driver_version([driver_major, 129, 3]);
-    node.costs.are_spent.set(1);
-    node.work(&[7; 2 * GPUS]);
+    node.costs.burn_cpu.set(1);
+    node.start_busy_processes(&[7; 2 * GPUS]);
     let agent = start_agent(&node);
 
     let mut longest_gap_seconds = 0.0_f64;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, Node, ProcessKind, report_targets};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, MIB, ProcessKind, report_targets};
 
 const GPUS: usize = 8;
 const MAX_RUNNING_JOBS: usize = 2 * GPUS;
@@ -28,9 +28,9 @@ impl HeldResources {
         let database_log = node.state_folder().join("gpuwarden.db-wal");
         let database_log_bytes = database_log.metadata().map_or(0, |metadata| metadata.len());
         Self {
-            resident_mebibytes: agent.mebibytes("Rss"),
-            threads: agent.count("task") as f64,
-            descriptors: agent.count("fd") as f64,
+            resident_mebibytes: agent.memory_mebibytes("Rss"),
+            threads: agent.count_proc_entries("task") as f64,
+            descriptors: agent.count_proc_entries("fd") as f64,
             database_log_mebibytes: database_log_bytes as f64 / MIB as f64,
         }
     }
@@ -76,7 +76,7 @@ impl JobChurn<'_> {
 
         if id.is_multiple_of(10) {
             let message = format!("pid={id}, name=train, MMU Fault");
-            self.node.log(&Node::xid_line(gpu_index, 31, &message));
+            self.node.log(&FakeDriverState::xid_line(gpu_index, 31, &message));
 
             let job_route = format!("/api/v1/jobs/{}", id - 5);
             for route in ["/api/v1/status", "/api/v1/traces", &job_route] {
@@ -119,7 +119,7 @@ impl JobChurn<'_> {
 fn main() -> ExitCode {
     // Pid 0 adds no process, so this only makes the readings change.
     let node = FakeNode::new(GPUS);
-    node.work(&[0; 2 * GPUS]);
+    node.start_busy_processes(&[0; 2 * GPUS]);
     for gpu in &node.gpus[..GPUS] {
         // With nothing set, the memory in use is the sum of what the processes hold.
         gpu.memory_used_bytes.set(0);

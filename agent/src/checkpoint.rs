@@ -10,7 +10,7 @@ use crate::kernel_log::KernelLogPosition;
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(from = "StoredList", into = "StoredList")]
 pub(crate) struct AgentCheckpoint {
-    pub(crate) memory: EngineCheckpoint,
+    pub(crate) engine: EngineCheckpoint,
     pub(crate) kernel_log: Option<KernelLogPosition>,
     pub(crate) carryover: Carryover,
 }
@@ -19,28 +19,28 @@ type StoredList = (EngineCheckpoint, Option<KernelLogPosition>, Carryover);
 
 impl From<StoredList> for AgentCheckpoint {
     fn from((memory, kernel_log, carryover): StoredList) -> Self {
-        Self { memory, kernel_log, carryover }
+        Self { engine: memory, kernel_log, carryover }
     }
 }
 
 impl From<AgentCheckpoint> for StoredList {
     fn from(checkpoint: AgentCheckpoint) -> Self {
-        (checkpoint.memory, checkpoint.kernel_log, checkpoint.carryover)
+        (checkpoint.engine, checkpoint.kernel_log, checkpoint.carryover)
     }
 }
 
 impl Checkpoint for AgentCheckpoint {
     fn read(values: &ValueReader) -> Result<Self, StoreError> {
         Ok(Self {
-            memory: EngineCheckpoint { facts: values.get("facts")?, clocks: values.get("clocks")? },
+            engine: EngineCheckpoint { facts: values.get("facts")?, clocks: values.get("clocks")? },
             kernel_log: values.get("kernel_log")?,
             carryover: values.get("carryover")?,
         })
     }
 
     fn write(&self, values: &mut ValueWriter) -> Result<(), StoreError> {
-        values.put("facts", &self.memory.facts)?;
-        values.put("clocks", &self.memory.clocks)?;
+        values.put("facts", &self.engine.facts)?;
+        values.put("clocks", &self.engine.clocks)?;
         values.put("kernel_log", &self.kernel_log)?;
         values.put("carryover", &self.carryover)
     }

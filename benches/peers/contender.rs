@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use flate2::read::GzDecoder;
 use gpuwarden_harness::{
-    Child, Client, FakeNode, PROMETHEUS_HEADERS, Scrape, free_address, wait_until,
+    FakeNode, HttpClient, PROMETHEUS_HEADERS, Scrape, TestProcess, free_address, wait_until,
 };
 use nix::sys::stat::Mode;
 use nix::unistd::mkfifo;
@@ -116,13 +116,13 @@ fn all_smi_command(node: &FakeNode, address: SocketAddr) -> Command {
 /// A running program and its fake node.
 pub struct Contender {
     pub program: Program,
-    pub process: Child,
+    pub process: TestProcess,
     pub node: FakeNode,
     pub address: SocketAddr,
     /// This is `None` for a program that serves nothing.
-    client: Option<Client>,
+    client: Option<HttpClient>,
     /// The processes that the fake GPUs list. They end when the contender is dropped.
-    _workers: Vec<Child>,
+    _workers: Vec<TestProcess>,
 }
 
 impl Contender {
@@ -144,22 +144,22 @@ impl Contender {
     /// Starts the program, and waits until it has called the driver and serves its metrics.
     fn start(program: Program, costs: CallCosts) -> Self {
         let workers: Vec<_> = (0..PROCESSES_PER_GPU * program.gpus())
-            .map(|_| Child::spawn(Command::new("sleep").arg("3600")))
+            .map(|_| TestProcess::spawn(Command::new("sleep").arg("3600")))
             .collect();
-        let pids: Vec<_> = workers.iter().map(Child::pid).collect();
+        let pids: Vec<_> = workers.iter().map(TestProcess::pid).collect();
 
         let node = FakeNode::new(program.gpus());
         if let CallCosts::OfDriver(major) = costs {
             node.set_driver_version([major, 129, 3]);
-            node.costs.are_spent.set(1);
+            node.costs.burn_cpu.set(1);
         }
-        node.work(&pids);
+        node.start_busy_processes(&pids);
 
         let address = free_address();
         let mut command = program.command(&node, address);
-        let process = Child::spawn(command.env("LD_LIBRARY_PATH", node.library_folder()));
+        let process = TestProcess::spawn(command.env("LD_LIBRARY_PATH", node.library_folder()));
 
-        let client = program.serves_metrics().then(|| Client::plain(address));
+        let client = program.serves_metrics().then(|| HttpClient::plain(address));
         wait_until(program.name(), || node.calls.get() > 0);
         if let Some(client) = &client {
             wait_until(program.name(), || client.get("/metrics", &[]).is_ok());

@@ -49,7 +49,7 @@ pub fn run(settings: &PeersSettings) -> Vec<TargetCheck> {
         footprints.push(Footprint {
             program: contender.program,
             measurement,
-            resident_mebibytes: contender.process.mebibytes("Rss"),
+            resident_mebibytes: contender.process.memory_mebibytes("Rss"),
             median_back_to_back_scrape: None,
         });
     }
@@ -101,7 +101,7 @@ fn print_agent_details(
         let rate = milliseconds(time - thread_times_before[&name]) / elapsed.as_secs_f64();
         println!("The agent's threads named {name}: {rate:.2} ms/s");
     }
-    println!("Of its memory, {:.1} MiB is anonymous", agent.process.mebibytes("Anonymous"));
+    println!("Of its memory, {:.1} MiB is anonymous", agent.process.memory_mebibytes("Anonymous"));
 }
 
 fn print_table(footprints: &[Footprint]) {

@@ -39,7 +39,7 @@ impl UsedSoFar {
             cpu: contender.process.cpu_time(),
             calls: contender.node.calls.get(),
             locks: contender.node.costs.driver_wide_calls.get(),
-            driver_nanoseconds: contender.node.costs.priced_nanoseconds.get(),
+            driver_nanoseconds: contender.node.costs.modelled_nanoseconds.get(),
         }
     }
 

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use gpuwarden_harness::{Child, MIB, ProcessKind};
+use gpuwarden_harness::{MIB, ProcessKind, TestProcess};
 
 use crate::contender::Contender;
 
@@ -40,7 +40,7 @@ pub fn slowest_new_process(agent: &Contender) -> Duration {
 
 fn time_new_process(agent: &Contender, gpu_index: usize) -> Duration {
     let gpu = &agent.node.gpus[gpu_index];
-    let process = Child::spawn(Command::new("sleep").arg("60"));
+    let process = TestProcess::spawn(Command::new("sleep").arg("60"));
 
     let began = Instant::now();
     gpu.add_process(ProcessKind::Compute, process.pid(), 500 * MIB);

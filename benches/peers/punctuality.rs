@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use gpuwarden_harness::{Client, PROMETHEUS_HEADERS};
+use gpuwarden_harness::{HttpClient, PROMETHEUS_HEADERS};
 
 use crate::contender::Contender;
 
@@ -76,7 +76,7 @@ pub fn samples_lost_under_load(agent: &Contender) -> f64 {
 
 /// Scrapes over one connection, and returns how many scrapes ended before the deadline.
 fn count_scrapes(address: SocketAddr, deadline: Instant) -> u64 {
-    let client = Client::plain(address);
+    let client = HttpClient::plain(address);
     let mut scrapes = 0;
     loop {
         let reply = client.get("/metrics", PROMETHEUS_HEADERS).unwrap();

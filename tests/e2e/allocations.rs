@@ -4,7 +4,7 @@ use std::fs;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind, Profile, Signal};
+use gpuwarden_harness::{Agent, FakeNode, GpuModel, MIB, ProcessKind, Signal};
 
 use crate::{BINARY, assert_contains, on_node, slurm_cgroup, start, start_slurm_job, stdout_of};
 
@@ -48,7 +48,7 @@ fn node_with_shared_gpu() -> FakeNode {
         node.start_process(pid, 1, 4_000_000 + pid, &slurm_cgroup(pid));
         gpu.add_process(ProcessKind::Compute, pid, MIB);
     }
-    gpu.set_resting(8, true);
+    gpu.set_process_idle(8, true);
     node
 }
 
@@ -63,7 +63,7 @@ fn team_settings(team_of_job_8: &str) -> String {
 
 #[test]
 fn a_mapped_job_holds_its_gpus_and_instances_until_its_files_go() {
-    let node = FakeNode::of(&[Profile::H100, Profile::H100, Profile::A100Mig]);
+    let node = FakeNode::with_profiles(&[GpuModel::H100, GpuModel::H100, GpuModel::A100Mig]);
     let folder = mapping_folder(&node);
     let agent =
         start_with_mapping(&node, "owners.job_mapping_scheduler = 'pbs'\nidle.after = '1s'");
@@ -170,7 +170,7 @@ fn without_a_kubelet_a_gpu_is_unknown_and_never_unallocated() {
     let agent = Agent::start(&mut command);
     agent.wait_for_log("cannot ask the kubelet");
 
-    let scrape = agent.watch(20, |scrape| scrape.assert(&[("gpu_allocated", None)]));
+    let scrape = agent.check_during_samples(20, |scrape| scrape.assert(&[("gpu_allocated", None)]));
     scrape.assert(&[(r#"gpu_state_seconds_total{state="unallocated"}"#, Some(0.0))]);
     assert!(scrape.get(r#"gpu_state_seconds_total{state="unknown"}"#) > Some(1.0));
 }

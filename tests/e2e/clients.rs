@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use gpuwarden_harness::{Agent, Child, FakeNode, MIB, ProcessKind, Signal, wait_until};
+use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind, Signal, TestProcess, wait_until};
 use nix::sys::socket::setsockopt;
 use nix::sys::socket::sockopt::TcpMaxSeg;
 use nix::sys::stat::Mode;
@@ -26,7 +26,7 @@ fn start_with_job_socket(node: &FakeNode) -> Agent {
     node.gpus[0].add_process(ProcessKind::Compute, 7, MIB);
     let agent = start(node, &format!("server.job_socket = {:?}", job_socket(node)));
     agent.wait_for(r#"gpu_job_info{job_id="7"}"#, 1.0);
-    agent.watch(10, |_| {});
+    agent.check_during_samples(10, |_| {});
     agent
 }
 
@@ -36,9 +36,9 @@ fn assert_reports_at_once(binary: &Path, node: &FakeNode, count: usize) {
     command.uid(ordinary_uid()).args(["report", "--format=json", "--state-dir=/nonexistent"]);
     command.arg("--config").arg(node.path().join("config.toml"));
 
-    let reports: Vec<_> = (0..count).map(|_| Child::spawn(&mut command)).collect();
+    let reports: Vec<_> = (0..count).map(|_| TestProcess::spawn(&mut command)).collect();
     for mut report in reports {
-        assert!(report.wait().success(), "{}", report.log());
+        assert!(report.wait().success(), "{}", report.stderr());
         let rows: serde_json::Value = serde_json::from_str(&report.stdout()).unwrap();
         assert_eq!(rows[0]["job_id"], "7");
     }
@@ -55,7 +55,7 @@ fn open_stalled_connection(socket: &Path, number: usize) -> UnixStream {
 
 #[track_caller]
 fn assert_memory_is_small(agent: &Agent) {
-    let mebibytes = agent.mebibytes("Anonymous");
+    let mebibytes = agent.memory_mebibytes("Anonymous");
     assert!(mebibytes < 32.0, "{mebibytes} MiB");
 }
 
@@ -81,7 +81,7 @@ fn make_hang(path: &Path) {
 }
 
 fn assert_serves_and_stops(mut agent: Agent) {
-    agent.watch(40, |scrape| assert_eq!(scrape.get("gpu_up"), Some(1.0)));
+    agent.check_during_samples(40, |scrape| assert_eq!(scrape.get("gpu_up"), Some(1.0)));
     assert!(agent.stop(Signal::SIGTERM).success());
 }
 
@@ -116,7 +116,7 @@ fn a_user_who_floods_the_job_socket_keeps_nobody_from_their_report() {
     for _ in 0..3 {
         assert_reports_at_once(&binary, &node, 5);
     }
-    let open_files = agent.count("fd");
+    let open_files = agent.count_proc_entries("fd");
     assert!(open_files < 256 + 64, "{open_files} open files");
     assert_memory_is_small(&agent);
 
@@ -128,7 +128,7 @@ fn a_user_who_floods_the_job_socket_keeps_nobody_from_their_report() {
 fn clients_that_stop_reading_traces_keep_nobody_from_them() {
     let node = FakeNode::new(8);
     let agent = start(&node, "sampling.interval = '10ms'");
-    agent.watch(1_600, |_| {});
+    agent.check_during_samples(1_600, |_| {});
 
     // The answers are more than the kernel's buffers hold, although the traces are still short.
     let requests = "GET /api/v1/traces HTTP/1.1\r\n\r\n".repeat(1_000);

@@ -30,7 +30,7 @@ fn the_demo_flags_the_notebook_and_the_failing_gpu_and_leaves_nothing_behind() {
 
     // GPU 4 works in bursts, which is no fault.
     let flags_the_bursty_gpu = |line: &str| line.contains("raised") && line.contains("gpu=4");
-    assert!(!demo.log().lines().any(flags_the_bursty_gpu));
+    assert!(!demo.stderr().lines().any(flags_the_bursty_gpu));
 
     assert!(demo.stop(Signal::SIGINT).success());
     assert_eq!(scratch.path().read_dir().unwrap().count(), 0);

@@ -1,6 +1,6 @@
 //! DCGM as the whole source, and as a supplement to NVML.
 
-use gpuwarden_harness::{Agent, FakeNode, Profile, Signal, code, wait_until};
+use gpuwarden_harness::{Agent, FakeNode, GpuModel, Signal, code, wait_until};
 use serde_json::{Map, Value};
 
 use crate::readings::busy;
@@ -10,8 +10,8 @@ const EMBEDDED: &str = "sampling.source = 'dcgm'";
 const HOST_ENGINE: &str = "sampling.source = 'dcgm'\ndcgm.host_engine = '/nonexistent/dcgm.sock'";
 const MIG_ACTIVITY: &str = r#"gpu_mig_engine_active_ratio{mig_instance="3",engine="graphics"}"#;
 
-fn node_with_dcgm(profiles: &[Profile]) -> FakeNode {
-    let node = FakeNode::of(profiles);
+fn node_with_dcgm(profiles: &[GpuModel]) -> FakeNode {
+    let node = FakeNode::with_profiles(profiles);
     node.install_dcgm(4);
     node
 }
@@ -20,7 +20,7 @@ fn node_with_dcgm(profiles: &[Profile]) -> FakeNode {
 fn all_readings(agent: &Agent) -> Map<String, Value> {
     agent.wait_for(r#"gpu_engine_active_ratio{engine="tensor"}"#, 0.5);
     agent.wait_for("gpu_job_info", 1.0);
-    agent.watch(15, |_| {});
+    agent.check_during_samples(15, |_| {});
     let status = agent.get("/api/v1/status").json();
     status["gpus"][0]["readings"].as_object().unwrap().clone()
 }
@@ -58,7 +58,7 @@ fn the_embedded_engine_and_its_groups_end_with_the_agent() {
 
 #[test]
 fn dcgms_blank_values_are_never_served_as_numbers() {
-    let node = node_with_dcgm(&[Profile::H100]);
+    let node = node_with_dcgm(&[GpuModel::H100]);
     let gpu = &node.gpus[0];
     gpu.celsius.fail(code::NOT_SUPPORTED);
     gpu.instant_milliwatts.fail(code::NOT_SUPPORTED);
@@ -66,7 +66,7 @@ fn dcgms_blank_values_are_never_served_as_numbers() {
     gpu.limit_milliwatts.fail(code::NOT_SUPPORTED);
     let agent = start(&node, EMBEDDED);
     agent.wait_for("gpu_power_watts", 99.0);
-    agent.watch(20, |scrape| {
+    agent.check_during_samples(20, |scrape| {
         scrape.assert(&[
             (r#"gpu_temperature_celsius{sensor="gpu"}"#, None),
             (r#"gpu_ecc_errors_total{type="corrected"}"#, None),
@@ -78,7 +78,7 @@ fn dcgms_blank_values_are_never_served_as_numbers() {
 
 #[test]
 fn a_host_engine_that_is_late_or_restarts_is_reconnected() {
-    let node = node_with_dcgm(&[Profile::H100; 2]);
+    let node = node_with_dcgm(&[GpuModel::H100; 2]);
     node.dcgm.host_engine_down.set(1);
     let agent = start(&node, HOST_ENGINE);
     agent.wait_for_log("cannot connect to DCGM's host engine at");
@@ -96,7 +96,7 @@ fn a_host_engine_that_is_late_or_restarts_is_reconnected() {
 
 #[test]
 fn a_cache_that_is_no_longer_renewed_is_not_served() {
-    let node = node_with_dcgm(&[Profile::H100]);
+    let node = node_with_dcgm(&[GpuModel::H100]);
     let agent = start(&node, &format!("{HOST_ENGINE}\nsampling.stale_after = '1s'"));
     agent.wait_for("gpu_power_watts", 100.0);
 
@@ -114,7 +114,7 @@ fn a_cache_that_is_no_longer_renewed_is_not_served() {
 
 #[test]
 fn a_cache_that_was_stale_before_the_start_is_never_served() {
-    let node = node_with_dcgm(&[Profile::H100]);
+    let node = node_with_dcgm(&[GpuModel::H100]);
     node.dcgm.frozen.set(1);
     let agent = start(&node, &format!("{HOST_ENGINE}\nsampling.stale_after = '2s'"));
     agent.scrape().assert(&[("gpu_up", Some(0.0)), ("gpuwarden_samples_total", Some(0.0))]);
@@ -124,7 +124,7 @@ fn a_cache_that_was_stale_before_the_start_is_never_served() {
 
 #[test]
 fn on_hopper_the_link_errors_and_states_come_from_nvml() {
-    let node = node_with_dcgm(&[Profile::H100, Profile::A100]);
+    let node = node_with_dcgm(&[GpuModel::H100, GpuModel::A100]);
     node.gpus[0].nvlinks_down.set(2);
     for gpu in &node.gpus[..2] {
         gpu.nvlink_replays.set(23);
@@ -140,10 +140,10 @@ fn on_hopper_the_link_errors_and_states_come_from_nvml() {
 #[test]
 fn the_counters_that_lock_out_a_profiler_are_read_only_when_asked_for() {
     for source in ["", EMBEDDED] {
-        let node = node_with_dcgm(&[Profile::A100Mig]);
+        let node = node_with_dcgm(&[GpuModel::A100Mig]);
         node.gpus[0].instances[0].engines.graphics.set(40);
         let agent = start(&node, source);
-        agent.watch(30, |scrape| scrape.assert(&[(MIG_ACTIVITY, None)]));
+        agent.check_during_samples(30, |scrape| scrape.assert(&[(MIG_ACTIVITY, None)]));
         assert_eq!(node.dcgm.locking_watches.get(), 0);
         drop(agent);
 
@@ -159,7 +159,7 @@ fn the_counters_that_lock_out_a_profiler_are_read_only_when_asked_for() {
 
 #[test]
 fn a_supplement_that_is_absent_held_off_or_stuck_costs_only_its_counters() {
-    let node = FakeNode::of(&[Profile::A100Mig]);
+    let node = FakeNode::with_profiles(&[GpuModel::A100Mig]);
     node.dcgm.profiler_running.set(1);
 
     // DCGM is not installed.
@@ -170,7 +170,7 @@ fn a_supplement_that_is_absent_held_off_or_stuck_costs_only_its_counters() {
     // It is installed, but a user's profiler has the counters for a while.
     node.install_dcgm(4);
     wait_until("DCGM is in use", || node.dcgm.embedded_engines.get() == 1);
-    agent.watch(20, |scrape| scrape.assert(&[(MIG_ACTIVITY, None)]));
+    agent.check_during_samples(20, |scrape| scrape.assert(&[(MIG_ACTIVITY, None)]));
     node.dcgm.profiler_running.set(0);
     agent.wait_for(MIG_ACTIVITY, 0.0);
 
@@ -184,15 +184,15 @@ fn a_supplement_that_is_absent_held_off_or_stuck_costs_only_its_counters() {
 
 #[test]
 fn bytes_that_both_libraries_count_are_counted_once() {
-    let node = FakeNode::of(&[Profile::A100]);
+    let node = FakeNode::with_profiles(&[GpuModel::A100]);
     let received_bytes = &node.gpus[0].nvlink_rx_bytes;
     received_bytes.rise(1 << 30);
     let agent = start(&node, "dcgm.profiling = true\nidle.after = '1s'");
-    agent.watch(30, |_| {});
+    agent.check_during_samples(30, |_| {});
 
     node.install_dcgm(4);
     agent.wait_for(r#"gpu_engine_active_ratio{engine="sm"}"#, 0.0);
-    agent.watch(50, |scrape| {
+    agent.check_during_samples(50, |scrape| {
         let counted = scrape.get(r#"gpu_nvlink_bytes_total{direction="rx"}"#).unwrap();
         assert!(counted <= received_bytes.read().unwrap() as f64);
         assert_ne!(scrape.get("gpu_idle"), Some(1.0));
@@ -201,7 +201,7 @@ fn bytes_that_both_libraries_count_are_counted_once() {
 
 #[test]
 fn no_second_session_starts_while_a_call_of_the_first_is_stuck() {
-    let node = node_with_dcgm(&[Profile::H100; 2]);
+    let node = node_with_dcgm(&[GpuModel::H100; 2]);
     let agent = start(&node, EMBEDDED);
     node.dcgm.hung.set(1);
     agent.wait_for_log("a driver call is stuck");
@@ -217,7 +217,7 @@ fn no_second_session_starts_while_a_call_of_the_first_is_stuck() {
 
 #[test]
 fn a_new_mig_layout_and_a_lost_gpu_are_both_seen() {
-    let node = node_with_dcgm(&[Profile::A100Mig, Profile::H100]);
+    let node = node_with_dcgm(&[GpuModel::A100Mig, GpuModel::H100]);
     let agent = start(&node, EMBEDDED);
     agent.wait_for(r#"gpu_mig_info{mig_instance="4"}"#, 1.0);
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpuwarden_harness::{Agent, FakeNode, Gpu, Node, Scrape, code, wait_until};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeGpu, FakeNode, Scrape, code, wait_until};
 
 use crate::{finish, on_node, start};
 
@@ -15,7 +15,8 @@ fn start_with_source(node: &FakeNode, source: &str, settings: &str) -> Agent {
 
 /// Whether anything in the scrape says that this GPU is up, good or idle, or gives a value of it.
 fn looks_alive(scrape: &Scrape, number: usize) -> bool {
-    let of_gpu = |name| scrape.get(&format!(r#"{name}{{uuid="{}"}}"#, Node::uuid(number)));
+    let of_gpu =
+        |name| scrape.get(&format!(r#"{name}{{uuid="{}"}}"#, FakeDriverState::uuid(number)));
     of_gpu("gpu_up") == Some(1.0)
         || of_gpu("gpu_health") == Some(0.0)
         || ["gpu_idle", "gpu_power_watts"].into_iter().any(|name| of_gpu(name).is_some())
@@ -43,7 +44,7 @@ fn a_gpu_goes_down_whatever_error_the_kernel_gives() {
         }
         node.gpus[6].fail_every_call(code::UNKNOWN);
         agent.scrape_until("only the last GPU", |scrape| alive_gpus(scrape, GPUS) == [HEALTHY_GPU]);
-        agent.watch(50, |scrape| {
+        agent.check_during_samples(50, |scrape| {
             let alive = alive_gpus(scrape, GPUS);
             assert!(alive.iter().all(|&number| number == HEALTHY_GPU), "{alive:?}");
         });
@@ -91,14 +92,14 @@ fn when_one_gpu_goes_and_another_comes_each_that_is_listed_is_read() {
     }
 }
 
-fn clear_faults(gpu: &Gpu) {
+fn clear_faults(gpu: &FakeGpu) {
     gpu.fail_every_call(0);
     gpu.hung.set(0);
     gpu.unlisted.set(0);
 }
 
 /// Gives each GPU a random fault or none, and returns the numbers of those with a fault.
-fn inject_random_faults(gpus: &[Gpu], random: &mut fastrand::Rng) -> Vec<usize> {
+fn inject_random_faults(gpus: &[FakeGpu], random: &mut fastrand::Rng) -> Vec<usize> {
     let codes = [2, 3, 4, 6, 9, 10, 15, 16, 999];
     let mut dead = Vec::new();
     for (number, gpu) in gpus.iter().enumerate() {

@@ -1,6 +1,6 @@
 //! What `doctor` says about a node, and how to fix it.
 
-use gpuwarden_harness::{Agent, FakeNode, Profile, code};
+use gpuwarden_harness::{Agent, FakeNode, GpuModel, code};
 
 use crate::{BINARY, assert_contains, finish, on_node, start, stdout_of};
 
@@ -24,7 +24,7 @@ fn node_in_a_pid_namespace(gpu_count: usize) -> FakeNode {
 
 #[test]
 fn a_healthy_node_passes_with_every_reading_listed() {
-    let node = FakeNode::of(&[Profile::H100, Profile::A100Mig]);
+    let node = FakeNode::with_profiles(&[GpuModel::H100, GpuModel::A100Mig]);
     let report = doctor(&node, "", 0);
 
     assert_contains(&report, "power_watts working 100");

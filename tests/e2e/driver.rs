@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use gpuwarden_harness::{
-    Agent, FakeNode, Node, ProcessKind, Profile, Scrape, Signal, code, wait_until,
+    Agent, FakeDriverState, FakeNode, GpuModel, ProcessKind, Scrape, Signal, code, wait_until,
 };
 
 use crate::{BINARY, assert_contains, start};
@@ -33,7 +33,7 @@ fn without_a_driver_it_says_so_once_serves_and_picks_it_up() {
     agent.scrape().assert(&[("gpuwarden_driver_up", Some(0.0)), ("gpu_up", None)]);
     assert_eq!(agent.get("/healthz").status, 200);
     wait_until("it has tried again", || node.calls.get() >= 3);
-    assert_eq!(agent.log().matches("kernel driver is not loaded").count(), 1);
+    assert_eq!(agent.stderr().matches("kernel driver is not loaded").count(), 1);
 
     node.error.set(code::LIB_RM_VERSION_MISMATCH.into());
     agent.wait_for_log("differ in version");
@@ -45,7 +45,7 @@ fn without_a_driver_it_says_so_once_serves_and_picks_it_up() {
 
 #[test]
 fn a_library_whose_folder_appears_later_is_found() {
-    let node = FakeNode::without_library(&[Profile::H100]);
+    let node = FakeNode::without_library(&[GpuModel::H100]);
     let agent = start(&node, "");
     if !driver_error(&agent).contains("cannot load") {
         announce_skip_for_real_driver();
@@ -83,14 +83,14 @@ fn a_lost_gpu_is_down_without_waiting_to_go_stale_and_returns() {
     node.gpus[0].error.set(0);
     agent.wait_for_log("answers again");
     agent.wait_for(r#"gpu_power_watts{gpu="0"}"#, 100.0);
-    assert_eq!(agent.log().matches("GPU lost").count(), 1);
+    assert_eq!(agent.stderr().matches("GPU lost").count(), 1);
 }
 
 #[test]
 fn a_hung_gpu_holds_up_neither_the_others_nor_shutdown() {
     let node = FakeNode::new(8);
     let mut agent = start(&node, "sampling.stale_after = '2s'");
-    agent.watch(8 * 10, |_| {});
+    agent.check_during_samples(8 * 10, |_| {});
 
     // None of the hung GPU's readings is served any longer.
     node.gpus[3].hung.set(1);
@@ -121,9 +121,9 @@ fn a_hung_gpu_holds_up_neither_the_others_nor_shutdown() {
 
     // The stuck GPU has kept its thread, the others have a new one, and no more are started.
     let threads = agent.scrape().get("process_threads");
-    agent.watch(7 * 30, |scrape| assert!(scrape.get("process_threads") <= threads));
+    agent.check_during_samples(7 * 30, |scrape| assert!(scrape.get("process_threads") <= threads));
     assert_eq!(node.costs.driver_wide_calls_while_stuck.get(), 0);
-    assert_eq!(agent.log().matches("a driver call is stuck").count(), 1);
+    assert_eq!(agent.stderr().matches("a driver call is stuck").count(), 1);
 
     assert_eq!(agent.stop(Signal::SIGTERM).code(), Some(0));
 }
@@ -160,7 +160,7 @@ fn a_gpu_that_is_denied_is_logged_once_and_read_when_it_is_allowed() {
     let agent = start(&node, "");
     agent.wait_for_all(&[(r#"gpu_up{gpu="0"}"#, 1.0), (r#"gpu_up{gpu="1"}"#, 0.0)]);
     wait_until("it has tried again", || node.gpus[1].calls.get() >= 3);
-    assert_eq!(agent.log().matches("will keep trying: denied").count(), 1);
+    assert_eq!(agent.stderr().matches("will keep trying: denied").count(), 1);
     node.gpus[1].error.set(0);
     agent.wait_for(r#"gpu_power_watts{gpu="1"}"#, 100.0);
 }
@@ -174,9 +174,9 @@ fn a_missing_symbol_costs_only_its_own_readings() {
         "nvmlEventSetWait_v2",
     ]);
     let agent = start(&node, "");
-    node.log(&Node::xid_line(0, 48, "DBE"));
+    node.log(&FakeDriverState::xid_line(0, 48, "DBE"));
     agent.wait_for("gpu_xid_errors_total", 1.0);
-    agent.watch(25, |_| {}).assert(&[
+    agent.check_during_samples(25, |_| {}).assert(&[
         ("gpu_encoder_utilization_ratio", None),
         ("gpu_engine_active_ratio", None),
         ("gpu_decoder_utilization_ratio", Some(0.0)),
@@ -224,14 +224,14 @@ fn a_gpu_that_starts_to_refuse_calls_goes_down_alone_and_is_logged_once() {
         let agent = start(&node, "sampling.stale_after = '1h'");
         node.gpus[1].error.set(error.into());
         agent.wait_for(r#"gpu_up{gpu="1"}"#, 0.0);
-        agent.watch(60, |scrape| assert_eq!(scrape.values("gpu_up"), [1.0, 0.0]));
-        assert_eq!(agent.log().matches(&format!("will keep trying: {reason}")).count(), 1);
+        agent.check_during_samples(60, |scrape| assert_eq!(scrape.values("gpu_up"), [1.0, 0.0]));
+        assert_eq!(agent.stderr().matches(&format!("will keep trying: {reason}")).count(), 1);
     }
 }
 
 #[test]
 fn video_work_between_a_slow_drivers_readings_is_not_idleness() {
-    let node = FakeNode::of(&[Profile::T4; 2]);
+    let node = FakeNode::with_profiles(&[GpuModel::T4; 2]);
     for gpu in &node.gpus[..2] {
         gpu.call_microseconds.set(5_000);
         gpu.add_process(ProcessKind::Compute, 7, 1);
@@ -242,7 +242,9 @@ fn video_work_between_a_slow_drivers_readings_is_not_idleness() {
     std::thread::sleep(Duration::from_secs(2));
     node.gpus[0].encoder_percent.pulse(80, Duration::from_secs(1), Duration::from_secs(5));
     agent.wait_for(r#"gpu_idle{gpu="1"}"#, 1.0);
-    agent.watch(8, |scrape| assert_ne!(scrape.get(r#"gpu_idle{gpu="0"}"#), Some(1.0)));
+    agent.check_during_samples(8, |scrape| {
+        assert_ne!(scrape.get(r#"gpu_idle{gpu="0"}"#), Some(1.0))
+    });
 }
 
 #[test]
@@ -251,7 +253,7 @@ fn a_driver_containers_root_is_searched_once_it_is_mounted() {
     let root = node.path().join("driver");
     let mut command = node.run(BINARY, &format!("host.driver_roots = ['/nonexistent', {root:?}]"));
     let agent = Agent::start(command.env_remove("LD_LIBRARY_PATH"));
-    if agent.has_loaded("libnvidia-ml") {
+    if agent.has_mapped_file("libnvidia-ml") {
         announce_skip_for_real_driver();
         return;
     }

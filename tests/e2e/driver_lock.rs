@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind, Profile, Signal, wait_until};
+use gpuwarden_harness::{Agent, FakeNode, GpuModel, MIB, ProcessKind, Signal, wait_until};
 
 use crate::{slurm_cgroup, start, start_slurm_job};
 
@@ -31,7 +31,7 @@ fn while_a_gpu_hangs_the_others_are_read_and_the_lock_is_left_alone() {
         agent.wait_for(r#"gpu_power_watts{gpu="3"}"#, 250.0);
 
         // This is longer than any process list stays fresh without being published again.
-        agent.watch(3 * 160, |scrape| {
+        agent.check_during_samples(3 * 160, |scrape| {
             assert_eq!(scrape.values("gpu_up"), [1.0, 0.0, 1.0, 1.0]);
             let memory_bytes = scrape.get(r#"gpu_job_memory_used_bytes{job_id="11"}"#);
             assert_eq!(memory_bytes, Some(JOB_MEMORY_BYTES as f64));
@@ -52,7 +52,7 @@ fn stuck_gpus_keep_a_thread_each_and_all_share_one_again_afterwards() {
     }
     agent.scrape_until("one GPU left", |scrape| scrape.values("gpu_up") == [0.0, 0.0, 0.0, 1.0]);
     wait_until("each has a thread", || reader_threads(&agent) == 4);
-    agent.watch(20, |_| assert!(reader_threads(&agent) <= 4));
+    agent.check_during_samples(20, |_| assert!(reader_threads(&agent) <= 4));
 
     for gpu in &node.gpus[..3] {
         gpu.hung.set(0);
@@ -80,19 +80,19 @@ fn a_list_call_that_waits_for_a_jobs_stuck_call_is_named_and_lists_resume_afterw
 #[test]
 fn seven_mig_instances_take_the_lock_no_more_often_than_a_whole_gpu() {
     for is_unprivileged in [false, true] {
-        let node = FakeNode::of(&[Profile::A100Mig]);
+        let node = FakeNode::with_profiles(&[GpuModel::A100Mig]);
         node.unprivileged.set(is_unprivileged.into());
         for slot in 4..7 {
             node.gpus[0].create_instance(slot, slot as u64 + 3, 1);
         }
         node.start_process(11, 1, 0, &slurm_cgroup(11));
-        node.gpus[0].add_process_in(Some(5), ProcessKind::Compute, 11, MIB);
+        node.gpus[0].add_mig_process(Some(5), ProcessKind::Compute, 11, MIB);
         let agent = start(&node, "");
         agent.wait_for(r#"gpu_job_info{job_id="11",mig_instance="8"}"#, 1.0);
 
         let began = Instant::now();
         let calls_before = node.costs.driver_wide_calls.get();
-        agent.watch(100, |_| {});
+        agent.check_during_samples(100, |_| {});
 
         // The budget is one call a second. Without root, one process list takes seven calls in a
         // row, and the agent makes up for them by waiting afterwards.
@@ -132,11 +132,13 @@ fn the_time_for_which_the_agent_was_stopped_is_not_blamed_on_the_driver() {
     agent.signal(Signal::SIGSTOP);
     std::thread::sleep(Duration::from_secs(10));
     agent.signal(Signal::SIGCONT);
-    agent.watch(10, |_| {});
+    agent.check_during_samples(10, |_| {});
 
     node.gpus[0].hung.set(0);
-    agent.watch(40, |scrape| assert!(scrape.all("gpu_anomaly").is_empty(), "{}", scrape.text));
-    let log = agent.log();
+    agent.check_during_samples(40, |scrape| {
+        assert!(scrape.all("gpu_anomaly").is_empty(), "{}", scrape.text)
+    });
+    let log = agent.stderr();
     assert!(!log.contains("stuck"));
     assert!(!log.contains("driver_stalled"));
 }

@@ -1,7 +1,7 @@
 //! One node that shows every metric, against the scrape in `tests/fixtures`.
 
 use gpuwarden_harness::Profile::{Gb200, H100, T4};
-use gpuwarden_harness::{FakeNode, MIB, Node, Scrape};
+use gpuwarden_harness::{FakeDriverState, FakeNode, MIB, Scrape};
 
 use crate::readings::busy;
 use crate::start;
@@ -57,7 +57,7 @@ fn redact(line: &str) -> String {
 
 /// Scrapes a node with a busy GPU, one in MIG mode, an old and idle one, and one that hangs.
 fn scrape_with_every_metric() -> Scrape {
-    let node = busy(FakeNode::of(&[H100, Gb200, T4, H100]));
+    let node = busy(FakeNode::with_profiles(&[H100, Gb200, T4, H100]));
     let [whole, divided, old, hung, ..] = &node.gpus;
     whole.ecc_corrected.set(0);
     whole.nvlinks_down.set(1);
@@ -71,8 +71,8 @@ fn scrape_with_every_metric() -> Scrape {
     whole.ecc_corrected.set(3);
     agent.wait_for("gpu_job_info", 1.0);
     hung.hung.set(1);
-    node.log(&Node::xid_line(0, 13, "Graphics Exception"));
-    node.log(&Node::xid_line(4, 119, "Timeout waiting for RPC from GSP"));
+    node.log(&FakeDriverState::xid_line(0, 13, "Graphics Exception"));
+    node.log(&FakeDriverState::xid_line(4, 119, "Timeout waiting for RPC from GSP"));
     node.log("nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 32 egress");
 
     agent.scrape_until("the stuck call", |scrape| {

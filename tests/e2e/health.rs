@@ -1,6 +1,6 @@
 //! The verdict on GPUs that are dead, missing or badly connected.
 
-use gpuwarden_harness::{Agent, FakeNode, Node, Profile, Signal, code};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, GpuModel, Signal, code};
 
 use crate::{
     BINARY, assert_contains, finish, gpuwarden, on_node, start, start_slurm_job, stdout_of,
@@ -23,7 +23,7 @@ fn node_anomaly(kind: &str, severity: &str) -> String {
 }
 
 fn health_of(gpu: usize) -> String {
-    format!(r#"gpu_health{{uuid="{}"}}"#, Node::uuid(gpu))
+    format!(r#"gpu_health{{uuid="{}"}}"#, FakeDriverState::uuid(gpu))
 }
 
 /// Runs a command on the node, and returns stdout and stderr together.
@@ -36,8 +36,8 @@ fn run(node: &FakeNode, command_line: &str, expected_status: i32) -> String {
 /// Checks that the fault is with the fake node's first GPU, which the driver lists at `index`.
 #[track_caller]
 fn assert_first_gpu_is_faulty_at(index: usize, agent: &Agent) {
-    agent.wait_for(&format!(r#"gpu_up{{gpu="{index}",uuid="{}"}}"#, Node::uuid(0)), 1.0);
-    let scrape = agent.watch(2 * 20, |_| {});
+    agent.wait_for(&format!(r#"gpu_up{{gpu="{index}",uuid="{}"}}"#, FakeDriverState::uuid(0)), 1.0);
+    let scrape = agent.check_during_samples(2 * 20, |_| {});
     assert_eq!(scrape.get(&health_of(0)), Some(2.0));
     assert_eq!(scrape.get(&health_of(1)), Some(0.0));
 }
@@ -53,7 +53,7 @@ fn a_gpu_whose_firmware_has_crashed_is_critical_and_serves_no_old_values() {
 
         node.gpus[0].error.set(code::RESET_REQUIRED.into());
         agent.wait_for(&anomaly(0, "recovery_action", "critical"), 1.0);
-        agent.watch(40, |scrape| {
+        agent.check_during_samples(40, |scrape| {
             scrape.assert(&[
                 (r#"gpu_up{gpu="0"}"#, Some(0.0)),
                 (r#"gpu_power_watts{gpu="0"}"#, None),
@@ -76,8 +76,8 @@ fn a_reset_that_only_the_kernel_log_asks_for_is_critical() {
     let agent = start(&node, "");
     let changed_to =
         |action| format!("GPU recovery action changed from 0x3 (Drain P2P) to {action}");
-    node.log(&Node::xid_line(0, 154, &changed_to("0x0 (None)")));
-    node.log(&Node::xid_line(1, 154, &changed_to("0x1 (GPU Reset Required)")));
+    node.log(&FakeDriverState::xid_line(0, 154, &changed_to("0x0 (None)")));
+    node.log(&FakeDriverState::xid_line(1, 154, &changed_to("0x1 (GPU Reset Required)")));
     let scrape = agent.wait_for(&anomaly(1, "recovery_action", "critical"), 1.0);
     assert_eq!(scrape.values("gpu_health"), [0.0, 2.0]);
 }
@@ -110,7 +110,7 @@ fn gpus_that_all_fail_alike_are_critical_only_once_the_kernel_reports_a_fault() 
         agent.scrape_until("twice health.unreadable_after", |scrape| scrape.get(age) > Some(6.0));
     assert_eq!(scrape.values("gpu_health"), [1.0, 1.0]);
 
-    node.log(&Node::xid_line(0, 38, "a firmware error"));
+    node.log(&FakeDriverState::xid_line(0, 38, "a firmware error"));
     agent.wait_for(&anomaly(1, "gpu_unreadable", "critical"), 1.0);
 }
 
@@ -150,11 +150,11 @@ fn a_missing_driver_is_an_incident_under_slurm_until_the_driver_is_back() {
 #[test]
 fn a_gpu_that_fell_off_the_bus_before_the_first_start_is_critical() {
     let node = FakeNode::new(3);
-    node.log(&Node::xid_line(0, 119, "before a reset that helped"));
+    node.log(&FakeDriverState::xid_line(0, 119, "before a reset that helped"));
     node.configure("");
     assert_contains(&run(&node, "doctor", 0), "note     GPU 0: Xid 119");
 
-    node.log(&Node::xid_line(2, 79, FALLEN_OFF_THE_BUS));
+    node.log(&FakeDriverState::xid_line(2, 79, FALLEN_OFF_THE_BUS));
     node.gpus[2].unlisted.set(1);
     assert_contains(&run(&node, "doctor", 1), "PROBLEM  the GPU at 00000000:28:00.0: Xid 79");
 
@@ -187,7 +187,7 @@ fn fewer_gpus_than_are_expected_are_missing() {
 fn a_node_with_a_gpu_missing_returns_only_if_that_is_accepted() {
     let node = FakeNode::new(3);
     let mut agent = start(&node, "");
-    node.log(&Node::xid_line(1, 79, FALLEN_OFF_THE_BUS));
+    node.log(&FakeDriverState::xid_line(1, 79, FALLEN_OFF_THE_BUS));
     agent.wait_for(INCIDENT, 1.0);
 
     agent.stop(Signal::SIGTERM);
@@ -196,7 +196,7 @@ fn a_node_with_a_gpu_missing_returns_only_if_that_is_accepted() {
     assert_contains(&run(&node, "uncordon", 1), "the driver no longer lists it");
 
     run(&node, "uncordon --accept", 0);
-    let scrape = agent.watch(2 * 10, |scrape| scrape.assert(&[(INCIDENT, None)]));
+    let scrape = agent.check_during_samples(2 * 10, |scrape| scrape.assert(&[(INCIDENT, None)]));
     assert_eq!(scrape.values("gpu_health"), [0.0, 0.0]);
 }
 
@@ -207,10 +207,10 @@ fn a_gpu_that_is_given_to_a_virtual_machine_is_not_missing() {
     start(&node, settings).stop(Signal::SIGTERM);
 
     node.gpus[1].unlisted.set(1);
-    node.plug_in(PCI_ADDRESSES[0], "nvidia", 16);
-    node.plug_in(PCI_ADDRESSES[1], "vfio-pci", 16);
+    node.add_pci_gpu(PCI_ADDRESSES[0], "nvidia", 16);
+    node.add_pci_gpu(PCI_ADDRESSES[1], "vfio-pci", 16);
     let agent = start(&node, settings);
-    let scrape = agent.watch(10, |scrape| {
+    let scrape = agent.check_during_samples(10, |scrape| {
         scrape.assert(&[("gpu_anomaly", None), ("gpu_node_anomaly", None)]);
     });
     assert_eq!(scrape.values("gpu_up"), [1.0]);
@@ -241,9 +241,9 @@ fn a_fabric_that_stays_in_progress_or_ends_badly_is_critical() {
 
 #[test]
 fn a_t4_at_eight_lanes_is_degraded_only_in_a_slot_of_sixteen() {
-    let node = FakeNode::of(&[Profile::T4; 3]);
-    node.plug_in(PCI_ADDRESSES[0], "nvidia", 8);
-    node.plug_in(PCI_ADDRESSES[1], "nvidia", 16);
+    let node = FakeNode::with_profiles(&[GpuModel::T4; 3]);
+    node.add_pci_gpu(PCI_ADDRESSES[0], "nvidia", 8);
+    node.add_pci_gpu(PCI_ADDRESSES[1], "nvidia", 16);
     for gpu in &node.gpus[..3] {
         gpu.utilization_percent.set(100);
     }
@@ -258,17 +258,17 @@ fn a_t4_at_eight_lanes_is_degraded_only_in_a_slot_of_sixteen() {
 fn xids_that_call_for_a_reset_are_critical_and_a_harmless_nvlink_error_is_not() {
     let node = FakeNode::new(7);
     let agent = start(&node, "");
-    agent.watch(7 * 10, |_| {});
+    agent.check_during_samples(7 * 10, |_| {});
 
     // The first register tells a harmless NVLink error, on GPU 0, from a fault, on GPU 1.
     for (gpu, first_register) in [(0, "0x1"), (1, "0x10")] {
         let registers = format!("({first_register}, 0x0, 0x0, 0x0, 0x0, 0x0, 0x0)");
         let message = format!("NVLink: fatal error detected on link 3{registers}");
         node.send_xid(gpu, 74);
-        node.log(&Node::xid_line(gpu, 74, &message));
+        node.log(&FakeDriverState::xid_line(gpu, 74, &message));
     }
     for (gpu, xid) in [(2, 109), (3, 155), (4, 167), (5, 169), (6, 173)] {
-        node.log(&Node::xid_line(gpu, xid, "a fault"));
+        node.log(&FakeDriverState::xid_line(gpu, xid, "a fault"));
     }
 
     let age = r#"gpu_xid_age_seconds{gpu="0",xid="74"}"#;
@@ -280,8 +280,8 @@ fn xids_that_call_for_a_reset_are_critical_and_a_harmless_nvlink_error_is_not() 
 fn a_fault_follows_its_gpu_when_two_swap_addresses_in_a_pause_or_a_restart() {
     let node = FakeNode::new(2);
     let mut agent = start(&node, "");
-    agent.watch(2 * 20, |_| {});
-    node.log(&Node::xid_line(0, 48, "An uncorrectable double bit error"));
+    agent.check_during_samples(2 * 20, |_| {});
+    node.log(&FakeDriverState::xid_line(0, 48, "An uncorrectable double bit error"));
     agent.wait_for(INCIDENT, 1.0);
 
     run(&node, "pause", 0);
@@ -298,12 +298,12 @@ fn a_fault_follows_its_gpu_when_two_swap_addresses_in_a_pause_or_a_restart() {
 fn more_errors_than_were_accepted_open_a_new_incident() {
     let node = FakeNode::new(1);
     let agent = start(&node, "");
-    agent.watch(10, |_| {});
+    agent.check_during_samples(10, |_| {});
     node.gpus[0].ecc_uncorrected.set(1);
     agent.wait_for(&format!(r#"{INCIDENT}{{id="1"}}"#), 1.0);
 
     run(&node, "uncordon --accept", 0);
-    agent.watch(30, |scrape| scrape.assert(&[(INCIDENT, None)]));
+    agent.check_during_samples(30, |scrape| scrape.assert(&[(INCIDENT, None)]));
 
     node.gpus[0].ecc_uncorrected.set(5_001);
     agent.wait_for(&format!(r#"{INCIDENT}{{id="2",kind="ecc_uncorrected"}}"#), 1.0);
@@ -334,14 +334,14 @@ fn a_jump_of_the_energy_counter_is_neither_exported_nor_billed() {
 fn a_node_whose_gpu_fell_off_the_bus_unseen_returns_only_if_that_is_accepted() {
     let node = FakeNode::new(2);
     node.gpus[1].unlisted.set(1);
-    node.log(&Node::xid_line(1, 79, FALLEN_OFF_THE_BUS));
+    node.log(&FakeDriverState::xid_line(1, 79, FALLEN_OFF_THE_BUS));
     let agent = start(&node, "");
     agent.wait_for(&node_anomaly("gpu_missing", "critical"), 1.0);
     assert_contains(&run(&node, "status", 0), ": xid critical: Xid 79");
     assert_contains(&run(&node, "uncordon", 1), "a fault is still there");
 
     run(&node, "uncordon --accept", 0);
-    agent.watch(20, |scrape| scrape.assert(&[(INCIDENT, None)]));
+    agent.check_during_samples(20, |scrape| scrape.assert(&[(INCIDENT, None)]));
     agent.wait_for(&node_anomaly("gpu_missing", "critical"), 1.0).assert(&[(INCIDENT, None)]);
     assert_contains(&run(&node, "status", 0), "have been accepted");
 }
@@ -359,7 +359,7 @@ fn status_and_doctor_name_a_missing_gpu_whose_index_another_has_taken() {
     let status = run(&node, "status", 0);
     assert_contains(&status, "The GPU at 00000000:20:00.0, which was GPU 1: gpu_missing critical");
     let report = run(&node, "doctor", 1);
-    assert_contains(&report, &format!("the agent has seen {} here", Node::uuid(1)));
+    assert_contains(&report, &format!("the agent has seen {} here", FakeDriverState::uuid(1)));
 }
 
 #[test]

@@ -4,7 +4,9 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use gpuwarden_harness::{Agent, FakeNode, PROMETHEUS_HEADERS, Reply, Scrape, get, wait_until};
+use gpuwarden_harness::{
+    Agent, FakeNode, HttpResponse, PROMETHEUS_HEADERS, Scrape, get, wait_until,
+};
 
 use crate::{assert_contains, start};
 
@@ -34,7 +36,7 @@ fn is_closed(mut stream: &TcpStream) -> bool {
     !is_open
 }
 
-fn content_type(reply: &Reply) -> &str {
+fn content_type(reply: &HttpResponse) -> &str {
     reply.headers["content-type"].to_str().unwrap()
 }
 
@@ -136,7 +138,7 @@ fn the_page_is_small_and_loads_nothing_from_elsewhere() {
 fn the_traces_have_the_recent_samples() {
     let node = FakeNode::new(1);
     let agent = start(&node, "");
-    agent.watch(10, |_| {});
+    agent.check_during_samples(10, |_| {});
     let traces = agent.get("/api/v1/traces").json();
     assert!(traces["gpus"][0]["power_watts"].as_array().unwrap().len() >= 10);
 }

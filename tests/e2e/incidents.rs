@@ -1,6 +1,6 @@
 //! Incidents in a dry run: what opens one, what does not, and what it records.
 
-use gpuwarden_harness::{Agent, FakeNode, Node, Profile, Signal, code, wait_until};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, GpuModel, Signal, code, wait_until};
 use serde_json::{Value, json};
 
 use crate::{
@@ -39,10 +39,10 @@ fn a_storm_opens_an_incident_whose_recording_replays_under_another_policy() {
     agent.wait_for("gpu_job_info", 1.0);
 
     // A warning from the kernel comes first, and then the storm opens the incident.
-    node.log(&Node::xid_line(1, 92, "High single-bit ECC error rate"));
+    node.log(&FakeDriverState::xid_line(1, 92, "High single-bit ECC error rate"));
     agent.wait_for("gpu_anomaly", 1.0);
     node.gpus[1].ecc_corrected.rise(5_000);
-    let uuid = Node::uuid(1);
+    let uuid = FakeDriverState::uuid(1);
     let incident = format!(r#"{INCIDENT}{{node="gpu-17",id="1",uuid="{uuid}",kind="ecc_rate"}}"#);
     let scrape = agent.wait_for(&incident, 1.0);
 
@@ -99,9 +99,9 @@ fn what_is_no_fault_of_the_hardware_opens_no_incident() {
         gpu.ecc_uncorrected.set(30_000_000);
         gpu.lifetime_ecc_uncorrected.set(30_000_000);
     }
-    node.log(&Node::xid_line(0, 79, "from before the first install"));
+    node.log(&FakeDriverState::xid_line(0, 79, "from before the first install"));
     let agent = start(&node, "sampling.stale_after = '1s'");
-    agent.watch(8 * 10, |_| {});
+    agent.check_during_samples(8 * 10, |_| {});
 
     // Each of the other GPUs has an event that is a warning at most.
     burst.ecc_corrected.set(1_000_000);
@@ -112,18 +112,18 @@ fn what_is_no_fault_of_the_hardware_opens_no_incident() {
     }
     node.send_xid(3, 94);
     contained.ecc_uncorrected.set(1);
-    node.log(&Node::xid_line(7, 145, "RLW_RXPIPE Nonfatal XC0 i0 Link 00"));
+    node.log(&FakeDriverState::xid_line(7, 145, "RLW_RXPIPE Nonfatal XC0 i0 Link 00"));
     hung.hung.set(1);
     denied.error.set(code::NO_PERMISSION.into());
     agent.wait_for(r#"gpu_anomaly{gpu="4",kind="driver_stalled"}"#, 1.0);
     agent.wait_for(r#"gpu_anomaly{gpu="5",kind="gpu_unreadable"}"#, 1.0);
-    let health = agent.watch(6 * 30, |_| {}).values("gpu_health");
+    let health = agent.check_during_samples(6 * 30, |_| {}).values("gpu_health");
     assert_eq!(health, [1.0, 1.0, 0.0, 1.0, 1.0, 1.0, 0.0, 1.0]);
 
     // An Xid comes during a pause, and afterwards the driver refuses access.
     hung.hung.set(0);
     finish(&mut on_node(&node, "pause"), 0);
-    node.log(&Node::xid_line(0, 119, "during a reset"));
+    node.log(&FakeDriverState::xid_line(0, 119, "during a reset"));
     agent.wait_for(r#"gpu_xid_errors_total{xid="119"}"#, 1.0);
     node.error.set(code::NO_PERMISSION.into());
     finish(&mut on_node(&node, "resume"), 0);
@@ -151,7 +151,7 @@ fn faults_of_devices_that_never_answered_open_an_incident() {
 #[test]
 fn uncordon_says_when_a_fault_is_still_there_through_either_of_its_calls() {
     for missing_symbols in [&[][..], &["nvmlDeviceGetUnrepairableMemoryFlag_v1"]] {
-        let node = FakeNode::of(&[Profile::Gb200]);
+        let node = FakeNode::with_profiles(&[GpuModel::Gb200]);
         node.remove_symbols(missing_symbols);
         node.gpus[0].memory_unrepairable.set(1);
         let agent = start(&node, "");
@@ -162,7 +162,9 @@ fn uncordon_says_when_a_fault_is_still_there_through_either_of_its_calls() {
 
         let acceptance = stdout_of(&mut on_node(&node, "uncordon --accept"), 0);
         assert_contains(&acceptance, "incident 2 is accepted");
-        agent.watch(10, |scrape| scrape.assert(&[(INCIDENT, None), ("gpu_health", Some(2.0))]));
+        agent.check_during_samples(10, |scrape| {
+            scrape.assert(&[(INCIDENT, None), ("gpu_health", Some(2.0))])
+        });
         assert_contains(&stdout_of(&mut on_node(&node, "uncordon"), 0), "no incident is open");
     }
 }
@@ -198,13 +200,14 @@ fn the_history_has_every_sample_of_the_span_that_is_asked_for() {
     let node = FakeNode::new(2);
     node.gpus[1].utilization_percent.set(87);
     let agent = start(&node, "");
-    agent.watch(2 * 30, |_| {});
+    agent.check_during_samples(2 * 30, |_| {});
 
     let samples = history_samples(&agent, "gpu=1");
     assert!(samples.len() >= 30, "{} samples", samples.len());
     assert!(samples.iter().all(|sample| sample["readings"]["utilization_ratio"] == 0.87));
 
-    let last_second = history_samples(&agent, &format!("since=1s&gpu={}", Node::uuid(1)));
+    let last_second =
+        history_samples(&agent, &format!("since=1s&gpu={}", FakeDriverState::uuid(1)));
     assert!(last_second.len() <= 12, "{} samples", last_second.len());
 }
 

@@ -3,7 +3,7 @@
 use std::os::unix::process::CommandExt;
 use std::time::Instant;
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind, Profile, Scrape, Signal, wait_until};
+use gpuwarden_harness::{Agent, FakeNode, GpuModel, MIB, ProcessKind, Scrape, Signal, wait_until};
 use serde_json::Value;
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
 /// Job 7 works on GPU 0, and job 8 rests on GPU 1, which is of another model. GPU 2 is free.
 /// Job 7 belongs to the given user, and job 8 to the next uid.
 fn node_with_two_jobs(uid: u32) -> FakeNode {
-    let node = FakeNode::of(&[Profile::H100, Profile::T4, Profile::H100]);
+    let node = FakeNode::with_profiles(&[GpuModel::H100, GpuModel::T4, GpuModel::H100]);
     for (gpu, job, owner) in [(0, 7, uid), (1, 8, uid + 1)] {
         node.start_process(job, 1, owner, &slurm_cgroup(job));
         node.gpus[gpu].add_process(ProcessKind::Compute, job, 500 * MIB);

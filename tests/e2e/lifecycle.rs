@@ -45,7 +45,7 @@ fn sighup_takes_a_good_config_and_keeps_the_old_over_a_bad_one() {
     node.configure("\nidle.after = 'soon'");
     agent.signal(Signal::SIGHUP);
     assert_contains(&agent.wait_for_log("keeping the old config"), "config.toml:2: idle.after");
-    agent.watch(10, |scrape| assert_ne!(scrape.get("gpu_idle"), Some(0.0)));
+    agent.check_during_samples(10, |scrape| assert_ne!(scrape.get("gpu_idle"), Some(0.0)));
 }
 
 #[test]

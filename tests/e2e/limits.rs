@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use gpuwarden_harness::{Agent, FakeNode, Node, wait_until};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, wait_until};
 use serde_json::json;
 use tempfile::NamedTempFile;
 
@@ -200,9 +200,9 @@ fn a_node_table_of_250_mib_is_counted_in_little_memory() {
         esac"#;
     let agent = start_with_slurm(&node, "cordon.mode = 'enforce'", scontrol, "");
 
-    node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
+    node.log(&FakeDriverState::xid_line(0, 79, "GPU has fallen off the bus."));
     wait_until("the node is drained", || node.path().join("drained").exists());
-    agent.assert_little_memory(16.0);
+    agent.assert_within_memory_budget(16.0);
 }
 
 #[test]
@@ -227,7 +227,7 @@ fn slurms_tools_are_refused_past_their_limits_in_little_memory() {
 
         agent.wait_for_log(expected);
         agent.wait_for(r#"gpuwarden_source_up{source="slurm"}"#, 0.0);
-        agent.assert_little_memory(16.0);
+        agent.assert_within_memory_budget(16.0);
     }
 }
 
@@ -258,7 +258,7 @@ fn garbled_log() -> String {
     let mut log = String::new();
     for code in 1_000..1_600 {
         for gpu in 0..2 {
-            log += &(Node::xid_line(gpu, code, "made up") + "\n");
+            log += &(FakeDriverState::xid_line(gpu, code, "made up") + "\n");
         }
     }
     for device in 0..70 {
@@ -291,7 +291,7 @@ fn assert_bounded(node: &FakeNode, agent: &Agent) {
     let stored: i64 = database.query_row(query, [], |row| row.get(0)).unwrap();
     assert!(stored < 64 << 10, "{stored} bytes are stored");
 
-    agent.assert_little_memory(16.0);
+    agent.assert_within_memory_budget(16.0);
 }
 
 #[test]
@@ -299,8 +299,8 @@ fn made_up_codes_and_addresses_are_bounded_and_hide_no_critical_fault() {
     let node = FakeNode::new(2);
     let agent = start(&node, "health.severity = { 'xid:1700' = 'critical' }");
     let faults = [
-        Node::xid_line(0, 79, "GPU has fallen off the bus.\n"),
-        Node::xid_line(1, 1_700, "critical by the settings\n"),
+        FakeDriverState::xid_line(0, 79, "GPU has fallen off the bus.\n"),
+        FakeDriverState::xid_line(1, 1_700, "critical by the settings\n"),
         sxid_line(999, 20_034, "Fatal"),
         unlisted_line(999, 119),
     ];
@@ -320,7 +320,7 @@ fn made_up_codes_and_addresses_are_bounded_and_hide_no_critical_fault() {
 #[test]
 fn made_up_critical_faults_are_bounded_and_leave_room_for_real_ones() {
     let node = FakeNode::new(2);
-    node.plug_in("0009:07:00.0", "nvidia", 16);
+    node.add_pci_gpu("0009:07:00.0", "nvidia", 16);
     let agent = start(&node, "");
 
     let made_up =
@@ -331,7 +331,8 @@ fn made_up_critical_faults_are_bounded_and_leave_room_for_real_ones() {
     // Two real GPUs fail: one that only sysfs shows, and one that the driver lists.
     let mut log = File::options().append(true).open(node.kernel_log()).unwrap();
     writeln!(log, "4,9000,1,-;NVRM: Xid (PCI:0009:07:00): 120, a GPU that never answered").unwrap();
-    writeln!(log, "4,9001,1,-;{}", Node::xid_line(1, 79, "GPU has fallen off the bus.")).unwrap();
+    writeln!(log, "4,9001,1,-;{}", FakeDriverState::xid_line(1, 79, "GPU has fallen off the bus."))
+        .unwrap();
     wait_for_incident_causes(&node, &[79, 120]);
     assert_bounded(&node, &agent);
 }

@@ -1,6 +1,6 @@
 //! MIG instances beside whole GPUs.
 
-use gpuwarden_harness::{FakeNode, MIB, ProcessKind, Profile, Scrape, wait_until};
+use gpuwarden_harness::{FakeNode, GpuModel, MIB, ProcessKind, Scrape, wait_until};
 
 use crate::{slurm_cgroup, start};
 
@@ -18,7 +18,7 @@ fn each_instance_has_its_memory_activity_and_jobs_and_the_board_is_shown_once() 
         instance.engines.graphics.set(activity_percent);
         instance.memory_used_bytes.set(u64::from(job) * MIB);
         node.start_process(job, 1, 0, &slurm_cgroup(job));
-        gpu.add_process_in(Some(slot), ProcessKind::Compute, job, MIB);
+        gpu.add_mig_process(Some(slot), ProcessKind::Compute, job, MIB);
     }
     let agent = start(&node, "idle.after = '2s'");
 
@@ -41,7 +41,7 @@ fn each_instance_has_its_memory_activity_and_jobs_and_the_board_is_shown_once() 
 
 #[test]
 fn instances_are_followed_as_they_come_go_and_are_replaced() {
-    let node = FakeNode::of(&[Profile::A100Mig]);
+    let node = FakeNode::with_profiles(&[GpuModel::A100Mig]);
     let gpu = &node.gpus[0];
     let agent = start(&node, "");
     agent.scrape_until("four instances", |scrape| instances(scrape) == ["3", "4", "5", "6"]);
@@ -61,9 +61,9 @@ fn instances_are_followed_as_they_come_go_and_are_replaced() {
 
 #[test]
 fn without_an_activity_reading_an_instance_is_never_idle() {
-    let node = FakeNode::of(&[Profile::A100Mig, Profile::A100]);
+    let node = FakeNode::with_profiles(&[GpuModel::A100Mig, GpuModel::A100]);
     node.start_process(7, 1, 0, &slurm_cgroup(7));
-    node.gpus[0].add_process_in(Some(0), ProcessKind::Compute, 7, MIB);
+    node.gpus[0].add_mig_process(Some(0), ProcessKind::Compute, 7, MIB);
     let agent = start(&node, "idle.after = '2s'");
 
     let scrape = agent.wait_for_all(&[(r#"gpu_idle{gpu="1"}"#, 1.0), ("gpu_job_info", 1.0)]);
@@ -79,15 +79,15 @@ fn the_drivers_sample_buffers_are_freed_when_an_instance_goes() {
     let node = FakeNode::new(1);
     let agent = start(&node, "");
     agent.wait_for(r#"gpu_engine_active_ratio{engine="sm"}"#, 0.0);
-    let before = node.objects.get();
+    let before = node.unfreed_objects.get();
 
     node.gpus[0].mig_mode.set(1);
     node.gpus[0].create_instance(0, 1, 7);
     node.send_mig_change(0);
     agent.wait_for("gpu_mig_idle", 0.0);
-    assert!(node.objects.get() > before);
+    assert!(node.unfreed_objects.get() > before);
 
     node.gpus[0].mig_mode.set(0);
     node.send_mig_change(0);
-    wait_until("the samples are freed", || node.objects.get() == before);
+    wait_until("the samples are freed", || node.unfreed_objects.get() == before);
 }

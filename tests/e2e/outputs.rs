@@ -6,7 +6,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gpuwarden_harness::{Agent, Child, FakeNode, MIB, Node, ProcessKind, Signal, wait_until};
+use gpuwarden_harness::{
+    Agent, FakeDriverState, FakeNode, MIB, ProcessKind, Signal, TestProcess, wait_until,
+};
 use nix::fcntl::OFlag;
 use nix::sys::stat::Mode;
 
@@ -63,10 +65,10 @@ impl Pipe {
 
 fn start_with_full_stderr(node: &FakeNode) -> (Agent, Pipe) {
     let mut pipe = Pipe::new(node);
-    let child = Child::spawn(&mut pipe.redirect(STDERR, &node.run(BINARY, "")));
+    let child = TestProcess::spawn(&mut pipe.redirect(STDERR, &node.run(BINARY, "")));
     let mut lines = BufReader::new(File::open(&pipe.path).unwrap()).lines().map(Result::unwrap);
     let address_line = lines.find(|line| line.contains("serving http")).unwrap();
-    let agent = Agent::announced(child, &address_line);
+    let agent = Agent::from_log_line(child, &address_line);
 
     agent.wait_for(&source_up("store"), 1.0);
     agent.wait_for(r#"gpu_up{gpu="0"}"#, 1.0);
@@ -79,7 +81,7 @@ fn a_full_stderr_holds_up_neither_an_incident_nor_the_exit() {
     let node = FakeNode::new(1);
     let (mut agent, _pipe) = start_with_full_stderr(&node);
 
-    node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
+    node.log(&FakeDriverState::xid_line(0, 79, "GPU has fallen off the bus."));
     agent.wait_for("gpuwarden_incident_info", 1.0);
     wait_until("the incident is stored", || records(&node, "incidents")[0]["id"] == 1);
     agent.wait_for(&source_up("log"), 0.0);
@@ -187,7 +189,7 @@ fn a_state_folder_that_hangs_from_the_start_is_used_once_it_answers() {
     make_fifo(&lock);
 
     let mut agent = start(&node, "");
-    node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
+    node.log(&FakeDriverState::xid_line(0, 79, "GPU has fallen off the bus."));
     agent.wait_for_all(&[("gpuwarden_incident_info", 1.0), (&source_up("store"), 0.0)]);
 
     // Opening the FIFO's other end lets the agent's call return.
@@ -217,7 +219,7 @@ fn a_config_file_that_hangs_on_a_reload_holds_up_neither_a_scrape_nor_the_exit()
     agent.signal(Signal::SIGHUP);
     // This returns once the agent has opened the file, and then leaves its read waiting.
     let _writer = File::options().write(true).open(&config).unwrap();
-    agent.watch(10, |_| {});
+    agent.check_during_samples(10, |_| {});
     assert!(agent.stop(Signal::SIGTERM).success());
 }
 
@@ -229,6 +231,6 @@ fn a_pci_device_that_hangs_in_sysfs_holds_up_no_verdict() {
     make_fifo(&device.join("vendor"));
 
     let agent = start(&node, "");
-    node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
+    node.log(&FakeDriverState::xid_line(0, 79, "GPU has fallen off the bus."));
     agent.wait_for_all(&[("gpuwarden_incident_info", 1.0), (&source_up("sysfs"), 0.0)]);
 }

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::time::Instant;
 
-use gpuwarden_harness::{Agent, FakeNode, Profile, Signal, wait_until};
+use gpuwarden_harness::{Agent, FakeNode, GpuModel, Signal, wait_until};
 
 use crate::{BINARY, assert_contains, finish, gpuwarden, start};
 
@@ -22,21 +22,21 @@ fn start_with_dcgm(node: &FakeNode) -> Agent {
     node.install_dcgm(4);
     let agent = start(node, "dcgm.profiling = true");
     wait_until("DCGM is in use", || node.dcgm.locking_watches.get() > 0);
-    assert!(agent.has_loaded(LIBRARY));
+    assert!(agent.has_mapped_file(LIBRARY));
     agent
 }
 
 #[test]
 fn a_pause_lets_go_of_the_driver_and_withdraws_its_readings() {
-    let node = FakeNode::of(&[Profile::A100; 2]);
+    let node = FakeNode::with_profiles(&[GpuModel::A100; 2]);
     let agent = start_with_dcgm(&node);
 
     assert_contains(&run_command(&node, "pause"), "has released the driver");
     assert_eq!(node.sessions.get(), 0);
-    assert_eq!(node.objects.get(), 0);
+    assert_eq!(node.unfreed_objects.get(), 0);
     assert_eq!(node.dcgm.embedded_engines.get(), 0);
     assert_eq!(node.dcgm.groups.get(), 0);
-    assert!(!agent.has_loaded(LIBRARY));
+    assert!(!agent.has_mapped_file(LIBRARY));
 
     let scrape = agent.wait_for("gpuwarden_paused", 1.0);
     scrape.assert(&[("gpu_power_watts", None), ("gpu_idle", None), ("gpu_anomaly", None)]);
@@ -44,7 +44,7 @@ fn a_pause_lets_go_of_the_driver_and_withdraws_its_readings() {
 
 #[test]
 fn resume_finds_a_new_driver_and_takes_no_changed_counter_for_a_fault() {
-    let node = FakeNode::of(&[Profile::A100; 2]);
+    let node = FakeNode::with_profiles(&[GpuModel::A100; 2]);
     let agent = start_with_dcgm(&node);
     run_command(&node, "pause");
     agent.wait_for("gpuwarden_paused", 1.0);
@@ -55,7 +55,7 @@ fn resume_finds_a_new_driver_and_takes_no_changed_counter_for_a_fault() {
     assert_contains(&run_command(&node, "resume"), "resumed");
 
     agent.wait_for(r#"gpu_info{gpu="0",driver_version="590.48.01"}"#, 1.0);
-    agent.watch(20, |scrape| scrape.assert(&[(r#"gpu_anomaly{gpu="0"}"#, None)]));
+    agent.check_during_samples(20, |scrape| scrape.assert(&[(r#"gpu_anomaly{gpu="0"}"#, None)]));
 }
 
 #[test]
@@ -79,7 +79,7 @@ fn a_pause_outlasts_a_restart_until_it_is_ended() {
     let mut agent = start(&node, "");
     agent.wait_for("gpuwarden_paused", 1.0);
     assert_eq!(node.calls.get(), calls_before);
-    assert!(!agent.has_loaded(LIBRARY));
+    assert!(!agent.has_mapped_file(LIBRARY));
 
     // The end of the pause outlasts a restart too.
     run_command(&node, "resume");
@@ -115,7 +115,7 @@ fn a_pause_names_the_call_that_is_stuck_and_completes_when_it_returns() {
 
     node.gpus[1].hung.set(0);
     run_command(&node, "pause");
-    assert!(!agent.has_loaded(LIBRARY));
+    assert!(!agent.has_mapped_file(LIBRARY));
 }
 
 #[test]
@@ -128,7 +128,7 @@ fn the_port_cannot_pause_the_agent() {
     let reply = std::io::read_to_string(stream).unwrap();
 
     assert!(reply.starts_with("HTTP/1.1 40"), "{reply}");
-    agent.watch(10, |scrape| scrape.assert(&[("gpuwarden_paused", Some(0.0))]));
+    agent.check_during_samples(10, |scrape| scrape.assert(&[("gpuwarden_paused", Some(0.0))]));
 }
 
 #[test]

@@ -8,8 +8,8 @@ use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use gpuwarden_harness::{
-    Agent, Authority, Client, FakeNode, MIB, PROMETHEUS_HEADERS, ProcessKind, Scrape, assert_hides,
-    assert_shows, get, wait_until,
+    Agent, CertificateAuthority, FakeNode, HttpClient, MIB, PROMETHEUS_HEADERS, ProcessKind,
+    Scrape, assert_contains_all, assert_contains_none, get, wait_until,
 };
 use nix::unistd::Uid;
 use serde_json::json;
@@ -52,7 +52,7 @@ fn end_unit(node: &FakeNode, agent: &Agent) {
 
 /// Everything that the port tells a client with no credentials.
 fn anonymous_answers(agent: &Agent) -> String {
-    let mut answers = Client::plain(agent.address).every_answer(&["7", UNIT], &[]);
+    let mut answers = HttpClient::plain(agent.address).responses_of_all_routes(&["7", UNIT], &[]);
     let gzipped = get(agent.address, "/metrics", PROMETHEUS_HEADERS).unwrap().body;
     flate2::read::GzDecoder::new(&gzipped[..]).read_to_string(&mut answers).unwrap();
     answers
@@ -89,8 +89,8 @@ fn cgroup_paths_are_shown_on_the_control_socket_and_not_on_the_open_port() {
     let agent = start_with_open_port(&node);
 
     let answers = anonymous_answers(&agent);
-    assert_hides(&answers, &[CGROUP]);
-    assert_shows(&answers, &[USER, UNIT]);
+    assert_contains_none(&answers, &[CGROUP]);
+    assert_contains_all(&answers, &[USER, UNIT]);
     let by_port = agent.get("/api/v1/status").json();
     assert_eq!(by_port["withheld"]["fields"], json!(["cgroup", "comment"]));
 
@@ -105,11 +105,11 @@ fn the_open_port_does_not_tell_a_past_job_from_one_that_never_ran() {
     let agent = start_with_open_port(&node);
     end_unit(&node, &agent);
 
-    assert_hides(&anonymous_answers(&agent), &[UNIT]);
+    assert_contains_none(&anonymous_answers(&agent), &[UNIT]);
     let past = agent.get(&format!("/api/v1/jobs/{UNIT}"));
     assert_eq!(past.status, 403);
     assert_eq!(past.text(), agent.get("/api/v1/jobs/never-ran").text());
-    assert_shows(past.text(), &["server.web_config", "gpuwarden report"]);
+    assert_contains_all(past.text(), &["server.web_config", "gpuwarden report"]);
 
     let stored = report_rows(node.command(BINARY, "report"), &format!("--job={UNIT}"));
     assert_eq!(stored.len(), 1);
@@ -132,14 +132,14 @@ fn an_incident_does_not_name_the_job_that_caused_it() {
     end_unit(&node, &agent);
 
     let answers = anonymous_answers(&agent);
-    assert_hides(&answers, &[UNIT]);
-    assert_shows(&answers, &["unallocated_use"]);
+    assert_contains_none(&answers, &[UNIT]);
+    assert_contains_all(&answers, &["unallocated_use"]);
 }
 
 #[test]
 fn a_password_or_a_client_certificate_shows_everything_and_tls_alone_does_not() {
     let node = busy_node();
-    let authority = Authority::new("ours");
+    let authority = CertificateAuthority::new("ours");
     let mut tls = authority.server_config();
     tls["client_auth_type"] = "VerifyClientCertIfGiven".into();
     node.write("web.yml", &json!({"tls_server_config": tls}).to_string());
@@ -148,12 +148,16 @@ fn a_password_or_a_client_certificate_shows_everything_and_tls_alone_does_not() 
     let agent = Agent::start(node.run(BINARY, settings).env("PATH", node.path()));
 
     // Over TLS, only a client with a certificate sees names.
-    let certified = Client::tls(agent.address, &authority, Some(&authority.issue("prometheus")));
-    let anonymous = Client::tls(agent.address, &authority, None);
+    let certified =
+        HttpClient::tls(agent.address, &authority, Some(&authority.issue("prometheus")));
+    let anonymous = HttpClient::tls(agent.address, &authority, None);
     let unit_route = format!("/api/v1/jobs/{UNIT}");
     wait_until("the unit has a row", || certified.get(&unit_route, &[]).unwrap().status == 200);
-    assert_shows(&certified.every_answer(&["7"], &[]), &[USER, CGROUP, UNIT]);
-    assert_hides(&anonymous.every_answer(&["7", UNIT], &[]), &[USER, CGROUP, UNIT]);
+    assert_contains_all(&certified.responses_of_all_routes(&["7"], &[]), &[USER, CGROUP, UNIT]);
+    assert_contains_none(
+        &anonymous.responses_of_all_routes(&["7", UNIT], &[]),
+        &[USER, CGROUP, UNIT],
+    );
 
     // The unit ends, and the port changes from TLS to a password.
     node.gpus[1].remove_process(2);
@@ -162,17 +166,17 @@ fn a_password_or_a_client_certificate_shows_everything_and_tls_alone_does_not() 
     wait_until("a password is needed", || agent.get("/metrics").status == 401);
     let credentials = format!("Basic {}", BASE64_STANDARD.encode("ann:secret"));
     let with_password = [("Authorization", credentials.as_str())];
-    let client = Client::plain(agent.address);
+    let client = HttpClient::plain(agent.address);
     wait_until("the unit has ended", || {
         !client.get("/api/v1/status", &with_password).unwrap().text().contains(UNIT)
     });
 
     // Only a client with the password sees names, and it sees the past job too.
-    assert_shows(&client.every_answer(&["7"], &with_password), &[USER, CGROUP]);
+    assert_contains_all(&client.responses_of_all_routes(&["7"], &with_password), &[USER, CGROUP]);
     assert_eq!(client.get(&unit_route, &with_password).unwrap().json()["user"], USER);
-    assert_hides(&client.every_answer(&["7", UNIT], &[]), &[USER, CGROUP, UNIT]);
+    assert_contains_none(&client.responses_of_all_routes(&["7", UNIT], &[]), &[USER, CGROUP, UNIT]);
     let (_, refusal) = finish(&mut status_by_port(&agent), 1);
-    assert_shows(&refusal, &["needs TLS or credentials", "as the agent's user"]);
+    assert_contains_all(&refusal, &["needs TLS or credentials", "as the agent's user"]);
 }
 
 const PRIVATE_JOBS: &str = "echo 'PrivateData = accounts,jobs'";
@@ -189,23 +193,23 @@ fn assert_names_are_hidden(node: &FakeNode, more_settings: &str) {
     );
     let agent = Agent::spawn(node.run(BINARY, &settings).env("PATH", node.path()));
 
-    let assert_nameless = |scrape: &Scrape| assert_hides(&scrape.text, &[USER, UNIT]);
+    let assert_nameless = |scrape: &Scrape| assert_contains_none(&scrape.text, &[USER, UNIT]);
     agent.scrape_until("the jobs", |scrape| {
         assert_nameless(scrape);
         scrape.all("gpu_job_info").len() == 3
     });
-    agent.watch(45, assert_nameless);
+    agent.check_during_samples(45, assert_nameless);
 
     node.gpus[1].remove_process(2);
     wait_for_jobs(&agent, 2);
-    assert_hides(&anonymous_answers(&agent), &[USER, CGROUP, UNIT]);
+    assert_contains_none(&anonymous_answers(&agent), &[USER, CGROUP, UNIT]);
 
     // By the port, `status` says why names are missing. By the socket, it has them.
     let (by_port, _) = finish(&mut status_by_port(&agent), 0);
-    assert_shows(&by_port, &["PrivateData=jobs", "server.web_config"]);
+    assert_contains_all(&by_port, &["PrivateData=jobs", "server.web_config"]);
     let (by_socket, _) = finish(&mut node.command(BINARY, "status"), 0);
-    assert_shows(&by_socket, &[USER]);
-    assert_hides(&by_socket, &["PrivateData"]);
+    assert_contains_all(&by_socket, &[USER]);
+    assert_contains_none(&by_socket, &["PrivateData"]);
 }
 
 #[test]
@@ -243,10 +247,10 @@ fn names_come_back_once_slurm_answers_that_jobs_are_public() {
 
     // scontrol fails until the file `scontrol.up` exists.
     wait_for_jobs(&agent, 3);
-    assert_hides(&agent.scrape().text, &[USER]);
+    assert_contains_none(&agent.scrape().text, &[USER]);
     let doctor = node.command(BINARY, "doctor").env("PATH", node.path()).output().unwrap();
     let advice = String::from_utf8(doctor.stdout).unwrap();
-    assert_shows(&advice, &["until Slurm has told", "basic_auth_users"]);
+    assert_contains_all(&advice, &["until Slurm has told", "basic_auth_users"]);
 
     node.write("scontrol.up", "");
     agent.wait_for(&format!(r#"gpu_job_info{{job_id="7",user="{USER}"}}"#), 1.0);
@@ -264,7 +268,7 @@ fn a_slurm_job_is_nameless_before_slurm_is_detected() {
     let agent = Agent::start(&mut command);
 
     wait_for_jobs(&agent, 3);
-    assert_hides(&anonymous_answers(&agent), &[USER]);
+    assert_contains_none(&anonymous_answers(&agent), &[USER]);
 }
 
 const LEDGER: &str = "/api/v1/ledger";
@@ -328,7 +332,7 @@ fn a_caller_in_a_pod_reads_only_that_pod_whatever_its_uid() {
     wait_until("the caller reads its pod", || ask_job_socket(&node, LEDGER).contains(POD));
 
     for route in [LEDGER, "/api/v1/ledger?job=7", "/api/v1/jobs/7"] {
-        assert_hides(&ask_job_socket(&node, route), &[CALLERS_JOB, USER, UNIT]);
+        assert_contains_none(&ask_job_socket(&node, route), &[CALLERS_JOB, USER, UNIT]);
     }
     assert_contains(&ask_job_socket(&node, &format!("/api/v1/jobs/{POD}")), "200 OK");
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use gpuwarden_harness::{Agent, FakeNode, Profile, code};
+use gpuwarden_harness::{Agent, FakeNode, GpuModel, code};
 
 use crate::{real_data, start};
 
@@ -16,16 +16,16 @@ fn has_reading(agent: &Agent, reading: &str) -> bool {
 }
 
 /// An agent that has run for long enough to have tried every reading of its one GPU.
-fn start_and_settle(profile: Profile) -> (Agent, FakeNode) {
-    let node = FakeNode::of(&[profile]);
+fn start_and_settle(profile: GpuModel) -> (Agent, FakeNode) {
+    let node = FakeNode::with_profiles(&[profile]);
     let agent = start(&node, "");
-    agent.watch(25, |_| {});
+    agent.check_during_samples(25, |_| {});
     (agent, node)
 }
 
 #[test]
 fn each_generation_has_its_set_of_readings() {
-    let agents = Profile::ALL.map(start_and_settle);
+    let agents = GpuModel::ALL.map(start_and_settle);
     // The signs stand for T4, A100, A100 with MIG, H100 and GB200, in that order.
     for (reading, expected) in [
         ("utilization_ratio", "++-++"),
@@ -49,19 +49,19 @@ fn each_generation_has_its_set_of_readings() {
 }
 
 /// Measures what the agent asks of eight busy GPUs, for each GPU and second.
-fn assert_within_budget(profile: Profile, field_values_error: u64) {
+fn assert_within_budget(profile: GpuModel, field_values_error: u64) {
     const GPUS: usize = 8;
-    let node = FakeNode::of(&[profile; GPUS]);
+    let node = FakeNode::with_profiles(&[profile; GPUS]);
     node.field_values_error.set(field_values_error);
-    node.work(&[7; 2 * GPUS]);
+    node.start_busy_processes(&[7; 2 * GPUS]);
     let agent = start(&node, "");
     // The calls of the start are not counted.
-    agent.watch(20 * GPUS as u32, |_| {});
+    agent.check_during_samples(20 * GPUS as u32, |_| {});
 
     let began = Instant::now();
     let calls_before = node.calls.get();
     let locks_before = node.costs.driver_wide_calls.get();
-    let scrape = agent.watch(200 * GPUS as u32, |_| {});
+    let scrape = agent.check_during_samples(200 * GPUS as u32, |_| {});
     let calls = node.calls.get() - calls_before;
     let locks = node.costs.driver_wide_calls.get() - locks_before;
 
@@ -81,13 +81,13 @@ fn assert_within_budget(profile: Profile, field_values_error: u64) {
 fn the_defaults_stay_within_36_calls_one_driver_wide_lock_and_100_series_per_gpu() {
     // Each case takes 20 s, so they run side by side.
     std::thread::scope(|scope| {
-        for profile in Profile::ALL {
-            if profile != Profile::A100Mig {
+        for profile in GpuModel::ALL {
+            if profile != GpuModel::A100Mig {
                 scope.spawn(move || assert_within_budget(profile, 0));
             }
         }
         // No driver that knows Hopper lacks field values, so the A100 stands for those that do.
-        scope.spawn(|| assert_within_budget(Profile::A100, code::FUNCTION_NOT_FOUND.into()));
+        scope.spawn(|| assert_within_budget(GpuModel::A100, code::FUNCTION_NOT_FOUND.into()));
     });
 }
 
@@ -122,7 +122,7 @@ fn real_data_the_fake_gpus_lack_what_their_captures_lack() {
         "nvidia-k8s-test-infra/qx-h100",
         "nvidia-k8s-test-infra/qx-gb200",
     ];
-    for (profile, name) in Profile::ALL.into_iter().zip(captures) {
+    for (profile, name) in GpuModel::ALL.into_iter().zip(captures) {
         let capture = std::fs::read_to_string(real_data(&format!("captures/{name}.xml"))).unwrap();
         let (agent, _node) = start_and_settle(profile);
 

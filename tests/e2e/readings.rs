@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind, Profile, Scrape, code};
+use gpuwarden_harness::{Agent, FakeNode, GpuModel, MIB, ProcessKind, Scrape, code};
 
 use crate::{assert_contains, slurm_cgroup, start};
 
@@ -135,7 +135,7 @@ fn start_with_bad_readings() -> (FakeNode, Agent) {
 #[test]
 fn what_a_gpu_lacks_or_garbles_is_left_out_and_logged_once() {
     let (_node, agent) = start_with_bad_readings();
-    agent.watch(25, |scrape| {
+    agent.check_during_samples(25, |scrape| {
         scrape.assert(&[
             ("gpu_up", Some(1.0)),
             (r#"gpu_ecc_errors_total{type="corrected"}"#, None),
@@ -147,7 +147,7 @@ fn what_a_gpu_lacks_or_garbles_is_left_out_and_logged_once() {
         ]);
     });
 
-    let log = agent.log();
+    let log = agent.stderr();
     assert_contains(&log, "does not report ecc_corrected_errors, memory_temperature_celsius");
     assert!(agent.scrape().get("gpuwarden_readings_discarded_total").unwrap() >= 25.0);
     assert_eq!(log.matches("cannot read power_watts: out of range").count(), 1);
@@ -186,7 +186,8 @@ fn a_spike_of_200_ms_is_seen_whole_and_outlasts_scrapes() {
 
     // The maximum stays after the spike, however often it is scraped.
     node.gpus[0].instant_milliwatts.set(100_000);
-    let later = agent.watch(30, |scrape| assert_eq!(scrape.get(maximum), Some(700.0)));
+    let later =
+        agent.check_during_samples(30, |scrape| assert_eq!(scrape.get(maximum), Some(700.0)));
     later.assert(&[
         ("gpu_power_watts", Some(100.0)),
         (r#"gpu_power_window_watts{stat="p50"}"#, Some(100.0)),
@@ -199,7 +200,7 @@ fn link_bytes(scrape: &Scrape, gpu: usize, link: &str, direction: &str) -> Optio
 
 #[test]
 fn bytes_on_links_are_counted_with_profiling_counters_and_without() {
-    let node = FakeNode::of(&[Profile::H100, Profile::A100]);
+    let node = FakeNode::with_profiles(&[GpuModel::H100, GpuModel::A100]);
     for gpu in &node.gpus[..2] {
         gpu.pcie_tx_bytes.rise(100 * MIB);
         gpu.pcie_rx_bytes.rise(200 * MIB);
@@ -229,12 +230,12 @@ fn bytes_on_links_are_counted_with_profiling_counters_and_without() {
 
 #[test]
 fn pcie_traffic_that_wraps_a_narrow_counter_has_no_series_but_is_not_idleness() {
-    let node = FakeNode::of(&[Profile::A100; 2]);
+    let node = FakeNode::with_profiles(&[GpuModel::A100; 2]);
     node.gpus[0].pcie_rx_bytes.rise(13_500_000_000);
     node.gpus[1].pcie_rx_bytes.rise(600_000);
     let agent = start(&node, "idle.after = '4s'");
     agent.wait_for(r#"gpu_idle{gpu="1"}"#, 1.0);
-    agent.watch(40, |scrape| {
+    agent.check_during_samples(40, |scrape| {
         scrape.assert(&[(r#"gpu_idle{gpu="0"}"#, Some(0.0)), ("gpu_pcie_bytes_total", None)]);
     });
 }
@@ -242,15 +243,15 @@ fn pcie_traffic_that_wraps_a_narrow_counter_has_no_series_but_is_not_idleness() 
 #[test]
 fn link_errors_are_counted_on_every_architecture_and_driver() {
     let cases = [
-        (Profile::A100, 535),
-        (Profile::A100, 580),
-        (Profile::H100, 535),
-        (Profile::H100, 550),
-        (Profile::H100, 580),
-        (Profile::Gb200, 580),
+        (GpuModel::A100, 535),
+        (GpuModel::A100, 580),
+        (GpuModel::H100, 535),
+        (GpuModel::H100, 550),
+        (GpuModel::H100, 580),
+        (GpuModel::Gb200, 580),
     ];
     for (profile, driver) in cases {
-        let node = FakeNode::of(&[profile]);
+        let node = FakeNode::with_profiles(&[profile]);
         node.set_driver_version([driver, 129, 3]);
         node.gpus[0].nvlink_recoveries.set(24);
         let agent = start(&node, "");
@@ -275,7 +276,12 @@ fn the_fabric_is_ready_only_when_its_training_has_succeeded_on_any_driver() {
 
 #[test]
 fn the_sharing_mode_is_followed() {
-    let node = FakeNode::of(&[Profile::H100, Profile::H100, Profile::H100, Profile::A100Mig]);
+    let node = FakeNode::with_profiles(&[
+        GpuModel::H100,
+        GpuModel::H100,
+        GpuModel::H100,
+        GpuModel::A100Mig,
+    ]);
     // This is NVML's code for a vGPU guest.
     node.gpus[2].virtualization_mode.set(2);
     let agent = start(&node, "");

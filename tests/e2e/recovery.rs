@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, Node, ProcessKind, Signal, wait_until};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, MIB, ProcessKind, Signal, wait_until};
 use rusqlite::Connection;
 use serde_json::Value;
 
@@ -75,7 +75,7 @@ fn node_with_history() -> FakeNode {
     let node = FakeNode::new(2);
     let mut agent = start(&node, "");
     run_job(&node, &agent, 7);
-    node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
+    node.log(&FakeDriverState::xid_line(0, 79, "GPU has fallen off the bus."));
     agent.wait_for(FIRST_INCIDENT, 1.0);
     agent.wait_for(STORE_UP, 1.0);
     agent.stop(Signal::SIGTERM);
@@ -167,7 +167,7 @@ fn damaged_json_anywhere_costs_neither_the_open_incident_nor_a_row() {
         assert_eq!(stored_jobs(&node), [7], "{damage}");
         assert_eq!(count_records(&node, "incidents"), 1, "{damage}");
         let (_, warnings) = finish(&mut node.command(BINARY, "report"), 0);
-        assert_contains(&(agent.log() + &warnings), "skipping a stored value");
+        assert_contains(&(agent.stderr() + &warnings), "skipping a stored value");
     }
 }
 
@@ -200,7 +200,7 @@ fn what_happens_while_the_database_is_locked_from_the_start_is_added_to_it_later
     agent.wait_for(STORE_UP, 0.0);
     finish(&mut node.command(BINARY, "resume"), 0);
     run_job(&node, &agent, 8);
-    node.log(&Node::xid_line(1, 95, "Uncontained"));
+    node.log(&FakeDriverState::xid_line(1, 95, "Uncontained"));
     agent.wait_for(r#"gpu_health{gpu="1"}"#, 2.0);
     agent
         .scrape_until("rows wait", |scrape| scrape.get("gpuwarden_store_backlog_rows") > Some(0.0));
@@ -228,7 +228,7 @@ fn an_incident_from_while_the_database_could_not_be_read_overwrites_no_stored_on
     let other_program = lock_database(&node);
     fs::write(node.kernel_log(), "").unwrap();
     let mut agent = start(&node, "");
-    node.log(&Node::xid_line(1, 95, "Uncontained"));
+    node.log(&FakeDriverState::xid_line(1, 95, "Uncontained"));
     agent.wait_for(r#"gpuwarden_incident_info{xid="95"}"#, 1.0);
 
     // Once it can, its incident gets the next free id.
@@ -349,7 +349,7 @@ fn a_stop_while_the_database_is_locked_loses_neither_a_job_nor_an_incident() {
 
     // A job runs and a GPU fails, and neither can be saved before the stop.
     run_job(&node, &agent, 7);
-    node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
+    node.log(&FakeDriverState::xid_line(0, 79, "GPU has fallen off the bus."));
     agent.wait_for_all(&[(FIRST_INCIDENT, 1.0), (STORE_UP, 0.0)]);
     let (table, _) = finish(&mut node.command(BINARY, "report"), 0);
     assert_contains(&table, "could not save");

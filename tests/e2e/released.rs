@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, Node, ProcessKind, Signal};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, MIB, ProcessKind, Signal};
 use serde_json::{Map, Value};
 
 use crate::{BINARY, finish, slurm_cgroup, start};
@@ -93,7 +93,7 @@ fn the_database_and_the_ledgers_log_give_the_same_answers_before_and_after_the_m
     agent.wait_for(r#"gpuwarden_source_up{source="store"}"#, 1.0);
     agent.wait_for(r#"gpuwarden_incident_info{id="2",xid="79"}"#, 1.0);
     agent.stop(Signal::SIGTERM);
-    assert!(!agent.log().contains("skipping"));
+    assert!(!agent.stderr().contains("skipping"));
     assert_same_answers(&node);
 }
 
@@ -129,7 +129,7 @@ fn the_pause_file_holds_in_the_boot_that_it_names() {
 
     let agent = start(&node, "");
     agent.wait_for("gpuwarden_paused", 1.0);
-    assert!(!agent.log().contains("cannot be understood"));
+    assert!(!agent.stderr().contains("cannot be understood"));
 }
 
 /// Runs `binary` through two jobs, an accepted incident, an open incident and a pause.
@@ -159,9 +159,9 @@ fn record_history(binary: &str) -> FakeNode {
 
     agent.wait_for("gpuwarden_incident_info", 1.0);
     finish(node.command(binary, "uncordon").arg("--accept"), 0);
-    agent.watch(2 * 60, |_| {});
+    agent.check_during_samples(2 * 60, |_| {});
 
-    node.log(&Node::xid_line(1, 79, "GPU has fallen off the bus."));
+    node.log(&FakeDriverState::xid_line(1, 79, "GPU has fallen off the bus."));
     agent.wait_for("gpuwarden_incident_info", 1.0);
     finish(&mut node.command(binary, "pause"), 0);
     agent.stop(Signal::SIGTERM);

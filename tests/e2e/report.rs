@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::Command;
 
-use gpuwarden_harness::assert_hides;
+use gpuwarden_harness::assert_contains_none;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
@@ -166,7 +166,7 @@ fn what_users_write_stays_text_in_a_page_that_loads_nothing() {
     let page = printed(&log_with_markup(), "html");
     assert_eq!(page.matches("<svg").count(), 3);
     assert_contains(&page, "&#60;script&#62;");
-    assert_hides(&page, &["<script", "<img", "http", "NaN"]);
+    assert_contains_none(&page, &["<script", "<img", "http", "NaN"]);
 }
 
 #[test]

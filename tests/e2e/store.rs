@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use gpuwarden_harness::{Agent, FakeNode, Node, ProcessKind, Signal, wait_until};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, ProcessKind, Signal, wait_until};
 
 use crate::{
     BINARY, assert_contains, finish, gpuwarden, records, report_rows, slurm_cgroup, start,
@@ -46,7 +46,7 @@ fn only_the_agents_user_may_read_the_database() {
 fn a_restart_neither_forgets_a_fault_nor_counts_it_again() {
     let node = FakeNode::new(2);
     let mut agent = start_with_store(&node, "");
-    node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
+    node.log(&FakeDriverState::xid_line(0, 79, "GPU has fallen off the bus."));
     wait_until("the incident is stored", || records(&node, "incidents")[0]["id"] == 1);
     agent.stop(Signal::SIGKILL);
 
@@ -62,7 +62,7 @@ fn a_restart_neither_forgets_a_fault_nor_counts_it_again() {
     // The kernel shows its old records again, as a new file. Only the one that it added while the
     // agent was down counts.
     node.write("kmsg", &fs::read_to_string(node.kernel_log()).unwrap());
-    node.log(&Node::xid_line(1, 63, "Row Remapper"));
+    node.log(&FakeDriverState::xid_line(1, 63, "Row Remapper"));
     let mut agent = start(&node, "");
     let scrape = agent.wait_for(r#"gpu_xid_errors_total{xid="63"}"#, 1.0);
     scrape
@@ -70,9 +70,9 @@ fn a_restart_neither_forgets_a_fault_nor_counts_it_again() {
     agent.stop(Signal::SIGTERM);
 
     // A new boot numbers its records from zero, and they count.
-    node.boot("second");
+    node.set_boot_id("second");
     node.write("kmsg", "");
-    node.log(&Node::xid_line(1, 143, "before the agent started"));
+    node.log(&FakeDriverState::xid_line(1, 143, "before the agent started"));
     start(&node, "").wait_for(r#"gpuwarden_incident_info{id="2",xid="143"}"#, 1.0);
 }
 
@@ -152,7 +152,7 @@ fn assert_opens_whole(file: &Path) {
     assert_eq!(action_count(), 3);
 
     let mut agent = start_with_store(&node, "state.retention = '3650d'");
-    let scrape = agent.watch(2 * 10, |_| {});
+    let scrape = agent.check_during_samples(2 * 10, |_| {});
     scrape.assert(&[(r#"gpuwarden_incident_info{id="2",xid="79"}"#, Some(1.0))]);
     agent.stop(Signal::SIGTERM);
 
@@ -188,10 +188,10 @@ fn write_a_fixture() {
     // The failed remapping opens the first incident, which is accepted.
     agent.wait_for("gpuwarden_incident_info", 1.0);
     finish(node.command(BINARY, "uncordon").arg("--accept"), 0);
-    agent.watch(2 * 30, |_| {});
+    agent.check_during_samples(2 * 30, |_| {});
 
     // The second incident stays open.
-    node.log(&[63, 79].map(|code| Node::xid_line(1, code, "a fault")).join("\n"));
+    node.log(&[63, 79].map(|code| FakeDriverState::xid_line(1, code, "a fault")).join("\n"));
     agent.wait_for("gpuwarden_incident_info", 1.0);
     agent.stop(Signal::SIGTERM);
 

@@ -6,7 +6,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use gpuwarden_harness::{Agent, Authority, Client, FakeNode, Identity, get, wait_until};
+use gpuwarden_harness::{
+    Agent, CertificateAndKey, CertificateAuthority, FakeNode, HttpClient, get, wait_until,
+};
 
 use crate::{BINARY, assert_contains, finish, gpuwarden, start};
 
@@ -15,8 +17,8 @@ const TLS: &str = "tls_server_config:\n  cert_file: tls.crt\n  key_file: tls.key
 const CLIENTS: &str = "  client_auth_type: RequireAndVerifyClientCert\n  client_ca_file: ca.crt\n";
 
 /// Writes the certificates and the key that `TLS` and `CLIENTS` name.
-fn write_certificates(node: &FakeNode) -> Authority {
-    let authority = Authority::new("ours");
+fn write_certificates(node: &FakeNode) -> CertificateAuthority {
+    let authority = CertificateAuthority::new("ours");
     let server = authority.issue("127.0.0.1");
     node.write("tls.crt", &server.certificate);
     node.write("tls.key", &server.key);
@@ -27,7 +29,7 @@ fn write_certificates(node: &FakeNode) -> Authority {
 /// An agent with a web config, and the authority that issued its certificate.
 struct Server {
     agent: Agent,
-    authority: Authority,
+    authority: CertificateAuthority,
     node: FakeNode,
 }
 
@@ -50,8 +52,8 @@ impl Server {
         Self::start(&password_config(password), "")
     }
 
-    fn tls_client(&self, identity: Option<&Identity>) -> Client {
-        Client::tls(self.agent.address, &self.authority, identity)
+    fn tls_client(&self, identity: Option<&CertificateAndKey>) -> HttpClient {
+        HttpClient::tls(self.agent.address, &self.authority, identity)
     }
 
     /// The status of a scrape with credentials such as `user:password`.
@@ -67,7 +69,7 @@ fn password_config(password: &str) -> String {
 }
 
 /// The HTTP status of the answer, or `None` if the handshake fails.
-fn status(client: &Client, path: &str) -> Option<u16> {
+fn status(client: &HttpClient, path: &str) -> Option<u16> {
     client.get(path, &[]).ok().map(|reply| reply.status)
 }
 
@@ -89,7 +91,7 @@ fn only_a_client_with_an_allowed_name_reads() {
 #[test]
 fn a_certificate_of_another_authority_with_the_same_name_fails_the_handshake() {
     let server = Server::with_allowed_names();
-    let forged = Authority::new("ours").issue("prometheus.lab");
+    let forged = CertificateAuthority::new("ours").issue("prometheus.lab");
     assert_eq!(status(&server.tls_client(Some(&forged)), "/metrics"), None);
 }
 
@@ -125,11 +127,11 @@ fn with_tls_the_status_command_works_by_the_socket_and_not_by_the_port() {
 fn certificates_rotate_and_half_a_rotation_changes_nothing() {
     let server = Server::start(&format!("{TLS}{CLIENTS}"), "");
     let old_authority = &server.authority;
-    let new_authority = Authority::new("next");
+    let new_authority = CertificateAuthority::new("next");
     let new_identity = new_authority.issue("127.0.0.1");
     let prometheus = old_authority.issue("prometheus");
     let connect_trusting = |authority| {
-        status(&Client::tls(server.agent.address, authority, Some(&prometheus)), "/metrics")
+        status(&HttpClient::tls(server.agent.address, authority, Some(&prometheus)), "/metrics")
     };
     let kept_alive = server.tls_client(Some(&prometheus));
 
@@ -137,7 +139,7 @@ fn certificates_rotate_and_half_a_rotation_changes_nothing() {
     server.node.write("tls.crt", &new_identity.certificate);
     wait_until("the key is missed", || {
         assert_eq!(connect_trusting(old_authority), Some(200));
-        server.agent.log().contains("key: must be the certificate's")
+        server.agent.stderr().contains("key: must be the certificate's")
     });
     assert_eq!(status(&kept_alive, "/metrics"), Some(200));
 
@@ -181,7 +183,7 @@ fn a_password_opens_the_port_until_it_is_changed() {
     server.node.write("web.yml", "# Managed by a tool that has got no further\n");
     wait_until("the empty file is seen", || {
         assert_eq!(server.agent.get("/metrics").status, 401);
-        server.agent.log().contains("the file is empty")
+        server.agent.stderr().contains("the file is empty")
     });
 
     server.node.write("web.yml", &password_config("new"));

@@ -1,6 +1,6 @@
 //! Compares each of the agent's readings with nvidia-smi's.
 
-use gpuwarden_harness::{Agent, FakeNode, Node, code};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, code};
 use gpuwarden_sampler::Signal::{self, *};
 use serde_json::Value;
 
@@ -163,7 +163,7 @@ fn compare_field(
         }
 
         // The next attempt waits for a new sample.
-        agent.watch(1, |_| {});
+        agent.check_during_samples(1, |_| {});
         attempt += 1;
     }
 }
@@ -241,7 +241,7 @@ fn the_comparison_finds_a_wrong_a_missing_and_an_invented_value() {
             "temperature.memory" => "N/A",
             _ => return None,
         };
-        Some(format!("{}, {cell}\n", Node::uuid(0)))
+        Some(format!("{}, {cell}\n", FakeDriverState::uuid(0)))
     };
 
     let (_, disagreements) = readings(&agent, query);

@@ -104,7 +104,7 @@ fn the_agent_samples_without_errors_and_its_cost_is_measured() {
     println!(
         "resident bytes: {}\n{}",
         after.get("process_resident_memory_bytes").unwrap(),
-        agent.log()
+        agent.stderr()
     );
     assert!(after.all("gpu_up").iter().all(|up| up.value == 1.0));
     after.assert(&[

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use gpuwarden_harness::{Agent, Child, FakeNode, ProcessKind};
+use gpuwarden_harness::{Agent, FakeNode, ProcessKind, TestProcess};
 
 use crate::BINARY;
 
@@ -40,7 +40,7 @@ impl Drop for Cgroup {
 #[ignore = "needs root: run tests/system/run"]
 fn a_process_that_is_moved_into_a_job_is_followed_there_and_out() {
     let cgroup = Cgroup::create("slurmstepd.scope/job_4242/step_0/user/task_0");
-    let process = Child::spawn(Command::new("sleep").arg("600"));
+    let process = TestProcess::spawn(Command::new("sleep").arg("600"));
     let node = FakeNode::new(1);
     node.gpus[0].add_process(ProcessKind::Compute, process.pid(), 1 << 30);
     let agent = Agent::start(&mut node.run(BINARY, "host.proc = '/proc'"));

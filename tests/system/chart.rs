@@ -3,7 +3,9 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
-use gpuwarden_harness::{Authority, Client, FakeNode, Scrape, assert_shows, get, poll, wait_until};
+use gpuwarden_harness::{
+    CertificateAuthority, FakeNode, HttpClient, Scrape, assert_contains_all, get, poll, wait_until,
+};
 use serde_json::{Value, json};
 
 use crate::BINARY;
@@ -126,7 +128,7 @@ fn doctor_finds_the_rights_that_the_agent_needs(lab: &Lab) {
         "ok       cordon: the agent can cordon node1",
         "ok       reaper: the agent can evict",
     ];
-    assert_shows(&doctor(lab), &expected);
+    assert_contains_all(&doctor(lab), &expected);
 }
 
 fn a_pod_marks_its_phase_through_the_job_socket(lab: &Lab) {
@@ -232,7 +234,7 @@ fn without_privileges_and_behind_tls_it_still_names_a_pod_and_says_what_is_lost(
     let node = FakeNode::new(4);
     prepare_cluster(&lab, &node);
 
-    let authority = Authority::new("lab");
+    let authority = CertificateAuthority::new("lab");
     let reader = authority.issue("prometheus");
     let web_config = json!({"tls_server_config": authority.server_config()});
     let web_config = node.write("web.yml", &web_config.to_string());
@@ -251,13 +253,13 @@ fn without_privileges_and_behind_tls_it_still_names_a_pod_and_says_what_is_lost(
     install(&lab, &node, values);
 
     apply(&lab, &gpu_pod("train", json!({})));
-    let client = Client::tls(agent_address(), &authority, Some(&reader));
+    let client = HttpClient::tls(agent_address(), &authority, Some(&reader));
     wait_until("the pod is named", || {
         client.get("/metrics", &[]).unwrap().text().contains(r#"pod_name="train""#)
     });
 
     let lost = ["NVSwitches' faults", "sram_threshold_exceeded", "in a pod as privileged"];
-    assert_shows(&doctor(&lab), &lost);
+    assert_contains_all(&doctor(&lab), &lost);
     an_agent_that_enforces_nothing_cannot_cordon_or_evict(&lab);
 }
 

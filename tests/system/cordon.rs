@@ -86,7 +86,9 @@ fn a_persons_uncordon_stands_once_the_fault_is_over(lab: &Lab, node: &FakeNode, 
     agent.wait_for(CORDONED, 1.0);
     lab.sh("kubectl uncordon n0");
     wait_for_signs(lab, IN_SERVICE);
-    agent.watch(2 * 30, |scrape| scrape.assert(&[(CORDONED, Some(0.0)), (INCIDENT, None)]));
+    agent.check_during_samples(2 * 30, |scrape| {
+        scrape.assert(&[(CORDONED, Some(0.0)), (INCIDENT, None)])
+    });
 }
 
 fn a_lasting_fault_cordons_again_until_it_is_accepted(lab: &Lab, node: &FakeNode, agent: &Agent) {
@@ -101,7 +103,7 @@ fn a_lasting_fault_cordons_again_until_it_is_accepted(lab: &Lab, node: &FakeNode
     assert_eq!(cordon_signs(lab), CORDONED_BY_US);
 
     assert!(uncordon(node, &["--accept"]).unwrap().contains("gpuwarden's cordon is lifted"));
-    agent.watch(2 * 20, |_| {});
+    agent.check_during_samples(2 * 20, |_| {});
     assert_eq!(cordon_signs(lab), IN_SERVICE);
 }
 
@@ -118,7 +120,7 @@ fn what_is_someone_elses_is_never_touched() {
     removing_our_annotation_hands_the_cordon_over(&lab, &agent);
 
     agent.stop(Signal::SIGTERM);
-    node.boot("second");
+    node.set_boot_id("second");
     let agent = start();
     recovery_leaves_a_persons_cordon_and_taint(&lab, &agent);
 }
@@ -230,7 +232,7 @@ fn a_kill_at_any_request_of_a_cordon_or_an_uncordon_is_made_good() {
     let node = FakeNode::new(1);
     let start = || {
         let agent = start_behind_relay(&lab, &node, &relay);
-        agent.watch(5, |_| {});
+        agent.check_during_samples(5, |_| {});
         agent
     };
     let kill_points = (0..7).flat_map(|requests_before| {
@@ -279,10 +281,10 @@ fn a_cordon_outlasts_an_outage_and_a_conflict_and_a_node_at_rest_asks_nothing() 
     let relay = Relay::new(&lab);
     let node = FakeNode::new(1);
     let agent = start_behind_relay(&lab, &node, &relay);
-    agent.watch(30, |_| {});
+    agent.check_during_samples(30, |_| {});
 
     let refused_requests = refuse_every_request(&relay);
-    agent.watch(120, |_| {});
+    agent.check_during_samples(120, |_| {});
     assert_eq!(*refused_requests.lock().unwrap(), [""; 0]);
 
     inject_fault(&node);

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, Node, ProcessKind, Scrape, command};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, MIB, ProcessKind, Scrape, command};
 use serde_json::{Value, json};
 
 use crate::BINARY;
@@ -137,7 +137,7 @@ fn start_pods(lab: &Lab, node: &FakeNode) {
     }
     node.gpus[2].memory_used_bytes.set(13 * MIB);
 
-    claim(lab, &Node::uuid(3));
+    claim(lab, &FakeDriverState::uuid(3));
 }
 
 #[test]
@@ -174,7 +174,7 @@ fn the_kubelet_alone_names_the_first_pod_of_each_gpu(exporter: &Agent) {
     let shared = pod_labels("a") + "} 13";
     let expected = [&whole, &whole, &shared, "} 0"];
     exporter.scrape_until("the pods", |scrape| line_endings(scrape) == expected);
-    assert!(!exporter.log().contains("pods"), "{}", exporter.log());
+    assert!(!exporter.stderr().contains("pods"), "{}", exporter.stderr());
 }
 
 fn flags_add_shared_gpus_claims_and_pod_labels(lab: &Lab, exporter: &Agent) {

@@ -42,7 +42,7 @@ fn the_node_is_cordoned_while_the_disk_is_full(node: &FakeNode, agent: &Agent) {
     agent.wait_for(STORE_UP, 0.0);
     inject_fault(node);
     agent.wait_for(CORDONED, 1.0);
-    assert_eq!(agent.log().matches("cannot write").count(), 1);
+    assert_eq!(agent.stderr().matches("cannot write").count(), 1);
 }
 
 fn the_incident_is_stored_once_there_is_room(node: &FakeNode, agent: &Agent) {

@@ -24,7 +24,7 @@ fn assert_billed_from_its_start(
     start_job: impl FnOnce(),
 ) {
     let agent = Agent::start(&mut run);
-    agent.watch(20, |_| {});
+    agent.check_during_samples(20, |_| {});
     stop(lab, agent);
     std::thread::sleep(UNSEEN);
 

@@ -74,9 +74,9 @@ fn a_persons_resume_ends_the_incident(lab: &Lab, agent: &Agent) {
 }
 
 fn a_healthy_node_does_not_ask_the_controller(lab: &Lab, agent: &Agent) {
-    agent.watch(4 * 20, |_| {});
+    agent.check_during_samples(4 * 20, |_| {});
     let requests_before = node_requests(lab);
-    agent.watch(4 * 110, |scrape| scrape.assert(&[(CORDONED, Some(0.0))]));
+    agent.check_during_samples(4 * 110, |scrape| scrape.assert(&[(CORDONED, Some(0.0))]));
     assert_eq!(node_requests(lab), requests_before);
 }
 
@@ -155,7 +155,7 @@ fn a_kill_at_any_request_of_a_drain_or_a_resume_is_made_good() {
         fs::write(&calls_left, "-1").unwrap();
         let path = format!("{}:{}", node.path().display(), std::env::var("PATH").unwrap());
         let agent = Agent::start(lab.enforcer(&node, "n0", "").env("PATH", path));
-        agent.watch(10, |_| {});
+        agent.check_during_samples(10, |_| {});
         agent
     };
 
@@ -180,7 +180,7 @@ fn a_kill_at_any_request_of_a_drain_or_a_resume_is_made_good() {
                 let has_incident = is_open_in_store(&node);
                 has_drain == is_drained && has_incident == is_drained
             });
-            agent.watch(5, |_| {});
+            agent.check_during_samples(5, |_| {});
         }
     }
 }

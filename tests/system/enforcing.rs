@@ -1,6 +1,6 @@
 //! Steps that are the same for a cordon in Kubernetes and a drain in Slurm.
 
-use gpuwarden_harness::{Agent, FakeNode, Node, Scrape, poll};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, Scrape, poll};
 
 use crate::BINARY;
 use crate::lab::Lab;
@@ -10,7 +10,7 @@ pub const INCIDENT: &str = "gpuwarden_incident_info";
 
 /// Logs a critical Xid, which leaves no lasting sign on the GPU.
 pub fn inject_fault(node: &FakeNode) {
-    node.log(&Node::xid_line(0, 95, "Uncontained"));
+    node.log(&FakeDriverState::xid_line(0, 95, "Uncontained"));
 }
 
 /// Returns what `uncordon` prints, or `None` if the agent does not answer or refuses.

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::ops::Range;
 use std::process::Command;
 
-use gpuwarden_harness::{Authority, FakeNode, assert_shows, command};
+use gpuwarden_harness::{CertificateAuthority, FakeNode, assert_contains_all, command};
 use serde_json::json;
 
 use crate::BINARY;
@@ -107,7 +107,7 @@ fn add_scrape(series: &mut SeriesLines, run: &AgentRun, started_at: i64, uptime:
 /// A Prometheus that has the samples of `RUNS`.
 struct PastFleet {
     prometheus: Prometheus,
-    authority: Authority,
+    authority: CertificateAuthority,
     /// Only its folder is used.
     files: FakeNode,
     /// When the samples end, in Unix seconds.
@@ -117,7 +117,7 @@ struct PastFleet {
 impl PastFleet {
     fn start() -> Self {
         let files = FakeNode::new(0);
-        let authority = Authority::new("lab");
+        let authority = CertificateAuthority::new("lab");
         let server = authority.issue("127.0.0.1");
         let web_config = json!({
             "tls_server_config": {
@@ -135,7 +135,7 @@ impl PastFleet {
         self.command_trusting(&self.authority, arguments)
     }
 
-    fn command_trusting(&self, authority: &Authority, arguments: &[&str]) -> Command {
+    fn command_trusting(&self, authority: &CertificateAuthority, arguments: &[&str]) -> Command {
         let mut gpuwarden = command(BINARY);
         gpuwarden.args(arguments).arg("--config=/dev/null");
         gpuwarden.arg("--ca-file").arg(self.files.write("ca", &authority.certificate()));
@@ -187,18 +187,18 @@ fn audit_sums_up_the_fleet(fleet: &PastFleet) {
         "3.0 GPUs held at the peak and 2.0",
         "1 would fit 1g.10gb",
     ];
-    assert_shows(&audit, &expected);
+    assert_contains_all(&audit, &expected);
 }
 
 fn lint_advises_from_an_earlier_run_of_the_job(fleet: &PastFleet) {
     let script =
         fleet.files.write("job.sh", "#!/bin/sh\n#SBATCH -A vision -J run2 --gpus=1\ntrain\n");
     let advice = stdout_and_stderr(fleet.command(&["lint", "--user=ann"]).arg(script));
-    assert_shows(&advice, &["peaked at 3.0 GiB", "gpu:1g.10gb:1"]);
+    assert_contains_all(&advice, &["peaked at 3.0 GiB", "gpu:1g.10gb:1"]);
 }
 
 fn an_untrusted_certificate_is_refused_without_showing_the_password(fleet: &PastFleet) {
-    let mut report = fleet.command_trusting(&Authority::new("other"), &["report"]);
+    let mut report = fleet.command_trusting(&CertificateAuthority::new("other"), &["report"]);
     let refusal = stdout_and_stderr(&mut report);
     assert!(refusal.contains("certificate"), "{refusal}");
     assert!(!refusal.contains("p%40ss"), "{refusal}");

@@ -1,6 +1,6 @@
 //! Pods on a real kubelet are attributed to the GPUs of `lab/gpu_plugin.py`.
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, Node, ProcessKind};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, MIB, ProcessKind};
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, job_status, wait_for_gpus};
@@ -188,7 +188,7 @@ fn a_claim_is_resolved_through_its_resource_slice() {
     let lab = Lab::up("kubelet", &[]);
     let node = FakeNode::new(4);
     let agent = start(&lab, &node, "health.misuse_after = '1s'");
-    claim(&lab, &Node::uuid(3));
+    claim(&lab, &FakeDriverState::uuid(3));
     wait_for_gpus(&agent, r#"pod_name="claimant""#, &[3]);
     lab.sh("kubectl -n vision delete pod claimant");
     wait_for_gpus(&agent, "", &[]);

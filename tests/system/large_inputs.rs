@@ -8,7 +8,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
-use gpuwarden_harness::{Agent, FakeNode, Node};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode};
 use http_body_util::{BodyExt, Full};
 use hyper::HeaderMap;
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -76,7 +76,7 @@ fn field(number: u32, value: impl Into<Vec<u8>>) -> Vec<u8> {
 fn listed_pod(name: &str, gpu: Option<usize>) -> Vec<u8> {
     let mut container = field(1, "main");
     if let Some(gpu) = gpu {
-        let devices = [field(1, "nvidia.com/gpu"), field(2, Node::uuid(gpu))].concat();
+        let devices = [field(1, "nvidia.com/gpu"), field(2, FakeDriverState::uuid(gpu))].concat();
         container.extend(field(2, devices));
     }
     let pod = [field(1, name), field(2, "default"), field(3, container)].concat();
@@ -148,7 +148,7 @@ fn assert_finds_the_two_running_pods_in_little_memory(agent: &Agent) {
         scrape.values("gpu_allocated") == [0.0, 1.0, 1.0]
     });
     assert_eq!(scrape.values(r#"gpu_job_info{team="vision"}"#), [1.0, 1.0]);
-    agent.assert_little_memory(32.0);
+    agent.assert_within_memory_budget(32.0);
 }
 
 /// The request whose answer never ends.
@@ -210,7 +210,7 @@ fn assert_refused_in_little_memory(kubeconfig: &Value, message: &str) {
     agent.wait_for_log(message);
     let scrape = agent.wait_for(r#"gpuwarden_source_up{source="kubernetes"}"#, 0.0);
     scrape.assert(&[("gpu_allocated", None)]);
-    agent.assert_little_memory(32.0);
+    agent.assert_within_memory_budget(32.0);
 }
 
 const TOO_MANY_PODS: &str = "the memory for this node's pods is over 16 MiB";

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use gpuwarden_harness::{Child, FakeNode};
+use gpuwarden_harness::{FakeNode, TestProcess};
 
 use crate::BINARY;
 
@@ -10,19 +10,19 @@ const IPV4: &str = "127.0.0.1";
 const IPV6: &str = "[::1]";
 
 /// Runs the script `prepare` in a new network, and then the agent with no `--listen`.
-fn start_in_new_network(node: &FakeNode, prepare: &str) -> Child {
+fn start_in_new_network(node: &FakeNode, prepare: &str) -> TestProcess {
     let script = format!("ip link set lo up && {prepare} && exec \"$@\"");
     let mut command = gpuwarden_harness::command("unshare");
     command.args(["--net", "sh", "-c", &script, "sh", BINARY]);
     command.args(node.run(BINARY, "").get_args());
     command.env("LD_LIBRARY_PATH", node.library_folder());
 
-    let agent = Child::spawn(&mut command);
+    let agent = TestProcess::spawn(&mut command);
     agent.wait_for_log(":9488/metrics");
     agent
 }
 
-fn answers_at(agent: &Child, host: &str) -> bool {
+fn answers_at(agent: &TestProcess, host: &str) -> bool {
     let mut command = Command::new("nsenter");
     command.arg(format!("--net=/proc/{}/ns/net", agent.pid()));
     command.args([BINARY, "status", "--listen", &format!("{host}:9488")]);

@@ -1,7 +1,8 @@
 //! What the port tells of a real Slurm's jobs, as `PrivateData` changes.
 
 use gpuwarden_harness::{
-    Agent, Client, FakeNode, MIB, ProcessKind, assert_hides, assert_shows, wait_until,
+    Agent, FakeNode, HttpClient, MIB, ProcessKind, assert_contains_all, assert_contains_none,
+    wait_until,
 };
 
 use crate::BINARY;
@@ -19,7 +20,7 @@ fn status_by_control_socket(node: &FakeNode) -> String {
 }
 
 fn answers_on_the_port(agent: &Agent, job_id: &str) -> String {
-    Client::plain(agent.address).every_answer(&[job_id], &[])
+    HttpClient::plain(agent.address).responses_of_all_routes(&[job_id], &[])
 }
 
 #[test]
@@ -48,7 +49,7 @@ fn by_default_the_port_shows_names_but_no_comment_or_cgroup(
 ) {
     wait_for_gpus(agent, &format!(r#"user="{USER}",job_name="{NAME}""#), &[3]);
     wait_until("the process is seen", || status_by_control_socket(node).contains(CGROUP));
-    assert_hides(&answers_on_the_port(agent, job_id), &[COMMENT, CGROUP]);
+    assert_contains_none(&answers_on_the_port(agent, job_id), &[COMMENT, CGROUP]);
 }
 
 fn with_private_data_only_the_control_socket_shows_names(
@@ -59,11 +60,11 @@ fn with_private_data_only_the_control_socket_shows_names(
 ) {
     lab.sh("echo PrivateData=accounts,jobs >>slurm.conf; scontrol reconfigure");
     agent.scrape_until("no name", |scrape| !scrape.text.contains(NAME));
-    assert_hides(&answers_on_the_port(agent, job_id), &SECRETS);
+    assert_contains_none(&answers_on_the_port(agent, job_id), &SECRETS);
     wait_for_gpus(agent, &format!(r#"job_id="{job_id}""#), &[3]);
 
-    assert_shows(&status_by_control_socket(node), &SECRETS);
-    assert_shows(&lab.doctor(node), &["Slurm has PrivateData=jobs", "server.web_config"]);
+    assert_contains_all(&status_by_control_socket(node), &SECRETS);
+    assert_contains_all(&lab.doctor(node), &["Slurm has PrivateData=jobs", "server.web_config"]);
 }
 
 fn an_agent_that_starts_while_the_controller_hangs_shows_no_names(
@@ -76,7 +77,7 @@ fn an_agent_that_starts_while_the_controller_hangs_shows_no_names(
     lab.signal("slurmctld", "STOP");
     let agent = Agent::spawn(&mut lab.gpuwarden(&node, "run", ""));
     wait_until("the process is seen again", || {
-        assert_hides(&answers_on_the_port(&agent, job_id), &SECRETS);
+        assert_contains_none(&answers_on_the_port(&agent, job_id), &SECRETS);
         status_by_control_socket(&node).contains(USER)
     });
 
@@ -84,6 +85,6 @@ fn an_agent_that_starts_while_the_controller_hangs_shows_no_names(
     wait_until("the controller has named the job", || {
         status_by_control_socket(&node).contains(NAME)
     });
-    assert_hides(&answers_on_the_port(&agent, job_id), &SECRETS);
+    assert_contains_none(&answers_on_the_port(&agent, job_id), &SECRETS);
     println!("{}", lab.sh("sdiag | grep BUILD_INFO"));
 }

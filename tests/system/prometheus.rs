@@ -4,7 +4,9 @@ use std::fs::File;
 use std::net::SocketAddr;
 use std::process::{Command, Output};
 
-use gpuwarden_harness::{Agent, Authority, Child, FakeNode, ProcessKind, free_address, get, poll};
+use gpuwarden_harness::{
+    Agent, CertificateAuthority, FakeNode, ProcessKind, TestProcess, free_address, get, poll,
+};
 use serde_json::{Value, json};
 
 use crate::BINARY;
@@ -43,7 +45,7 @@ pub fn assert_valid_metrics(scrape: &str) {
 
 /// A server with our rules, which scrapes and evaluates every second.
 pub struct Prometheus {
-    _child: Child,
+    _child: TestProcess,
     _folder: tempfile::TempDir,
     pub address: SocketAddr,
 }
@@ -100,7 +102,7 @@ impl Prometheus {
             "--storage.tsdb.path=tsdb",
             &format!("--web.listen-address={address}"),
         ]);
-        let child = Child::spawn(&mut command);
+        let child = TestProcess::spawn(&mut command);
         child.wait_for_log("Server is ready");
         Self { _child: child, _folder: folder, address }
     }
@@ -162,7 +164,7 @@ fn prometheus_scrapes_over_tls_and_answers_the_manuals_queries() {
     node.start_process(7, 1, 0, "0::/system.slice/a\"b\\x2dc.service\n");
     node.gpus[1].add_process(ProcessKind::Compute, 7, 1 << 30);
 
-    let authority = Authority::new("lab");
+    let authority = CertificateAuthority::new("lab");
     let reader = authority.issue("prometheus");
     let web = json!({
         "tls_server_config": authority.server_config(),

@@ -77,7 +77,7 @@ fn work_in_bursts(node: &FakeNode, gpu: usize) {
 
 /// Lets an idle limit and a grace period pass, as measured by the agent's count of samples.
 fn outlast_limit_and_grace(agent: &Agent, readable_gpus: u32) -> Scrape {
-    agent.watch(readable_gpus * 170, |_| {})
+    agent.check_during_samples(readable_gpus * 170, |_| {})
 }
 
 /// Submits a job as an ordinary user, and waits until it runs.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gpuwarden_harness::{Child, free_address, wait_until};
+use gpuwarden_harness::{TestProcess, free_address, wait_until};
 use serde_json::json;
 
 use crate::lab::Lab;
@@ -24,7 +24,7 @@ type Hook = Box<dyn FnMut(&str) -> Fate + Send>;
 pub struct Relay {
     pub kubeconfig: PathBuf,
     hook: Arc<Mutex<Hook>>,
-    _proxy: Child,
+    _proxy: TestProcess,
 }
 
 impl Relay {
@@ -32,7 +32,7 @@ impl Relay {
         // `kubectl proxy` handles the TLS, so the relay sees plain HTTP.
         let server = free_address();
         let port_flag = format!("--port={}", server.port());
-        let proxy = Child::spawn(lab.command("kubectl").args(["proxy", &port_flag]));
+        let proxy = TestProcess::spawn(lab.command("kubectl").args(["proxy", &port_flag]));
         wait_until("the proxy listens", || TcpStream::connect(server).is_ok());
 
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();

@@ -2,7 +2,7 @@
 //!
 //! Slurm's index N is `/dev/nvidiaN`, which on the fake node is NVML's GPU 3 - N.
 
-use gpuwarden_harness::{Agent, Child, FakeNode, MIB, ProcessKind, Scrape};
+use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind, Scrape, TestProcess};
 use serde_json::json;
 
 use crate::BINARY;
@@ -51,7 +51,7 @@ fn a_sleeping_job_appears_on_its_gpus_turns_idle_and_goes() {
     a_sleeping_job_is_shown_as_idle(&agent, &job);
     a_cancelled_job_frees_its_gpus_and_keeps_its_totals(&lab, &agent, &job);
 
-    agent.watch(4 * 30, |_| {});
+    agent.check_during_samples(4 * 30, |_| {});
     assert_eq!(job_requests(&lab), 2, "one squeue and one scontrol");
     assert!(!lab.doctor(&node).contains("PrologFlags"));
 }
@@ -140,8 +140,12 @@ fn without_contain_a_bare_salloc_is_found_and_a_finished_srun_goes() {
     assert_eq!(job_status(&agent, "name", "bare")["interactive"], true);
 
     lab.sh("srun --jobid=1 sleep 2");
-    let _srun =
-        Child::spawn(lab.command("srun").args(["--job-name=step", "--gres=gpu:1", "sleep", "99"]));
+    let _srun = TestProcess::spawn(lab.command("srun").args([
+        "--job-name=step",
+        "--gres=gpu:1",
+        "sleep",
+        "99",
+    ]));
     wait_for_gpus(&agent, r#"job_name="step""#, &[2]);
     lab.sh("scancel --name=step");
     wait_for_gpus(&agent, "", &[3]);

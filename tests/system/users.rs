@@ -27,7 +27,7 @@ fn start_job(node: &FakeNode, agent: &Agent, job: u32, user: &str) {
     node.start_process(job, 1, UID, &cgroup);
     node.gpus[0].add_process(ProcessKind::Compute, job, 500 * MIB);
     agent.wait_for(&format!(r#"gpu_job_info{{job_id="{job}",user="{user}"}}"#), 1.0);
-    agent.watch(15, |_| {});
+    agent.check_during_samples(15, |_| {});
 }
 
 fn report(node: &FakeNode, by: &str) -> Vec<Value> {

@@ -6,8 +6,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use gpuwarden_harness::{
-    Agent, Child, FakeNode, MIB, Node, ProcessKind, Signal, bash, command, free_address, get, poll,
-    wait_until,
+    Agent, FakeDriverState, FakeNode, MIB, ProcessKind, Signal, TestProcess, bash, command,
+    free_address, get, poll, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -25,7 +25,7 @@ fn start_with_events(node: &FakeNode) -> Agent {
 
     let agent = Agent::start(&mut node.run(BINARY, "idle.after = '1s'\nfindings.after = '1s'"));
     agent.wait_for("gpu_job_idle", 1.0);
-    node.log(&Node::xid_line(2, 48, "An uncorrectable double bit error"));
+    node.log(&FakeDriverState::xid_line(2, 48, "An uncorrectable double bit error"));
     agent
 }
 
@@ -42,13 +42,13 @@ fn wait_for_text(read: impl Fn() -> String, parts: &[&str]) -> String {
 
 struct Tmux {
     socket: PathBuf,
-    _server: Child,
+    _server: TestProcess,
 }
 
 impl Tmux {
     fn start(socket: PathBuf) -> Self {
         let server =
-            Child::spawn(command("tmux").arg("-S").arg(&socket).args(["-f/dev/null", "-D"]));
+            TestProcess::spawn(command("tmux").arg("-S").arg(&socket).args(["-f/dev/null", "-D"]));
         wait_until("tmux listens", || socket.exists());
         Self { socket, _server: server }
     }
@@ -102,7 +102,7 @@ fn the_minus_key_changes_the_time_scale(tmux: &Tmux) {
 fn top_follows_the_size_of_the_window(tmux: &Tmux, agent: &Agent) {
     for size in ["-x 8 -y 2", "-x 200 -y 60"] {
         tmux.run(&format!("resize-window {size}"));
-        agent.watch(80, |_| {});
+        agent.check_during_samples(80, |_| {});
     }
     tmux.wait_for_screen(&[HOSTILE_NAME]);
 }
@@ -137,7 +137,7 @@ const CHROMIUM_FLAGS: [&str; 8] = [
 
 struct Browser {
     session: String,
-    _driver: Child,
+    _driver: TestProcess,
     _home: tempfile::TempDir,
 }
 
@@ -156,7 +156,7 @@ impl Browser {
         let mut chromedriver = Command::new("chromedriver");
         chromedriver.arg(format!("--port={}", address.port()));
         chromedriver.env("HOME", home.path()).env("TMPDIR", home.path());
-        let driver = Child::spawn(&mut chromedriver);
+        let driver = TestProcess::spawn(&mut chromedriver);
         wait_until("chromedriver listens", || get(address, "/status", &[]).is_ok());
 
         let mut flags = CHROMIUM_FLAGS.to_vec();

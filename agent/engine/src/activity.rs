@@ -5,8 +5,8 @@ use std::time::Duration;
 use gpuwarden_config::{Config, MAX_ACTIVITY_GAP};
 use gpuwarden_sampler::{Sample, Signal};
 
-use super::latest::Latest;
-use super::usage::{Usage, reach};
+use super::latest::LatestReadings;
+use super::usage::{ReadingIntegrals, max_reading_gap};
 
 /// Each of these describes one moment.
 const UTILIZATIONS: [Signal; 3] = [Signal::Utilization, Signal::Encoder, Signal::Decoder];
@@ -34,11 +34,11 @@ pub(super) enum Activity {
 /// Profiling counters can stick at zero after an Xid. From one until they next rise, a zero
 /// proves nothing.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Doubt {
+pub(super) struct ProfilingDistrust {
     since: Option<Duration>,
 }
 
-impl Doubt {
+impl ProfilingDistrust {
     pub(super) fn raise(&mut self, at: Duration) {
         self.since = Some(at);
     }
@@ -58,16 +58,16 @@ impl Doubt {
 }
 
 /// What is known of one GPU or instance once a sample has been taken in.
-pub(super) struct Signs<'a> {
+pub(super) struct ActivityInputs<'a> {
     pub(super) sample: &'a Sample,
-    pub(super) latest: &'a Latest,
-    pub(super) usage: &'a Usage,
-    pub(super) doubt: &'a Doubt,
+    pub(super) latest: &'a LatestReadings,
+    pub(super) usage: &'a ReadingIntegrals,
+    pub(super) doubt: &'a ProfilingDistrust,
     /// What the instances of a board in MIG mode are doing.
     pub(super) instances: Option<Activity>,
 }
 
-impl Signs<'_> {
+impl ActivityInputs<'_> {
     /// Returns the activity, and the longest gap since the last reading that it still covers.
     /// Returns `None` if the sample says nothing new.
     pub(super) fn judge(&self, config: &Config) -> Option<(Activity, Duration)> {
@@ -75,7 +75,9 @@ impl Signs<'_> {
         let profiling =
             self.fresh(Signal::GraphicsActive, config).filter(|_| !self.doubt.is_raised());
         let max_gap = match profiling {
-            Some((_, period)) if !has_utilization && self.instances.is_none() => reach(period),
+            Some((_, period)) if !has_utilization && self.instances.is_none() => {
+                max_reading_gap(period)
+            }
             _ => MAX_ACTIVITY_GAP,
         };
 

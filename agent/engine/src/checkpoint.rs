@@ -9,10 +9,10 @@ use gpuwarden_model::ledger::LedgerRow;
 use gpuwarden_sampler::{PciAddress, XidCatalog};
 use serde::{Deserialize, Serialize};
 
-use crate::cordon::State;
+use crate::cordon::CordonState;
 use crate::energy::EnergyCorrection;
 use crate::health::{Anomaly, Component, Rule};
-use crate::jobs::{Carried, Handover};
+use crate::jobs::{SavedJobs, SavedOccupancy};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct EngineCheckpoint {
@@ -30,7 +30,7 @@ pub struct SavedFacts {
     /// The critical anomalies.
     pub(crate) anomalies: Vec<(Component, Anomaly)>,
     pub(crate) accepted: Vec<(Component, Rule)>,
-    pub cordon: State,
+    pub cordon: CordonState,
     /// The addresses of the GPUs that the kernel could not start.
     pub(crate) failed_starts: Vec<String>,
 }
@@ -99,9 +99,9 @@ impl SavedClocks {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Carryover {
-    pub(crate) jobs: Carried,
+    pub(crate) jobs: SavedJobs,
     pub(crate) ended_at: Vec<f64>,
-    pub(crate) handover: Handover,
+    pub(crate) handover: SavedOccupancy,
 }
 
 /// It is stored in one transaction with the clocks, so that no second is lost or counted twice.

@@ -8,17 +8,17 @@ use gpuwarden_model::job::OwnedProcess;
 use gpuwarden_model::pci::PciAddress;
 use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, Signal, Unknown};
 
-use crate::activity::{Activity, Doubt, Signs};
+use crate::activity::{Activity, ActivityInputs, ProfilingDistrust};
 use crate::energy::EnergyCounter;
 use crate::flag_change::{FlagChange, FlagSubject};
 use crate::health::{Anomalies, BoardRules, Observation, Timer};
 use crate::history::Recorder;
 use crate::idle::{IdleClock, IdleFlag};
-use crate::latest::Latest;
-use crate::restored_inactivity::Stretches;
+use crate::latest::LatestReadings;
+use crate::restored_inactivity::RestoredInactivity;
 use crate::snapshot::{GpuSnapshot, Idleness};
 use crate::sources::DriverRole;
-use crate::usage::Usage;
+use crate::usage::ReadingIntegrals;
 use crate::window::{Resolution, Window};
 use crate::xid_counts::XidCounts;
 
@@ -35,7 +35,7 @@ pub(crate) fn pci_address(info: &GpuInfo) -> Option<PciAddress> {
 pub(crate) struct SampleOutputs<'a> {
     pub(crate) flag_changes: &'a mut Vec<FlagChange>,
     pub(crate) anomalies: &'a mut Anomalies,
-    pub(crate) restored_inactivity: &'a mut Stretches,
+    pub(crate) restored_inactivity: &'a mut RestoredInactivity,
 }
 
 /// A GPU's totals for the whole run. Each is `None` if it never gave the readings.
@@ -64,12 +64,12 @@ pub(crate) struct Gpu {
     pub(crate) energy: EnergyCounter,
     pub(crate) rules: BoardRules,
     pub(crate) xids: XidCounts,
-    pub(crate) doubt: Doubt,
+    pub(crate) doubt: ProfilingDistrust,
     pub(crate) idle_clock: IdleClock,
     pub(crate) processes: Option<(Duration, Arc<[OwnedProcess]>)>,
-    latest: Latest,
+    latest: LatestReadings,
     windows: [(Signal, Window); 3],
-    usage: Usage,
+    usage: ReadingIntegrals,
     idle_flag: IdleFlag,
     recorder: Recorder,
 }
@@ -82,16 +82,16 @@ impl Gpu {
             instances: Vec::new(),
             superseded: false,
             xids: XidCounts::default(),
-            doubt: Doubt::default(),
+            doubt: ProfilingDistrust::default(),
             idle_clock: IdleClock::default(),
             processes: None,
-            latest: Latest::new(),
+            latest: LatestReadings::new(),
             windows: [
                 (Signal::Utilization, Window::new(Resolution::RATIO)),
                 (Signal::Power, Window::new(Resolution::WATTS)),
                 (Signal::MemoryUsed, Window::new(Resolution::BYTES)),
             ],
-            usage: Usage::default(),
+            usage: ReadingIntegrals::default(),
             idle_flag: IdleFlag::default(),
             recorder: Recorder::default(),
             rules: BoardRules::new(),
@@ -115,7 +115,7 @@ impl Gpu {
         self.update_idle_clock(sample, instances, config, outputs.restored_inactivity);
 
         let subject = || FlagSubject::Gpu(self.info.clone(), self.mig.as_ref().map(|mig| mig.id));
-        let inactive_for = self.idle_clock.stretch;
+        let inactive_for = self.idle_clock.inactive_for;
         let change = self.idle_flag.update(sample.at, inactive_for, config.idle.after, subject);
         outputs.flag_changes.extend(change);
 
@@ -146,16 +146,17 @@ impl Gpu {
         sample: &Sample,
         instances: Option<Activity>,
         config: &Config,
-        restored: &mut Stretches,
+        restored: &mut RestoredInactivity,
     ) {
         let Self { latest, usage, doubt, .. } = self;
-        let signs = Signs { sample, latest, usage, doubt, instances };
+        let signs = ActivityInputs { sample, latest, usage, doubt, instances };
         let Some((activity, reach)) = signs.judge(config) else { return };
 
         let had_begun = self.idle_clock.has_begun();
         self.idle_clock.observe(sample.at, activity, reach);
         if !had_begun && activity == Activity::Inactive {
-            self.idle_clock.stretch = restored.take(|| self.name(), sample.at).unwrap_or_default();
+            self.idle_clock.inactive_for =
+                restored.take(|| self.checkpoint_name(), sample.at).unwrap_or_default();
         }
     }
 
@@ -186,7 +187,7 @@ impl Gpu {
     }
 
     /// Its name in the checkpoint. An instance's key can pass to another instance, but this cannot.
-    pub(crate) fn name(&self) -> String {
+    pub(crate) fn checkpoint_name(&self) -> String {
         self.mig.as_ref().map_or_else(|| self.info.uuid.clone(), |mig| mig.uuids.join(","))
     }
 
@@ -247,7 +248,7 @@ impl Gpu {
             self.windows.each_ref().map(|(signal, window)| {
                 readings.value(*signal).map(|_| window.span(now, sampling.window))
             });
-        let inactive_for = self.idle_clock.stretch;
+        let inactive_for = self.idle_clock.inactive_for;
 
         GpuSnapshot {
             key: self.key(),
@@ -273,8 +274,8 @@ impl Gpu {
                 .then_some(Idleness { idle: inactive_for >= config.idle.after, inactive_for }),
             anomalies: Vec::new(),
             misuse: Default::default(),
-            rhythm: self.usage.rhythm(),
-            history: self.recorder.tape.clone(),
+            rhythm: self.usage.burst_totals(),
+            history: self.recorder.history.clone(),
             processes: self.fresh_processes(now, sampling).cloned(),
             readings,
         }

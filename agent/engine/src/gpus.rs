@@ -135,12 +135,12 @@ impl Gpus {
             key,
             info: &gpu.info,
             mig: gpu.mig.as_deref(),
-            numbered: !gpu.superseded,
+            has_numbers: !gpu.superseded,
         });
         let boards = || self.boards().filter(|board| !board.superseded);
         let whole = (0..listed).all(|index| boards().any(|board| board.info.index == index))
             && boards().all(|board| self.knows_instances(board, now, sampling) != Some(false));
-        Inventory { known: known.collect(), whole }
+        Inventory { known: known.collect(), is_complete: whole }
     }
 
     /// For a board in MIG mode, whether all of its instances are known. Otherwise `None`.

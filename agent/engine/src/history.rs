@@ -87,7 +87,7 @@ pub struct SampleHistory {
 
 #[derive(Default)]
 pub(super) struct Recorder {
-    pub(super) tape: SampleHistory,
+    pub(super) history: SampleHistory,
     /// The latest readings since the open chunk began.
     last: Readings,
     /// It is reused, so that recording a sample allocates nothing.
@@ -101,7 +101,7 @@ impl Recorder {
         readings: impl Iterator<Item = (Signal, Result<f64, Unknown>)>,
         span: Duration,
     ) {
-        let SampleHistory { full, open } = &mut self.tape;
+        let SampleHistory { full, open } = &mut self.history;
         if open.bytes.is_empty() || at >= open.start + CHUNK_LENGTH {
             let full = Arc::make_mut(full);
             full.push_back(open.clone().into());
@@ -169,9 +169,9 @@ pub enum FaultRecord {
 
 /// The faults of the last minutes with their times, the oldest first.
 #[derive(Default)]
-pub(super) struct Notes(pub(super) VecDeque<(Duration, FaultRecord)>);
+pub(super) struct FaultRecords(pub(super) VecDeque<(Duration, FaultRecord)>);
 
-impl Notes {
+impl FaultRecords {
     pub(super) fn add(&mut self, at: Duration, record: FaultRecord, span: Duration) {
         self.0.retain(|&(then, _)| then + span >= at);
         if self.0.len() >= MAX_FAULT_RECORDS {
@@ -230,8 +230,8 @@ mod tests {
                 given.push((at, readings));
             }
             given.retain(|(then, _)| *then + span >= at);
-            prop_assert_eq!(recorder.tape.since(at.saturating_sub(span)).collect::<Vec<_>>(), given);
-            prop_assert!(recorder.tape.full.len() <= 4);
+            prop_assert_eq!(recorder.history.since(at.saturating_sub(span)).collect::<Vec<_>>(), given);
+            prop_assert!(recorder.history.full.len() <= 4);
         }
     }
 }

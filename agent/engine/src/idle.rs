@@ -35,7 +35,7 @@ pub(super) struct IdleClock {
     /// For how long after a reading that stays so.
     max_gap: Duration,
     /// The inactive time since the last activity.
-    pub(super) stretch: Duration,
+    pub(super) inactive_for: Duration,
     pub(super) totals: ActivityTotals,
     /// The longest inactivity. It is `None` until two readings have come close enough together.
     pub(super) longest: Option<Duration>,
@@ -49,14 +49,14 @@ impl IdleClock {
         let gap = self.last.map(|(then, _)| at.saturating_sub(then));
         self.max_gap = max_gap;
         if gap > Some(MAX_UNKNOWN) {
-            self.stretch = Duration::ZERO;
+            self.inactive_for = Duration::ZERO;
             self.totals.long_gaps += 1;
         }
 
         match activity {
             Activity::Active => {
                 self.is_current = true;
-                self.stretch = Duration::ZERO;
+                self.inactive_for = Duration::ZERO;
                 self.totals.active_at = Some(at);
             }
             Activity::Inactive => self.is_current = gap.is_none_or(|gap| gap <= max_gap),
@@ -70,12 +70,12 @@ impl IdleClock {
         self.last = Some((at, activity));
         let Some(gap) = gap.filter(|&gap| gap <= max_gap) else { return };
         if was_inactive && activity == Activity::Inactive {
-            self.stretch += gap;
+            self.inactive_for += gap;
             self.totals.inactive += gap;
         } else {
             self.totals.active += gap;
         }
-        self.longest = self.longest.max(Some(self.stretch));
+        self.longest = self.longest.max(Some(self.inactive_for));
     }
 
     pub(super) fn has_begun(&self) -> bool {

@@ -22,7 +22,7 @@ impl Timing {
 
 type TimedReading = (Timing, Result<f64, Unknown>);
 
-pub(crate) struct Latest {
+pub(crate) struct LatestReadings {
     /// Indexed by `DriverRole`, and then by `Signal`.
     readings: [[Option<TimedReading>; Signal::ALL.len()]; 2],
     /// When the main source last gave a value.
@@ -32,7 +32,7 @@ pub(crate) struct Latest {
     pub(crate) pace: Pace,
 }
 
-impl Latest {
+impl LatestReadings {
     pub(crate) fn new() -> Self {
         Self {
             readings: [[None; _]; _],

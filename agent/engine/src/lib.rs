@@ -50,6 +50,6 @@ pub use self::snapshot::{
 pub use self::sources::{
     DriverRole, DriverState, SamplingCounters, SourceCost, SourceStates, WorkerStates,
 };
-pub use self::usage::reach;
+pub use self::usage::max_reading_gap;
 pub use self::window::{Distribution, Resolution, Stats, WindowValues};
 pub use self::xid_counts::XidCount;

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 #[derive(Default)]
-pub(crate) struct Stretches {
+pub(crate) struct RestoredInactivity {
     pub(crate) by_name: BTreeMap<String, Duration>,
     /// The restart is unknown time, so these hold only for what is left of `MAX_UNKNOWN`.
     pub(crate) until: Duration,
 }
 
-impl Stretches {
+impl RestoredInactivity {
     /// Gives out the time that was saved under that name, once.
     pub(crate) fn take(
         &mut self,

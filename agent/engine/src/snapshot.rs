@@ -17,7 +17,7 @@ use crate::health::{Anomaly, AnomalyKind, Component};
 use crate::history::SampleHistory;
 use crate::jobs::{GpuTime, GpuUsage, JobTotals};
 use crate::sources::{SamplingCounters, SourceStates};
-use crate::usage::Rhythm;
+use crate::usage::BurstTotals;
 use crate::window::WindowValues;
 use crate::xid_counts::XidCount;
 
@@ -134,7 +134,7 @@ pub struct GpuSnapshot {
     pub anomalies: Vec<Anomaly>,
     /// The evidence that the jobs give the rules.
     pub(crate) misuse: BTreeMap<AnomalyKind, String>,
-    pub(crate) rhythm: Rhythm,
+    pub(crate) rhythm: BurstTotals,
     pub history: SampleHistory,
     pub processes: Option<Arc<[OwnedProcess]>>,
 }
@@ -150,7 +150,7 @@ impl GpuSnapshot {
     }
 
     /// What a job can hold of a board: its instances, or else itself.
-    pub(crate) fn parts(&self) -> &[Self] {
+    pub(crate) fn allocatable_units(&self) -> &[Self] {
         if self.instances.is_empty() { std::slice::from_ref(self) } else { &self.instances }
     }
 

@@ -6,10 +6,10 @@ use gpuwarden_config::MAX_ACTIVITY_GAP;
 use gpuwarden_sampler::{Readings, Sample, Signal, ThrottleReason, Unknown};
 
 use super::DriverRole;
-use super::latest::Latest;
+use super::latest::LatestReadings;
 
 /// The longest time between two readings that still counts as observed.
-pub fn reach(interval: Duration) -> Duration {
+pub fn max_reading_gap(interval: Duration) -> Duration {
     MAX_ACTIVITY_GAP.max(interval + interval / 4)
 }
 
@@ -72,13 +72,13 @@ const WORKING_FROM: f64 = 0.5;
 
 /// How a GPU has alternated between work and waiting.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Rhythm {
+pub(super) struct BurstTotals {
     pub(super) waiting_seconds: f64,
     pub(super) bursts: f64,
 }
 
 #[derive(Default)]
-pub(super) struct Usage {
+pub(super) struct ReadingIntegrals {
     waiting: Integral,
     is_waiting: bool,
     bursts: f64,
@@ -91,10 +91,10 @@ pub(super) struct Usage {
     driver_counters: Vec<Signal>,
 }
 
-impl Usage {
-    pub(super) fn observe(&mut self, sample: &Sample, role: DriverRole, latest: &Latest) {
+impl ReadingIntegrals {
+    pub(super) fn observe(&mut self, sample: &Sample, role: DriverRole, latest: &LatestReadings) {
         let at = sample.at;
-        let max_gap = |signal| reach(sample.pace.period(signal));
+        let max_gap = |signal| max_reading_gap(sample.pace.period(signal));
         let value = |signal| sample.readings.value(signal);
 
         if let Some(utilization) = value(Signal::Utilization) {
@@ -135,8 +135,8 @@ impl Usage {
         }
     }
 
-    pub(super) fn rhythm(&self) -> Rhythm {
-        Rhythm { waiting_seconds: self.waiting.total.unwrap_or(0.0), bursts: self.bursts }
+    pub(super) fn burst_totals(&self) -> BurstTotals {
+        BurstTotals { waiting_seconds: self.waiting.total.unwrap_or(0.0), bursts: self.bursts }
     }
 
     fn traffic(&self, signal: Signal) -> Option<&Traffic> {

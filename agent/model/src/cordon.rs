@@ -53,7 +53,7 @@ pub enum DesiredState {
 /// The node, as the scheduler shows it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct NodeState {
-    pub is_out: bool,
+    pub is_out_of_service: bool,
     pub mark: Option<CordonMark>,
     /// Slurm has put its reason in place of any other, as it does when a GPU is missing.
     pub is_overwritten: bool,
@@ -109,7 +109,7 @@ impl CordonOutcome {
 
 /// Returns the next step, and the outcome if that step succeeds.
 pub fn plan(desired: &DesiredState, node: &NodeState) -> (CordonStep, CordonOutcome) {
-    let our_cordon = node.mark.as_ref().filter(|_| node.is_out);
+    let our_cordon = node.mark.as_ref().filter(|_| node.is_out_of_service);
     match desired {
         DesiredState::Untouched => (CordonStep::Nothing, CordonOutcome::Clear),
         DesiredState::Uncordon => (CordonStep::Release, CordonOutcome::Clear),
@@ -122,7 +122,7 @@ pub fn plan(desired: &DesiredState, node: &NodeState) -> (CordonStep, CordonOutc
                 (CordonStep::Keep(mark.clone()), CordonOutcome::CordonedByUs)
             } else if node.is_overwritten {
                 (CordonStep::Nothing, CordonOutcome::CordonedByUs)
-            } else if node.is_out {
+            } else if node.is_out_of_service {
                 (CordonStep::Release, CordonOutcome::CordonedByOthers)
             } else if node.is_blank {
                 (CordonStep::Nothing, CordonOutcome::Forgotten)
@@ -134,7 +134,7 @@ pub fn plan(desired: &DesiredState, node: &NodeState) -> (CordonStep, CordonOutc
             if our_cordon.is_some() {
                 // The agent may have stopped before it had checked the cluster's limit.
                 (CordonStep::Cordon(mark.clone()), CordonOutcome::CordonedByUs)
-            } else if node.is_out {
+            } else if node.is_out_of_service {
                 (CordonStep::Release, CordonOutcome::CordonedByOthers)
             } else if node.mark.as_ref() == Some(mark) {
                 (CordonStep::Nothing, CordonOutcome::Lifted)

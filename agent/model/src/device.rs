@@ -41,14 +41,14 @@ pub struct KnownDevice<'a> {
     pub info: &'a GpuInfo,
     pub mig: Option<&'a MigInfo>,
     /// Whether it still has its index and its minor, which a board that has gone may not.
-    pub numbered: bool,
+    pub has_numbers: bool,
 }
 
 /// The node's devices, among which a `DeviceRef` is looked up.
 pub struct Inventory<'a> {
     pub known: Vec<KnownDevice<'a>>,
     /// Whether no GPU or instance is missing. One that is would shift the others' positions.
-    pub whole: bool,
+    pub is_complete: bool,
 }
 
 impl KnownDevice<'_> {
@@ -61,7 +61,7 @@ impl KnownDevice<'_> {
     }
 
     fn with_board_number(&self, board: u32) -> Option<DeviceNumber> {
-        self.numbered.then(|| (board, self.mig.map(|mig| mig.id)))
+        self.has_numbers.then(|| (board, self.mig.map(|mig| mig.id)))
     }
 
     fn has_uuid(&self, uuid: &str) -> bool {
@@ -82,7 +82,7 @@ impl<'a> Inventory<'a> {
     }
 
     fn present(&self) -> impl Iterator<Item = &KnownDevice<'a>> {
-        self.known.iter().filter(|device| device.numbered)
+        self.known.iter().filter(|device| device.has_numbers)
     }
 
     /// Slurm sees one device for each compute instance, and none for a board that has instances.
@@ -180,7 +180,7 @@ impl SlurmDeviceOrder {
         if detected.len() != self.count {
             detected.retain(|device| device.has_listed_type);
         }
-        if !inventory.whole || detected.len() != self.count {
+        if !inventory.is_complete || detected.len() != self.count {
             return None;
         }
         Some(detected.into_iter().map(|device| device.key).collect())
@@ -219,9 +219,9 @@ mod tests {
             key,
             info: &boards[board],
             mig,
-            numbered: true,
+            has_numbers: true,
         });
-        let found = device.find(&Inventory { known: known.collect(), whole })?;
+        let found = device.find(&Inventory { known: known.collect(), is_complete: whole })?;
         keys.into_iter().find(|&key| key == found)
     }
 

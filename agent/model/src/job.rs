@@ -75,7 +75,7 @@ impl JobId {
     }
 
     /// Whether a process here may be any job's: it cannot be read, or Slurm gave it no cgroup.
-    pub fn tells_nothing(&self) -> bool {
+    pub fn is_unattributed(&self) -> bool {
         matches!(
             (self.scheduler, &*self.id),
             (SchedulerKind::None, "unknown") | (SchedulerKind::Systemd, "slurmd.service")

@@ -24,7 +24,7 @@ const RETRY_SEARCH_WITHIN: Duration = Duration::from_mins(5);
 const MAX_CONFLICTS: u32 = 8;
 
 pub struct CordonOrder {
-    pub goal: DesiredState,
+    pub desired: DesiredState,
     pub max_nodes: MaxNodes,
     /// Completes once the desired state has been stored.
     pub stored: oneshot::Receiver<()>,
@@ -156,7 +156,7 @@ impl<Notify: Fn(DesiredState, CordonOutcome)> CordonLoop<Notify> {
         }
 
         let _ = timeout(STORE_TIMEOUT, order.stored).await;
-        self.desired = order.goal;
+        self.desired = order.desired;
         self.max_nodes = order.max_nodes;
         self.backoff = Backoff::default();
         Ok(())

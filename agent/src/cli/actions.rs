@@ -4,13 +4,13 @@ use clap::Args;
 use gpuwarden_model::format::{cell, hours, time};
 use gpuwarden_model::incident::ActionRecord;
 
-use super::flags::Home;
+use super::flags::AgentFlags;
 use super::output::{print, table};
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    agent: Home,
+    agent: AgentFlags,
     /// Show only the actions on this job: a Slurm job id, or a pod's UID or name
     #[arg(long, value_name = "ID")]
     job: Option<String>,
@@ -21,7 +21,7 @@ pub(super) struct Options {
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let mut actions = self.agent.read(|database| database.actions())?;
+        let mut actions = self.agent.read_database(|database| database.actions())?;
         if let Some(wanted) = &self.job {
             actions.retain(|action| is_on_job(action, wanted));
         }

@@ -12,7 +12,7 @@ use gpuwarden_reports::report::{Grouping, ReportBuilder};
 
 use super::ledgers::{LedgerSource, PeriodFlags, bounded_period};
 use super::output::print;
-use super::{Place, client};
+use super::{AgentAddressFlags, client};
 use crate::http::STATUS_ROUTE;
 
 #[derive(Args)]
@@ -76,7 +76,7 @@ impl Options {
         if self.source.has_logs() {
             return Err(MissingData::OnlyLogs);
         }
-        let agent = Place { home: self.source.home.clone(), listen: None };
+        let agent = AgentAddressFlags { agent: self.source.home.clone(), listen: None };
         let body = client::get(&agent, STATUS_ROUTE).map_err(|_| MissingData::NoAgent)?;
         let status: Status = serde_json::from_slice(&body).map_err(|_| MissingData::NoAgent)?;
 

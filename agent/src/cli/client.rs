@@ -13,8 +13,8 @@ use hyper::{Method, Request, Response, StatusCode, header};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 
-use super::Place;
-use crate::daemon::PAUSE_PATIENCE;
+use super::AgentAddressFlags;
+use crate::daemon::PAUSE_TIMEOUT;
 use crate::http::ControlRequest;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
@@ -22,16 +22,16 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(5);
 /// Longer than the limit in the agent, so that the agent's reason for a failure arrives.
 const LEDGER_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) fn get(place: &Place, route: &str) -> anyhow::Result<Bytes> {
+pub(super) fn get(place: &AgentAddressFlags, route: &str) -> anyhow::Result<Bytes> {
     let config = place.load()?;
     // Whoever names one agent does not want an answer from another.
-    let names_only_socket = place.home.state_dir.is_some() && place.listen.is_none();
-    let names_only_port = place.home.state_dir.is_none() && place.listen.is_some();
+    let names_only_socket = place.agent.state_dir.is_some() && place.listen.is_none();
+    let names_only_port = place.agent.state_dir.is_none() && place.listen.is_some();
     let mut failures = Vec::new();
 
     if !names_only_port {
         let socket = config.state_dir().join(CONTROL_SOCKET);
-        match get_from(&socket, route) {
+        match get_from_socket(&socket, route) {
             Ok(body) => return Ok(body),
             Err(error) => failures.push(format!("{} ({error})", socket.display())),
         }
@@ -84,16 +84,19 @@ pub(super) fn get_rows(socket: &Path, route: &str) -> anyhow::Result<Bytes> {
     success(reply).context("the agent gives no report")
 }
 
-pub(super) fn get_from(socket: &Path, route: &str) -> anyhow::Result<Bytes> {
+pub(super) fn get_from_socket(socket: &Path, route: &str) -> anyhow::Result<Bytes> {
     let reply = wait_for(TIMEOUT, ask_socket(socket, Method::GET, route))?;
     Ok(success(reply)?)
 }
 
 /// Sends a request that only the control socket takes, and returns the agent's answer.
-pub(super) fn order(state_dir: &Path, request: ControlRequest) -> anyhow::Result<String> {
+pub(super) fn send_control_request(
+    state_dir: &Path,
+    request: ControlRequest,
+) -> anyhow::Result<String> {
     let socket = state_dir.join(CONTROL_SOCKET);
     let route = request.route();
-    let reply = wait_for(PAUSE_PATIENCE + TIMEOUT, ask_socket(&socket, Method::POST, &route));
+    let reply = wait_for(PAUSE_TIMEOUT + TIMEOUT, ask_socket(&socket, Method::POST, &route));
     let reply = reply.map_err(|error| {
         anyhow!(
             "no agent answers at {} ({error}). Run this as the agent's user, with its --state-dir",

@@ -3,7 +3,7 @@
 use clap::{CommandFactory, Parser, Subcommand};
 use gpuwarden_config::ConfigError;
 
-use super::flags::{Home, Usage};
+use super::flags::{AgentFlags, UsageError};
 use super::{
     actions, audit, config, dcgm_exporter, defunct, demo, doctor, incidents, lint, logging,
     manuals, pause, phase, replay, report, status, top, uncordon,
@@ -39,7 +39,7 @@ enum Command {
     /// Make the agent release the driver, so that you can reset a GPU, change MIG or upgrade the driver
     Pause(pause::Options),
     /// Make a paused agent read the GPUs again
-    Resume(Home),
+    Resume(AgentFlags),
     /// Show the node's critical faults, with the evidence and what to do
     Incidents(incidents::Options),
     /// Close the open incident, and return a node that gpuwarden cordoned to service
@@ -89,11 +89,15 @@ pub fn run() -> i32 {
 
     let Err(error) = run_command(command, &mut logging) else { return EXIT_SUCCESS };
     // `lint` has already printed what it found.
-    if error.is::<lint::Found>() {
+    if error.is::<lint::HasFindings>() {
         return EXIT_FAILURE;
     }
     logging.report_fatal_error(&error);
-    if error.is::<ConfigError>() || error.is::<Usage>() { EXIT_BAD_USAGE } else { EXIT_FAILURE }
+    if error.is::<ConfigError>() || error.is::<UsageError>() {
+        EXIT_BAD_USAGE
+    } else {
+        EXIT_FAILURE
+    }
 }
 
 fn run_command(command: Command, logging: &mut logging::Options) -> anyhow::Result<()> {

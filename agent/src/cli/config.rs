@@ -6,9 +6,9 @@ use clap::Subcommand;
 use gpuwarden_config::{DEFAULT_FILE, SYSTEM_FILE, load, locate};
 use gpuwarden_engine::AnomalyKind;
 
-use super::flags::ConfigFile;
+use super::flags::ConfigFlag;
 use super::output::print;
-use crate::http::Access;
+use crate::http::PortAccess;
 
 #[derive(Subcommand)]
 pub(super) enum Command {
@@ -17,7 +17,7 @@ pub(super) enum Command {
         /// The file to check [default: the one that `gpuwarden run` would read]
         file: Option<PathBuf>,
         #[command(flatten)]
-        config_flag: ConfigFile,
+        config_flag: ConfigFlag,
     },
     /// Print every setting with its default value and an explanation
     Default,
@@ -34,7 +34,7 @@ impl Command {
 
 fn check(file: Option<&Path>) -> anyhow::Result<()> {
     let config = load(file, AnomalyKind::NAMES)?;
-    Access::load(config.server.web_config.as_deref())?;
+    PortAccess::load(config.server.web_config.as_deref())?;
     crate::dcgm_exporter::check(&config)?;
     if let Some(caution) = config.caution() {
         tracing::warn!("{caution}");

@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use clap::Args;
 
-use super::flags::{ConfigFile, SourceFlags, Usage};
+use super::flags::{ConfigFlag, SourceFlags, UsageError};
 use super::logging;
 use super::output::print;
 use crate::daemon::{self, RunOptions};
-use crate::dcgm_exporter::{Flags, Request};
+use crate::dcgm_exporter::{ExporterCommand, ExporterFlags};
 
 const NAME: &str = "dcgm-exporter";
 
@@ -18,7 +18,7 @@ const NAME: &str = "dcgm-exporter";
 #[command(disable_help_flag = true)]
 pub(super) struct Options {
     #[command(flatten)]
-    config_file: ConfigFile,
+    config_file: ConfigFlag,
     #[command(flatten)]
     source: SourceFlags,
     /// dcgm-exporter's flags, which --help lists
@@ -37,8 +37,8 @@ pub(super) fn arguments() -> Vec<OsString> {
 
 impl Options {
     pub(super) fn run(self, logging: &mut logging::Options) -> anyhow::Result<()> {
-        let request = Flags::parse(&self.flags, |name| std::env::var(name).ok());
-        if let Ok(Request::Serve(flags)) = &request {
+        let request = ExporterFlags::parse(&self.flags, |name| std::env::var(name).ok());
+        if let Ok(ExporterCommand::Serve(flags)) = &request {
             if flags.logs_json {
                 logging.use_json();
             }
@@ -48,9 +48,9 @@ impl Options {
         }
         logging.start_queued();
 
-        let flags = match request.map_err(Usage)? {
-            Request::Print(text) => return print(&text),
-            Request::Serve(flags) => flags,
+        let flags = match request.map_err(UsageError)? {
+            ExporterCommand::Print(text) => return print(&text),
+            ExporterCommand::Serve(flags) => flags,
         };
         for explanation in &flags.ignored {
             tracing::info!("{explanation}");

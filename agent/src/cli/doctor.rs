@@ -3,14 +3,14 @@
 use anyhow::bail;
 use clap::Args;
 
-use super::flags::{Home, SourceFlags};
+use super::flags::{AgentFlags, SourceFlags};
 use super::output::{print, table};
-use crate::doctor::{self, Check, Device, Examination, Verdict};
+use crate::doctor::{self, Check, Examination, SurveyedDevice, Verdict};
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    agent: Home,
+    agent: AgentFlags,
     #[command(flatten)]
     source: SourceFlags,
 }
@@ -33,7 +33,7 @@ impl Options {
     }
 }
 
-fn readings_table(device: &Device) -> String {
+fn readings_table(device: &SurveyedDevice) -> String {
     let rows = device.readings.iter().map(|(signal, reading)| {
         let name = signal.name().to_owned();
         let call_time = format!("{:.3} ms", reading.call_time.as_secs_f64() * 1e3);

@@ -12,16 +12,16 @@ use gpuwarden_store::{Reader, StoreError};
 /// The flags cannot be used as they were given. The exit status is 2.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub(super) struct Usage(pub(super) String);
+pub(super) struct UsageError(pub(super) String);
 
 #[derive(Args, Clone)]
-pub(super) struct ConfigFile {
+pub(super) struct ConfigFlag {
     /// The config file [default: /etc/gpuwarden/config.toml, if it exists]
     #[arg(long, env = "GPUWARDEN_CONFIG", value_name = "FILE")]
     pub(super) config: Option<PathBuf>,
 }
 
-impl ConfigFile {
+impl ConfigFlag {
     pub(super) fn load(&self) -> Result<Config, ConfigError> {
         gpuwarden_config::load(self.config.as_deref(), AnomalyKind::NAMES)
     }
@@ -29,15 +29,15 @@ impl ConfigFile {
 
 /// An agent's config file and state folder.
 #[derive(Args, Clone)]
-pub(super) struct Home {
+pub(super) struct AgentFlags {
     #[command(flatten)]
-    file: ConfigFile,
+    file: ConfigFlag,
     /// The folder that holds the agent's database and control socket [default: the setting state.dir]
     #[arg(long, env = "GPUWARDEN_STATE_DIR", value_name = "DIR")]
     pub(super) state_dir: Option<PathBuf>,
 }
 
-impl Home {
+impl AgentFlags {
     pub(super) fn load(&self) -> Result<Config, ConfigError> {
         let mut config = self.file.load()?;
         if let Some(dir) = &self.state_dir {
@@ -47,7 +47,7 @@ impl Home {
     }
 
     /// Reads the agent's database, whether or not the agent is running.
-    pub(super) fn read<T>(
+    pub(super) fn read_database<T>(
         &self,
         query: impl FnOnce(&Reader) -> Result<T, StoreError>,
     ) -> anyhow::Result<T> {
@@ -67,17 +67,17 @@ impl Home {
 
 /// An agent's config file, state folder and address.
 #[derive(Args)]
-pub(super) struct Place {
+pub(super) struct AgentAddressFlags {
     #[command(flatten)]
-    pub(super) home: Home,
+    pub(super) agent: AgentFlags,
     /// The agent's address and port [default: the setting server.listen]
     #[arg(long, env = "GPUWARDEN_LISTEN", value_name = "ADDR", value_parser = parse_address)]
     pub(super) listen: Option<SocketAddr>,
 }
 
-impl Place {
+impl AgentAddressFlags {
     pub(super) fn load(&self) -> Result<Config, ConfigError> {
-        let mut config = self.home.load()?;
+        let mut config = self.agent.load()?;
         if let Some(address) = self.listen {
             config.server.listen = address;
         }

@@ -13,7 +13,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::actions::actions_table;
-use super::flags::Home;
+use super::flags::AgentFlags;
 use super::output::{print, table};
 use crate::recording::{RecordedFault, RecordedFaultKind, Recording};
 
@@ -28,7 +28,7 @@ pub(super) struct Options {
     /// The incident to show in full. Without it, all incidents are listed
     id: Option<u64>,
     #[command(flatten)]
-    agent: Home,
+    agent: AgentFlags,
     /// Print JSON. With an ID, that includes the recorded samples, to send to a vendor or give to `gpuwarden replay`
     #[arg(long)]
     json: bool,
@@ -45,7 +45,7 @@ struct IncidentBundle {
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
-        let incidents = self.agent.read(|database| database.incidents(usize::MAX))?;
+        let incidents = self.agent.read_database(|database| database.incidents(usize::MAX))?;
         let text = match self.id {
             None if self.json => serde_json::to_string_pretty(&incidents)?,
             None => incidents_table(&incidents),
@@ -63,8 +63,9 @@ impl Options {
 
     fn read_bundle(&self, incident: Incident) -> anyhow::Result<IncidentBundle> {
         let id = incident.id;
-        let (mut actions, gzipped) =
-            self.agent.read(|database| Ok((database.actions()?, database.recording(id)?)))?;
+        let (mut actions, gzipped) = self
+            .agent
+            .read_database(|database| Ok((database.actions()?, database.recording(id)?)))?;
         actions.retain(|action| action.incident == Some(id));
 
         let recording = match gzipped {

@@ -17,7 +17,7 @@ use gpuwarden_store::state_dir::CONTROL_SOCKET;
 use jiff::Timestamp;
 use jiff::tz::Offset;
 
-use super::{Home, Usage, client};
+use super::{AgentFlags, UsageError, client};
 use crate::http::{LedgerPage, SAVE_ROUTE};
 
 const DAY_SECONDS: f64 = 86_400.0;
@@ -70,7 +70,7 @@ impl PeriodFlags {
         if let Some(since) = self.since
             && let Some(until) = self.until
         {
-            ensure!(since < until, Usage("--since must be before --until".into()));
+            ensure!(since < until, UsageError("--since must be before --until".into()));
         }
 
         let is_otherwise_limited = job.is_some() || source.has_logs() || self.until.is_some();
@@ -112,7 +112,7 @@ impl CredentialFlags {
 #[derive(Args)]
 pub(super) struct LedgerSource {
     #[command(flatten)]
-    pub(super) home: Home,
+    pub(super) home: AgentFlags,
     /// Read these ledger logs (see state.ledger_log) in place of this node's database. They may be gzipped, and - is stdin
     #[arg(long, value_name = "FILE", num_args = 1..)]
     from: Vec<PathBuf>,
@@ -153,15 +153,15 @@ impl LedgerSource {
     pub(super) fn requested_prometheus<'a>(
         &self,
         config: &'a Config,
-    ) -> Result<Option<&'a HttpUrl>, Usage> {
+    ) -> Result<Option<&'a HttpUrl>, UsageError> {
         if self.prometheus.is_none() {
             return Ok(None);
         }
         match &config.fleet.prometheus {
             Some(address) => Ok(Some(address)),
-            None => {
-                Err(Usage("--prometheus needs a URL, since fleet.prometheus is not set".into()))
-            }
+            None => Err(UsageError(
+                "--prometheus needs a URL, since fleet.prometheus is not set".into(),
+            )),
         }
     }
 
@@ -194,7 +194,7 @@ impl LedgerSource {
             remarks.extend(ask_agent_to_save(config));
             // Later rows are read too, to find any that are dated in the future.
             let filter = LedgerFilter { until: None, ..filter.clone() };
-            self.home.read(|store| store.ledger(&filter, (0, usize::MAX), visit))?;
+            self.home.read_database(|store| store.ledger(&filter, (0, usize::MAX), visit))?;
         }
         remarks.extend(future_rows.remark());
         Ok(remarks)
@@ -240,7 +240,8 @@ fn can_read_database(config: &Config) -> bool {
 
 /// A running agent has up to ten seconds that it has yet to save. Returns its reason if it cannot.
 fn ask_agent_to_save(config: &Config) -> Option<String> {
-    let answer = client::get_from(&config.state_dir().join(CONTROL_SOCKET), SAVE_ROUTE).ok()?;
+    let answer =
+        client::get_from_socket(&config.state_dir().join(CONTROL_SOCKET), SAVE_ROUTE).ok()?;
     if answer == "ok\n" { None } else { Some(String::from_utf8_lossy(&answer).into_owned()) }
 }
 

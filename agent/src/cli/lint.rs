@@ -15,14 +15,14 @@ use gpuwarden_model::text::plain;
 use gpuwarden_schedulers::user_name;
 use nix::unistd::getuid;
 
-use super::Usage;
+use super::UsageError;
 use super::ledgers::LedgerSource;
 use super::output::print;
 
 /// The findings have been printed, and only the exit status is left.
 #[derive(Debug, thiserror::Error)]
 #[error("there are findings")]
-pub(super) struct Found;
+pub(super) struct HasFindings;
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -61,16 +61,16 @@ impl Options {
                 print(&self.text(remark))?;
             }
         }
-        ensure!(remarks.iter().all(|remark| remark.fix.is_none()), Found);
+        ensure!(remarks.iter().all(|remark| remark.fix.is_none()), HasFindings);
         Ok(())
     }
 
     /// Its errors are usage errors, since the exit status 1 is kept for findings.
-    fn read(&self, config: &Config) -> Result<Vec<JobRequest>, Usage> {
+    fn read(&self, config: &Config) -> Result<Vec<JobRequest>, UsageError> {
         let path = self.file.display();
         let bytes =
             if self.file == *"-" { input::read_from(io::stdin()) } else { input::read(&self.file) };
-        let bytes = bytes.map_err(|error| Usage(format!("cannot read {path}: {error}")))?;
+        let bytes = bytes.map_err(|error| UsageError(format!("cannot read {path}: {error}")))?;
 
         let context = LintContext {
             owners: &config.owners,
@@ -79,7 +79,7 @@ impl Options {
             variable: |name| std::env::var(name).ok(),
         };
         read_requests(&self.file, &bytes, &context)
-            .map_err(|error| Usage(format!("{path}: {error}")))
+            .map_err(|error| UsageError(format!("{path}: {error}")))
     }
 
     /// The earlier runs of each request that has a query for them, or nothing if they cannot be read.

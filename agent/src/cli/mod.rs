@@ -27,4 +27,4 @@ mod top;
 mod uncordon;
 
 pub use self::command_line::run;
-use self::flags::{Home, Place, Usage};
+use self::flags::{AgentAddressFlags, AgentFlags, UsageError};

@@ -28,14 +28,14 @@ pub(super) fn table<const N: usize>(
     rows: impl Iterator<Item = [String; N]>,
 ) -> String {
     grid(&Grid {
-        labels: N,
+        label_columns: N,
         header: header.map(String::from).into(),
         rows: rows.map(Vec::from).collect(),
     })
 }
 
 /// A table whose first `labels` columns are aligned to the left, and the figures after them to the right.
-pub(super) fn grid(Grid { labels, header, rows }: &Grid) -> String {
+pub(super) fn grid(Grid { label_columns: labels, header, rows }: &Grid) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header.iter().map(|cell| plain(cell)));
     table.add_rows(rows.iter().map(|row| row.iter().map(|cell| plain(cell))));

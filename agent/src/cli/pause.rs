@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::client;
-use super::flags::Home;
+use super::flags::AgentFlags;
 use super::output::print;
 use crate::http::ControlRequest;
 
@@ -15,7 +15,7 @@ const MAX_PAUSE: Duration = Duration::from_hours(365 * 24);
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    agent: Home,
+    agent: AgentFlags,
     /// Resume automatically after this long, such as 10m
     #[arg(long = "for", value_name = "DURATION", value_parser = parse_pause_duration)]
     duration: Option<Duration>,
@@ -27,13 +27,13 @@ impl Options {
     }
 }
 
-pub(super) fn resume(agent: &Home) -> anyhow::Result<()> {
+pub(super) fn resume(agent: &AgentFlags) -> anyhow::Result<()> {
     send(agent, ControlRequest::Resume)
 }
 
-fn send(agent: &Home, request: ControlRequest) -> anyhow::Result<()> {
+fn send(agent: &AgentFlags, request: ControlRequest) -> anyhow::Result<()> {
     let state_dir = agent.load()?.state_dir();
-    print(&client::order(&state_dir, request)?)
+    print(&client::send_control_request(&state_dir, request)?)
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -9,7 +9,7 @@ use anyhow::{Context, bail};
 use clap::Args;
 use gpuwarden_io::input;
 
-use super::flags::ConfigFile;
+use super::flags::ConfigFlag;
 use crate::http::phase_name;
 
 /// Where the packages and the chart put the socket. A job's container has no config file to name it.
@@ -25,7 +25,7 @@ pub(super) struct Options {
     #[arg(value_parser = phase_name)]
     name: String,
     #[command(flatten)]
-    config_file: ConfigFile,
+    config_file: ConfigFlag,
     /// The agent's job socket [default: the setting server.job_socket, or /run/gpuwarden/job.sock]
     #[arg(long, env = "GPUWARDEN_JOB_SOCKET", value_name = "PATH")]
     socket: Option<PathBuf>,

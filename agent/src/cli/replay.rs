@@ -12,7 +12,7 @@ use gpuwarden_model::format::{cell, percent, span, watts};
 use gpuwarden_nvidia::{Trace, TraceWarning};
 use tracing::warn;
 
-use super::flags::ConfigFile;
+use super::flags::ConfigFlag;
 use super::output::{print, table};
 use super::progress::ProgressReader;
 use crate::replay::{GpuSummary, ReplayEvent, ReplaySummary, replay_incident, replay_trace};
@@ -25,7 +25,7 @@ pub(super) struct Options {
     /// The nvidia-smi log, or the output of `gpuwarden incidents ID --json`. Use - for standard input
     file: PathBuf,
     #[command(flatten)]
-    config_file: ConfigFile,
+    config_file: ConfigFlag,
     /// Print JSON instead of tables
     #[arg(long)]
     json: bool,

@@ -12,7 +12,7 @@ use gpuwarden_reports::report::{Grouping, Report, ReportBuilder, html};
 use strum::VariantNames;
 use tracing::warn;
 
-use super::Usage;
+use super::UsageError;
 use super::ledgers::{LedgerSource, PeriodFlags};
 use super::output::{grid, print, write};
 
@@ -58,7 +58,7 @@ impl Options {
         let filter = self.period.filter(&self.source, self.job.clone())?;
         ensure!(
             self.by != Grouping::Gpu || self.source.requested_prometheus(&config)?.is_none(),
-            Usage("Prometheus has a job's totals by node, and not by GPU. Use --by gpu on a node, or with --from".into())
+            UsageError("Prometheus has a job's totals by node, and not by GPU. Use --by gpu on a node, or with --from".into())
         );
 
         let report = self.build(&config, &filter)?;

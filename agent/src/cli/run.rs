@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use clap::Args;
 
-use super::flags::{Place, SourceFlags};
+use super::flags::{AgentAddressFlags, SourceFlags};
 use crate::daemon::{self, RunOptions};
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    agent: Place,
+    agent: AgentAddressFlags,
     #[command(flatten)]
     source: SourceFlags,
 }
@@ -21,7 +21,7 @@ impl Options {
         daemon::run(RunOptions {
             load_config: Arc::new(move || agent.load()),
             apply_flags: &|config| source.apply(config),
-            make_extra_exporter: &crate::dcgm_exporter::beside,
+            make_extra_exporter: &crate::dcgm_exporter::from_config,
             on_listening: &|_| {},
         })
     }

@@ -9,14 +9,14 @@ use gpuwarden_model::status::{
 use gpuwarden_sampler::Signal;
 
 use super::client;
-use super::flags::Place;
+use super::flags::AgentAddressFlags;
 use super::output::{print, table};
 use crate::http::STATUS_ROUTE;
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    agent: Place,
+    agent: AgentAddressFlags,
     /// Print the JSON of /api/v1/status instead of tables
     #[arg(long)]
     json: bool,
@@ -162,7 +162,7 @@ fn instance_row(gpu: u32, instance: &MigStatus) -> [String; 6] {
         cell(instance.profile.as_ref(), String::clone),
         cell(instance.usage.reading(Signal::GraphicsActive), percent),
         cell(instance.usage.reading(Signal::MemoryUsed), gibibytes),
-        instance.usage.idleness.words(),
+        instance.usage.idleness.description(),
     ]
 }
 
@@ -174,7 +174,7 @@ fn gpu_row(gpu: &GpuStatus, status: &Status) -> [String; 10] {
         gpu.gpu.to_string()
     };
     let state = if gpu.up {
-        gpu.usage.idleness.words()
+        gpu.usage.idleness.description()
     } else if status.paused {
         "paused".into()
     } else {
@@ -203,6 +203,6 @@ fn job_row(job: &JobStatus) -> [String; 8] {
         job.team.clone(),
         job.gpus.iter().map(u32::to_string).collect::<Vec<_>>().join(","),
         cell(job.memory_used_bytes, |bytes| gibibytes(bytes as f64)),
-        job.idleness.words(),
+        job.idleness.description(),
     ]
 }

@@ -11,7 +11,7 @@ use gpuwarden_reports::remote::RemoteServer;
 use tokio::time::timeout;
 
 use super::ledgers::CredentialFlags;
-use super::{Place, Usage, client};
+use super::{AgentAddressFlags, UsageError, client};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -22,7 +22,7 @@ pub(super) struct Options {
     #[arg(long)]
     no_color: bool,
     #[command(flatten)]
-    place: Place,
+    place: AgentAddressFlags,
     #[command(flatten)]
     credentials: CredentialFlags,
 }
@@ -31,7 +31,7 @@ impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
         ensure!(
             std::io::stdout().is_terminal(),
-            Usage("top needs a terminal. For a pipe, use `gpuwarden status`".into())
+            UsageError("top needs a terminal. For a pipe, use `gpuwarden status`".into())
         );
         let has_colour =
             !self.no_color && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());

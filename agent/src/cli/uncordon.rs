@@ -3,14 +3,14 @@
 use clap::Args;
 
 use super::client;
-use super::flags::Home;
+use super::flags::AgentFlags;
 use super::output::print;
 use crate::http::ControlRequest;
 
 #[derive(Args)]
 pub(super) struct Options {
     #[command(flatten)]
-    agent: Home,
+    agent: AgentFlags,
     /// Return the node to service even if a fault is still present, and stop expecting GPUs that are missing
     #[arg(long)]
     accept: bool,
@@ -19,6 +19,9 @@ pub(super) struct Options {
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
         let state_dir = self.agent.load()?.state_dir();
-        print(&client::order(&state_dir, ControlRequest::Uncordon { accept: self.accept })?)
+        print(&client::send_control_request(
+            &state_dir,
+            ControlRequest::Uncordon { accept: self.accept },
+        )?)
     }
 }

@@ -91,7 +91,8 @@ impl ActionDispatcher {
     /// The cordon's thread waits for `stored` before it acts.
     pub(super) fn send_to_cordon(&self, target: CordonTarget, stored: oneshot::Receiver<()>) {
         if let Some(to_cordon) = &self.to_cordon {
-            let order = CordonOrder { goal: target.desired, max_nodes: target.max_nodes, stored };
+            let order =
+                CordonOrder { desired: target.desired, max_nodes: target.max_nodes, stored };
             let _ = to_cordon.send(order);
         }
     }

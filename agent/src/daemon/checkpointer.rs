@@ -78,7 +78,7 @@ impl Checkpointer {
         let Some(store) = &self.store else { return };
         let Some(StoredState { checkpoint, incidents }) = store.take_saved() else { return };
 
-        let renumbered = engine.restore(checkpoint.memory, incidents, checkpoint.carryover);
+        let renumbered = engine.restore(checkpoint.engine, incidents, checkpoint.carryover);
         store.renumber(&renumbered);
         if self.kernel_log_position.is_none() {
             self.kernel_log_position = checkpoint.kernel_log;
@@ -151,7 +151,7 @@ impl Checkpointer {
             is_restored: self.is_restored,
             time: snapshot.epoch + snapshot.at.as_secs_f64(),
             checkpoint: AgentCheckpoint {
-                memory: checkpoint,
+                engine: checkpoint,
                 kernel_log: self.kernel_log_position(),
                 carryover: ledger.carryover,
             },
@@ -185,7 +185,7 @@ impl Checkpointer {
 
         let capture = IncidentCapture {
             published: output.published.clone(),
-            faults: engine.notes(),
+            faults: engine.recent_faults(),
             sampling_interval: config.sampling.interval,
             history_length: config.sampling.history,
         };

@@ -27,7 +27,7 @@ use super::restore_state::{new_run_id, restore_engine, start_store};
 use super::servers::{ControlCall, Servers};
 use super::systemd;
 use super::uncordon::uncordon;
-use crate::http::{self, Access, ControlReply, ControlRequest, ExtraExporter};
+use crate::http::{self, ControlReply, ControlRequest, ExtraExporter, PortAccess};
 use crate::kernel_log::KernelLogPosition;
 use crate::published::{BuildInfo, SharedSnapshot};
 use crate::samplers::{self, Samplers};
@@ -137,7 +137,7 @@ impl<'a> RunningAgent<'a> {
             warn!("{caution}");
         }
         let extra_exporter = (options.make_extra_exporter)(&config)?;
-        let access = Access::load(config.server.web_config.as_deref())?;
+        let access = PortAccess::load(config.server.web_config.as_deref())?;
 
         let mut stop_signals = StopSignals::install()?;
         let reload_signal = signal(SignalKind::hangup())?;
@@ -190,7 +190,7 @@ impl<'a> RunningAgent<'a> {
 
         // Serve what the engine publishes.
         if let Some(exporter) = extra_exporter.clone() {
-            spawn_local(exporter.attend(shared_snapshot.clone(), samplers.clone()));
+            spawn_local(exporter.run(shared_snapshot.clone(), samplers.clone()));
         }
         let (servers, control_requests) = Servers::start(
             &config,
@@ -298,7 +298,7 @@ fn build_info(config: &Config, run_id: String) -> BuildInfo {
     }
 }
 
-fn log_start(build_info: &BuildInfo, access: &Access, address: SocketAddr) {
+fn log_start(build_info: &BuildInfo, access: &PortAccess, address: SocketAddr) {
     info!(
         version = env!("CARGO_PKG_VERSION"),
         node = build_info.node,

@@ -37,4 +37,4 @@ mod uncordon;
 mod worker_monitor;
 
 pub(crate) use self::lifecycle::{RunOptions, run};
-pub(crate) use self::pause::PAUSE_PATIENCE;
+pub(crate) use self::pause::PAUSE_TIMEOUT;

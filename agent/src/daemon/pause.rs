@@ -12,7 +12,7 @@ use crate::http::ControlReply;
 use crate::samplers::Samplers;
 
 /// How long the reply to a pause waits for the driver's libraries to shut down.
-pub(crate) const PAUSE_PATIENCE: Duration = Duration::from_secs(10);
+pub(crate) const PAUSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a reply waits for the pause's file to be written.
 const FILE_TIMEOUT: Duration = Duration::from_secs(3);
@@ -161,7 +161,7 @@ fn reply(result: &str, saved: Result<(), PauseNotSaved>) -> String {
 async fn wait_until_driver_released(samplers: &Samplers) -> Result<(), DriverStillHeld> {
     let started_at = Instant::now();
     while samplers.hold_driver() {
-        if started_at.elapsed() > PAUSE_PATIENCE {
+        if started_at.elapsed() > PAUSE_TIMEOUT {
             let stuck_calls = samplers.stuck_calls(Duration::from_secs(1));
             if stuck_calls.is_empty() {
                 return Err(DriverStillHeld::NoStuckCall);

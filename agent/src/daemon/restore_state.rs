@@ -48,7 +48,7 @@ pub(super) async fn start_store(
     if let StoreError::InUse(in_use) = error {
         return Err(in_use.into());
     }
-    if matches!(error, StoreError::Newer { .. }) {
+    if matches!(error, StoreError::UnknownSchema { .. }) {
         store.close();
         let database = config.records_dir().join(gpuwarden_store::FILE);
         bail!("cannot use {}: {error}", database.display());

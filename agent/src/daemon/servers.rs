@@ -11,8 +11,8 @@ use tokio::task::spawn_local;
 use super::engine_channel::{EngineMessage, EngineSender};
 use super::job_socket;
 use crate::http::{
-    self, Access, Callers, ControlReply, ControlRequest, ExtraExporter, LedgerApi, Listener,
-    ListenerKind, PhaseMarks, Router,
+    self, Callers, ControlReply, ControlRequest, ExtraExporter, LedgerApi, Listener, ListenerKind,
+    PhaseMarks, PortAccess, Router,
 };
 use crate::published::SharedSnapshot;
 
@@ -34,7 +34,7 @@ impl Servers {
     pub(super) fn start(
         config: &Config,
         port: TcpListener,
-        access: Access,
+        access: PortAccess,
         extra_exporter: Option<Rc<dyn ExtraExporter>>,
         shared_snapshot: SharedSnapshot,
         to_engine: &EngineSender,
@@ -46,7 +46,7 @@ impl Servers {
         let ledger_api = Rc::new(LedgerApi::new(config, request_save));
         let callers = Rc::new(Callers::new(config));
 
-        spawn_local(access.clone().follow());
+        spawn_local(access.clone().reload_on_change());
         let router = Router::of_port(shared_snapshot, access, ledger_api.clone(), extra_exporter);
         spawn_local(http::serve(Listener::Tcp(port), router.clone(), config.server.clone()));
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use gpuwarden_config::SourceName;
 use gpuwarden_engine::{DriverState, GpuSnapshot, Snapshot};
 use gpuwarden_sampler::{Signal, Unknown};
-use gpuwarden_schedulers::kubernetes::containers::{Containers, Holder};
+use gpuwarden_schedulers::kubernetes::containers::{ContainerGpu, ContainerReader};
 use tokio::sync::mpsc;
 use tracing::warn;
 
@@ -70,11 +70,11 @@ impl SkippedCounterLog {
 
 /// Lists the pods again and again. It has a thread to itself, because it reads credentials from
 /// files and parses large answers.
-pub(super) fn watch_pods(options: PodOptions, node: String) -> mpsc::Receiver<Vec<Holder>> {
+pub(super) fn watch_pods(options: PodOptions, node: String) -> mpsc::Receiver<Vec<ContainerGpu>> {
     let (sender, updates) = mpsc::channel(1);
     let thread = gpuwarden_net::runtime().and_then(|runtime| {
         std::thread::Builder::new().name("pods".into()).spawn(move || {
-            let containers = Containers::new(&options.kubelet_socket, node, options.wanted);
+            let containers = ContainerReader::new(&options.kubelet_socket, node, options.wanted);
             runtime.block_on(list_pods(containers, sender));
         })
     });
@@ -84,7 +84,7 @@ pub(super) fn watch_pods(options: PodOptions, node: String) -> mpsc::Receiver<Ve
     updates
 }
 
-async fn list_pods(mut containers: Containers, updates: mpsc::Sender<Vec<Holder>>) {
+async fn list_pods(mut containers: ContainerReader, updates: mpsc::Sender<Vec<ContainerGpu>>) {
     let mut last_problem = None;
     loop {
         let (holders, problem) = containers.read().await;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use gpuwarden_sampler::Fields;
-use gpuwarden_schedulers::kubernetes::containers::Holder;
+use gpuwarden_schedulers::kubernetes::containers::ContainerGpu;
 use tracing::{info, warn};
 
 use super::background::{self, SkippedCounterLog};
@@ -32,7 +32,7 @@ pub(crate) struct DcgmExporter {
     fields: Fields,
     list: RefCell<CounterList>,
     events: RefCell<EventCounts>,
-    holders: RefCell<Vec<Holder>>,
+    holders: RefCell<Vec<ContainerGpu>>,
 }
 
 impl DcgmExporter {
@@ -114,7 +114,7 @@ impl ExtraExporter for DcgmExporter {
         self.fields.clone()
     }
 
-    fn attend(
+    fn run(
         self: Rc<Self>,
         shared_snapshot: SharedSnapshot,
         samplers: Arc<Samplers>,

@@ -20,11 +20,11 @@ use gpuwarden_config::dcgm_exporter::DcgmExporterSettings;
 use gpuwarden_config::{Config, ConfigError, SourceName};
 use gpuwarden_model::allocation::AllocationSource;
 use gpuwarden_schedulers::detect_scheduler;
-use gpuwarden_schedulers::kubernetes::containers::Wanted;
+use gpuwarden_schedulers::kubernetes::containers::ContainerOptions;
 
 use self::counter_list::{CounterList, ListOrigin};
 use self::exporter::DcgmExporter;
-pub(crate) use self::flags::{Flags, Request};
+pub(crate) use self::flags::{ExporterCommand, ExporterFlags};
 use self::options::{ExporterOptions, PodOptions};
 use crate::http::ExtraExporter;
 
@@ -41,13 +41,13 @@ pub(crate) fn check(config: &Config) -> Result<(), ConfigError> {
 }
 
 /// The exporter that serves dcgm-exporter's series next to ours, if the settings ask for one.
-pub(crate) fn beside(config: &Config) -> anyhow::Result<Option<Rc<dyn ExtraExporter>>> {
+pub(crate) fn from_config(config: &Config) -> anyhow::Result<Option<Rc<dyn ExtraExporter>>> {
     let Some(list) = configured_list(&config.dcgm_exporter)? else { return Ok(None) };
     let has_pods = config.sampling.source != SourceName::Sim
         && detect_scheduler(config) == Some(AllocationSource::Kubernetes);
     let pods = has_pods.then(|| PodOptions {
         kubelet_socket: config.host.kubelet_socket.clone(),
-        wanted: Wanted { claims: true, ..Wanted::default() },
+        wanted: ContainerOptions { claims: true, ..ContainerOptions::default() },
         ..PodOptions::default()
     });
     let host_label = config.dcgm_exporter.hostname_label;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gpuwarden_config::dcgm_exporter::HostLabel;
-use gpuwarden_schedulers::kubernetes::containers::Wanted;
+use gpuwarden_schedulers::kubernetes::containers::ContainerOptions;
 use regex_lite::Regex;
 
 use super::devices::DeviceSelection;
@@ -29,7 +29,7 @@ pub(super) struct ExporterOptions {
 #[derive(Clone, Debug, Default)]
 pub(super) struct PodOptions {
     pub(super) kubelet_socket: PathBuf,
-    pub(super) wanted: Wanted,
+    pub(super) wanted: ContainerOptions,
     pub(super) with_uid: bool,
     /// The pod labels to show. With `None` none are shown, and with an empty list all are.
     pub(super) label_patterns: Option<Vec<Regex>>,

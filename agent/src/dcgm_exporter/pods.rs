@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use gpuwarden_engine::{GpuSnapshot, Snapshot, instance_key};
 use gpuwarden_model::device::{Inventory, KnownDevice};
 use gpuwarden_sampler::{FieldValue, Signal};
-use gpuwarden_schedulers::kubernetes::containers::Holder;
+use gpuwarden_schedulers::kubernetes::containers::ContainerGpu;
 
 use super::exported_device::ExportedDevice;
 use super::labels::{ExtraLabels, LabelMap, label_map};
@@ -13,12 +13,12 @@ use super::options::{ExporterOptions, PodOptions};
 
 /// A container that holds a device.
 pub(super) struct PodOnDevice<'a> {
-    holder: &'a Holder,
+    holder: &'a ContainerGpu,
     pub(super) labels: ExtraLabels,
 }
 
 /// By the key of a GPU or a MIG instance.
-pub(super) struct HoldersByDevice<'a>(BTreeMap<String, Vec<&'a Holder>>);
+pub(super) struct HoldersByDevice<'a>(BTreeMap<String, Vec<&'a ContainerGpu>>);
 
 fn device_key(device: &GpuSnapshot) -> String {
     match &device.mig {
@@ -28,16 +28,16 @@ fn device_key(device: &GpuSnapshot) -> String {
 }
 
 impl<'a> HoldersByDevice<'a> {
-    pub(super) fn new(holders: &'a [Holder], snapshot: &Snapshot) -> Self {
+    pub(super) fn new(holders: &'a [ContainerGpu], snapshot: &Snapshot) -> Self {
         let devices = snapshot.gpus.iter().flat_map(|gpu| gpu.instances.iter().chain([gpu]));
         let keyed: Vec<_> = devices.map(|device| (device_key(device), device)).collect();
         let known = keyed.iter().map(|(key, device)| KnownDevice {
             key,
             info: &device.info,
             mig: device.mig.as_deref(),
-            numbered: true,
+            has_numbers: true,
         });
-        let inventory = Inventory { known: known.collect(), whole: true };
+        let inventory = Inventory { known: known.collect(), is_complete: true };
 
         let mut by_device = BTreeMap::<String, Vec<_>>::new();
         for holder in holders {
@@ -96,11 +96,11 @@ impl PodOnDevice<'_> {
 }
 
 fn pod_attributes(
-    holder: &Holder,
+    holder: &ContainerGpu,
     options: &ExporterOptions,
     pod_options: &PodOptions,
 ) -> LabelMap {
-    let Holder { namespace, pod, container, .. } = holder;
+    let ContainerGpu { namespace, pod, container, .. } = holder;
     let mut attributes = if options.has_old_labels {
         label_map([("pod_name", pod), ("pod_namespace", namespace), ("container_name", container)])
     } else {
@@ -121,7 +121,7 @@ fn pod_attributes(
 }
 
 /// They are empty unless the pod got the device through DRA.
-fn claim_attributes(holder: &Holder, device: &ExportedDevice) -> LabelMap {
+fn claim_attributes(holder: &ContainerGpu, device: &ExportedDevice) -> LabelMap {
     let Some([claim, driver, pool, device_name]) = &holder.claim else { return LabelMap::new() };
     let mut attributes = label_map([
         ("dra_claim_name", claim),
@@ -137,7 +137,7 @@ fn claim_attributes(holder: &Holder, device: &ExportedDevice) -> LabelMap {
     attributes
 }
 
-fn pod_labels(holder: &Holder, options: &PodOptions) -> LabelMap {
+fn pod_labels(holder: &ContainerGpu, options: &PodOptions) -> LabelMap {
     let shown = holder.labels.iter().filter(|(name, _)| options.shows_label(name));
     shown.map(|(name, value)| (prometheus_label_name(name), value.clone())).collect()
 }

@@ -7,7 +7,7 @@ use gpuwarden_engine::GpuSnapshot;
 use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::FieldValue::{self, Double, Integer, OfPeers, Text};
 use gpuwarden_sampler::{Fields, Signal};
-use gpuwarden_schedulers::kubernetes::containers::Holder;
+use gpuwarden_schedulers::kubernetes::containers::ContainerGpu;
 
 use super::counter_list::{Counter, CounterList};
 use super::events::{EventCount, EventCounts};
@@ -51,7 +51,7 @@ struct LabelledDevice<'a> {
 type LabelledValue = (ExtraLabels, FieldValue);
 
 impl Renderer<'_> {
-    pub(super) fn render(&self, published: &PublishedSnapshot, holders: &[Holder]) -> String {
+    pub(super) fn render(&self, published: &PublishedSnapshot, holders: &[ContainerGpu]) -> String {
         let snapshot = &published.snapshot;
         let holders = HoldersByDevice::new(holders, snapshot);
         let dialect = self.list.dialect();

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpuwarden_schedulers::slurm::{Format, each_line, run};
+use gpuwarden_schedulers::slurm::{RowFormat, each_line, run};
 
 use super::job::QueuedJob;
 
@@ -44,7 +44,7 @@ fn queued_job(row: [&str; 17]) -> QueuedJob {
 
 /// The queue also has the jobs that finished within Slurm's `MinJobAge`.
 pub(crate) async fn read_queue() -> anyhow::Result<Vec<QueuedJob>> {
-    let format = Format::new();
+    let format = RowFormat::new();
     let fields = format.argument_for(&SQUEUE_FIELDS);
     let arguments = ["--noheader", "--all", "--local", "--array", "--states=all", &fields];
     let mut jobs = Vec::new();
@@ -125,7 +125,7 @@ pub(crate) async fn read_past_jobs(queue: &[QueuedJob]) -> anyhow::Result<Vec<Qu
 }
 
 async fn past_jobs_of(user: &str) -> anyhow::Result<Vec<QueuedJob>> {
-    let format = Format::new();
+    let format = RowFormat::new();
     let delimiter = format!("--delimiter={}", format.0);
     let user = format!("--user={user}");
     let fields = "--format=JobID,JobIDRaw,User,JobName,State,Submit,Start,End";

@@ -18,24 +18,24 @@ pub(crate) enum Verdict {
 
 impl Check {
     /// A check that has passed, unless a fix or a note is added to it.
-    pub(super) fn fine(subject: impl Into<String>, found: impl Into<String>) -> Self {
+    pub(super) fn new(subject: impl Into<String>, found: impl Into<String>) -> Self {
         Self { subject: subject.into(), found: found.into(), verdict: Verdict::Fine }
     }
 
     /// Makes the check a problem.
-    pub(super) fn fix(self, fix: impl Into<String>) -> Self {
+    pub(super) fn with_fix(self, fix: impl Into<String>) -> Self {
         Self { verdict: Verdict::Problem(fix.into()), ..self }
     }
 
-    pub(super) fn note(self, advice: impl Into<String>) -> Self {
+    pub(super) fn with_note(self, advice: impl Into<String>) -> Self {
         Self { verdict: Verdict::Note(advice.into()), ..self }
     }
 
     pub(super) fn from_diagnosis(subject: &str, diagnosis: Diagnosis) -> Self {
         match diagnosis {
-            Diagnosis::Fine(found) => Self::fine(subject, found),
-            Diagnosis::Advice(advice) => Self::fine(subject, advice.found).note(advice.fix),
-            Diagnosis::Broken(problem) => Self::fine(subject, problem.found).fix(problem.fix),
+            Diagnosis::Fine(found) => Self::new(subject, found),
+            Diagnosis::Advice(advice) => Self::new(subject, advice.found).with_note(advice.fix),
+            Diagnosis::Broken(problem) => Self::new(subject, problem.found).with_fix(problem.fix),
         }
     }
 

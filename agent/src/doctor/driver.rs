@@ -7,7 +7,7 @@ use gpuwarden_engine::DriverState;
 use gpuwarden_sampler::{Signal, Unknown};
 
 use super::check::Check;
-use super::survey::{Device, Survey};
+use super::survey::{Survey, SurveyedDevice};
 use crate::samplers;
 
 const HUNG_GPU_FIX: &str =
@@ -39,18 +39,19 @@ fn check_unreadable_gpus(survey: &Survey) -> Vec<Check> {
             fix_for(cause)
         };
         let found = format!("cannot be read: {cause}");
-        checks.push(Check::fine(format!("GPU {index}"), found).fix(fix));
+        checks.push(Check::new(format!("GPU {index}"), found).with_fix(fix));
     }
 
     for call in &survey.stuck_calls {
         let subject = call.gpu.map_or("driver".into(), |index| format!("GPU {index}"));
-        checks.push(Check::fine(subject, call.to_string()).fix(HUNG_GPU_FIX));
+        checks.push(Check::new(subject, call.to_string()).with_fix(HUNG_GPU_FIX));
     }
 
     for index in survey.silent_gpus() {
         let is_stuck = survey.stuck_calls.iter().any(|call| call.gpu == Some(index));
         if !is_stuck {
-            checks.push(Check::fine(format!("GPU {index}"), "gave no reading").fix(HUNG_GPU_FIX));
+            checks
+                .push(Check::new(format!("GPU {index}"), "gave no reading").with_fix(HUNG_GPU_FIX));
         }
     }
     checks
@@ -59,28 +60,28 @@ fn check_unreadable_gpus(survey: &Survey) -> Vec<Check> {
 fn check_library(subject: &str, source: SourceName, driver: &DriverState) -> Check {
     let source = source.as_str();
     match driver {
-        DriverState::Up { gpus: 0, .. } => Check::fine(subject, format!("{source} lists no GPU")).fix(
+        DriverState::Up { gpus: 0, .. } => Check::new(subject, format!("{source} lists no GPU")).with_fix(
             "See whether `nvidia-smi -L` lists any. In a container, set NVIDIA_VISIBLE_DEVICES=all",
         ),
         DriverState::Up { version, gpus } => {
             let version = version.as_deref().unwrap_or("unknown");
             let noun = if *gpus == 1 { "GPU" } else { "GPUs" };
-            Check::fine(subject, format!("{source} finds {gpus} {noun} and driver version {version}"))
+            Check::new(subject, format!("{source} finds {gpus} {noun} and driver version {version}"))
         }
         DriverState::Down { reason } => {
             // The sampler's reason ends with a sentence of advice.
             let (found, fix) =
                 reason.rsplit_once(". ").unwrap_or((reason, "See whether nvidia-smi works"));
-            Check::fine(subject, found).fix(fix)
+            Check::new(subject, found).with_fix(fix)
         }
         DriverState::Starting | DriverState::Paused => {
-            Check::fine(subject, format!("{source} has not answered")).fix(HUNG_GPU_FIX)
+            Check::new(subject, format!("{source} has not answered")).with_fix(HUNG_GPU_FIX)
         }
     }
 }
 
 /// Makes one problem of each cause. It is normal for a reading to be unsupported.
-fn check_failed_readings(device: &Device) -> Vec<Check> {
+fn check_failed_readings(device: &SurveyedDevice) -> Vec<Check> {
     let mut names_by_cause = HashMap::<Unknown, Vec<&str>>::new();
     for (signal, reading) in &device.readings {
         if let Err(cause) = reading.value
@@ -93,24 +94,24 @@ fn check_failed_readings(device: &Device) -> Vec<Check> {
     let mut checks = Vec::new();
     for (cause, names) in names_by_cause {
         let found = format!("{}: {cause}", names.join(", "));
-        checks.push(Check::fine(&device.name, found).fix(fix_for(cause)));
+        checks.push(Check::new(&device.name, found).with_fix(fix_for(cause)));
     }
     checks.sort_by(|left, right| left.found.cmp(&right.found));
     checks
 }
 
 /// A MIG instance has its GPU's pace, so only the GPU gets a note.
-fn check_pace(device: &Device) -> Option<Check> {
+fn check_pace(device: &SurveyedDevice) -> Option<Check> {
     if device.mig_instance.is_some() {
         return None;
     }
     let interval = humantime::format_duration(device.slowed_interval?);
     let found = format!("the driver is slow, so this GPU is read only every {interval}");
     let advice = "To read it more often, raise sampling.driver_budget";
-    Some(Check::fine(&device.name, found).note(advice))
+    Some(Check::new(&device.name, found).with_note(advice))
 }
 
-fn check_mig_activity(device: &Device, config: &Config) -> Option<Check> {
+fn check_mig_activity(device: &SurveyedDevice, config: &Config) -> Option<Check> {
     let activity = device.readings.get(&Signal::GraphicsActive)?;
     if device.mig_instance.is_none() || activity.value != Err(Unknown::Unsupported) {
         return None;
@@ -122,7 +123,7 @@ fn check_mig_activity(device: &Device, config: &Config) -> Option<Check> {
         "Install DCGM and set dcgm.profiling = true. Nsight then cannot profile on this node"
     };
     let found = "it has no activity reading, so the agent cannot tell when it is idle";
-    Some(Check::fine(&device.name, found).note(advice))
+    Some(Check::new(&device.name, found).with_note(advice))
 }
 
 fn fix_for(cause: Unknown) -> &'static str {

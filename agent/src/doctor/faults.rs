@@ -7,7 +7,7 @@ use gpuwarden_sampler::{ClassifiedXid, RecoveryRequest, Signal, XidOrigin};
 use gpuwarden_store as store;
 
 use super::check::Check;
-use super::survey::{Device, Survey};
+use super::survey::{Survey, SurveyedDevice};
 use crate::checkpoint::AgentCheckpoint;
 use crate::kernel_log::EarlierFaults;
 use crate::pci;
@@ -28,14 +28,15 @@ pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
     for device in &survey.devices {
         if let Some(request) = reset_request(device) {
             let advice = AnomalyKind::RecoveryAction.advice();
-            checks.push(Check::fine(&device.name, request).fix(advice));
+            checks.push(Check::new(&device.name, request).with_fix(advice));
         }
     }
     for address in logged.failed_starts {
         if device_at(survey, address).is_none() && !is_passed_through(&pci_gpus, address) {
             let found = "the kernel says that it failed to start (RmInitAdapter failed)";
-            checks
-                .push(Check::fine(format!("the GPU at {address}"), found).fix(MISSING_GPU_ADVICE));
+            checks.push(
+                Check::new(format!("the GPU at {address}"), found).with_fix(MISSING_GPU_ADVICE),
+            );
         }
     }
     checks.extend(logged.xids.iter().filter_map(|xid| check_xid(xid, survey, &pci_gpus, config)));
@@ -45,12 +46,12 @@ pub(super) fn check(survey: &Survey, config: &Config) -> Vec<Check> {
         let found = format!("{} is not a folder", config.host.sys.display());
         let advice = "Set host.sys to where the host's /sys is mounted. Without it, a GPU that \
                       is given to a virtual machine counts as missing";
-        checks.push(Check::fine("host.sys", found).note(advice));
+        checks.push(Check::new("host.sys", found).with_note(advice));
     }
     checks
 }
 
-fn device_at(survey: &Survey, address: PciAddress) -> Option<&Device> {
+fn device_at(survey: &Survey, address: PciAddress) -> Option<&SurveyedDevice> {
     survey.devices.iter().find(|device| device.address == Some(address))
 }
 
@@ -58,7 +59,7 @@ fn is_passed_through(pci_gpus: &PciGpus, address: PciAddress) -> bool {
     pci_gpus.get(&address).is_some_and(|gpu| gpu.is_passed_through)
 }
 
-fn reset_request(device: &Device) -> Option<String> {
+fn reset_request(device: &SurveyedDevice) -> Option<String> {
     let reading = device.readings.get(&Signal::RecoveryAction)?.value;
     let request = RecoveryRequest::from_value(reading.ok()?);
     let (severity, evidence) = judge_recovery_request(request)?;
@@ -84,15 +85,17 @@ fn check_xid(
             None => (format!("the GPU at {address}"), !is_passed_through(pci_gpus, address)),
         },
     };
-    let check = Check::fine(subject, format!("{}, logged in this boot", anomaly.evidence));
+    let check = Check::new(subject, format!("{}, logged in this boot", anomaly.evidence));
     let advice = anomaly.advice();
     if is_broken {
-        return Some(check.fix(advice));
+        return Some(check.with_fix(advice));
     }
-    Some(check.note(format!("It shows no fault now. If it has not been reset since: {advice}")))
+    Some(
+        check.with_note(format!("It shows no fault now. If it has not been reset since: {advice}")),
+    )
 }
 
-fn shows_a_fault(survey: &Survey, device: &Device) -> bool {
+fn shows_a_fault(survey: &Survey, device: &SurveyedDevice) -> bool {
     let index = device.index;
     survey.failed.contains_key(&index)
         || survey.stuck_calls.iter().any(|call| call.gpu == Some(index))
@@ -105,10 +108,10 @@ fn expected_gpus(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Option
     let DriverState::Up { gpus: listed, .. } = survey.main_driver else { return None };
     let passed_through = pci_gpus.values().filter(|gpu| gpu.is_passed_through).count();
     let found = format!("the driver lists {listed}, and health.expected_gpus is {expected}");
-    let check = Check::fine("GPUs", found);
+    let check = Check::new("GPUs", found);
     if listed as usize + passed_through < expected as usize {
         return Some(
-            check.fix(format!("{MISSING_GPU_ADVICE}. If the setting is wrong, correct it")),
+            check.with_fix(format!("{MISSING_GPU_ADVICE}. If the setting is wrong, correct it")),
         );
     }
     Some(check)
@@ -123,7 +126,7 @@ fn gpus_seen_before(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Vec
         return Vec::new();
     };
 
-    let mut known = Vec::from_iter(saved.checkpoint.memory.facts.known_gpus());
+    let mut known = Vec::from_iter(saved.checkpoint.engine.facts.known_gpus());
     known.retain(|(_, address)| !address.is_some_and(|at| is_passed_through(pci_gpus, at)));
     let is_listed = |uuid: &str| survey.devices.iter().any(|device| device.key == uuid);
     let is_new_machine = listed > 0 && !known.iter().any(|(uuid, _)| is_listed(uuid));
@@ -133,7 +136,7 @@ fn gpus_seen_before(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Vec
     let missing = |(uuid, address): (&str, Option<PciAddress>)| {
         let subject = address.map_or("a GPU".into(), |address| format!("the GPU at {address}"));
         let found = format!("the agent has seen {uuid} here, and the driver does not list it");
-        Check::fine(subject, found).fix(AnomalyKind::GpuMissing.advice())
+        Check::new(subject, found).with_fix(AnomalyKind::GpuMissing.advice())
     };
     known.into_iter().filter(|(uuid, _)| !is_listed(uuid)).map(missing).collect()
 }

@@ -16,7 +16,7 @@ use crate::kernel_log;
 const HOST_PID_NAMESPACE: &str = "pid:[4026531836]";
 
 pub(crate) fn pid_namespace(config: &Config) -> Check {
-    let check = |found: &str| Check::fine("PID namespace", found);
+    let check = |found: &str| Check::new("PID namespace", found);
     if config.sampling.source == SourceName::Sim {
         return check("not needed by the simulator");
     }
@@ -28,15 +28,15 @@ pub(crate) fn pid_namespace(config: &Config) -> Check {
         }
         Ok(_) => {
             check("the agent is not in the host's namespace, so NVML hides all other processes")
-                .fix("Set hostPID: true on the pod, or run the container with --pid=host")
+                .with_fix("Set hostPID: true on the pod, or run the container with --pid=host")
         }
         Err(error) => check(&format!("cannot read {}: {error}", link.display()))
-            .fix("Set host.proc to the /proc of the namespace that the agent runs in"),
+            .with_fix("Set host.proc to the /proc of the namespace that the agent runs in"),
     }
 }
 
 pub(super) fn kernel_log(config: &Config) -> Check {
-    let check = |found: &str| Check::fine("kernel log", found);
+    let check = |found: &str| Check::new("kernel log", found);
     let Some(path) = config.kernel_log() else {
         if config.sampling.source == SourceName::Sim {
             return check("not needed by the simulator");
@@ -44,21 +44,21 @@ pub(super) fn kernel_log(config: &Config) -> Check {
         let found = "not in use, so the agent cannot see NVSwitch faults, the Xids of a GPU that \
                      never started, or whether an NVLink Xid is fatal";
         return check(found)
-            .note("Set host.kernel_log. A pod must be privileged to read /dev/kmsg");
+            .with_note("Set host.kernel_log. A pod must be privileged to read /dev/kmsg");
     };
 
     match kernel_log::open(path) {
         Ok(_) => check(&format!("{} can be read", path.display())),
         Err(error) => check(&format!("cannot read {}: {error}", path.display()))
-            .fix(kernel_log::advice(&error)),
+            .with_fix(kernel_log::advice(&error)),
     }
 }
 
 pub(super) fn state_dir(config: &Config) -> Check {
     let dir = config.state_dir();
-    let check = |found: &str| Check::fine("state folder", format!("{} {found}", dir.display()));
+    let check = |found: &str| Check::new("state folder", format!("{} {found}", dir.display()));
     if SocketAddr::from_pathname(dir.join(CONTROL_SOCKET)).is_err() {
-        return check("is too long a path to hold a socket").fix("Choose a shorter state.dir");
+        return check("is too long a path to hold a socket").with_fix("Choose a shorter state.dir");
     }
 
     // The agent creates what is missing, so the nearest folder that exists decides.
@@ -70,7 +70,7 @@ pub(super) fn state_dir(config: &Config) -> Check {
         Err(error) => {
             let fix = "Run this as the agent's user, or set state.dir to a folder that this user \
                        can write and that has free space";
-            check(&format!("cannot be written: {}", error.kind())).fix(fix)
+            check(&format!("cannot be written: {}", error.kind())).with_fix(fix)
         }
     }
 }
@@ -81,16 +81,17 @@ fn write_test_file(folder: &Path) -> io::Result<()> {
 }
 
 pub(super) fn database(config: &Config) -> Check {
-    let check = |found: &str| Check::fine("database", found);
+    let check = |found: &str| Check::new("database", found);
     match gpuwarden_store::read::<AgentCheckpoint>(&config.records_dir()) {
-        Ok(saved) => match saved.checkpoint.memory.facts.cordon.open {
+        Ok(saved) => match saved.checkpoint.engine.facts.cordon.open {
             Some(open) => check(&format!("incident {} is open", open.incident.id))
-                .note("See `gpuwarden incidents`"),
+                .with_note("See `gpuwarden incidents`"),
             None => check("no incident is open"),
         },
         Err(error @ StoreError::Corrupt(_)) => check(&error.to_string())
-            .fix("Restart the agent, which saves what can be read to a new file"),
-        Err(error) => check(&format!("cannot be read: {error}"))
-            .fix("Run this as the agent's user, with the same release of gpuwarden as the agent"),
+            .with_fix("Restart the agent, which saves what can be read to a new file"),
+        Err(error) => check(&format!("cannot be read: {error}")).with_fix(
+            "Run this as the agent's user, with the same release of gpuwarden as the agent",
+        ),
     }
 }

@@ -17,11 +17,11 @@ use gpuwarden_store::state_dir::PauseRecord;
 
 pub(crate) use self::check::{Check, Verdict};
 pub(crate) use self::host::pid_namespace;
-pub(crate) use self::survey::Device;
 use self::survey::Survey;
+pub(crate) use self::survey::SurveyedDevice;
 
 pub(crate) struct Examination {
-    pub(crate) devices: Vec<Device>,
+    pub(crate) devices: Vec<SurveyedDevice>,
     pub(crate) checks: Vec<Check>,
 }
 
@@ -31,8 +31,8 @@ pub(crate) fn examine(config: &Config) -> io::Result<Examination> {
 
     let is_paused = PauseRecord::load(&config.state_dir()).is_some();
     let survey = if is_paused {
-        let paused = Check::fine("driver", "not checked, since the agent is paused");
-        checks.push(paused.note("Run `gpuwarden resume` when your work on the GPUs is done"));
+        let paused = Check::new("driver", "not checked, since the agent is paused");
+        checks.push(paused.with_note("Run `gpuwarden resume` when your work on the GPUs is done"));
         Survey::default()
     } else {
         let survey = Survey::take(config)?;

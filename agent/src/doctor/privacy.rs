@@ -5,17 +5,17 @@ use gpuwarden_model::allocation::AllocationSource;
 use gpuwarden_schedulers::{detect_scheduler, slurm};
 
 use super::check::Check;
-use crate::http::Access;
+use crate::http::PortAccess;
 
 const HOW_TO_SHOW_NAMES: &str = "To serve them, set basic_auth_users or client certificates in server.web_config, and give Prometheus its credentials";
 
 pub(super) fn check(config: &Config) -> std::io::Result<Check> {
-    let check = |found: &str| Check::fine("privacy", found);
-    let access = match Access::load(config.server.web_config.as_deref()) {
+    let check = |found: &str| Check::new("privacy", found);
+    let access = match PortAccess::load(config.server.web_config.as_deref()) {
         Ok(access) => access,
         Err(error) => {
             return Ok(check(&error.to_string())
-                .fix("Correct server.web_config, or run this as the agent's user"));
+                .with_fix("Correct server.web_config, or run this as the agent's user"));
         }
     };
     if access.needs_credentials() {
@@ -34,7 +34,7 @@ pub(super) fn check(config: &Config) -> std::io::Result<Check> {
         Ok(true) => {
             let found = "Slurm has PrivateData=jobs and the port needs no credentials, so the port \
                          and its metrics leave out users and job names";
-            Ok(check(found).note(HOW_TO_SHOW_NAMES))
+            Ok(check(found).with_note(HOW_TO_SHOW_NAMES))
         }
         Err(problem) => {
             let found = format!(
@@ -43,7 +43,7 @@ pub(super) fn check(config: &Config) -> std::io::Result<Check> {
                 problem.found
             );
             let advice = format!("{HOW_TO_SHOW_NAMES}. Or make `scontrol show config` work");
-            Ok(check(&found).note(advice))
+            Ok(check(&found).with_note(advice))
         }
     }
 }

@@ -24,7 +24,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 const STUCK_AFTER: Duration = Duration::from_secs(2);
 
 /// A GPU or a MIG instance.
-pub(crate) struct Device {
+pub(crate) struct SurveyedDevice {
     pub(crate) name: String,
     /// A GPU's model and UUID, or an instance's profile.
     pub(crate) description: String,
@@ -45,7 +45,7 @@ pub(crate) struct TimedReading {
     pub(crate) call_time: Duration,
 }
 
-impl Device {
+impl SurveyedDevice {
     fn new(key: String, index: u32, mig_instance: Option<u32>, description: String) -> Self {
         let name = match mig_instance {
             Some(id) => format!("GPU {index}, MIG instance {id}"),
@@ -80,7 +80,7 @@ impl Device {
 
 #[derive(Default)]
 pub(super) struct Survey {
-    pub(super) devices: Vec<Device>,
+    pub(super) devices: Vec<SurveyedDevice>,
     pub(super) models: Vec<String>,
     pub(super) main_driver: DriverState,
     pub(super) supplement_driver: DriverState,
@@ -167,7 +167,11 @@ impl Survey {
     fn add_gpu(&mut self, role: DriverRole, info: GpuInfo, feed: Feed) {
         self.models.extend(info.model.clone());
         let description = format!("{}, {}", info.model.unwrap_or_default(), info.uuid);
-        self.add_device(role, Device::new(info.uuid.clone(), info.index, None, description), feed);
+        self.add_device(
+            role,
+            SurveyedDevice::new(info.uuid.clone(), info.index, None, description),
+            feed,
+        );
 
         if let Some(gpu) = self.devices.iter_mut().find(|device| device.key == info.uuid) {
             gpu.address = info.pci_bus_id.as_deref().and_then(PciAddress::parse);
@@ -179,13 +183,14 @@ impl Survey {
         let index = gpu.map_or(0, |gpu| gpu.index);
         for (mig, feed) in instances {
             let key = instance_key(gpu_uuid, mig.id);
-            let instance = Device::new(key, index, Some(mig.id), mig.profile.unwrap_or_default());
+            let instance =
+                SurveyedDevice::new(key, index, Some(mig.id), mig.profile.unwrap_or_default());
             self.add_device(role, instance, feed);
         }
     }
 
     /// Only the main library says which devices there are. The other only adds readings.
-    fn add_device(&mut self, role: DriverRole, device: Device, feed: Feed) {
+    fn add_device(&mut self, role: DriverRole, device: SurveyedDevice, feed: Feed) {
         self.feeds.insert((role, device.key.clone()), feed);
         let is_known = self.devices.iter().any(|known| known.key == device.key);
         if role == DriverRole::Main && !is_known {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use gpuwarden_config::Config;
 use gpuwarden_model::job::JobId;
-use gpuwarden_schedulers::cgroup::{Caller, Standpoint};
+use gpuwarden_schedulers::cgroup::{Caller, CallerLocation};
 use gpuwarden_schedulers::user_name;
 
 use super::client::Client;
@@ -43,10 +43,10 @@ impl Callers {
         self.proc_readers.run(Client::User(caller.uid), look_up).await.ok()?
     }
 
-    pub(super) async fn standpoint(&self, caller: Caller) -> Result<Standpoint, TimedOut> {
+    pub(super) async fn standpoint(&self, caller: Caller) -> Result<CallerLocation, TimedOut> {
         let proc = self.proc.clone();
         let trust_nested_slurm = self.trust_nested_slurm.get();
-        let look_up = move || caller.standpoint(&proc, trust_nested_slurm);
+        let look_up = move || caller.location(&proc, trust_nested_slurm);
         self.proc_readers.run(Client::User(caller.uid), look_up).await
     }
 

@@ -19,7 +19,7 @@ pub(crate) trait ExtraExporter {
     fn fields(&self) -> Fields;
 
     /// Its background work, which runs for as long as the agent does.
-    fn attend(
+    fn run(
         self: Rc<Self>,
         shared_snapshot: SharedSnapshot,
         samplers: Arc<Samplers>,

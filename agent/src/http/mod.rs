@@ -23,7 +23,7 @@ mod thread_pool;
 mod token_bucket;
 pub(crate) mod traces;
 
-pub(crate) use self::access::Access;
+pub(crate) use self::access::PortAccess;
 pub(crate) use self::callers::Callers;
 pub(crate) use self::control::{ControlReply, ControlRequest};
 pub(crate) use self::extra_exporter::{ExtraExporter, StaticPage};

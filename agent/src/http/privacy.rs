@@ -12,7 +12,7 @@ use gpuwarden_model::incident::Incident;
 use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_model::ledger::LedgerRow;
 use gpuwarden_model::status::Withheld;
-use gpuwarden_schedulers::cgroup::Standpoint;
+use gpuwarden_schedulers::cgroup::CallerLocation;
 
 use super::response::HttpError;
 use crate::published::PublishedSnapshot;
@@ -64,16 +64,16 @@ pub(super) enum LedgerScope {
 
 impl LedgerScope {
     /// For a caller on the job socket.
-    pub(super) fn of_caller(uid: u32, standpoint: Standpoint) -> Result<Self, HttpError> {
+    pub(super) fn of_caller(uid: u32, standpoint: CallerLocation) -> Result<Self, HttpError> {
         match standpoint {
             // A container's image chooses its uid, which says nothing about who started it.
-            Standpoint::Container(job) => Ok(Self::Job(job)),
-            Standpoint::Host if uid == 0 => Ok(Self::Everything),
-            Standpoint::Unclear if uid == 0 => Err(HttpError::forbidden(
+            CallerLocation::Container(job) => Ok(Self::Job(job)),
+            CallerLocation::Host if uid == 0 => Ok(Self::Everything),
+            CallerLocation::Unclear if uid == 0 => Err(HttpError::forbidden(
                 "root may read every job only on the host itself, and the agent cannot tell that you are there",
             )),
-            Standpoint::Host | Standpoint::Unclear => Ok(Self::User(uid)),
-            Standpoint::Gone => {
+            CallerLocation::Host | CallerLocation::Unclear => Ok(Self::User(uid)),
+            CallerLocation::Gone => {
                 Err(HttpError::forbidden("the process that opened this connection has ended"))
             }
         }
@@ -188,7 +188,7 @@ impl Redactor {
             job.scheduler,
             SchedulerKind::Container | SchedulerKind::Systemd | SchedulerKind::None
         );
-        if self.hides_names && is_a_name && !job.tells_nothing() {
+        if self.hides_names && is_a_name && !job.is_unattributed() {
             JobId::new(job.scheduler, &format!("hidden-{:016x}", ALIAS_KEY.hash_one(&job.id)))
         } else {
             job.clone()

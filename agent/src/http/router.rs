@@ -6,7 +6,7 @@ use gpuwarden_schedulers::cgroup::Caller;
 use hyper::{Method, Request, StatusCode, header};
 use percent_encoding::percent_decode_str;
 
-use super::access::{Access, Peer};
+use super::access::{Peer, PortAccess};
 use super::callers::Callers;
 use super::client::Client;
 use super::control::{ControlRequest, ControlSender};
@@ -25,7 +25,7 @@ const JOBS_ROUTE: &str = "/api/v1/jobs/";
 #[derive(Clone)]
 pub(crate) struct Router {
     pub(super) listener_kind: ListenerKind,
-    pub(super) access: Access,
+    pub(super) access: PortAccess,
     shared_snapshot: SharedSnapshot,
     snapshot_routes: SnapshotRoutes,
     ledger: Rc<LedgerApi>,
@@ -45,7 +45,7 @@ pub(crate) enum ListenerKind {
 impl Router {
     pub(crate) fn of_port(
         shared_snapshot: SharedSnapshot,
-        access: Access,
+        access: PortAccess,
         ledger: Rc<LedgerApi>,
         extra_exporter: Option<Rc<dyn ExtraExporter>>,
     ) -> Self {
@@ -55,7 +55,7 @@ impl Router {
 
     /// The web config does not apply to a socket, whose callers the kernel identifies.
     pub(crate) fn of_socket(&self, listener_kind: ListenerKind) -> Self {
-        Self { access: Access::default(), listener_kind, ..self.clone() }
+        Self { access: PortAccess::default(), listener_kind, ..self.clone() }
     }
 
     pub(super) async fn respond<Body>(

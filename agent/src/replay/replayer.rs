@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use gpuwarden_config::Config;
 use gpuwarden_engine::{
-    Distribution, DriverRole, Engine, FaultRecord, FlagSubject, Input, Resolution, Severity, reach,
+    Distribution, DriverRole, Engine, FaultRecord, FlagSubject, Input, Resolution, Severity,
+    max_reading_gap,
 };
 use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Unknown};
 
@@ -65,7 +66,7 @@ impl Replayer {
         Self {
             engine: Engine::new(config),
             pace: Pace::every(interval),
-            max_sample_distance: reach(interval),
+            max_sample_distance: max_reading_gap(interval),
             stepped_at: Duration::ZERO,
             gpus: Vec::new(),
             events: Vec::new(),

@@ -107,7 +107,7 @@ impl Screen {
             (_, Some(0.0)) => Color::Green,
             _ => Color::Reset,
         };
-        self.paint(&idleness.words(), colour)
+        self.paint(&idleness.description(), colour)
     }
 
     fn seconds_per_column(&self, gpu: &GpuStatus) -> f64 {

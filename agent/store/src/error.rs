@@ -11,7 +11,7 @@ pub enum StoreError {
     #[error(
         "it has version {version} of the schema, and this gpuwarden knows only versions {FIRST_VERSION} to {VERSION}. Run the gpuwarden that wrote it, or move the file away"
     )]
-    Newer { version: u32 },
+    UnknownSchema { version: u32 },
     #[error(transparent)]
     InUse(InUse),
     /// With SQLite's description of the damage.

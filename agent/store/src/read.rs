@@ -66,7 +66,7 @@ impl Reader {
         })?;
 
         if !schema::is_known(reader.version) {
-            return Err(StoreError::Newer { version: reader.version });
+            return Err(StoreError::UnknownSchema { version: reader.version });
         }
         Ok((reader.version > 0).then_some(reader))
     }

@@ -149,8 +149,8 @@ fn a_schema_that_no_release_wrote_is_refused_and_left_as_it_is() {
     rusqlite::Connection::open(&path).unwrap().pragma_update(None, "user_version", 1).unwrap();
     let before = std::fs::read(&path).unwrap();
 
-    assert!(matches!(Reader::open(dir.path()), Err(StoreError::Newer { version: 1 })));
-    assert!(matches!(Writer::open(dir.path()), Err(StoreError::Newer { version: 1 })));
+    assert!(matches!(Reader::open(dir.path()), Err(StoreError::UnknownSchema { version: 1 })));
+    assert!(matches!(Writer::open(dir.path()), Err(StoreError::UnknownSchema { version: 1 })));
     assert_eq!(std::fs::read(&path).unwrap(), before);
 }
 

@@ -59,7 +59,7 @@ impl Writer {
         connection.busy_timeout(LOCK_TIMEOUT)?;
         let version = schema::version(&connection)?;
         if !schema::is_known(version) {
-            return Err(StoreError::Newer { version });
+            return Err(StoreError::UnknownSchema { version });
         }
         connection.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA cache_size = -256;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use gpuwarden_harness::{FakeNode, ProcessKind, Profile, code, wait_until};
+use gpuwarden_harness::{FakeNode, GpuModel, ProcessKind, code, wait_until};
 use gpuwarden_nvidia::NvmlConnector;
 use gpuwarden_sampler::{Clock, Feed, Notice, Options, Sampler, Signal, Unknown};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
@@ -23,7 +23,7 @@ fn wait_for(feed: &Feed, signal: Signal, reading: Result<f64, Unknown>) {
 
 #[test]
 fn the_sampling_loop_does_not_allocate() {
-    let node = FakeNode::of(&[Profile::H100, Profile::A100, Profile::H100]);
+    let node = FakeNode::with_profiles(&[GpuModel::H100, GpuModel::A100, GpuModel::H100]);
     node.gpus[2].mig_mode.set(1);
     let instance = node.gpus[2].create_instance(3, 5, 2);
     let (notify, notices) = mpsc::channel();
@@ -73,5 +73,5 @@ fn the_sampling_loop_does_not_allocate() {
 
     assert_eq!((change.allocations, change.reallocations), (0, 0));
     assert!(sampler.stop(Duration::from_secs(60)));
-    assert_eq!((node.sessions.get(), node.objects.get()), (0, 0), "NVML was not shut down");
+    assert_eq!((node.sessions.get(), node.unfreed_objects.get()), (0, 0), "NVML was not shut down");
 }

@@ -1,6 +1,6 @@
 //! dcgm-exporter's command line and routes.
 
-use gpuwarden_harness::{Agent, FakeNode, Node, Signal, command};
+use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, Signal, command};
 
 use super::launch::{exporter, with_node, write_list};
 use crate::{BINARY, assert_contains, stderr_of, stdout_of};
@@ -23,7 +23,7 @@ fn a_link_of_its_name_takes_its_variables_and_a_flag_overrides_one() {
     let agent = Agent::spawn(&mut linked);
     let scrape = agent.wait_for(r#"{gpu="1",Hostname="n1"}"#, 29.0);
     assert_eq!(scrape.series.len(), 1);
-    assert!(agent.log().lines().all(|line| line.starts_with('{')));
+    assert!(agent.stderr().lines().all(|line| line.starts_with('{')));
 }
 
 #[test]
@@ -32,7 +32,11 @@ fn a_flag_or_variable_that_is_ignored_is_logged_once() {
     let mut command = exporter(&node, "--enable-pprof -s g");
     let agent = Agent::spawn(command.env("DCGM_EXPORTER_DUMP_ENABLED", "1"));
     for name in ["--enable-pprof", "-s", "DCGM_EXPORTER_DUMP_ENABLED"] {
-        assert_eq!(agent.log().matches(&format!(" {name} is ignored, since")).count(), 1, "{name}");
+        assert_eq!(
+            agent.stderr().matches(&format!(" {name} is ignored, since")).count(),
+            1,
+            "{name}"
+        );
     }
 }
 
@@ -78,7 +82,7 @@ fn it_writes_nothing_and_never_acts_whatever_gpuwardens_settings_say() {
     agent.wait_for("DCGM_FI_DEV_XID_ERRORS", 0.0);
 
     // The ordinary agent would cordon the node for this.
-    node.log(&Node::xid_line(0, 79, "GPU has fallen off the bus."));
+    node.log(&FakeDriverState::xid_line(0, 79, "GPU has fallen off the bus."));
     agent.wait_for("DCGM_FI_DEV_XID_ERRORS", 79.0);
     for (path, status) in
         [("/", 200), ("/health", 200), ("/api/v1/status", 404), ("/api/v1/jobs/1", 404)]
@@ -88,7 +92,7 @@ fn it_writes_nothing_and_never_acts_whatever_gpuwardens_settings_say() {
 
     assert!(agent.stop(Signal::SIGTERM).success());
     assert!(!state_folder.exists());
-    assert!(!agent.log().contains("cordon"));
+    assert!(!agent.stderr().contains("cordon"));
 }
 
 #[test]

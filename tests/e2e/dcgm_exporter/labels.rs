@@ -1,6 +1,8 @@
 //! dcgm-exporter's labels, in its spelling and order. Those of pods are among the system tests.
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, Node, ProcessKind, Profile, Scrape, Series, code};
+use gpuwarden_harness::{
+    Agent, FakeDriverState, FakeNode, GpuModel, MIB, ProcessKind, Scrape, Series, code,
+};
 
 use super::launch::serve;
 use crate::slurm_cgroup;
@@ -16,7 +18,7 @@ fn series_lines(scrape: &Scrape) -> Vec<&str> {
 
 /// The labels of the second GPU up to the host's name, when no flag changes them.
 fn usual_labels() -> String {
-    let uuid = Node::uuid(1);
+    let uuid = FakeDriverState::uuid(1);
     format!(r#"gpu="1",UUID="{uuid}",{LOCATION},modelName="NVIDIA H100 80GB HBM3""#)
 }
 
@@ -70,7 +72,7 @@ fn a_flag_chooses_the_host_label() {
 #[test]
 fn flags_and_label_rows_change_the_labels_and_a_repeated_row_adds_nothing() {
     let serial = "DCGM_FI_DEV_SERIAL";
-    let uuid = Node::uuid(1);
+    let uuid = FakeDriverState::uuid(1);
     let labels = format!(r#"gpu="1",uuid="{uuid}",{LOCATION},modelName="NVIDIA-H100-80GB-HBM3""#);
     let expected = format!(r#"{TEMPERATURE}{{{labels},{serial}="1650000000001"}} 29"#);
 
@@ -80,7 +82,7 @@ fn flags_and_label_rows_change_the_labels_and_a_repeated_row_adds_nothing() {
 
 #[test]
 fn instances_stand_in_their_boards_place_unless_devices_are_chosen() {
-    let node = FakeNode::of(&[Profile::H100, Profile::A100Mig]);
+    let node = FakeNode::with_profiles(&[GpuModel::H100, GpuModel::A100Mig]);
     for (flags, expected) in [
         ("", "0 1.3 1.4 1.5 1.6"),
         ("-d g", "0 1"),
@@ -97,7 +99,7 @@ fn instances_stand_in_their_boards_place_unless_devices_are_chosen() {
 
 #[test]
 fn an_instance_has_its_memory_and_the_labels_of_its_profile_and_id() {
-    let node = FakeNode::of(&[Profile::H100, Profile::A100Mig]);
+    let node = FakeNode::with_profiles(&[GpuModel::H100, GpuModel::A100Mig]);
     node.gpus[1].instances[1].memory_used_bytes.set(7 * MIB);
     let agent = serve(&node, &["DCGM_FI_DEV_FB_USED", "DCGM_FI_DEV_FB_FREE"], "");
     let scrape = agent.wait_for_all(&[
@@ -136,7 +138,7 @@ fn a_lost_gpu_has_only_its_xid_and_the_others_go_on() {
     agent.scrape_until("both GPUs", |scrape| scrape.values("") == [29.0, 29.0, 0.0, 0.0]);
 
     node.gpus[1].error.set(code::GPU_IS_LOST.into());
-    node.log(&Node::xid_line(1, 79, "GPU has fallen off the bus."));
+    node.log(&FakeDriverState::xid_line(1, 79, "GPU has fallen off the bus."));
     agent.scrape_until("one GPU", |scrape| scrape.values("") == [29.0, 0.0, 79.0]);
     assert_eq!(agent.get("/health").text(), "OK");
 }

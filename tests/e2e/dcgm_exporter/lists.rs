@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, Node, PROMETHEUS_HEADERS, Profile, Scrape, get};
+use gpuwarden_harness::{
+    Agent, FakeDriverState, FakeNode, GpuModel, MIB, PROMETHEUS_HEADERS, Scrape, get,
+};
 
 use super::launch::{exporter, serve, write_list};
 use crate::readings::busy;
@@ -140,7 +142,7 @@ fn assert_serves_default_list(agent: &Agent) {
     assert_eq!(scrape.series.len(), 25);
     assert_eq!(scrape.all(r#"{DCGM_FI_DRIVER_VERSION="580.105.08"}"#).len(), 25);
     assert_contains(&scrape.text, "# TYPE DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION counter\n");
-    assert!(!agent.log().contains("skipped"), "{}", agent.log());
+    assert!(!agent.stderr().contains("skipped"), "{}", agent.stderr());
 }
 
 #[test]
@@ -163,7 +165,7 @@ fn real_data_its_default_list_yields_every_series_of_an_h100_with_no_dcgm() {
 #[ignore = "needs ../shared/data"]
 fn real_data_every_row_of_its_three_lists_is_served_even_those_commented_out() {
     // Only a T4 retires pages, and only an A100 counts data CRC errors.
-    let node = busy(FakeNode::of(&[Profile::H100, Profile::T4, Profile::A100]));
+    let node = busy(FakeNode::with_profiles(&[GpuModel::H100, GpuModel::T4, GpuModel::A100]));
     // The first is not supported, and none of these GPUs has an InfoROM for power.
     let never_served = ["DCGM_EXP_GPU_HEALTH_STATUS", "DCGM_FI_DEV_POWER_INFOROM_VER"];
     let row_pattern = r"(?im)^#?\s*(?<row>(?<name>dcgm_\w+)\s*,\s*(?<type>\w+)\s*,.*)$";
@@ -237,12 +239,12 @@ fn a_field_that_only_dcgm_has_is_named_once_and_comes_when_dcgm_does() {
 
     node.install_dcgm(4);
     agent.wait_for(mode, 1.0);
-    assert_eq!(agent.log().matches("is skipped").count(), 2);
+    assert_eq!(agent.stderr().matches("is skipped").count(), 2);
 }
 
 #[test]
 fn before_hopper_the_profiling_rows_come_through_dcgm() {
-    let node = busy(FakeNode::of(&[Profile::A100]));
+    let node = busy(FakeNode::with_profiles(&[GpuModel::A100]));
     node.install_dcgm(4);
     let agent = Agent::spawn(&mut exporter(&node, ""));
     agent.wait_for("DCGM_FI_PROF_PIPE_TENSOR_ACTIVE", 0.5);
@@ -259,7 +261,7 @@ fn xids_are_counted_in_their_window_and_for_ever() {
     let scrape = agent.wait_for(&format!(r#"{count}{{window_size_in_ms="5000"}}"#), 0.0);
     assert!(!count_names_an_xid(&scrape));
 
-    node.log(&Node::xid_line(0, 48, "An uncorrectable double bit error (DBE)"));
+    node.log(&FakeDriverState::xid_line(0, 48, "An uncorrectable double bit error (DBE)"));
     agent.wait_for(&format!(r#"{count}{{xid="48"}}"#), 1.0);
     agent.wait_for(&format!(r#"{last}{{err_code="48"}}"#), 48.0);
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::ExitCode;
 
-use fake_driver::{MIB, Node, ProcessKind, Profile, STATE_FILE};
+use fake_driver::{FakeDriverState, GpuModel, MIB, ProcessKind, STATE_FILE};
 
 const USAGE: &str = "usage: steer LIBRARY_FOLDER new COUNT | process GPU PID | storm GPU | \
                      hang GPU | fail GPU NVML_CODE | unlist GPU | mend GPU";
@@ -12,15 +12,17 @@ const STORM_ERRORS_PER_SECOND: u64 = 17_700;
 /// Returns `None` if the arguments do not fit the usage.
 fn steer(arguments: &[&str]) -> Option<()> {
     let [folder, command @ ..] = arguments else { return None };
-    let node =
-        || Node::map(&Path::new(folder).join(STATE_FILE)).expect("a folder that can be written");
+    let node = || {
+        FakeDriverState::map(&Path::new(folder).join(STATE_FILE))
+            .expect("a folder that can be written")
+    };
     let gpu = |index: &str| {
         let index: usize = index.parse().ok()?;
         node().gpus.get(index)
     };
 
     match command {
-        ["new", count] => node().populate(&vec![Profile::H100; count.parse().ok()?]),
+        ["new", count] => node().populate(&vec![GpuModel::H100; count.parse().ok()?]),
         ["process", index, pid] => {
             gpu(index)?.add_process(ProcessKind::Compute, pid.parse().ok()?, MIB);
         }

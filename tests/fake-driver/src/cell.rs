@@ -7,9 +7,9 @@ use crate::code::NvmlCode;
 
 /// An atomic number that both the test and the library can read and write.
 #[repr(transparent)]
-pub struct Cell(AtomicU64);
+pub struct SharedU64(AtomicU64);
 
-impl Cell {
+impl SharedU64 {
     /// Reads the number.
     pub fn get(&self) -> u64 {
         self.0.load(SeqCst)

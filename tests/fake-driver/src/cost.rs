@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::clock::thread_cpu_time;
 use crate::code::NvmlCode;
-use crate::gpu::Gpu;
+use crate::gpu::FakeGpu;
 use crate::host::{hang_if, hung_calls, node};
 
 const PAGE_NANOSECONDS: u64 = 2_500;
@@ -58,7 +58,7 @@ impl CallClass {
 }
 
 /// Takes the locks and the time of a call of that class, and fails or hangs if the GPU does.
-pub(crate) fn enter_driver(gpu: &Gpu, class: CallClass) -> Result<(), NvmlCode> {
+pub(crate) fn enter_driver(gpu: &FakeGpu, class: CallClass) -> Result<(), NvmlCode> {
     let class = class.on_this_driver();
     let error = match class {
         CallClass::Library => return Ok(()),
@@ -87,8 +87,8 @@ pub(crate) fn enter_driver(gpu: &Gpu, class: CallClass) -> Result<(), NvmlCode> 
 
 fn charge(class: CallClass) {
     let costs = &node().costs;
-    costs.priced_nanoseconds.add(class.nanoseconds());
-    if costs.are_spent.get() == 1 {
+    costs.modelled_nanoseconds.add(class.nanoseconds());
+    if costs.burn_cpu.get() == 1 {
         // The real driver spins while it waits for the firmware.
         let until = thread_cpu_time() + class.nanoseconds();
         while thread_cpu_time() < until {}
@@ -96,7 +96,7 @@ fn charge(class: CallClass) {
 }
 
 /// A slow driver adds this wait to every call, whatever its class.
-pub(crate) fn wait_if_slow(gpu: &Gpu) {
+pub(crate) fn wait_if_slow(gpu: &FakeGpu) {
     let delay = Duration::from_micros(gpu.call_microseconds.get());
     if !delay.is_zero() {
         let began = Instant::now();

@@ -7,8 +7,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
-use crate::cell::Cell;
-use crate::node::{Node, STATE_FILE};
+use crate::cell::SharedU64;
+use crate::node::{FakeDriverState, STATE_FILE};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -27,8 +27,8 @@ extern "C" fn wait_for_hung_calls() {
 }
 
 /// The node in the state file beside this library.
-pub(crate) fn node() -> &'static Node {
-    static NODE: OnceLock<&Node> = OnceLock::new();
+pub(crate) fn node() -> &'static FakeDriverState {
+    static NODE: OnceLock<&FakeDriverState> = OnceLock::new();
     NODE.get_or_init(|| {
         // SAFETY: zeroes are a valid `Dl_info`. The address is inside this library, so `dladdr`
         // succeeds and leaves the path that it was loaded by.
@@ -38,7 +38,7 @@ pub(crate) fn node() -> &'static Node {
             CStr::from_ptr(info.dli_fname)
         };
         let state = Path::new(OsStr::from_bytes(library.to_bytes())).with_file_name(STATE_FILE);
-        Node::map(&state).expect("the state file beside the fake library")
+        FakeDriverState::map(&state).expect("the state file beside the fake library")
     })
 }
 
@@ -48,7 +48,7 @@ pub(crate) fn hung_calls() -> u32 {
 }
 
 /// A call that finds the cell at 1 does not return until it is 0.
-pub(crate) fn hang_if(hung: &Cell) {
+pub(crate) fn hang_if(hung: &SharedU64) {
     if hung.get() == 1 {
         HUNG_CALLS.fetch_add(1, SeqCst);
         while hung.get() != 0 {

@@ -1,48 +1,48 @@
 //! MIG devices, and the profiling counters that they have in common with whole GPUs.
 
-use crate::cell::Cell;
-use crate::reading::Reading;
+use crate::cell::SharedU64;
+use crate::reading::FakeReading;
 
 pub(crate) const MAX_MIG_DEVICES: usize = 7;
 
 /// The profiling counters, in percent.
 #[repr(C)]
-pub struct Engines {
+pub struct ProfilingCounters {
     /// The share of time in which the graphics or compute engine is active.
-    pub graphics: Reading,
+    pub graphics: FakeReading,
     /// The share of time in which a streaming multiprocessor has work, averaged over all of them.
-    pub sm: Reading,
+    pub sm: FakeReading,
     /// Resident warps, as a share of the most that fit.
-    pub occupancy: Reading,
+    pub occupancy: FakeReading,
     /// The activity of the tensor cores.
-    pub tensor: Reading,
+    pub tensor: FakeReading,
     /// The activity of the memory interface.
-    pub dram: Reading,
+    pub dram: FakeReading,
     /// The activity of the 64-bit floating-point units.
-    pub fp64: Reading,
+    pub fp64: FakeReading,
     /// The activity of the 32-bit floating-point units.
-    pub fp32: Reading,
+    pub fp32: FakeReading,
     /// The activity of the 16-bit floating-point units.
-    pub fp16: Reading,
+    pub fp16: FakeReading,
 }
 
 /// A MIG device: one compute instance of a GPU instance.
 #[repr(C)]
-pub struct Instance {
+pub struct FakeMigDevice {
     /// This tells the device from earlier ones at the same index. It is 0 while there is none.
-    pub(crate) serial: Cell,
+    pub(crate) serial: SharedU64,
     /// The id of its GPU instance.
-    pub(crate) id: Cell,
-    pub(crate) slices: Cell,
+    pub(crate) id: SharedU64,
+    pub(crate) slices: SharedU64,
     /// The memory in use. NVML reports more if the processes hold more.
-    pub memory_used_bytes: Reading,
+    pub memory_used_bytes: FakeReading,
     /// The device's share of the GPU's memory.
-    pub memory_total_bytes: Reading,
+    pub memory_total_bytes: FakeReading,
     /// The profiling counters of this device.
-    pub engines: Engines,
+    pub engines: ProfilingCounters,
 }
 
-impl Instance {
+impl FakeMigDevice {
     /// The UUID that the driver reports for this device.
     pub fn uuid(&self) -> String {
         format!("MIG-fa4e0000-0000-5000-8000-{:012x}", self.serial.get())

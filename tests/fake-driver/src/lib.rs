@@ -21,10 +21,10 @@ mod process;
 mod profile;
 mod reading;
 
-pub use cell::Cell;
-pub use gpu::{Gpu, MIB};
-pub use instance::{Engines, Instance};
-pub use node::{Costs, Node, STATE_FILE};
+pub use cell::SharedU64;
+pub use gpu::{FakeGpu, MIB};
+pub use instance::{FakeMigDevice, ProfilingCounters};
+pub use node::{CallCostCounters, FakeDriverState, STATE_FILE};
 pub use process::ProcessKind;
-pub use profile::Profile;
-pub use reading::Reading;
+pub use profile::GpuModel;
+pub use reading::FakeReading;

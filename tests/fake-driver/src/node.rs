@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::path::Path;
 
-use crate::cell::Cell;
-use crate::gpu::{Gpu, pci_bus_of_slot};
+use crate::cell::SharedU64;
+use crate::gpu::{FakeGpu, pci_bus_of_slot};
 
 /// The name of the file that holds the node. It is in the same folder as the library.
 pub const STATE_FILE: &str = "state";
@@ -36,79 +36,79 @@ impl SentEvent {
 
 /// What the calls have cost so far.
 #[repr(C)]
-pub struct Costs {
+pub struct CallCostCounters {
     /// While this is 1, a call uses as much CPU time as a real one. Otherwise that time is only
     /// added to `priced_nanoseconds`.
-    pub are_spent: Cell,
+    pub burn_cpu: SharedU64,
     /// The CPU time that the calls would have used in a real driver.
-    pub priced_nanoseconds: Cell,
+    pub modelled_nanoseconds: SharedU64,
     /// How many calls took the driver-wide lock for writing.
-    pub driver_wide_calls: Cell,
+    pub driver_wide_calls: SharedU64,
     /// How many of those were made while another call of the same process was hanging.
-    pub driver_wide_calls_while_stuck: Cell,
+    pub driver_wide_calls_while_stuck: SharedU64,
 }
 
 /// The faults that a test can inject into DCGM, and counts of what its client has created.
 #[repr(C)]
 pub struct DcgmState {
     /// DCGM's major version. Version 3 lacks the newer fields.
-    pub major_version: Cell,
+    pub major_version: SharedU64,
     /// Raise this to restart the host engine, which ends every connection.
-    pub restarts: Cell,
+    pub restarts: SharedU64,
     /// While this is 1, the host engine accepts and serves no connection.
-    pub host_engine_down: Cell,
+    pub host_engine_down: SharedU64,
     /// While this is 1, every value has an old timestamp, as if DCGM no longer updated its cache.
-    pub frozen: Cell,
+    pub frozen: SharedU64,
     /// Reads of values that begin while this is 1 do not return until it is 0.
-    pub hung: Cell,
+    pub hung: SharedU64,
     /// While this is 1, a profiler holds the counters of GPUs older than Hopper.
-    pub profiler_running: Cell,
+    pub profiler_running: SharedU64,
     /// How many embedded engines are running.
-    pub embedded_engines: Cell,
+    pub embedded_engines: SharedU64,
     /// How many connections to the host engine are open.
-    pub connections: Cell,
+    pub connections: SharedU64,
     /// How many entity groups and field groups exist.
-    pub groups: Cell,
+    pub groups: SharedU64,
     /// How many watches would lock out a profiler.
-    pub locking_watches: Cell,
+    pub locking_watches: SharedU64,
     /// How much history the last watch asked DCGM to keep.
-    pub kept_seconds: Cell,
+    pub kept_seconds: SharedU64,
 }
 
 /// Everything that the fake libraries know. A test changes it to steer them.
 #[repr(C)]
-pub struct Node {
+pub struct FakeDriverState {
     /// A call of `nvmlInit` that begins while this is 1 does not return until it is 0.
-    pub init_hung: Cell,
+    pub init_hung: SharedU64,
     /// While this is 1, another program's stuck call holds the driver-wide lock for reading.
-    pub lock_held_by_a_job: Cell,
+    pub lock_held_by_a_job: SharedU64,
     /// What the calls have cost so far.
-    pub costs: Costs,
+    pub costs: CallCostCounters,
     /// While this is 1, the calls that need root are refused.
-    pub unprivileged: Cell,
+    pub unprivileged: SharedU64,
     /// The state of DCGM.
     pub dcgm: DcgmState,
     /// How many event sets and GPM samples have not been freed.
-    pub objects: Cell,
-    pub(crate) events_sent: Cell,
-    events: [Cell; MAX_EVENTS],
+    pub unfreed_objects: SharedU64,
+    pub(crate) events_sent: SharedU64,
+    events: [SharedU64; MAX_EVENTS],
     /// Every call returns this code, `nvmlInit` included.
-    pub error: Cell,
+    pub error: SharedU64,
     /// Major, minor and patch. Newer entry points and fields come and go with it.
-    driver_version: [Cell; 3],
+    driver_version: [SharedU64; 3],
     /// `nvmlDeviceGetFieldValues` returns this code.
-    pub field_values_error: Cell,
+    pub field_values_error: SharedU64,
     /// How many NVML calls were made.
-    pub calls: Cell,
+    pub calls: SharedU64,
     /// How many calls of `nvmlInit` have not yet been matched by `nvmlShutdown`.
-    pub sessions: Cell,
+    pub sessions: SharedU64,
     /// How many of `gpus` exist.
-    pub gpu_count: Cell,
+    pub gpu_count: SharedU64,
     /// The GPUs. A GPU's position here is its index, until one is unlisted or two are swapped.
-    pub gpus: [Gpu; MAX_GPUS],
+    pub gpus: [FakeGpu; MAX_GPUS],
 }
 
-impl Node {
+impl FakeDriverState {
     /// Maps the file for the rest of the process's life. A new file is a node of zeroes.
     pub fn map(path: &Path) -> std::io::Result<&'static Self> {
         let file =
@@ -137,7 +137,7 @@ impl Node {
     /// Swaps two GPUs between their slots. Each takes the other's PCI address, index and minor
     /// number, and keeps its UUID and its readings.
     pub fn swap_gpus(&self, first: usize, second: usize) {
-        let swap = |left: &Cell, right: &Cell| {
+        let swap = |left: &SharedU64, right: &SharedU64| {
             let left_value = left.get();
             left.set(right.get());
             right.set(left_value);
@@ -154,7 +154,7 @@ impl Node {
     }
 
     pub(crate) fn driver_version(&self) -> [u64; 3] {
-        self.driver_version.each_ref().map(Cell::get)
+        self.driver_version.each_ref().map(SharedU64::get)
     }
 
     pub(crate) fn driver_major(&self) -> u64 {

@@ -1,9 +1,9 @@
 //! Gives a new node its GPUs, with the readings and the missing features of their profiles.
 
 use crate::code;
-use crate::gpu::{Gpu, MIB};
-use crate::node::Node;
-use crate::profile::Profile;
+use crate::gpu::{FakeGpu, MIB};
+use crate::node::FakeDriverState;
+use crate::profile::GpuModel;
 
 const GPUS_PER_NUMA_NODE: u64 = 4;
 const THROTTLE_REASON_IDLE: u64 = 0x1;
@@ -13,11 +13,11 @@ const FABRIC_SUMMARY_HEALTHY: u64 = 1;
 /// Each of the four faults in the fabric's health mask takes two bits, in which 2 means false.
 const FABRIC_MASK_NO_FAULTS: u64 = 0xaa;
 
-impl Node {
+impl FakeDriverState {
     /// Fills a new node with healthy, idle GPUs. Their minor numbers run opposite to their indexes,
     /// so that a program which confuses the two fails its tests.
-    pub fn populate(&self, profiles: &[Profile]) {
-        let first_profile = profiles.first().unwrap_or(&Profile::H100);
+    pub fn populate(&self, profiles: &[GpuModel]) {
+        let first_profile = profiles.first().unwrap_or(&GpuModel::H100);
         self.set_driver_version(first_profile.driver_version());
         self.dcgm.major_version.set(4);
 
@@ -27,7 +27,7 @@ impl Node {
             gpu.numa_node.set(index as u64 / GPUS_PER_NUMA_NODE);
             set_idle_readings(gpu, profile);
             remove_missing_features(gpu, profile);
-            if profile == Profile::A100Mig {
+            if profile == GpuModel::A100Mig {
                 for (mig_index, id) in (3..=6).enumerate() {
                     gpu.create_instance(mig_index, id, 2);
                 }
@@ -42,7 +42,7 @@ impl Node {
     }
 }
 
-fn set_idle_readings(gpu: &Gpu, profile: Profile) {
+fn set_idle_readings(gpu: &FakeGpu, profile: GpuModel) {
     let specification = profile.specification();
 
     gpu.instant_milliwatts.set(specification.idle_milliwatts);
@@ -53,7 +53,7 @@ fn set_idle_readings(gpu: &Gpu, profile: Profile) {
     gpu.memory_total_bytes.set(MIB * specification.memory_mebibytes);
     gpu.memory_reserved_bytes.set(MIB * specification.reserved_mebibytes);
     gpu.ecc_enabled.set(1);
-    gpu.mig_mode.set((profile == Profile::A100Mig).into());
+    gpu.mig_mode.set((profile == GpuModel::A100Mig).into());
 
     gpu.celsius.set(29);
     gpu.memory_celsius.set(37);
@@ -67,19 +67,19 @@ fn set_idle_readings(gpu: &Gpu, profile: Profile) {
     gpu.pcie_max_width.set(16);
     gpu.nvlinks.set(specification.nvlinks);
 
-    let has_fabric = profile >= Profile::H100;
-    let has_fabric_health = profile == Profile::Gb200;
+    let has_fabric = profile >= GpuModel::H100;
+    let has_fabric_health = profile == GpuModel::Gb200;
     gpu.fabric_state.set(if has_fabric { FABRIC_STATE_COMPLETED } else { 0 });
     gpu.fabric_summary.set(if has_fabric_health { FABRIC_SUMMARY_HEALTHY } else { 0 });
     gpu.fabric_mask.set(if has_fabric_health { FABRIC_MASK_NO_FAULTS } else { 0 });
 }
 
-fn remove_missing_features(gpu: &Gpu, profile: Profile) {
+fn remove_missing_features(gpu: &FakeGpu, profile: GpuModel) {
     let mut unsupported = Vec::new();
-    if profile < Profile::H100 {
+    if profile < GpuModel::H100 {
         unsupported.push(&gpu.average_milliwatts);
     }
-    if profile == Profile::T4 {
+    if profile == GpuModel::T4 {
         unsupported.extend([
             &gpu.memory_celsius,
             &gpu.mig_mode,
@@ -96,10 +96,10 @@ fn remove_missing_features(gpu: &Gpu, profile: Profile) {
             &gpu.retirement_pending,
         ]);
     }
-    if profile == Profile::T4 || profile == Profile::Gb200 {
+    if profile == GpuModel::T4 || profile == GpuModel::Gb200 {
         unsupported.extend([&gpu.nvlink_flit_errors, &gpu.nvlink_data_errors, &gpu.nvlink_replays]);
     }
-    if profile != Profile::Gb200 {
+    if profile != GpuModel::Gb200 {
         unsupported.extend([&gpu.nvlink_effective_errors, &gpu.memory_unrepairable]);
     }
 

@@ -1,6 +1,6 @@
 //! The table of the processes on one GPU.
 
-use crate::cell::Cell;
+use crate::cell::SharedU64;
 
 const MAX_PROCESSES: usize = 600;
 
@@ -26,12 +26,12 @@ pub(crate) struct ListedProcess {
 #[repr(C)]
 struct ProcessEntry {
     /// This is 0 while the entry is free.
-    pid: Cell,
-    kind: Cell,
-    bytes: Cell,
+    pid: SharedU64,
+    kind: SharedU64,
+    bytes: SharedU64,
     /// This is 0 for a process that is not on a MIG device.
-    mig_index_plus_one: Cell,
-    is_idle: Cell,
+    mig_index_plus_one: SharedU64,
+    is_idle: SharedU64,
 }
 
 impl ProcessEntry {
@@ -48,7 +48,7 @@ impl ProcessEntry {
 pub(crate) struct ProcessTable {
     entries: [ProcessEntry; MAX_PROCESSES],
     /// Only this many entries have ever been used, so a search can stop there.
-    entries_used: Cell,
+    entries_used: SharedU64,
 }
 
 impl ProcessTable {

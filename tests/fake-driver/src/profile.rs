@@ -2,7 +2,7 @@
 
 /// A kind of GPU. The variants are in the order of their age.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Profile {
+pub enum GpuModel {
     /// A Tesla T4, which has no NVLink and no MIG, and retires pages instead of remapping rows.
     T4,
     /// An A100 with 40 GB.
@@ -102,7 +102,7 @@ const GB200: Specification = Specification {
     nvlinks: 18,
 };
 
-impl Profile {
+impl GpuModel {
     /// Every profile, in the order of the variants.
     pub const ALL: [Self; 5] = [Self::T4, Self::A100, Self::A100Mig, Self::H100, Self::Gb200];
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::cell::Cell;
+use crate::cell::SharedU64;
 use crate::clock::{MILLISECOND, now};
 use crate::code::NvmlCode;
 
@@ -13,18 +13,18 @@ const POINTS_IN_A_MEAN: u64 = 50;
 ///
 /// Pulses and rises are computed from the clock, so they do not depend on the test's scheduling.
 #[repr(C)]
-pub struct Reading {
-    base: Cell,
-    error: Cell,
+pub struct FakeReading {
+    base: SharedU64,
+    error: SharedU64,
     /// When the rise or the pulses began. This and the other times are in nanoseconds.
-    since: Cell,
-    per_second: Cell,
-    pulse: Cell,
-    pulse_length: Cell,
-    pulse_period: Cell,
+    since: SharedU64,
+    per_second: SharedU64,
+    pulse: SharedU64,
+    pulse_length: SharedU64,
+    pulse_period: SharedU64,
 }
 
-impl Reading {
+impl FakeReading {
     /// Makes the reading a constant, which ends any rise, pulse or failure.
     pub fn set(&self, value: u64) {
         self.per_second.set(0);

@@ -4,28 +4,28 @@ use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
 use std::process::Command;
 
-use crate::child::Child;
-use crate::http::{Reply, get};
+use crate::child::TestProcess;
+use crate::http::{HttpResponse, get};
 use crate::scrape::Scrape;
 use crate::wait::{poll, wait_until};
 
 /// A running `gpuwarden run`. It also has every method of [`Child`].
 pub struct Agent {
-    child: Child,
+    child: TestProcess,
     /// The address on which it serves HTTP.
     pub address: SocketAddr,
 }
 
 impl Deref for Agent {
-    type Target = Child;
+    type Target = TestProcess;
 
-    fn deref(&self) -> &Child {
+    fn deref(&self) -> &TestProcess {
         &self.child
     }
 }
 
 impl DerefMut for Agent {
-    fn deref_mut(&mut self) -> &mut Child {
+    fn deref_mut(&mut self) -> &mut TestProcess {
         &mut self.child
     }
 }
@@ -33,13 +33,13 @@ impl DerefMut for Agent {
 impl Agent {
     /// Starts the agent and waits until it listens.
     pub fn spawn(command: &mut Command) -> Self {
-        let child = Child::spawn(command);
+        let child = TestProcess::spawn(command);
         let line = child.wait_for_log("serving http");
-        Self::announced(child, &line)
+        Self::from_log_line(child, &line)
     }
 
     /// Wraps an agent that is already running. `line` is the log line that holds its URL.
-    pub fn announced(child: Child, line: &str) -> Self {
+    pub fn from_log_line(child: TestProcess, line: &str) -> Self {
         let (_, after_scheme) = line.split_once("://").expect(line);
         let address = after_scheme.split('/').next().expect(line);
         Self { child, address: address.parse().expect(line) }
@@ -53,7 +53,7 @@ impl Agent {
     }
 
     /// Requests `path` over plain HTTP on a new connection.
-    pub fn get(&self, path: &str) -> Reply {
+    pub fn get(&self, path: &str) -> HttpResponse {
         get(self.address, path, &[]).unwrap()
     }
 
@@ -96,7 +96,7 @@ impl Agent {
     }
 
     /// Whether the process has mapped a file whose path contains `name`.
-    pub fn has_loaded(&self, name: &str) -> bool {
+    pub fn has_mapped_file(&self, name: &str) -> bool {
         let maps = std::fs::read_to_string(format!("/proc/{}/maps", self.pid())).unwrap();
         maps.contains(name)
     }
@@ -104,7 +104,7 @@ impl Agent {
     /// Passes every scrape to `check` until the agent has taken `samples` more samples, and returns
     /// the last scrape. Use it to show that something stays true.
     #[track_caller]
-    pub fn watch(&self, samples: u32, mut check: impl FnMut(&Scrape)) -> Scrape {
+    pub fn check_during_samples(&self, samples: u32, mut check: impl FnMut(&Scrape)) -> Scrape {
         let samples_taken = |scrape: &Scrape| scrape.get("gpuwarden_samples_total").unwrap();
         let target = samples_taken(&self.scrape()) + f64::from(samples);
 

@@ -1,6 +1,6 @@
 //! Collects everything that the agent serves to one client, for tests that search it.
 
-use crate::http::Client;
+use crate::http::HttpClient;
 
 const ACCEPT_OPEN_METRICS: (&str, &str) = ("Accept", "application/openmetrics-text");
 
@@ -23,10 +23,10 @@ const ROUTES: &[&str] = &[
     "/api/v1/jobs/",
 ];
 
-impl Client {
+impl HttpClient {
     /// Requests every route in each of its formats, including those of `job_ids`, and returns all
     /// the headers and bodies as one text.
-    pub fn every_answer(&self, job_ids: &[&str], headers: &[(&str, &str)]) -> String {
+    pub fn responses_of_all_routes(&self, job_ids: &[&str], headers: &[(&str, &str)]) -> String {
         let fixed_routes = ROUTES.iter().map(|route| route.to_string());
         let job_routes = job_ids.iter().map(|id| format!("/api/v1/jobs/{id}"));
         let open_metrics_headers = [headers, &[ACCEPT_OPEN_METRICS]].concat();
@@ -44,7 +44,7 @@ impl Client {
 
 /// Fails if `text` contains any of `secrets`, and shows the line that does.
 #[track_caller]
-pub fn assert_hides(text: &str, secrets: &[&str]) {
+pub fn assert_contains_none(text: &str, secrets: &[&str]) {
     for secret in secrets {
         let line = text.lines().find(|line| line.contains(secret));
         assert!(line.is_none(), "{secret:?} is in {line:?}");
@@ -53,7 +53,7 @@ pub fn assert_hides(text: &str, secrets: &[&str]) {
 
 /// Fails unless `text` contains all of `parts`.
 #[track_caller]
-pub fn assert_shows(text: &str, parts: &[&str]) {
+pub fn assert_contains_all(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "{part:?} is not in:\n{text}");
     }

@@ -3,18 +3,18 @@
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, SanType};
 
 /// A self-signed certificate authority.
-pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+pub struct CertificateAuthority(CertifiedIssuer<'static, KeyPair>);
 
 /// A certificate and its key, for a server or a client.
 #[derive(Clone)]
-pub struct Identity {
+pub struct CertificateAndKey {
     /// The certificate, in PEM.
     pub certificate: String,
     /// The private key, in PEM.
     pub key: String,
 }
 
-impl Authority {
+impl CertificateAuthority {
     /// Creates an authority with `name` as its common name.
     pub fn new(name: &str) -> Self {
         let mut params = CertificateParams::default();
@@ -42,7 +42,7 @@ impl Authority {
     }
 
     /// Issues a certificate for a DNS name, an IP address or a URI.
-    pub fn issue(&self, name: &str) -> Identity {
+    pub fn issue(&self, name: &str) -> CertificateAndKey {
         let key = KeyPair::generate().unwrap();
         let mut params = CertificateParams::new([name.into()]).unwrap();
         if name.contains("://") {
@@ -50,6 +50,6 @@ impl Authority {
         }
 
         let certificate = params.signed_by(&key, &self.0).unwrap().pem();
-        Identity { certificate, key: key.serialize_pem() }
+        CertificateAndKey { certificate, key: key.serialize_pem() }
     }
 }

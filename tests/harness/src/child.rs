@@ -20,13 +20,13 @@ pub fn bash(mut bash: Command, script: &str) -> String {
 }
 
 /// A running process. Dropping it kills the process, and prints its log if the test is failing.
-pub struct Child {
+pub struct TestProcess {
     process: std::process::Child,
     stdout: NamedTempFile,
     stderr: NamedTempFile,
 }
 
-impl Child {
+impl TestProcess {
     /// Starts the command with no input, and with its output going to temporary files.
     pub fn spawn(command: &mut Command) -> Self {
         let stdout = NamedTempFile::new().unwrap();
@@ -52,7 +52,7 @@ impl Child {
     }
 
     /// What the process has written to standard error so far.
-    pub fn log(&self) -> String {
+    pub fn stderr(&self) -> String {
         read_text(&self.stderr)
     }
 
@@ -60,7 +60,7 @@ impl Child {
     #[track_caller]
     pub fn wait_for_log(&self, text: &str) -> String {
         let find = || {
-            let log = self.log();
+            let log = self.stderr();
             let mut whole_lines = log.split_inclusive('\n').filter(|line| line.ends_with('\n'));
             whole_lines.find(|line| line.contains(text)).map(str::to_owned)
         };
@@ -94,12 +94,12 @@ fn read_text(file: &NamedTempFile) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
-impl Drop for Child {
+impl Drop for TestProcess {
     fn drop(&mut self) {
         let _ = self.process.kill();
         let _ = self.process.wait();
         if std::thread::panicking() {
-            eprintln!("--- log of process {}\n{}", self.pid(), self.log());
+            eprintln!("--- log of process {}\n{}", self.pid(), self.stderr());
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
 
-use crate::authority::{Authority, Identity};
+use crate::authority::{CertificateAndKey, CertificateAuthority};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -19,7 +19,7 @@ pub const PROMETHEUS_HEADERS: &[(&str, &str)] = &[
 ];
 
 /// A whole HTTP response.
-pub struct Reply {
+pub struct HttpResponse {
     /// The status code.
     pub status: u16,
     /// The response headers.
@@ -28,7 +28,7 @@ pub struct Reply {
     pub body: Vec<u8>,
 }
 
-impl Reply {
+impl HttpResponse {
     /// The body as text. Fails if it is not UTF-8.
     pub fn text(&self) -> &str {
         std::str::from_utf8(&self.body).unwrap()
@@ -41,12 +41,12 @@ impl Reply {
 }
 
 /// A client for one server, which keeps its connection open between requests.
-pub struct Client {
+pub struct HttpClient {
     agent: ureq::Agent,
     base_url: String,
 }
 
-impl Client {
+impl HttpClient {
     fn new(base_url: String, tls: TlsConfig) -> Self {
         let config = ureq::Agent::config_builder()
             .proxy(None)
@@ -63,7 +63,11 @@ impl Client {
     }
 
     /// Creates an HTTPS client that trusts only `trusted`, and presents `identity` if there is one.
-    pub fn tls(address: SocketAddr, trusted: &Authority, identity: Option<&Identity>) -> Self {
+    pub fn tls(
+        address: SocketAddr,
+        trusted: &CertificateAuthority,
+        identity: Option<&CertificateAndKey>,
+    ) -> Self {
         let parse = |pem: &str| [Certificate::from_pem(pem.as_bytes()).unwrap()];
         let client_certificate = identity.map(|identity| {
             let key = PrivateKey::from_pem(identity.key.as_bytes()).unwrap();
@@ -84,14 +88,18 @@ impl Client {
     }
 
     /// Requests `path`. A status such as 404 is a reply, not an error.
-    pub fn get(&self, path: &str, headers: &[(&str, &str)]) -> Result<Reply, ureq::Error> {
+    pub fn get(&self, path: &str, headers: &[(&str, &str)]) -> Result<HttpResponse, ureq::Error> {
         let mut request = self.agent.get(format!("{}{path}", self.base_url));
         for &(name, value) in headers {
             request = request.header(name, value);
         }
 
         let (head, mut body) = request.call()?.into_parts();
-        Ok(Reply { status: head.status.as_u16(), headers: head.headers, body: body.read_to_vec()? })
+        Ok(HttpResponse {
+            status: head.status.as_u16(),
+            headers: head.headers,
+            body: body.read_to_vec()?,
+        })
     }
 }
 
@@ -100,8 +108,8 @@ pub fn get(
     address: SocketAddr,
     path: &str,
     headers: &[(&str, &str)],
-) -> Result<Reply, ureq::Error> {
-    Client::plain(address).get(path, headers)
+) -> Result<HttpResponse, ureq::Error> {
+    HttpClient::plain(address).get(path, headers)
 }
 
 /// Returns a loopback address that is free now, for a program that cannot listen on port 0 and

@@ -15,13 +15,13 @@ mod usage;
 mod wait;
 
 pub use agent::Agent;
-pub use answers::{assert_hides, assert_shows};
-pub use authority::{Authority, Identity};
-pub use child::{Child, bash};
+pub use answers::{assert_contains_all, assert_contains_none};
+pub use authority::{CertificateAndKey, CertificateAuthority};
+pub use child::{TestProcess, bash};
 pub use commands::command;
 pub use damage::{damaged, damaged_text};
-pub use fake_driver::{Gpu, MIB, Node, ProcessKind, Profile, Reading, code};
-pub use http::{Client, PROMETHEUS_HEADERS, Reply, free_address, get};
+pub use fake_driver::{FakeDriverState, FakeGpu, FakeReading, GpuModel, MIB, ProcessKind, code};
+pub use http::{HttpClient, HttpResponse, PROMETHEUS_HEADERS, free_address, get};
 pub use nix::sys::signal::Signal;
 pub use node::FakeNode;
 pub use scrape::{Scrape, Series};

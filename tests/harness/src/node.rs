@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use fake_driver::{MIB, Node, ProcessKind, Profile, STATE_FILE};
+use fake_driver::{FakeDriverState, GpuModel, MIB, ProcessKind, STATE_FILE};
 use tempfile::TempDir;
 
 const NVML_FILE_NAME: &str = "libnvidia-ml.so.1";
@@ -36,15 +36,15 @@ fn replace_file(folder: &Path, name: &str, text: &str) -> PathBuf {
 /// [`Node`], through which a test changes what the driver reports.
 pub struct FakeNode {
     folder: TempDir,
-    node: &'static Node,
+    node: &'static FakeDriverState,
     /// The sequence number of the kernel log's next record.
     next_record: AtomicU64,
 }
 
 impl Deref for FakeNode {
-    type Target = Node;
+    type Target = FakeDriverState;
 
-    fn deref(&self) -> &Node {
+    fn deref(&self) -> &FakeDriverState {
         self.node
     }
 }
@@ -52,18 +52,18 @@ impl Deref for FakeNode {
 impl FakeNode {
     /// Creates a node with that many healthy, idle H100s.
     pub fn new(gpus: usize) -> Self {
-        Self::of(&vec![Profile::H100; gpus])
+        Self::with_profiles(&vec![GpuModel::H100; gpus])
     }
 
     /// Creates a node with one GPU for each profile, and the driver version of the first.
-    pub fn of(profiles: &[Profile]) -> Self {
+    pub fn with_profiles(profiles: &[GpuModel]) -> Self {
         let node = Self::without_library(profiles);
         node.install_library();
         node
     }
 
     /// Like [`Self::of`], but the driver is missing until [`Self::install_library`] is called.
-    pub fn without_library(profiles: &[Profile]) -> Self {
+    pub fn without_library(profiles: &[GpuModel]) -> Self {
         let folder = TempDir::new().unwrap();
         let root = folder.path();
 
@@ -74,16 +74,16 @@ impl FakeNode {
 
         let staging = root.join(STAGING_FOLDER);
         fs::create_dir(&staging).unwrap();
-        let node = Node::map(&staging.join(STATE_FILE)).unwrap();
+        let node = FakeDriverState::map(&staging.join(STATE_FILE)).unwrap();
         node.populate(profiles);
 
         let fake_node = Self { folder, node, next_record: AtomicU64::new(0) };
-        fake_node.boot("first");
+        fake_node.set_boot_id("first");
         fake_node
     }
 
     /// Gives each GPU two of these processes in turn, and the changing readings of a busy GPU.
-    pub fn work(&self, pids: &[u32]) {
+    pub fn start_busy_processes(&self, pids: &[u32]) {
         let dip_length = Duration::from_millis(300);
         let dip_period = Duration::from_millis(1_700);
 
@@ -101,7 +101,7 @@ impl FakeNode {
     }
 
     /// Simulates a reboot: sets the boot id, and numbers the kernel log's records from 0 again.
-    pub fn boot(&self, id: &str) {
+    pub fn set_boot_id(&self, id: &str) {
         let folder = self.proc_folder().join("sys/kernel/random");
         fs::create_dir_all(&folder).unwrap();
         fs::write(folder.join("boot_id"), id).unwrap();

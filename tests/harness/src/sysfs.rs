@@ -14,7 +14,7 @@ impl FakeNode {
 
     /// Adds a GPU at a PCI address such as `0000:18:00.0`. It is bound to the kernel driver
     /// `driver`, and its slot has `slot_lanes` lanes.
-    pub fn plug_in(&self, address: &str, driver: &str, slot_lanes: u32) {
+    pub fn add_pci_gpu(&self, address: &str, driver: &str, slot_lanes: u32) {
         let port = self.sys_folder().join("devices").join(format!("port-of-{address}"));
         let device = port.join(address);
         fs::create_dir_all(&device).unwrap();

@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::time::clock_getcpuclockid;
 use nix::unistd::Pid;
 
-use crate::child::Child;
+use crate::child::TestProcess;
 use crate::wait::wait_until;
 
 /// The agent must stay under 64 MiB, of which 16 are allowed for the code of a release build.
@@ -22,7 +22,7 @@ fn parse_mebibytes(text: &str, field: &str) -> f64 {
     kibibytes / 1024.0
 }
 
-impl Child {
+impl TestProcess {
     fn proc_path(&self, name: &str) -> PathBuf {
         PathBuf::from(format!("/proc/{}/{name}", self.pid()))
     }
@@ -51,7 +51,7 @@ impl Child {
 
     /// A field of `smaps_rollup` in MiB: `Rss` for all resident memory, or `Anonymous` for the part
     /// that no file backs.
-    pub fn mebibytes(&self, field: &str) -> f64 {
+    pub fn memory_mebibytes(&self, field: &str) -> f64 {
         let rollup = fs::read_to_string(self.proc_path("smaps_rollup")).unwrap();
         parse_mebibytes(&rollup, field)
     }
@@ -66,16 +66,18 @@ impl Child {
     /// Fails if the agent has ever exceeded its memory budget, or if its anonymous memory does not
     /// come back to under `later_mebibytes`.
     #[track_caller]
-    pub fn assert_little_memory(&self, later_mebibytes: f64) {
+    pub fn assert_within_memory_budget(&self, later_mebibytes: f64) {
         let peak = self.peak_anonymous_mebibytes();
-        println!("peak: {peak:.1} MiB, now: {:.1} MiB", self.mebibytes("Anonymous"));
+        println!("peak: {peak:.1} MiB, now: {:.1} MiB", self.memory_mebibytes("Anonymous"));
         assert!(peak < MAX_PEAK_ANONYMOUS_MEBIBYTES, "the peak was {peak} MiB");
 
-        wait_until("the memory is given back", || self.mebibytes("Anonymous") < later_mebibytes);
+        wait_until("the memory is given back", || {
+            self.memory_mebibytes("Anonymous") < later_mebibytes
+        });
     }
 
     /// Counts the entries of a folder in `/proc/PID`: `task` for threads, or `fd` for open files.
-    pub fn count(&self, folder: &str) -> usize {
+    pub fn count_proc_entries(&self, folder: &str) -> usize {
         fs::read_dir(self.proc_path(folder)).unwrap().count()
     }
 }

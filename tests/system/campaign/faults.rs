@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpuwarden_harness::{Node, code};
+use gpuwarden_harness::{FakeDriverState, code};
 
 use super::fault_kind::FaultKind;
 use super::gpu_layout::IDLE_GPUS;
@@ -47,7 +47,7 @@ impl InjectedFault {
         match self.kind {
             FaultKind::Hang => gpu.hung.set(1),
             FaultKind::LostGpu => {
-                testbed.scrape_checks.lost_gpus.insert(Node::uuid(index));
+                testbed.scrape_checks.lost_gpus.insert(FakeDriverState::uuid(index));
                 gpu.error.set(code::GPU_IS_LOST.into());
             }
             FaultKind::DriverReload => testbed.node.error.set(code::DRIVER_NOT_LOADED.into()),
@@ -87,7 +87,7 @@ impl InjectedFault {
             }
             FaultKind::HarmlessErrors => {
                 testbed.node.send_xid(index, 31);
-                testbed.node.log(&Node::xid_line(index, 31, "Ch 00000008, MMU Fault"));
+                testbed.node.log(&FakeDriverState::xid_line(index, 31, "Ch 00000008, MMU Fault"));
                 // Three bursts within a window would be a storm.
                 gpu.ecc_corrected.set(5_000);
             }

@@ -5,7 +5,7 @@
 
 use std::fs;
 
-use gpuwarden_harness::Node;
+use gpuwarden_harness::FakeDriverState;
 use serde_json::{Value, json};
 
 use super::gpu_layout::{GPU_COUNT, IDLE_GPUS};
@@ -104,7 +104,7 @@ fn gpu_of_pod(lab: &Lab, uid: &str) -> usize {
     let entry = entries.iter().find(|entry| entry["PodUID"] == uid).expect(uid);
 
     let devices = entry["DeviceIDs"].to_string();
-    (0..GPU_COUNT).find(|&gpu| devices.contains(&Node::uuid(gpu))).unwrap()
+    (0..GPU_COUNT).find(|&gpu| devices.contains(&FakeDriverState::uuid(gpu))).unwrap()
 }
 
 fn submit_batch_job(lab: &Lab, seconds: u32) -> bool {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use gpuwarden_harness::{Agent, FakeNode, Gpu, MIB, Profile, Reading, Scrape, code};
+use gpuwarden_harness::{Agent, FakeGpu, FakeNode, FakeReading, GpuModel, MIB, Scrape, code};
 
 use super::files::{real_files, release_binary};
 
@@ -89,17 +89,17 @@ fn read_captures(path: &Path) -> Vec<Capture> {
     reports.map(|report| parse(name.clone(), report)).collect()
 }
 
-fn profile(captured: &CapturedGpu) -> Profile {
+fn profile(captured: &CapturedGpu) -> GpuModel {
     match captured.get("product_architecture|Product Architecture").unwrap() {
-        "Turing" | "Ada Lovelace" => Profile::T4,
-        "Ampere" => Profile::A100,
-        "Hopper" => Profile::H100,
-        "Blackwell" => Profile::Gb200,
+        "Turing" | "Ada Lovelace" => GpuModel::T4,
+        "Ampere" => GpuModel::A100,
+        "Hopper" => GpuModel::H100,
+        "Blackwell" => GpuModel::Gb200,
         other => panic!("no profile for {other}"),
     }
 }
 
-fn load(gpu: &Gpu, captured: &CapturedGpu) {
+fn load(gpu: &FakeGpu, captured: &CapturedGpu) {
     load_readings(gpu, captured);
     load_fabric_and_throttling(gpu, captured);
     if gpu.mig_mode.read() == Ok(1) {
@@ -107,11 +107,11 @@ fn load(gpu: &Gpu, captured: &CapturedGpu) {
     }
 }
 
-fn load_readings(gpu: &Gpu, captured: &CapturedGpu) {
+fn load_readings(gpu: &FakeGpu, captured: &CapturedGpu) {
     let mebi = MIB as f64;
     // Each row has a reading, the factor from `nvidia-smi`'s unit to NVML's, and the paths.
     #[rustfmt::skip]
-    let readings: [(&Reading, f64, &str); 30] = [
+    let readings: [(&FakeReading, f64, &str); 30] = [
         (&gpu.mig_mode, 1.0, "current_mig|MIG Mode/Current"),
         (&gpu.recovery_action, 1.0, "gpu_recovery_action|GPU Recovery Action"),
         (&gpu.pcie_max_generation, 1.0, "max_link_gen|PCIe Generation/Max"),
@@ -151,7 +151,7 @@ fn load_readings(gpu: &Gpu, captured: &CapturedGpu) {
     }
 }
 
-fn load_fabric_and_throttling(gpu: &Gpu, captured: &CapturedGpu) {
+fn load_fabric_and_throttling(gpu: &FakeGpu, captured: &CapturedGpu) {
     let or_zero = |endings| captured.number(endings).unwrap_or(0.0) as u64;
     gpu.fabric_status.set(or_zero("fabric/status|Fabric/Status"));
     gpu.fabric_summary.set(or_zero("health/summary|Health/Summary"));
@@ -169,7 +169,7 @@ fn load_fabric_and_throttling(gpu: &Gpu, captured: &CapturedGpu) {
 
 fn node_from(capture: &Capture) -> FakeNode {
     let profiles: Vec<_> = capture.gpus.iter().map(profile).collect();
-    let node = FakeNode::of(&profiles);
+    let node = FakeNode::with_profiles(&profiles);
 
     let mut version = [0; 3];
     for (number, text) in version.iter_mut().zip(capture.driver.split('.')) {
@@ -186,7 +186,7 @@ fn node_from(capture: &Capture) -> FakeNode {
 /// Returns the last scrape.
 fn assert_no_anomaly_for(agent: &Agent, capture: &Capture, seconds: u32) -> Scrape {
     let samples = 10 * seconds * capture.gpus.len() as u32;
-    agent.watch(samples, |scrape| {
+    agent.check_during_samples(samples, |scrape| {
         let is_anomaly = |line: &&str| line.starts_with("gpu_") && line.contains("anomaly{");
         let anomalies: Vec<_> = scrape.text.lines().filter(is_anomaly).collect();
         assert_eq!(anomalies, [""; 0], "{}", capture.name);

@@ -10,7 +10,7 @@ use gpuwarden_model::incident::{
     MAX_CAUSES,
 };
 
-use super::state::{OpenIncident, State};
+use super::state::{CordonState, OpenIncident};
 
 const MIN_REREAD_INTERVAL: Duration = Duration::from_secs(2);
 const MIN_RECOVERY_INTERVAL: Duration = Duration::from_hours(7 * 24);
@@ -56,52 +56,53 @@ impl Acknowledgement {
 }
 
 /// The node's health at one step.
-pub(crate) struct Facts<'a> {
+pub(crate) struct NodeHealth<'a> {
     pub(crate) now: Duration,
     pub(crate) causes: Vec<Cause>,
     /// Whether a rule has found something critical since the last step.
     pub(crate) has_failed: bool,
     pub(crate) gpus: usize,
     /// The GPUs that have fresh readings, and wait for no repair.
-    pub(crate) sound_gpus: usize,
+    pub(crate) healthy_gpus: usize,
     pub(crate) boot_id: &'a str,
 }
 
 #[derive(Default)]
 pub(crate) struct Cordon {
-    pub(crate) state: State,
+    pub(crate) state: CordonState,
     /// What came of the last attempt to reach the desired state.
-    pub(crate) standing: Option<CordonOutcome>,
+    pub(crate) outcome: Option<CordonOutcome>,
     /// The number of actions, by the metric's labels: action, mode and outcome.
-    pub(crate) counts: BTreeMap<[&'static str; 3], u64>,
+    pub(crate) action_counts: BTreeMap<[&'static str; 3], u64>,
     pub(crate) records: Vec<AuditRecord>,
     /// The time of the present step, in Unix seconds.
-    pub(crate) time: f64,
+    pub(crate) unix_time: f64,
     /// When the cordon was last seen in place, or else when the incident opened.
     pub(crate) seen_at: Duration,
     /// When the scheduler was last asked to read the node again.
-    pub(crate) look_asked_at: Duration,
+    pub(crate) reread_asked_at: Duration,
     healthy_since: Option<Duration>,
 }
 
 impl Cordon {
     /// Whether gpuwarden has the node cordoned.
-    pub(crate) fn is_out(&self) -> bool {
-        matches!(self.state.goal, DesiredState::KeepCordoned(_))
+    pub(crate) fn is_cordoned(&self) -> bool {
+        matches!(self.state.desired, DesiredState::KeepCordoned(_))
     }
 
     /// Has the node read again after a new fault. If it is still cordoned then, a later uncordon
     /// covers that fault too.
-    pub(crate) fn look_after(&mut self, fault_at: Option<Duration>, now: Duration) {
-        let is_new_fault = fault_at > Some(self.seen_at.max(self.look_asked_at));
-        if self.is_out() && is_new_fault && now >= self.look_asked_at + MIN_REREAD_INTERVAL {
-            self.look_asked_at = now;
+    pub(crate) fn reread_after_fault(&mut self, fault_at: Option<Duration>, now: Duration) {
+        let is_new_fault = fault_at > Some(self.seen_at.max(self.reread_asked_at));
+        if self.is_cordoned() && is_new_fault && now >= self.reread_asked_at + MIN_REREAD_INTERVAL {
+            self.reread_asked_at = now;
         }
     }
 
     /// Returns whether the node has recovered, which the caller then acknowledges.
-    pub(crate) fn step(&mut self, facts: Facts, settings: &CordonSettings) -> bool {
-        let Facts { now, mut causes, has_failed, gpus, sound_gpus, boot_id } = facts;
+    pub(crate) fn step(&mut self, facts: NodeHealth, settings: &CordonSettings) -> bool {
+        let NodeHealth { now, mut causes, has_failed, gpus, healthy_gpus: sound_gpus, boot_id } =
+            facts;
         causes.truncate(MAX_CAUSES);
         if let Some(OpenIncident { incident, .. }) = &mut self.state.open {
             let has_new_causes = incident.add_causes(causes);
@@ -132,7 +133,7 @@ impl Cordon {
     fn has_recovered(&self, now: Duration, settings: &CordonSettings) -> bool {
         let Some(healthy_since) = self.healthy_since else { return false };
         let Some(recover_after) = settings.recover_after else { return false };
-        let is_long_ago = |at: f64| self.time - at >= MIN_RECOVERY_INTERVAL.as_secs_f64();
+        let is_long_ago = |at: f64| self.unix_time - at >= MIN_RECOVERY_INTERVAL.as_secs_f64();
         self.state.recovered_at.is_none_or(is_long_ago) && now >= healthy_since + recover_after
     }
 
@@ -146,7 +147,7 @@ impl Cordon {
         self.state.last_incident += 1;
         let incident = Incident {
             id: self.state.last_incident,
-            opened_at: self.time,
+            opened_at: self.unix_time,
             closed_at: None,
             resolution: None,
             causes,
@@ -163,9 +164,9 @@ impl Cordon {
     }
 
     pub(super) fn set_desired(&mut self, desired: DesiredState) {
-        if self.state.goal != desired {
-            self.state.goal = desired;
-            self.standing = None;
+        if self.state.desired != desired {
+            self.state.desired = desired;
+            self.outcome = None;
         }
     }
 
@@ -173,7 +174,7 @@ impl Cordon {
         if let Some(mark) = self.state.open.as_ref().map(OpenIncident::mark) {
             self.state.is_lifting = false;
             // Changing the mode does not lift an existing cordon.
-            if self.is_out() {
+            if self.is_cordoned() {
                 self.set_desired(DesiredState::KeepCordoned(mark));
                 return;
             }
@@ -182,7 +183,7 @@ impl Cordon {
                 return;
             }
         }
-        match self.state.goal {
+        match self.state.desired {
             DesiredState::Cordon(_) | DesiredState::KeepCordoned(_) => {
                 self.set_desired(DesiredState::Uncordon);
             }
@@ -193,7 +194,7 @@ impl Cordon {
     /// Records once for each incident what `enforce` would have done.
     fn record_dry_run(&mut self, mode: Mode) {
         if mode == Mode::DryRun
-            && !self.is_out()
+            && !self.is_cordoned()
             && let Some(open) = &mut self.state.open
             && !open.dry_run_recorded
         {
@@ -206,21 +207,21 @@ impl Cordon {
     /// Closes the incident. A fault that is still there opens another at the next step.
     pub(crate) fn acknowledge(&mut self, how: Acknowledgement, mode: Mode) {
         let Some(OpenIncident { mut incident, .. }) = self.state.open.take() else { return };
-        incident.closed_at = Some(self.time);
+        incident.closed_at = Some(self.unix_time);
         incident.resolution = Some(how.resolution().to_string());
         self.records.push(AuditRecord::Incident(incident));
         self.record(how.action(), ActionOutcome::Done, mode, how.detail().into());
 
-        self.state.is_lifting = self.is_out() && how != Acknowledgement::Lifted;
+        self.state.is_lifting = self.is_cordoned() && how != Acknowledgement::Lifted;
         match how {
             Acknowledgement::Lifted => self.set_desired(DesiredState::Uncordon),
-            Acknowledgement::Recovery => self.state.recovered_at = Some(self.time),
+            Acknowledgement::Recovery => self.state.recovered_at = Some(self.unix_time),
             Acknowledgement::Command { .. } | Acknowledgement::DriverBack => {}
         }
     }
 
     /// Takes in what came of `desired`. Returns whether a person has lifted the cordon.
-    pub(crate) fn acted(
+    pub(crate) fn handle_outcome(
         &mut self,
         desired: &DesiredState,
         outcome: CordonOutcome,
@@ -228,7 +229,7 @@ impl Cordon {
         boot_id: &str,
         gpu_count: usize,
     ) -> bool {
-        if *desired != self.state.goal {
+        if *desired != self.state.desired {
             return false;
         }
         if !self.is_repeat(&outcome)
@@ -260,12 +261,12 @@ impl Cordon {
             CordonOutcome::Found(mark) => self.adopt_cordon(mark, boot_id, gpu_count),
             CordonOutcome::Exempt | CordonOutcome::Blocked(_) | CordonOutcome::Failed(_) => {}
         }
-        self.standing = Some(outcome);
+        self.outcome = Some(outcome);
         false
     }
 
     fn is_repeat(&self, outcome: &CordonOutcome) -> bool {
-        let Some(last) = &self.standing else { return false };
+        let Some(last) = &self.outcome else { return false };
         // The texts of these two vary from one attempt to the next.
         let has_same_obstacle = matches!(
             (last, outcome),
@@ -287,9 +288,9 @@ impl Cordon {
     }
 
     fn record(&mut self, action: Action, outcome: ActionOutcome, mode: Mode, detail: String) {
-        *self.counts.entry([action.into(), mode.as_str(), outcome.into()]).or_default() += 1;
+        *self.action_counts.entry([action.into(), mode.as_str(), outcome.into()]).or_default() += 1;
         self.records.push(AuditRecord::Action(ActionRecord {
-            at: self.time,
+            at: self.unix_time,
             action: action.to_string(),
             mode: mode.as_str().into(),
             outcome: outcome.to_string(),

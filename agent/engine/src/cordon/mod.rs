@@ -4,5 +4,5 @@ mod controller;
 mod restore;
 mod state;
 
-pub(crate) use self::controller::{Acknowledgement, Cordon, Facts};
-pub use self::state::State;
+pub(crate) use self::controller::{Acknowledgement, Cordon, NodeHealth};
+pub use self::state::CordonState;

@@ -8,12 +8,12 @@ use gpuwarden_model::cordon::DesiredState;
 use gpuwarden_model::incident::{AuditRecord, Incident, Renumbering};
 
 use super::controller::Cordon;
-use super::state::State;
+use super::state::CordonState;
 
 impl Cordon {
     /// Asks the scheduler for a cordon by gpuwarden that the database knows nothing of.
     pub(crate) fn find_unknown_cordon(&mut self, settings: &CordonSettings) {
-        if self.state.goal == DesiredState::Untouched
+        if self.state.desired == DesiredState::Untouched
             && self.state.open.is_none()
             && settings.mode == Mode::Enforce
         {
@@ -24,7 +24,7 @@ impl Cordon {
     /// `newest` is the last row of the table of incidents.
     pub(crate) fn restore(
         &mut self,
-        mut stored: State,
+        mut stored: CordonState,
         newest: Option<&Incident>,
         boot_id: &str,
     ) -> Renumbering {
@@ -37,7 +37,7 @@ impl Cordon {
         }
 
         let this_run = std::mem::replace(&mut self.state, stored);
-        self.standing = None;
+        self.outcome = None;
         let renumbering = merge(&mut self.state, this_run);
         renumbering.apply_to(&mut self.records);
 
@@ -51,7 +51,7 @@ impl Cordon {
 }
 
 /// Adds what this run has seen to the stored state.
-fn merge(stored: &mut State, this_run: State) -> Renumbering {
+fn merge(stored: &mut CordonState, this_run: CordonState) -> Renumbering {
     let mut renumbering = Renumbering { offset: stored.last_incident, joined: None };
     stored.last_incident += this_run.last_incident;
     stored.recovered_at = this_run.recovered_at.or(stored.recovered_at);
@@ -63,17 +63,17 @@ fn merge(stored: &mut State, this_run: State) -> Renumbering {
             stored.last_incident -= 1;
             old.incident.add_causes(new.incident.causes);
             old.failed_in_boot = new.failed_in_boot;
-            if matches!(this_run.goal, DesiredState::KeepCordoned(_)) {
-                stored.goal = this_run.goal;
+            if matches!(this_run.desired, DesiredState::KeepCordoned(_)) {
+                stored.desired = this_run.desired;
             }
         }
         (Some(mut new), None) => {
             new.incident.id += renumbering.offset;
             stored.open = Some(new);
-            stored.goal = this_run.goal;
+            stored.desired = this_run.desired;
         }
         (None, None) if this_run.last_incident > 0 => {
-            stored.goal = this_run.goal;
+            stored.desired = this_run.desired;
             stored.is_lifting = this_run.is_lifting;
         }
         (None, _) => {}

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct State {
+pub struct CordonState {
     #[serde(rename = "goal")]
-    pub goal: DesiredState,
+    pub desired: DesiredState,
     /// The id of the newest incident, or 0.
     pub last_incident: u64,
     pub open: Option<OpenIncident>,
@@ -37,7 +37,7 @@ impl OpenIncident {
     }
 }
 
-impl State {
+impl CordonState {
     /// Fills in what a damaged state has lost, from the newest row of the table of incidents.
     pub(super) fn repair_from(&mut self, newest: &Incident, boot_id: &str) {
         let is_last_incident = newest.id >= self.last_incident;

@@ -7,7 +7,7 @@ use gpuwarden_model::incident::{AuditRecord, Cause, Incident, RECENT_INCIDENTS};
 use gpuwarden_sampler::Signal;
 
 use super::state::Engine;
-use crate::cordon::{Acknowledgement, Facts};
+use crate::cordon::{Acknowledgement, NodeHealth};
 use crate::health::{AnomalyKind, BoardEvent, Component, RaisedAnomaly};
 use crate::snapshot::{CordonSnapshot, GpuSnapshot};
 use crate::sources::DriverState;
@@ -29,7 +29,7 @@ impl Engine {
             }
             self.acknowledge(now, Acknowledgement::Recovery);
         }
-        self.cordon.look_after(self.anomalies.happened_at, now);
+        self.cordon.reread_after_fault(self.anomalies.happened_at, now);
 
         for record in std::mem::take(&mut self.cordon.records) {
             if let AuditRecord::Incident(incident) = &record {
@@ -40,22 +40,22 @@ impl Engine {
 
         CordonSnapshot {
             mode: self.config.cordon.mode,
-            desired: self.cordon.state.goal.clone(),
-            outcome: self.cordon.standing.clone(),
-            reread_asked_at: self.cordon.look_asked_at,
+            desired: self.cordon.state.desired.clone(),
+            outcome: self.cordon.outcome.clone(),
+            reread_asked_at: self.cordon.reread_asked_at,
             incidents: self.incidents.clone(),
-            actions: self.cordon.counts.clone(),
+            actions: self.cordon.action_counts.clone(),
         }
     }
 
     /// Returns whether the node has recovered.
     fn step_cordon(&mut self, now: Duration, boards: &[GpuSnapshot]) -> bool {
-        let facts = Facts {
+        let facts = NodeHealth {
             now,
             causes: self.anomalies.causes().map(|raised| self.cause(raised)).collect(),
             has_failed: self.anomalies.failed_at.is_some(),
             gpus: boards.len(),
-            sound_gpus: boards.iter().filter(|board| is_sound(board)).count(),
+            healthy_gpus: boards.iter().filter(|board| is_sound(board)).count(),
             boot_id: &self.boot_id,
         };
         self.anomalies.failed_at = None;
@@ -105,7 +105,7 @@ impl Engine {
         }
         let mode = self.config.cordon.mode;
         let boards = self.gpus.boards().count();
-        let was_lifted = self.cordon.acted(desired, outcome, mode, &self.boot_id, boards);
+        let was_lifted = self.cordon.handle_outcome(desired, outcome, mode, &self.boot_id, boards);
         if was_lifted {
             self.acknowledge(self.now, Acknowledgement::Lifted);
         }
@@ -124,7 +124,7 @@ impl Engine {
         let info = self.gpu_info(component);
         let info = info.as_deref();
         Cause {
-            at: self.cordon.time,
+            at: self.cordon.unix_time,
             device: self.device_name(component),
             gpu: info.map(|info| info.index),
             uuid: info.map(|info| info.uuid.clone()).filter(|uuid| !uuid.is_empty()),

@@ -34,8 +34,8 @@ impl Engine {
             Input::Epoch(epoch) => self.epoch = epoch,
             Input::Workers(workers) => self.sources.workers = workers,
             Input::CordonOutcome(desired, outcome) => self.add_cordon_outcome(&desired, outcome),
-            Input::ReaperReply(job, reply) => self.reaper.answers.push((job, reply)),
-            Input::Phase(mark) => self.jobs.mark(self.now, mark),
+            Input::ReaperReply(job, reply) => self.reaper.replies.push((job, reply)),
+            Input::Phase(mark) => self.jobs.add_phase_mark(self.now, mark),
             Input::Labels(labels) => self.labels = Some(labels),
             Input::Uncordon { accept } => {
                 self.acknowledge(self.now, Acknowledgement::Command { accept })
@@ -45,7 +45,7 @@ impl Engine {
                     gpu.processes = Some((at, processes));
                 }
             }
-            Input::Allocations(allocations) => self.jobs.allocate(allocations),
+            Input::Allocations(allocations) => self.jobs.set_allocations(allocations),
             Input::OwnersCost(cost) => {
                 self.counters.owners.time += cost.time;
                 self.counters.owners.errors += cost.errors;
@@ -133,7 +133,7 @@ impl Engine {
         let outputs = SampleOutputs {
             flag_changes: &mut self.flag_changes,
             anomalies: &mut self.anomalies,
-            restored_inactivity: &mut self.stretches,
+            restored_inactivity: &mut self.restored_inactivity,
         };
         gpu.observe(sample, role, instances, &self.config, outputs);
 

@@ -7,14 +7,14 @@ use gpuwarden_sampler::{GpuInfo, PciAddress, XidDescription};
 
 use super::state::Engine;
 use crate::checkpoint::{AgentRun, Carryover, EngineCheckpoint, SavedClocks, SavedFacts, SavedGpu};
-use crate::cordon::State;
+use crate::cordon::CordonState;
 use crate::health::{
     Acceptance, Anomaly, AnomalyKind, Baselines, Component, RaisedAnomaly, Restart, Rule,
 };
 use crate::idle::MAX_UNKNOWN;
-use crate::jobs::Handover;
+use crate::jobs::SavedOccupancy;
 use crate::pending_xids::HeldXids;
-use crate::restored_inactivity::Stretches;
+use crate::restored_inactivity::RestoredInactivity;
 
 /// By this many seconds, a restart may seem to end before it began.
 const CLOCK_SLACK: f64 = 2.0;
@@ -22,7 +22,7 @@ const CLOCK_SLACK: f64 = 2.0;
 impl Engine {
     pub fn begin(&mut self, run: AgentRun) {
         self.jobs.ledger.node = run.node;
-        self.jobs.ledger.run = run.id;
+        self.jobs.ledger.run_id = run.id;
         self.jobs.downtime.uptime_at_start = run.uptime_at_start;
         self.boot_id = run.boot_id;
         self.xid_catalog = Some(run.xid_catalog);
@@ -49,7 +49,7 @@ impl Engine {
         if handover.is_missing() {
             let uptime = self.jobs.downtime.uptime_at_start - (self.epoch - clocks.at);
             let boards = facts.gpus.iter().map(|gpu| &*gpu.uuid);
-            handover = Handover::reconstruct(uptime, boards, &carryover.jobs);
+            handover = SavedOccupancy::reconstruct(uptime, boards, &carryover.jobs);
         }
         if is_same_boot {
             let addresses = facts.failed_starts.iter().filter_map(|text| PciAddress::parse(text));
@@ -57,12 +57,12 @@ impl Engine {
             for (component, anomaly) in &facts.anomalies {
                 self.timers.restore_expired(component.clone(), anomaly.rule.kind());
             }
-            self.jobs.carried = carryover.jobs;
+            self.jobs.saved = carryover.jobs;
         } else if !facts.gpus.is_empty() {
             self.pending_xids.until_discovery = Some(HeldXids::default());
         }
         self.jobs.downtime.receive(handover, is_same_boot);
-        self.reaper.desk.ended_at.splice(..0, carryover.ended_at);
+        self.reaper.outbox.ended_at.splice(..0, carryover.ended_at);
 
         self.restore_gpus(&facts, &clocks, downtime);
         self.restore_anomalies(&facts, &clocks);
@@ -72,7 +72,7 @@ impl Engine {
                 .inactive_seconds
                 .into_iter()
                 .filter_map(|(name, seconds)| Some((name, duration_from(seconds)?)));
-            self.stretches = Stretches { by_name: by_name.collect(), until };
+            self.restored_inactivity = RestoredInactivity { by_name: by_name.collect(), until };
         }
         self.restore_incidents(facts.cordon, incidents)
     }
@@ -181,7 +181,11 @@ impl Engine {
         }
     }
 
-    fn restore_incidents(&mut self, state: State, mut incidents: Vec<Incident>) -> Renumbering {
+    fn restore_incidents(
+        &mut self,
+        state: CordonState,
+        mut incidents: Vec<Incident>,
+    ) -> Renumbering {
         let renumbering = self.cordon.restore(state, incidents.last(), &self.boot_id);
         self.cordon.find_unknown_cordon(&self.config.cordon);
         for incident in self.incidents.iter() {

@@ -60,8 +60,9 @@ impl Engine {
     fn saved_clocks(&self, now: Duration) -> SavedClocks {
         let mut clocks = SavedClocks { at: self.unix_time(now), ..SavedClocks::default() };
 
-        let of_gpus = self.gpus.all.values().map(|gpu| (gpu.name(), gpu.idle_clock.stretch));
-        for (name, inactive_for) in of_gpus.chain(self.jobs.stretches()) {
+        let of_gpus =
+            self.gpus.all.values().map(|gpu| (gpu.checkpoint_name(), gpu.idle_clock.inactive_for));
+        for (name, inactive_for) in of_gpus.chain(self.jobs.inactive_times()) {
             if inactive_for >= MIN_SAVED_INACTIVITY {
                 clocks.inactive_seconds.insert(name, inactive_for.as_secs_f64());
             }
@@ -88,18 +89,18 @@ impl Engine {
 
     /// Whether a row of the ledger has opened or closed since `take_ledger_update`.
     pub fn has_new_rows(&self) -> bool {
-        self.jobs.ledger.has_news
+        self.jobs.ledger.has_new_rows
     }
 
     pub fn take_ledger_update(&mut self) -> LedgerUpdate {
-        self.jobs.ledger.has_news = false;
+        self.jobs.ledger.has_new_rows = false;
         LedgerUpdate {
             closed: std::mem::take(&mut self.jobs.ledger.closed),
-            open: self.jobs.open_entries(),
+            open: self.jobs.open_rows(),
             carryover: Carryover {
-                jobs: self.jobs.carried(),
-                ended_at: self.reaper.desk.ended_at.clone(),
-                handover: self.jobs.handover(),
+                jobs: self.jobs.to_saved(),
+                ended_at: self.reaper.outbox.ended_at.clone(),
+                handover: self.jobs.saved_occupancy(),
             },
         }
     }

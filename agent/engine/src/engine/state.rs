@@ -14,12 +14,12 @@ use crate::flag_change::FlagChange;
 use crate::gpu::{Gpu, GpuTotals};
 use crate::gpus::Gpus;
 use crate::health::{Anomalies, Timers};
-use crate::history::{FaultRecord, Notes};
+use crate::history::{FaultRecord, FaultRecords};
 use crate::jobs::Jobs;
 use crate::pending_xids::PendingXids;
 use crate::presence::Presence;
 use crate::reaper::Reaper;
-use crate::restored_inactivity::Stretches;
+use crate::restored_inactivity::RestoredInactivity;
 use crate::sources::{SamplingCounters, SourceStates};
 
 #[derive(Default)]
@@ -41,14 +41,14 @@ pub struct Engine {
     /// When the driver last reported a fault that no application caused.
     pub(crate) last_kernel_fault_at: Option<Duration>,
     pub(crate) jobs: Jobs,
-    pub(crate) stretches: Stretches,
+    pub(crate) restored_inactivity: RestoredInactivity,
     pub(crate) anomalies: Anomalies,
     pub(crate) cordon: Cordon,
     pub(crate) reaper: Reaper,
     pub(crate) labels: Option<NodeLabels>,
     /// The latest incidents, the oldest first.
     pub(crate) incidents: Arc<[Incident]>,
-    pub(crate) fault_records: Notes,
+    pub(crate) fault_records: FaultRecords,
     pub(crate) counters: SamplingCounters,
     pub(crate) flag_changes: Vec<FlagChange>,
     pub(crate) records: Vec<AuditRecord>,
@@ -68,7 +68,7 @@ impl Engine {
 
     /// What is to be done about jobs since this was last called. Each is answered with an input.
     pub fn take_reaper_requests(&mut self) -> Vec<ReaperRequest> {
-        std::mem::take(&mut self.reaper.desk.intents)
+        std::mem::take(&mut self.reaper.outbox.requests)
     }
 
     pub(super) fn record_fault(&mut self, at: Duration, fault: FaultRecord) {
@@ -76,7 +76,7 @@ impl Engine {
     }
 
     /// The faults within `sampling.history`.
-    pub fn notes(&self) -> Vec<(Duration, FaultRecord)> {
+    pub fn recent_faults(&self) -> Vec<(Duration, FaultRecord)> {
         self.fault_records.0.iter().cloned().collect()
     }
 

@@ -7,14 +7,14 @@ use gpuwarden_sampler::{GpuInfo, Unknown};
 use super::state::Engine;
 use crate::gpu::Gpu;
 use crate::gpus::nameless_gpu;
-use crate::jobs::Moment;
+use crate::jobs::StepContext;
 use crate::snapshot::{GpuSnapshot, Snapshot};
 
 impl Engine {
     /// Judges the node, and describes it as it is at `now`.
     pub fn step(&mut self, now: Duration) -> Snapshot {
         self.now = now;
-        self.cordon.time = self.epoch + now.as_secs_f64();
+        self.cordon.unix_time = self.epoch + now.as_secs_f64();
         self.follow_discovery(now);
         self.judge_pending_xids(now);
 
@@ -23,18 +23,22 @@ impl Engine {
             .filter(|index| self.failures.at_index(*index) != Some(Unknown::Lost))
             .collect();
         let mut gpus = self.describe_boards(now, listed);
-        let context = Moment {
+        let context = StepContext {
             now,
-            time: self.cordon.time,
+            unix_time: self.cordon.unix_time,
             labels: self.labels.as_ref(),
             gpus: &self.gpus,
-            listed,
-            working: &working,
+            listed_gpus: listed,
+            usable_gpus: &working,
             config: &self.config,
-            is_cordoned: self.cordon.is_out(),
+            is_cordoned: self.cordon.is_cordoned(),
         };
-        let mut jobs =
-            self.jobs.step(&context, &mut gpus, &mut self.stretches, &mut self.flag_changes);
+        let mut jobs = self.jobs.step(
+            &context,
+            &mut gpus,
+            &mut self.restored_inactivity,
+            &mut self.flag_changes,
+        );
         let reaper = self.reap(now, &mut jobs);
 
         self.judge_health(now, &gpus);

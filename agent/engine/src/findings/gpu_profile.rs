@@ -14,7 +14,7 @@ use super::job_view::GpuView;
 use crate::GpuSnapshot;
 use crate::health::AnomalyKind;
 use crate::ledger::GpuUsage;
-use crate::usage::Rhythm;
+use crate::usage::BurstTotals;
 
 /// The power cap is not among them. Running at it is normal, and shows in the clock if only one GPU does.
 const SLOWDOWN_REASONS: [&str; 4] = ["sw_thermal", "hw_thermal", "hw_slowdown", "power_brake"];
@@ -83,7 +83,7 @@ pub(super) struct GpuProfile {
     pub(super) total_bytes: Option<f64>,
     is_full: bool,
     #[serde(skip)]
-    last_rhythm: Option<Rhythm>,
+    last_rhythm: Option<BurstTotals>,
     #[serde(skip)]
     pids: Vec<u32>,
     #[serde(skip)]

@@ -4,7 +4,7 @@ use gpuwarden_model::allocation::Coverage;
 use gpuwarden_model::job::{SchedulerKind, UNTAGGED};
 use gpuwarden_model::ledger::{Amounts, add_to_phase};
 
-use super::context::Moment;
+use super::context::StepContext;
 use super::gpu_account::{Charge, SpareSlices};
 use super::job::RunningJob;
 use super::occupancy::JobOnGpu;
@@ -14,9 +14,9 @@ use crate::ledger::{Ledger, UsageDelta};
 
 impl Jobs {
     /// Bills the time since the last step to those who held the board then.
-    pub(super) fn bill_board(&mut self, context: &Moment, board: &mut GpuSnapshot) {
-        let &Moment { now, gpus, config, labels, .. } = context;
-        for part in board.parts() {
+    pub(super) fn bill_board(&mut self, context: &StepContext, board: &mut GpuSnapshot) {
+        let &StepContext { now, gpus, config, labels, .. } = context;
+        for part in board.allocatable_units() {
             if let Some(gpu) = gpus.all.get(&part.key) {
                 let occupancy = self.occupancies.entry(part.key.clone()).or_default();
                 occupancy.advance_clocks(now, &gpu.idle_clock);
@@ -44,7 +44,7 @@ impl Jobs {
         });
 
         let unheld = UsageDelta {
-            unix_time: context.time,
+            unix_time: context.unix_time,
             elapsed_seconds: remainder.elapsed_seconds,
             gpu: board,
             price: base_price,
@@ -78,7 +78,7 @@ impl Jobs {
 
 /// Adds a charge to the job's profile, its rows of the ledger and its phases.
 fn record_charge(
-    context: &Moment,
+    context: &StepContext,
     job: &mut RunningJob,
     on_gpu: &JobOnGpu,
     charge: &Charge,
@@ -97,7 +97,7 @@ fn record_charge(
     }
     let currency = &config.cost.currency;
     let delta =
-        UsageDelta { unix_time: context.time, elapsed_seconds, gpu, price, currency, amounts };
+        UsageDelta { unix_time: context.unix_time, elapsed_seconds, gpu, price, currency, amounts };
     let rows = job.rows.entry(gpu.key.clone()).or_default();
     rows.add(ledger, &delta);
     rows.credit_idle(ledger, usage.inactive, on_gpu.inactive_for, config.idle.after);

@@ -11,7 +11,7 @@ use crate::findings::JobProfile;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Carried {
+pub(crate) struct SavedJobs {
     /// By `stored_name`.
     #[serde(rename = "studies")]
     pub(super) profiles: BTreeMap<String, JobProfile>,

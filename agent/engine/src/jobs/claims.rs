@@ -64,7 +64,7 @@ impl Placements {
             if devices.is_none() || has_unmatched_device {
                 self.unplaced.push(job.clone());
             }
-            if has_unmatched_device && inventory.whole && !inventory.known.is_empty() {
+            if has_unmatched_device && inventory.is_complete && !inventory.known.is_empty() {
                 self.mismatch = Some(Problem::new(
                     format!("the GPUs of {job} cannot be matched with this node's"),
                     "Compare the scheduler's list of devices with `nvidia-smi -L`",
@@ -107,7 +107,7 @@ impl Placements {
         for process in processes {
             let job = job_called(&process.owner.job);
             let may_be_any_holders =
-                job.tells_nothing() || (is_from_folder && !holders.contains(&job));
+                job.is_unattributed() || (is_from_folder && !holders.contains(&job));
             if process.owner.is_daemon || (may_be_any_holders && holders.len() > 1) {
                 claims.unattributed.push(process);
             } else if may_be_any_holders && let [holder] = holders {

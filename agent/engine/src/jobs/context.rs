@@ -6,17 +6,17 @@ use gpuwarden_config::{Config, NodeLabels};
 
 use crate::gpus::Gpus;
 
-pub(crate) struct Moment<'a> {
+pub(crate) struct StepContext<'a> {
     pub(crate) now: Duration,
     /// `now` in Unix seconds.
-    pub(crate) time: f64,
+    pub(crate) unix_time: f64,
     /// The node's Kubernetes labels, once they are known.
     pub(crate) labels: Option<&'a NodeLabels>,
     pub(crate) gpus: &'a Gpus,
     /// The number of GPUs that the driver lists.
-    pub(crate) listed: u32,
+    pub(crate) listed_gpus: u32,
     /// The index of every GPU that could be running anything, whether or not it answers.
-    pub(crate) working: &'a [u32],
+    pub(crate) usable_gpus: &'a [u32],
     pub(crate) config: &'a Config,
     pub(crate) is_cordoned: bool,
 }

@@ -8,7 +8,7 @@ use gpuwarden_model::job::JobId;
 use gpuwarden_sampler::Signal;
 
 use super::claims::Placements;
-use super::context::Moment;
+use super::context::StepContext;
 use super::job::RunningJob;
 use super::occupancy::{GpuOccupancy, JobOnGpu};
 use super::state::Jobs;
@@ -53,12 +53,12 @@ impl<'a> OccupiedGpu<'a> {
 impl Jobs {
     pub(super) fn describe(
         &mut self,
-        context: &Moment,
+        context: &StepContext,
         boards: &[&mut GpuSnapshot],
         flag_changes: &mut Vec<FlagChange>,
     ) -> Vec<JobSnapshot> {
         let mut occupied = Vec::new();
-        for snapshot in boards.iter().flat_map(|board| board.parts()) {
+        for snapshot in boards.iter().flat_map(|board| board.allocatable_units()) {
             if let Some(occupancy) = self.occupancies.get(&snapshot.key)
                 && let Some(gpu) = context.gpus.all.get(&snapshot.key)
             {
@@ -94,14 +94,14 @@ impl Jobs {
 }
 
 fn describe_job(
-    context: &Moment,
+    context: &StepContext,
     id: &JobId,
     job: &mut RunningJob,
     occupied: &[OccupiedGpu],
     placements: &Placements,
     flag_changes: &mut Vec<FlagChange>,
 ) -> JobSnapshot {
-    let &Moment { now, gpus, working, config, .. } = context;
+    let &StepContext { now, gpus, usable_gpus: working, config, .. } = context;
     let mut held = Vec::new();
     let mut views = Vec::new();
     for gpu in occupied {

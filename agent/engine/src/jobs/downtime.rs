@@ -11,8 +11,8 @@ use gpuwarden_model::job::{JobId, SchedulerKind};
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
 
 use super::carryover::stored_name_on_gpu;
-use super::context::Moment;
-use super::handover::{Gap, Handover, SavedHolder, SavedHolders};
+use super::context::StepContext;
+use super::handover::{Gap, SavedHolder, SavedHolders, SavedOccupancy};
 use super::occupancy::JobOnGpu;
 use super::state::Jobs;
 use crate::GpuSnapshot;
@@ -35,7 +35,7 @@ fn has_stayed(id: &JobId, before: &SavedHolder, after: &JobOnGpu) -> bool {
 }
 
 impl Jobs {
-    pub(crate) fn handover(&self) -> Handover {
+    pub(crate) fn saved_occupancy(&self) -> SavedOccupancy {
         let mut holders: BTreeMap<String, SavedHolders> =
             self.accounts.keys().map(|board| (board.clone(), SavedHolders::new())).collect();
         // While a gap is open, a holder from before it may just not have been seen yet.
@@ -52,12 +52,16 @@ impl Jobs {
             }
         }
         let uptime = self.downtime.uptime_at_last_step();
-        Handover { uptime, holders, open_gaps: self.downtime.gaps.clone() }
+        SavedOccupancy { uptime, holders, open_gaps: self.downtime.gaps.clone() }
     }
 
     /// Call it at the end of a step, when the jobs' rows have their names.
-    pub(super) fn account_for_downtime(&mut self, context: &Moment, boards: &[&mut GpuSnapshot]) {
-        self.downtime.step(context.now, context.time);
+    pub(super) fn account_for_downtime(
+        &mut self,
+        context: &StepContext,
+        boards: &[&mut GpuSnapshot],
+    ) {
+        self.downtime.step(context.now, context.unix_time);
         for mut gap in std::mem::take(&mut self.downtime.gaps) {
             if gap.is_ready {
                 self.bill_gap(&gap);
@@ -71,7 +75,7 @@ impl Jobs {
     }
 
     fn knows_holders(&self, gap: &Gap, board: &GpuSnapshot, now: Duration) -> bool {
-        if board.parts().iter().any(|part| part.processes.is_none()) {
+        if board.allocatable_units().iter().any(|part| part.processes.is_none()) {
             return false;
         }
         if self.placements.allocations.coverage != Coverage::Partial {

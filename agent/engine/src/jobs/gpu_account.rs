@@ -7,7 +7,7 @@ use gpuwarden_model::job::JobId;
 use gpuwarden_model::ledger::Amounts;
 use gpuwarden_sampler::Signal;
 
-use super::context::Moment;
+use super::context::StepContext;
 use super::occupancy::{GpuOccupancy, JobOnGpu};
 use crate::activity::Activity;
 use crate::idle::ActivityTotals;
@@ -189,7 +189,7 @@ impl GpuAccount {
     /// Accounts for the time since the last call, and passes each job's part of it to `bill`.
     pub(super) fn settle(
         &mut self,
-        context: &Moment,
+        context: &StepContext,
         board: &GpuSnapshot,
         occupancies: &mut BTreeMap<String, GpuOccupancy>,
         mut bill: impl FnMut(Charge),
@@ -225,7 +225,7 @@ impl GpuAccount {
                 // Inactivity from before any job held the GPU is not idle time.
                 let while_held =
                     splitter.idle_credit.inactive_for + Duration::from_secs_f64(whole.inactive);
-                let inactive_for = gpu.idle_clock.stretch.min(while_held);
+                let inactive_for = gpu.idle_clock.inactive_for.min(while_held);
                 self.time.idle +=
                     splitter.idle_credit.add(usage.inactive, inactive_for, idle_after);
                 self.time.inactive += usage.inactive;

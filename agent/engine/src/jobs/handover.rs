@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::carryover::Carried;
+use super::carryover::SavedJobs;
 
 /// This bounds an agent that keeps stopping before it has learned who holds its GPUs.
 const MAX_OPEN_GAPS: usize = 1_000;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct Handover {
+pub(crate) struct SavedOccupancy {
     /// The machine's uptime up to which the ledger is complete, in seconds.
     pub(super) uptime: f64,
     /// By the board's UUID.
@@ -46,7 +46,7 @@ pub(super) struct Gap {
     pub(super) is_ready: bool,
 }
 
-impl Handover {
+impl SavedOccupancy {
     pub(crate) fn is_missing(&self) -> bool {
         self.uptime <= 0.0
     }
@@ -56,7 +56,7 @@ impl Handover {
     pub(crate) fn reconstruct<'a>(
         uptime: f64,
         boards: impl Iterator<Item = &'a str>,
-        carried: &Carried,
+        carried: &SavedJobs,
     ) -> Self {
         let mut holders = BTreeMap::new();
         for board in boards {
@@ -79,12 +79,12 @@ pub(crate) struct Downtime {
     first_step: Option<Duration>,
     last_step: Duration,
     /// It waits here until the next step.
-    received: Option<Handover>,
+    received: Option<SavedOccupancy>,
     pub(super) gaps: Vec<Gap>,
 }
 
 impl Downtime {
-    pub(crate) fn receive(&mut self, mut handover: Handover, is_same_boot: bool) {
+    pub(crate) fn receive(&mut self, mut handover: SavedOccupancy, is_same_boot: bool) {
         self.gaps = std::mem::take(&mut handover.open_gaps);
         self.received = (is_same_boot && !handover.is_missing()).then_some(handover);
     }

@@ -21,7 +21,7 @@ enum Assessment {
 
 fn assess(id: &JobId, job: &JobOnGpu, placements: &Placements) -> Assessment {
     let allocations = &placements.allocations;
-    if job.allocated || id.tells_nothing() || allocations.coverage == Coverage::Processes {
+    if job.allocated || id.is_unattributed() || allocations.coverage == Coverage::Processes {
         return Assessment::Allowed;
     }
     if placements.allocation_of(id).is_some() {

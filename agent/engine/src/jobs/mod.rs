@@ -19,9 +19,9 @@ mod state;
 mod step;
 mod totals;
 
-pub(crate) use self::carryover::Carried;
-pub(crate) use self::context::Moment;
-pub(crate) use self::handover::Handover;
+pub(crate) use self::carryover::SavedJobs;
+pub(crate) use self::context::StepContext;
+pub(crate) use self::handover::SavedOccupancy;
 pub use self::phases::PhaseMark;
 pub(crate) use self::state::Jobs;
 pub use self::totals::JobTotals;

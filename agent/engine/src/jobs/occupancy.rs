@@ -58,7 +58,7 @@ impl JobOnGpu {
     fn assume_it_may_have_worked(&mut self, clock: &IdleClock) {
         self.activity = Activity::Unknown;
         self.load = 0.0;
-        self.inactive_for = self.inactive_for.min(clock.stretch);
+        self.inactive_for = self.inactive_for.min(clock.inactive_for);
     }
 }
 
@@ -126,7 +126,7 @@ impl GpuOccupancy {
             if stays_unexplained || had_long_gap {
                 job.assume_it_may_have_worked(clock);
             } else if was_active && may_be_this_job {
-                job.inactive_for = job.inactive_for.min(clock.stretch);
+                job.inactive_for = job.inactive_for.min(clock.inactive_for);
             }
         }
     }
@@ -191,7 +191,7 @@ impl GpuOccupancy {
         for job in self.jobs.values_mut() {
             if job.is_working(threshold) {
                 job.activity = Activity::Active;
-                job.inactive_for = job.inactive_for.min(clock.stretch);
+                job.inactive_for = job.inactive_for.min(clock.inactive_for);
             } else if has_unallocated_work && job.allocated {
                 job.assume_it_may_have_worked(clock);
             } else {

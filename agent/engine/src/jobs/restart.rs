@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use super::carryover::{Carried, stored_name, stored_name_on_gpu};
-use super::context::Moment;
+use super::carryover::{SavedJobs, stored_name, stored_name_on_gpu};
+use super::context::StepContext;
 use super::state::Jobs;
-use crate::restored_inactivity::Stretches;
+use crate::restored_inactivity::RestoredInactivity;
 
 impl Jobs {
-    pub(crate) fn carried(&self) -> Carried {
-        let mut carried = self.carried.clone();
+    pub(crate) fn to_saved(&self) -> SavedJobs {
+        let mut carried = self.saved.clone();
         for (id, job) in &self.running {
             carried.profiles.insert(stored_name(id), job.profile.clone());
             carried.phases.insert(stored_name(id), job.phases.clone());
@@ -22,7 +22,7 @@ impl Jobs {
     }
 
     /// How long each job has been inactive, as a whole and on each GPU, by stored name.
-    pub(crate) fn stretches(&self) -> impl Iterator<Item = (String, Duration)> {
+    pub(crate) fn inactive_times(&self) -> impl Iterator<Item = (String, Duration)> {
         let of_jobs = self.running.iter().map(|(id, job)| (stored_name(id), job.inactive_for));
         let on_gpus = self.occupancies.iter().flat_map(|(key, occupancy)| {
             occupancy.jobs.iter().map(|(id, job)| (stored_name_on_gpu(id, key), job.inactive_for))
@@ -31,13 +31,18 @@ impl Jobs {
     }
 
     /// A job's clocks go on after a restart, once all of its GPUs have been read again.
-    pub(super) fn resume_idle_clocks(&mut self, context: &Moment, saved: &mut Stretches) {
-        let &Moment { now, gpus, .. } = context;
+    pub(super) fn resume_idle_clocks(
+        &mut self,
+        context: &StepContext,
+        saved: &mut RestoredInactivity,
+    ) {
+        let &StepContext { now, gpus, .. } = context;
         for (id, job) in &mut self.running {
             let held = self.occupancies.iter().filter(|(_, occupancy)| occupancy.has(id));
             let clocks = held.filter_map(|(key, _)| Some(&gpus.all.get(key)?.idle_clock));
             // `None` is less than any `Some`, so one GPU that has not been read decides.
-            let shortest = clocks.map(|clock| clock.has_begun().then_some(clock.stretch)).min();
+            let shortest =
+                clocks.map(|clock| clock.has_begun().then_some(clock.inactive_for)).min();
             let Some(shortest) = shortest.flatten() else { continue };
 
             if let Some(inactive_for) = saved.take(|| stored_name(id), now) {
@@ -53,8 +58,9 @@ impl Jobs {
                 let name = || stored_name_on_gpu(id, key);
                 let Some(on_gpu) = occupancy.jobs.get_mut(id) else { continue };
                 let Some(inactive_for) = saved.take(name, now) else { continue };
-                let pending = self.carried.pending_idle_rows.remove(&name()).unwrap_or_default();
-                if gpus.all.get(key).is_some_and(|gpu| gpu.idle_clock.stretch >= inactive_for) {
+                let pending = self.saved.pending_idle_rows.remove(&name()).unwrap_or_default();
+                if gpus.all.get(key).is_some_and(|gpu| gpu.idle_clock.inactive_for >= inactive_for)
+                {
                     on_gpu.inactive_for = inactive_for;
                     job.rows.entry(key.clone()).or_default().resume(inactive_for, pending);
                 }

@@ -8,7 +8,7 @@ use gpuwarden_model::allocation::{AllocationSource, Allocations, Problem};
 use gpuwarden_model::job::{JobId, SchedulerKind};
 use gpuwarden_model::ledger::LedgerRow;
 
-use super::carryover::Carried;
+use super::carryover::SavedJobs;
 use super::claims::Placements;
 use super::gpu_account::GpuAccount;
 use super::handover::Downtime;
@@ -30,16 +30,16 @@ pub(crate) struct Jobs {
     pub(super) pending_marks: PendingMarks,
     pub(crate) ledger: Ledger,
     /// What the last run stored, kept until its jobs are seen again.
-    pub(crate) carried: Carried,
+    pub(crate) saved: SavedJobs,
     pub(crate) downtime: Downtime,
 }
 
 impl Jobs {
-    pub(crate) fn allocate(&mut self, allocations: Allocations) {
+    pub(crate) fn set_allocations(&mut self, allocations: Allocations) {
         self.placements.allocations = allocations;
     }
 
-    pub(crate) fn mark(&mut self, now: Duration, mark: PhaseMark) {
+    pub(crate) fn add_phase_mark(&mut self, now: Duration, mark: PhaseMark) {
         self.pending_marks.add(now, mark);
     }
 
@@ -76,7 +76,7 @@ impl Jobs {
     }
 
     /// The ledger's open rows that hold any time.
-    pub(crate) fn open_entries(&self) -> Vec<LedgerRow> {
+    pub(crate) fn open_rows(&self) -> Vec<LedgerRow> {
         let of_boards = self
             .accounts
             .values()

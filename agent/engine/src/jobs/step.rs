@@ -8,27 +8,27 @@ use gpuwarden_model::allocation::Coverage;
 use gpuwarden_model::job::{JobId, UNTAGGED};
 use gpuwarden_sampler::{Signal, XidClass};
 
-use super::carryover::{Carried, stored_name};
+use super::carryover::{SavedJobs, stored_name};
 use super::claims::Claims;
-use super::context::Moment;
+use super::context::StepContext;
 use super::gpu_account::has_critical_anomaly;
 use super::job::RunningJob;
 use super::misuse;
 use super::state::Jobs;
 use crate::idle::MAX_UNKNOWN;
-use crate::restored_inactivity::Stretches;
+use crate::restored_inactivity::RestoredInactivity;
 use crate::{FlagChange, GpuSnapshot, JobSnapshot};
 
 impl Jobs {
     /// Returns the running jobs, and fills in what `boards` say about jobs.
     pub(crate) fn step(
         &mut self,
-        context: &Moment,
+        context: &StepContext,
         boards: &mut [GpuSnapshot],
-        saved_inactivity: &mut Stretches,
+        saved_inactivity: &mut RestoredInactivity,
         flag_changes: &mut Vec<FlagChange>,
     ) -> Vec<JobSnapshot> {
-        let &Moment { now, gpus, listed, config, .. } = context;
+        let &StepContext { now, gpus, listed_gpus: listed, config, .. } = context;
         self.placements.place(&gpus.inventory(listed, now, &config.sampling));
 
         let mut boards: Vec<_> = boards.iter_mut().filter(|board| !board.key.is_empty()).collect();
@@ -38,7 +38,7 @@ impl Jobs {
         }
         self.drop_removed_gpus(context);
         if now > MAX_UNKNOWN {
-            self.carried = Carried::default();
+            self.saved = SavedJobs::default();
         }
 
         self.end_finished_jobs(now, config);
@@ -55,7 +55,7 @@ impl Jobs {
         jobs
     }
 
-    fn find_holders(&mut self, context: &Moment, board: &mut GpuSnapshot) {
+    fn find_holders(&mut self, context: &StepContext, board: &mut GpuSnapshot) {
         let is_critical = has_critical_anomaly(board);
         if board.instances.is_empty() {
             self.find_holders_of_part(context, board, is_critical);
@@ -78,7 +78,7 @@ impl Jobs {
     /// `part` is an undivided board or a MIG instance.
     fn find_holders_of_part(
         &mut self,
-        context: &Moment,
+        context: &StepContext,
         part: &mut GpuSnapshot,
         is_critical: bool,
     ) {
@@ -121,8 +121,8 @@ impl Jobs {
         for (id, claim) in &claims.jobs {
             let job = self.running.entry(id.clone()).or_insert_with(|| {
                 let name = stored_name(id);
-                let profile = self.carried.profiles.remove(&name).unwrap_or_default();
-                let phases = self.carried.phases.remove(&name).unwrap_or_default();
+                let profile = self.saved.profiles.remove(&name).unwrap_or_default();
+                let phases = self.saved.phases.remove(&name).unwrap_or_default();
                 RunningJob::new(self.totals.start_job(id), profile, phases, now)
             });
             job.seen_at = now;
@@ -133,7 +133,7 @@ impl Jobs {
         }
     }
 
-    fn drop_removed_gpus(&mut self, context: &Moment) {
+    fn drop_removed_gpus(&mut self, context: &StepContext) {
         let gpus = &context.gpus.all;
         self.occupancies.retain(|key, _| gpus.get(key).is_some_and(|gpu| gpu.instances.is_empty()));
         for (_, mut account) in self.accounts.extract_if(.., |uuid, _| !gpus.contains_key(uuid)) {
@@ -189,11 +189,11 @@ impl Jobs {
         });
     }
 
-    fn find_misuse(&mut self, context: &Moment, board: &mut GpuSnapshot) {
+    fn find_misuse(&mut self, context: &StepContext, board: &mut GpuSnapshot) {
         let team_of = |id: &JobId| self.running.get(id).map_or(UNTAGGED, |job| &*job.totals.team);
         let settings = &context.config.health;
         let mut evidence = BTreeMap::new();
-        for part in board.parts() {
+        for part in board.allocatable_units() {
             let Some(occupancy) = self.occupancies.get_mut(&part.key) else { continue };
             misuse::find_processes(
                 context.now,
@@ -227,7 +227,8 @@ impl Jobs {
 
     /// The job of the process that the kernel log names, or else the board's only job.
     fn job_behind_xid(&self, board: &GpuSnapshot, pid: Option<u32>) -> Option<JobId> {
-        let occupancies = board.parts().iter().filter_map(|part| self.occupancies.get(&part.key));
+        let occupancies =
+            board.allocatable_units().iter().filter_map(|part| self.occupancies.get(&part.key));
         let jobs: Vec<_> = occupancies.flat_map(|occupancy| &occupancy.jobs).collect();
         let named = jobs.iter().find(|(_, job)| pid.is_some_and(|pid| job.pids.contains(&pid)));
         let only = jobs.first().filter(|_| jobs.len() == 1);

@@ -10,7 +10,7 @@ use gpuwarden_model::reaper::{JobEvidence, ReaperRequest};
 /// What all jobs share.
 #[derive(Default)]
 pub(crate) struct ReaperOutbox {
-    pub(crate) intents: Vec<ReaperRequest>,
+    pub(crate) requests: Vec<ReaperRequest>,
     /// The Unix times of the endings of the last hour, and of those under way.
     pub(crate) ended_at: Vec<f64>,
     pub(super) actions: Vec<ActionRecord>,

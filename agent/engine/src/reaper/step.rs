@@ -19,8 +19,8 @@ use crate::{JobSnapshot, ReaperSnapshot};
 pub(crate) struct Reaper {
     watched: WatchedJobs,
     /// The scheduler's replies since the last step.
-    pub(crate) answers: Vec<(JobId, ReaperReply)>,
-    pub(crate) desk: ReaperOutbox,
+    pub(crate) replies: Vec<(JobId, ReaperReply)>,
+    pub(crate) outbox: ReaperOutbox,
 }
 
 #[derive(Default)]
@@ -87,7 +87,7 @@ impl Reaper {
         jobs: &mut [JobSnapshot],
         records: &mut Vec<AuditRecord>,
     ) -> ReaperSnapshot {
-        let Self { watched, answers, desk: outbox } = self;
+        let Self { watched, replies: answers, outbox } = self;
         let mut step = ReaperStep { now, unix_time: epoch + now.as_secs_f64(), config, outbox };
 
         // Only the simulator allocates with no source.

@@ -386,6 +386,6 @@ impl WatchedJob {
     fn request(&self, step: &mut ReaperStep, task: ReaperTask) {
         let job = self.snapshot.totals.job.clone();
         let details = self.snapshot.details.clone();
-        step.outbox.intents.push(ReaperRequest { job, details, task });
+        step.outbox.requests.push(ReaperRequest { job, details, task });
     }
 }

@@ -32,12 +32,12 @@ impl Node {
             }
             CordonStep::Cordon(mark) | CordonStep::Keep(mark) => {
                 self.state.mark = Some(mark);
-                self.state.is_out = true;
+                self.state.is_out_of_service = true;
                 self.has_place = true;
             }
             CordonStep::Release => {
                 // Someone else's cordon has no mark, and stays.
-                self.state.is_out &= self.state.mark.is_none();
+                self.state.is_out_of_service &= self.state.mark.is_none();
                 self.state.mark = None;
                 self.has_place = false;
             }
@@ -53,14 +53,14 @@ impl Node {
             self.rig.engine.apply(Input::CordonOutcome(desired, outcome));
         }
         let cordon = self.rig.run(0.0).cordon;
-        let is_ours = self.state.is_out && self.state.mark.is_some();
+        let is_ours = self.state.is_out_of_service && self.state.mark.is_some();
         assert_eq!(
             [cordon.is_cordoned(), self.has_place, self.state.mark.is_some()],
             [is_ours; 3],
             "{cordon:?} {:?}",
             self.state
         );
-        (self.state.is_out, cordon.open_incident().map(|incident| incident.id))
+        (self.state.is_out_of_service, cordon.open_incident().map(|incident| incident.id))
     }
 
     fn after(&mut self, seconds: f64) -> (bool, Option<u64>) {
@@ -74,7 +74,7 @@ impl Node {
     }
 
     fn lift(&mut self) -> (bool, Option<u64>) {
-        self.state.is_out = false;
+        self.state.is_out_of_service = false;
         self.settle()
     }
 
@@ -154,7 +154,7 @@ fn a_storm_counts_again_only_by_the_errors_after_the_acknowledgement() {
 #[test]
 fn someone_elses_cordon_is_left_alone_and_replaced_when_they_lift_it() {
     let mut node = Node::new("");
-    node.state.is_out = true;
+    node.state.is_out_of_service = true;
     assert_eq!(node.fault(), (true, Some(1)));
     assert!(!node.has_place);
     assert_eq!(node.lift(), (true, Some(1)));
@@ -251,11 +251,11 @@ proptest! {
             match change {
                 0 => drop(node.rig.xid(event(), 119, 1)),
                 1 => {
-                    node.state.is_out = false;
+                    node.state.is_out_of_service = false;
                     is_theirs = false;
                 }
                 2 => {
-                    node.state.is_out = true;
+                    node.state.is_out_of_service = true;
                     node.state.mark = None;
                     is_theirs = true;
                 }
@@ -271,7 +271,7 @@ proptest! {
                 }
                 _ => drop(node.rig.restart(1.0, "boot")),
             }
-            prop_assert!(!is_theirs || (node.state.is_out && node.state.mark.is_none()));
+            prop_assert!(!is_theirs || (node.state.is_out_of_service && node.state.mark.is_none()));
         }
         node.is_full = false;
         let (is_out, incident) = node.settle();
@@ -307,7 +307,7 @@ fn an_uncordon_covers_the_faults_before_it_and_not_one_that_comes_before_we_noti
     assert_eq!(node.lift(), (false, None));
 
     node.fault();
-    node.state.is_out = false;
+    node.state.is_out_of_service = false;
     node.rig.run(3.0);
     assert_eq!(node.fault(), (true, Some(3)));
 }

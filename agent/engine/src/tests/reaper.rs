@@ -228,7 +228,7 @@ fn endings_that_keep_failing_leave_room_for_others() {
     let mut reaper = ReaperRig::new("reaper.max_per_hour = 2");
     reaper.reply_to_ending = ReaperReply::Failed(String::new());
     assert_eq!(reaper.run(200), ["warn done", "end failed"]);
-    assert_eq!(reaper.rig.engine.reaper.desk.ended_at.len(), 1);
+    assert_eq!(reaper.rig.engine.reaper.outbox.ended_at.len(), 1);
 }
 
 #[test]

@@ -12,7 +12,7 @@ pub struct IdleStatus {
 
 impl IdleStatus {
     /// The state as the tables show it, such as `active` or `idle 5m`.
-    pub fn words(&self) -> String {
+    pub fn description(&self) -> String {
         match self.idle.zip(self.inactive_seconds) {
             None => "unknown".into(),
             Some((true, seconds)) => format!("idle {}", span(seconds)),

@@ -15,7 +15,7 @@ const JOULES_PER_KILOWATT_HOUR: f64 = 3.6e6;
 
 /// A table whose first `labels` columns are text, and whose others are figures.
 pub struct Grid {
-    pub labels: usize,
+    pub label_columns: usize,
     pub header: Vec<String>,
     pub rows: Vec<Vec<String>>,
 }
@@ -109,7 +109,7 @@ impl Report {
         for row in &mut rows {
             row.truncate(header.len());
         }
-        Grid { labels: labels.len(), header, rows }
+        Grid { label_columns: labels.len(), header, rows }
     }
 
     /// All the time, by class.

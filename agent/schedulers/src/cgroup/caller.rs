@@ -27,7 +27,7 @@ pub struct Caller {
 
 /// Where a caller runs, which decides whether its uid can be trusted.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Standpoint {
+pub enum CallerLocation {
     Host,
     /// In a pod or a container whose creator could choose any uid.
     Container(JobId),
@@ -49,46 +49,46 @@ impl Caller {
         let process = self.process(proc).ok()?;
         let file = proc_file::read(&process, "cgroup").ok()?;
         let job = self.job_at(&parse(&file, trust_nested_slurm));
-        (!job.tells_nothing()).then_some(job)
+        (!job.is_unattributed()).then_some(job)
     }
 
-    pub fn standpoint(self, proc: &Path, trust_nested_slurm: bool) -> Standpoint {
+    pub fn location(self, proc: &Path, trust_nested_slurm: bool) -> CallerLocation {
         let process = match self.process(proc) {
             Ok(process) => process,
             Err(location) => return location,
         };
-        let Ok(file) = proc_file::read(&process, "cgroup") else { return Standpoint::Gone };
-        let Ok(status) = proc_file::read(&process, "status") else { return Standpoint::Gone };
+        let Ok(file) = proc_file::read(&process, "cgroup") else { return CallerLocation::Gone };
+        let Ok(status) = proc_file::read(&process, "status") else { return CallerLocation::Gone };
         // With cgroup v1, a process that is exiting shows at the root.
         if !is_running(&process) {
-            return Standpoint::Gone;
+            return CallerLocation::Gone;
         }
 
         let placement = parse(&file, trust_nested_slurm);
         if self.could_choose_uid(&placement) && !contains_agent(&placement, proc) {
-            Standpoint::Container(self.job_at(&placement))
+            CallerLocation::Container(self.job_at(&placement))
         } else if has_pid_namespace(&status) {
-            Standpoint::Unclear
+            CallerLocation::Unclear
         } else {
-            Standpoint::Host
+            CallerLocation::Host
         }
     }
 
-    fn process(self, proc: &Path) -> Result<Process, Standpoint> {
+    fn process(self, proc: &Path) -> Result<Process, CallerLocation> {
         let Ok(process) = Process::new_with_root(proc.join(self.pid.to_string())) else {
             let has_ended = getsid(Some(Pid::from_raw(self.pid))) == Err(Errno::ESRCH);
-            return Err(if has_ended { Standpoint::Gone } else { Standpoint::Unclear });
+            return Err(if has_ended { CallerLocation::Gone } else { CallerLocation::Unclear });
         };
         let start_ticks = match process.stat() {
             Ok(stat) => stat.starttime,
-            Err(procfs::ProcError::PermissionDenied(_)) => return Err(Standpoint::Unclear),
-            Err(_) => return Err(Standpoint::Gone),
+            Err(procfs::ProcError::PermissionDenied(_)) => return Err(CallerLocation::Unclear),
+            Err(_) => return Err(CallerLocation::Gone),
         };
 
         // A connection can outlive the process that made it, whose pid then goes to another.
         let start_seconds = start_ticks as f64 / procfs::ticks_per_second() as f64;
         if start_seconds > self.connected_at.as_secs_f64() {
-            return Err(Standpoint::Gone);
+            return Err(CallerLocation::Gone);
         }
         Ok(process)
     }

@@ -18,7 +18,7 @@ use gpuwarden_config::Config;
 use gpuwarden_model::allocation::{AllocationSource, Allocations};
 
 pub(crate) use self::batch::slurm_job_id;
-pub use self::caller::{Caller, Standpoint};
+pub use self::caller::{Caller, CallerLocation};
 pub(crate) use self::containers::pod_uid;
 pub use self::resolver::Resolver;
 use crate::diagnosis::Diagnosis;

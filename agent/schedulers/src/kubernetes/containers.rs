@@ -33,7 +33,7 @@ struct PodMetadata {
 
 /// A container, and one GPU that it has.
 #[derive(Clone, Debug)]
-pub struct Holder {
+pub struct ContainerGpu {
     pub namespace: String,
     pub pod: String,
     pub container: String,
@@ -47,7 +47,7 @@ pub struct Holder {
     pub labels: BTreeMap<String, String>,
 }
 
-impl Holder {
+impl ContainerGpu {
     fn sort_key(&self) -> [&str; 4] {
         [&self.namespace, &self.pod, &self.container, &self.id]
     }
@@ -55,7 +55,7 @@ impl Holder {
 
 /// What to read, besides the GPUs from NVIDIA's device plugin.
 #[derive(Clone, Debug, Default)]
-pub struct Wanted {
+pub struct ContainerOptions {
     /// Further names of resources that mean GPUs.
     pub resources: Vec<String>,
     /// The pods' UIDs and labels.
@@ -65,10 +65,10 @@ pub struct Wanted {
 }
 
 /// Reads which container has which GPU, and remembers what the API server said of them.
-pub struct Containers {
+pub struct ContainerReader {
     kubelet: Kubelet,
     node: String,
-    wanted: Wanted,
+    wanted: ContainerOptions,
     metadata: BTreeMap<PodName, PodMetadata>,
     uuids: ClaimedUuids,
     last_request: Option<ApiRequest>,
@@ -84,8 +84,8 @@ struct ApiRequest {
     repeat_after: Duration,
 }
 
-impl Containers {
-    pub fn new(socket: &Path, node: String, wanted: Wanted) -> Self {
+impl ContainerReader {
+    pub fn new(socket: &Path, node: String, wanted: ContainerOptions) -> Self {
         Self {
             kubelet: Kubelet::new(socket, &wanted.resources),
             node,
@@ -99,7 +99,7 @@ impl Containers {
     }
 
     /// Also returns what keeps any of it from being known.
-    pub async fn read(&mut self) -> (Vec<Holder>, Option<Problem>) {
+    pub async fn read(&mut self) -> (Vec<ContainerGpu>, Option<Problem>) {
         let mut pods = match self.kubelet.list().await {
             Ok(pods) => pods,
             Err(problem) => return (Vec::new(), Some(problem)),
@@ -107,14 +107,14 @@ impl Containers {
         pods.retain(|pod| pod.has_gpus() || !pod.plugin_gpus(&self.wanted.resources).is_empty());
         self.ask_api_server_if_due(&pods).await;
 
-        let mut gpus: Vec<Holder> = pods.iter().flat_map(|pod| self.gpus_of(pod)).collect();
+        let mut gpus: Vec<ContainerGpu> = pods.iter().flat_map(|pod| self.gpus_of(pod)).collect();
         gpus.sort_by(|left, right| left.sort_key().cmp(&right.sort_key()));
         (gpus, self.problem.clone())
     }
 
-    fn gpus_of(&self, pod: &PodResources) -> Vec<Holder> {
+    fn gpus_of(&self, pod: &PodResources) -> Vec<ContainerGpu> {
         let metadata = self.metadata.get(&pod.pod_name()).cloned().unwrap_or_default();
-        let describe = |container: &str, id: &str, claim| Holder {
+        let describe = |container: &str, id: &str, claim| ContainerGpu {
             namespace: pod.namespace.clone(),
             pod: pod.name.clone(),
             container: container.into(),

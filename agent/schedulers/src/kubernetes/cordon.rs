@@ -56,7 +56,7 @@ fn state_of(node: &Node) -> NodeState {
     NodeState {
         is_overwritten: false,
         is_blank: annotation.is_none() && our_condition(node).is_none(),
-        is_out: node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true),
+        is_out_of_service: node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true),
         mark: annotation.and_then(|text| CordonMark::parse(text)),
         is_exempt: node.labels().get(CORDON_KEY).is_some_and(|value| value == "never"),
     }
@@ -90,7 +90,7 @@ impl KubernetesNode {
     /// Fails with a conflict if anyone has changed the node since it was read.
     async fn write(&mut self, mark: Option<&CordonMark>, is_out: bool) -> kube::Result<()> {
         let before = self.state();
-        if before.mark.as_ref() == mark && before.is_out == is_out {
+        if before.mark.as_ref() == mark && before.is_out_of_service == is_out {
             return Ok(());
         }
 
@@ -111,7 +111,7 @@ impl KubernetesNode {
         if let Some(message) = &annotation {
             let event = NewEvent { event_type: EventType::Warning, reason: CONDITION, message };
             self.record_event(event).await;
-        } else if before.is_out && !is_out {
+        } else if before.is_out_of_service && !is_out {
             let event = NewEvent {
                 event_type: EventType::Normal,
                 reason: "GPUCordonLifted",
@@ -177,7 +177,7 @@ impl SchedulerNode for KubernetesNode {
     ) -> LocalBoxFuture<'a, Result<(), CordonError>> {
         Box::pin(async move {
             let LastRead { client, node } = self.last_read().clone();
-            let was_out = state_of(&node).is_out;
+            let was_out = state_of(&node).is_out_of_service;
             match self.leases.take(&client, &node, mark.incident, limit).await {
                 Ok(()) => {}
                 // It is cordoned already, and only its Lease has been lost.
@@ -206,7 +206,7 @@ impl SchedulerNode for KubernetesNode {
     fn release(&mut self) -> LocalBoxFuture<'_, Result<(), CordonError>> {
         Box::pin(async move {
             let state = self.state();
-            let is_cordoned_by_others = state.is_out && state.mark.is_none();
+            let is_cordoned_by_others = state.is_out_of_service && state.mark.is_none();
             self.write(None, is_cordoned_by_others).await.map_err(|error| write_error(&error))?;
             leases::give_up(&self.last_read().client, &self.name).await?;
             Ok(())

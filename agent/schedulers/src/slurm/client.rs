@@ -7,7 +7,7 @@ use gpuwarden_model::allocation::Problem;
 
 use super::grant::Grant;
 use super::job::{self, JobRecord};
-use super::rows::{Format, wrong_format};
+use super::rows::{RowFormat, wrong_format};
 use super::settings::SlurmSettings;
 use super::tool::{ToolError, output};
 
@@ -31,7 +31,7 @@ async fn squeue(
     filter: &[&str],
     is_wanted: impl Fn(&JobRecord) -> bool,
 ) -> Result<Vec<JobRecord>, ToolError> {
-    let format = Format::new();
+    let format = RowFormat::new();
     let format_argument = format.argument_for(&job::FIELDS);
     let arguments = [&["--noheader", "--all", "--local", &format_argument], filter].concat();
 

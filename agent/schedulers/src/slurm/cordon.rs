@@ -105,7 +105,7 @@ impl SchedulerNode for SlurmNode<'_> {
 
                 // Counting a large cluster takes long enough for a person to drain the node.
                 let state = self.read().await?;
-                if state.is_out {
+                if state.is_out_of_service {
                     return Err(CordonError::Conflict);
                 }
             }

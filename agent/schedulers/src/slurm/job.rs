@@ -209,12 +209,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::slurm::rows::Format;
+    use crate::slurm::rows::RowFormat;
 
     const FORGED: &str =
         "\n   Socks/Node=*\n     Nodes=n2 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:7)\n   MinCPUsNode=1";
 
-    fn parse(format: &Format, output: &str) -> Option<Vec<JobRecord>> {
+    fn parse(format: &RowFormat, output: &str) -> Option<Vec<JobRecord>> {
         let mut rows = format.splitter();
         let mut records = Vec::new();
         for line in output.split_inclusive('\n') {
@@ -229,7 +229,7 @@ mod tests {
     }
 
     fn record(name: &str, comment: &str) -> JobRecord {
-        let format = Format::new();
+        let format = RowFormat::new();
         let row = [
             "6",
             "RUNNING",
@@ -304,7 +304,7 @@ mod tests {
             let lists = shown.split_once("JobName=").map_or(0, |(_, rest)| rest.matches(RESOURCES_KEY).count());
             prop_assert!(good.grant(&shown, "n2").is_none() || lists == 1);
             prop_assert!(good.running_since(&shown).is_none_or(|since| since >= 99));
-            for record in parse(&Format("|".into()), &output).unwrap_or_default() {
+            for record in parse(&RowFormat("|".into()), &output).unwrap_or_default() {
                 prop_assert!(record.id.parse::<u32>().is_ok() && record.nodes().len() < 1 << 20);
                 prop_assert!(record.details.name.is_none_or(|name| name.len() <= MAX_LABEL_BYTES));
             }

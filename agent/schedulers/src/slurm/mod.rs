@@ -24,7 +24,7 @@ use gpuwarden_model::allocation::{AllocationSource, Problem};
 
 pub use self::private_data::hides_jobs;
 pub(crate) use self::reaper::extend_command;
-pub use self::rows::Format;
+pub use self::rows::RowFormat;
 pub use self::tool::{each_line, run};
 use crate::diagnosis::Diagnosis;
 use crate::scheduler::{JobPrivacy, JobQuery, Reporter, ReviewedJob, Scheduler, SchedulerNode};

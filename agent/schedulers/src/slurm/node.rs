@@ -37,7 +37,7 @@ impl NodeRecord {
             has_flag("INVALID_REG") || reason.is_some_and(|reason| reason.starts_with("gres/gpu"));
 
         let state = NodeState {
-            is_out: is_drained || is_down || has_flag("FAIL") || awaits_reboot,
+            is_out_of_service: is_drained || is_down || has_flag("FAIL") || awaits_reboot,
             // A reason can outlast its drain.
             mark: reason.filter(|_| is_drained).and_then(CordonMark::parse),
             is_overwritten: is_drained && is_missing_gpus,
@@ -116,7 +116,7 @@ mod tests {
         );
         let node = NodeRecord::parse(&shown).unwrap();
         assert!(node.has_gpus);
-        match (node.state.is_out, node.is_drained_by_us()) {
+        match (node.state.is_out_of_service, node.is_drained_by_us()) {
             (false, false) => Seen::InService,
             (true, true) => Seen::OutByUs,
             (true, false) => Seen::OutByOthers,

@@ -12,9 +12,9 @@ use super::tool::{ToolError, stream_lines};
 const MAX_ROW_BYTES: usize = 1 << 20;
 
 /// A format for `squeue` and `sacct`. Each field ends with this delimiter, which no user can guess.
-pub struct Format(pub String);
+pub struct RowFormat(pub String);
 
-impl Format {
+impl RowFormat {
     #[expect(clippy::new_without_default, reason = "each one is different")]
     pub fn new() -> Self {
         Self(format!("|{:016x}|", RandomState::new().hash_one(0)))

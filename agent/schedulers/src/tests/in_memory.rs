@@ -106,7 +106,7 @@ impl SchedulerNode for InMemory {
                 return Err(CordonError::LimitReached { cordoned, limit });
             }
 
-            state.node.is_out = true;
+            state.node.is_out_of_service = true;
             state.node.mark = Some(mark.clone());
             Ok(())
         })

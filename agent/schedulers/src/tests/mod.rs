@@ -64,7 +64,7 @@ async fn order_cordon(scheduler: &'static dyn Scheduler, desired: DesiredState) 
     let config = Config::default();
     let (sender, orders) = mpsc::unbounded_channel();
     let (_, stored) = oneshot::channel();
-    let order = CordonOrder { goal: desired, max_nodes: config.cordon.max_nodes, stored };
+    let order = CordonOrder { desired: desired, max_nodes: config.cordon.max_nodes, stored };
     assert!(sender.send(order).is_ok());
     drop(sender);
 

@@ -14,7 +14,7 @@ use gpuwarden_config::{Config, Mode, SchedulerName, is_host_engine, parse_addres
 use gpuwarden_model::allocation::AllocationSource;
 use gpuwarden_schedulers::detect_scheduler;
 use gpuwarden_schedulers::kubernetes::api::{connect, in_time};
-use gpuwarden_schedulers::kubernetes::containers::Wanted;
+use gpuwarden_schedulers::kubernetes::containers::ContainerOptions;
 use k8s_openapi::api::core::v1::ConfigMap;
 use regex_lite::Regex;
 
@@ -26,13 +26,13 @@ use super::options::{ExporterOptions, PodOptions};
 const DEFAULT_PORT: u16 = 9400;
 
 /// What the command line asks for.
-pub(crate) enum Request {
+pub(crate) enum ExporterCommand {
     /// The help or the version.
     Print(String),
-    Serve(Box<Flags>),
+    Serve(Box<ExporterFlags>),
 }
 
-pub(crate) struct Flags {
+pub(crate) struct ExporterFlags {
     pub(crate) logs_json: bool,
     pub(crate) is_verbose: bool,
     /// A line for the log about each flag that has no effect.
@@ -51,26 +51,26 @@ struct ConfigMapName {
     name: String,
 }
 
-impl Flags {
+impl ExporterFlags {
     /// The error is the usage message to print.
     pub(crate) fn parse(
         arguments: &[String],
         variable: impl Fn(&str) -> Option<String>,
-    ) -> Result<Request, String> {
+    ) -> Result<ExporterCommand, String> {
         let has_flag = |names: [&str; 2]| {
             arguments.iter().any(|argument| {
                 argument.starts_with('-') && names.contains(&argument.trim_start_matches('-'))
             })
         };
         if has_flag(["help", "h"]) {
-            return Ok(Request::Print(table::help()));
+            return Ok(ExporterCommand::Print(table::help()));
         }
         if has_flag(["version", "v"]) {
             let version = env!("CARGO_PKG_VERSION");
-            return Ok(Request::Print(format!("gpuwarden {version} as dcgm-exporter")));
+            return Ok(ExporterCommand::Print(format!("gpuwarden {version} as dcgm-exporter")));
         }
         match FlagValues::read(arguments, variable).and_then(Self::from_values) {
-            Ok(flags) => Ok(Request::Serve(Box::new(flags))),
+            Ok(flags) => Ok(ExporterCommand::Serve(Box::new(flags))),
             Err(error) => Err(error.to_string()),
         }
     }
@@ -164,7 +164,7 @@ fn pod_options(values: &FlagValues) -> Result<PodOptions, FlagError> {
     let kubelet_socket = values.parse("pod-resources-kubelet-socket")?;
     Ok(PodOptions {
         kubelet_socket: kubelet_socket.unwrap_or(Config::default().host.kubelet_socket),
-        wanted: Wanted {
+        wanted: ContainerOptions {
             resources: values.list("nvidia-resource-names").map(String::from).collect(),
             metadata: with_uid || with_labels || has_virtual_gpus,
             claims: values.has("kubernetes-enable-dra"),

@@ -10,4 +10,4 @@ mod watched_files;
 mod web_config;
 
 pub(super) use self::policy::Peer;
-pub(crate) use self::reload::Access;
+pub(crate) use self::reload::PortAccess;

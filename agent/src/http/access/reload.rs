@@ -19,13 +19,13 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 const STUCK_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Default)]
-pub(crate) struct Access {
+pub(crate) struct PortAccess {
     policy: Rc<RefCell<Rc<AccessPolicy>>>,
     /// The web config, and the files as they were at the start.
     files: Option<(PathBuf, WatchedFiles)>,
 }
 
-impl Access {
+impl PortAccess {
     pub(crate) fn load(path: Option<&Path>) -> Result<Self, ConfigError> {
         let Some(path) = path else { return Ok(Self::default()) };
         let mut watched = WatchedFiles::default();
@@ -49,7 +49,7 @@ impl Access {
 
     /// Applies each change to the files. They are read on another thread, so a file system that
     /// hangs only keeps the old policy in force.
-    pub(crate) async fn follow(self) {
+    pub(crate) async fn reload_on_change(self) {
         let Some((path, mut watched)) = self.files.clone() else { return };
         loop {
             tokio::time::sleep(CHECK_EVERY).await;

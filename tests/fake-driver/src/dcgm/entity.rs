@@ -1,6 +1,6 @@
 //! How DCGM identifies GPUs, GPU instances and compute instances.
 
-use crate::gpu::Gpu;
+use crate::gpu::FakeGpu;
 use crate::host::node;
 use crate::instance::MAX_MIG_DEVICES;
 
@@ -37,7 +37,7 @@ impl EntityPair {
         (self.kind != GPU).then_some(self.id as usize % MAX_MIG_DEVICES)
     }
 
-    pub(super) fn gpu(self) -> &'static Gpu {
+    pub(super) fn gpu(self) -> &'static FakeGpu {
         &node().gpus[self.gpu_position()]
     }
 

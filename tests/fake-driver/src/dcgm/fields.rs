@@ -5,12 +5,12 @@ use super::field_id::*;
 use crate::clock::now;
 use crate::code::{self, NvmlCode};
 use crate::cost::FIRST_DRIVER_WITH_PAGE;
-use crate::gpu::{Gpu, MIB};
+use crate::gpu::{FakeGpu, MIB};
 use crate::host::node;
-use crate::instance::{Engines, Instance};
-use crate::node::Node;
-use crate::profile::Profile;
-use crate::reading::Reading;
+use crate::instance::{FakeMigDevice, ProfilingCounters};
+use crate::node::FakeDriverState;
+use crate::profile::GpuModel;
+use crate::reading::FakeReading;
 
 const FABRIC_STATUS_FAILED: u64 = 4;
 
@@ -42,7 +42,7 @@ pub(super) fn read_field(entity: EntityPair, field: u16, period: u64) -> DcgmVal
 }
 
 /// The error that DCGM itself gets when it asks NVML for the field.
-fn injected_error(gpu: &Gpu, field: u16) -> Result<(), NvmlCode> {
+fn injected_error(gpu: &FakeGpu, field: u16) -> Result<(), NvmlCode> {
     if gpu.unlisted.get() == 1 {
         return Err(code::GPU_IS_LOST);
     }
@@ -84,16 +84,16 @@ fn mebibytes(bytes: Result<u64, NvmlCode>) -> DcgmValue {
     DcgmValue::Integer(bytes.map(|bytes| bytes / MIB))
 }
 
-fn watts(milliwatts: &Reading) -> DcgmValue {
+fn watts(milliwatts: &FakeReading) -> DcgmValue {
     DcgmValue::Double(milliwatts.read().map(|milliwatts| milliwatts as f64 / 1e3))
 }
 
-fn rate(counter: &Reading) -> DcgmValue {
+fn rate(counter: &FakeReading) -> DcgmValue {
     DcgmValue::Integer(counter.rate().map(|rate| rate as u64))
 }
 
-fn activity_ratio(engines: &Engines, field: u16, period: u64) -> DcgmValue {
-    let Engines { graphics, sm, occupancy, tensor, dram, fp64, fp32, fp16 } = engines;
+fn activity_ratio(engines: &ProfilingCounters, field: u16, period: u64) -> DcgmValue {
+    let ProfilingCounters { graphics, sm, occupancy, tensor, dram, fp64, fp32, fp16 } = engines;
     let in_order_of_ids = [graphics, sm, occupancy, tensor, dram, fp64, fp32, fp16];
     let reading = in_order_of_ids[usize::from(field - GRAPHICS_ACTIVE)];
 
@@ -101,7 +101,7 @@ fn activity_ratio(engines: &Engines, field: u16, period: u64) -> DcgmValue {
     DcgmValue::Double(reading.mean(now - period, now).map(|percent| percent / 100.0))
 }
 
-fn read_instance_field(instance: &Instance, kind: u32, field: u16, period: u64) -> DcgmValue {
+fn read_instance_field(instance: &FakeMigDevice, kind: u32, field: u16, period: u64) -> DcgmValue {
     match field {
         NAME => DcgmValue::Text(instance.profile_name()),
         UUID if kind == COMPUTE_INSTANCE => DcgmValue::Text(instance.uuid()),
@@ -112,7 +112,7 @@ fn read_instance_field(instance: &Instance, kind: u32, field: u16, period: u64) 
     }
 }
 
-fn read_gpu_field(gpu: &Gpu, position: usize, field: u16, period: u64) -> DcgmValue {
+fn read_gpu_field(gpu: &FakeGpu, position: usize, field: u16, period: u64) -> DcgmValue {
     let needs_whole_gpu = matches!(
         field,
         GPU_UTILIZATION..=DECODER_UTILIZATION
@@ -126,8 +126,8 @@ fn read_gpu_field(gpu: &Gpu, position: usize, field: u16, period: u64) -> DcgmVa
     match field {
         NAME => DcgmValue::Text(gpu.profile().name().into()),
         NVML_INDEX => integer(node().driver_index(position).unwrap_or(position) as u64),
-        SERIAL => DcgmValue::Text(Node::serial(position)),
-        UUID => DcgmValue::Text(Node::uuid(position)),
+        SERIAL => DcgmValue::Text(FakeDriverState::serial(position)),
+        UUID => DcgmValue::Text(FakeDriverState::uuid(position)),
         MINOR_NUMBER => integer(gpu.minor.get()),
         PCI_BUS_ID => DcgmValue::Text(format!("00000000:{:02X}:00.0", gpu.pci_bus())),
         COMPUTE_CAPABILITY => integer(gpu.profile().specification().compute_capability),
@@ -145,7 +145,7 @@ fn read_gpu_field(gpu: &Gpu, position: usize, field: u16, period: u64) -> DcgmVa
         FABRIC_STATUS if gpu.fabric_status.get() != 0 => integer(FABRIC_STATUS_FAILED),
         // Hopper counts these errors for each link, and leaves the totals at 0.
         NVLINK_FLIT_ERRORS | NVLINK_DATA_ERRORS | NVLINK_REPLAYS | NVLINK_RECOVERIES
-            if gpu.profile() == Profile::H100 =>
+            if gpu.profile() == GpuModel::H100 =>
         {
             integer(0)
         }
@@ -160,7 +160,7 @@ fn read_gpu_field(gpu: &Gpu, position: usize, field: u16, period: u64) -> DcgmVa
 }
 
 /// Reads one of the fields that DCGM passes on from NVML unchanged.
-fn read_unconverted_field(gpu: &Gpu, field: u16) -> Result<u64, NvmlCode> {
+fn read_unconverted_field(gpu: &FakeGpu, field: u16) -> Result<u64, NvmlCode> {
     // One NVML call returns all four remapping values, so they fail together.
     if (REMAPPED_UNCORRECTED..=REMAP_PENDING).contains(&field) {
         gpu.remapped_corrected.read()?;

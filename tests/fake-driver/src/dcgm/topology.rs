@@ -6,7 +6,7 @@ use super::call::{DcgmStatus, export, write_at};
 use super::engine::require_valid_handle;
 use super::entity::{COMPUTE_INSTANCE, EntityPair, GPU_INSTANCE};
 use crate::host::node;
-use crate::instance::Instance;
+use crate::instance::FakeMigDevice;
 
 const MAX_DEVICES: usize = 32;
 
@@ -27,7 +27,7 @@ struct HierarchyEntry {
     entity: EntityPair,
     parent: EntityPair,
     /// The first MIG device of the GPU instance, which gives the id and the size.
-    instance: &'static Instance,
+    instance: &'static FakeMigDevice,
 }
 
 impl HierarchyEntry {

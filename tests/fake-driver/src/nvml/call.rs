@@ -8,10 +8,10 @@ use nvml_wrapper_sys::bindings::nvmlDevice_t;
 use super::handle::DeviceId;
 use crate::code::{self, NvmlCode};
 use crate::cost::{CallClass, enter_driver, wait_if_slow};
-use crate::gpu::Gpu;
+use crate::gpu::FakeGpu;
 use crate::host::node;
-use crate::instance::Instance;
-use crate::node::Node;
+use crate::instance::FakeMigDevice;
+use crate::node::FakeDriverState;
 
 pub(super) type CallResult = Result<(), NvmlCode>;
 
@@ -43,7 +43,7 @@ macro_rules! export {
 pub(super) use export;
 
 /// Returns the node, unless every call is to fail or `nvmlInit` has not been called.
-pub(super) fn initialized() -> Result<&'static Node, NvmlCode> {
+pub(super) fn initialized() -> Result<&'static FakeDriverState, NvmlCode> {
     node().error.injected_error()?;
     if node().sessions.get() == 0 { Err(code::UNINITIALIZED) } else { Ok(node()) }
 }
@@ -66,8 +66,8 @@ pub(super) fn require_struct_version<T>(given: c_uint, version: c_uint) -> CallR
 /// The GPU or the MIG device for which a call was made.
 pub(super) struct CalledDevice {
     pub(super) id: DeviceId,
-    pub(super) gpu: &'static Gpu,
-    pub(super) mig_device: Option<&'static Instance>,
+    pub(super) gpu: &'static FakeGpu,
+    pub(super) mig_device: Option<&'static FakeMigDevice>,
 }
 
 /// Makes a call of that class, for an entry point that takes a GPU or a MIG device.
@@ -95,7 +95,10 @@ pub(super) fn call_device(
 }
 
 /// Like `call_device`, for an entry point that takes only a whole GPU.
-pub(super) fn call_gpu(handle: nvmlDevice_t, class: CallClass) -> Result<&'static Gpu, NvmlCode> {
+pub(super) fn call_gpu(
+    handle: nvmlDevice_t,
+    class: CallClass,
+) -> Result<&'static FakeGpu, NvmlCode> {
     let called = call_device(handle, class)?;
     if called.mig_device.is_some() { Err(code::INVALID_ARGUMENT) } else { Ok(called.gpu) }
 }
@@ -104,7 +107,7 @@ pub(super) fn call_gpu(handle: nvmlDevice_t, class: CallClass) -> Result<&'stati
 pub(super) fn call_gpu_without_mig(
     handle: nvmlDevice_t,
     class: CallClass,
-) -> Result<&'static Gpu, NvmlCode> {
+) -> Result<&'static FakeGpu, NvmlCode> {
     let gpu = call_gpu(handle, class)?;
     if gpu.is_mig_enabled() { Err(code::NOT_SUPPORTED) } else { Ok(gpu) }
 }

@@ -8,7 +8,7 @@ use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlEventData_t};
 use super::call::{KERNEL, call_gpu, export, initialized};
 use super::handle::DeviceId;
 use super::output::write_out;
-use crate::cell::Cell;
+use crate::cell::SharedU64;
 use crate::code;
 use crate::host::node;
 use crate::node::{MAX_GPUS, SentEvent};
@@ -21,16 +21,16 @@ const NO_INSTANCE: c_uint = c_uint::MAX;
 
 struct FakeEventSet {
     /// The number of the next event that this set will look at.
-    next_event: Cell,
+    next_event: SharedU64,
     /// These are indexed by the GPU's position in the node.
     registrations: [Registration; MAX_GPUS],
 }
 
 struct Registration {
     /// A mask of event types. It is 0 for a GPU that is not registered.
-    types: Cell,
+    types: SharedU64,
     /// The number of the first event that was sent after the GPU was registered.
-    first_event: Cell,
+    first_event: SharedU64,
 }
 
 impl FakeEventSet {
@@ -52,13 +52,13 @@ fn event_data(event: &SentEvent) -> nvmlEventData_t {
 
 export! {
     fn nvmlEventSetCreate(to: *mut *mut FakeEventSet) {
-        initialized()?.objects.add(1);
+        initialized()?.unfreed_objects.add(1);
         write_out(to, Box::into_raw(Box::new_zeroed().assume_init()))
     }
 
     fn nvmlEventSetFree(set: *mut FakeEventSet) {
         drop(Box::from_raw(set));
-        node().objects.subtract(1);
+        node().unfreed_objects.subtract(1);
         Ok(())
     }
 

@@ -12,10 +12,10 @@ use super::call::{ECC_TOTAL, FIRMWARE, KERNEL, PAGE, call_gpu, export};
 use super::health::is_link_up;
 use crate::code::{self, NvmlCode};
 use crate::cost::{CallClass, enter_driver};
-use crate::gpu::Gpu;
+use crate::gpu::FakeGpu;
 use crate::host::node;
-use crate::profile::Profile;
-use crate::reading::Reading;
+use crate::profile::GpuModel;
+use crate::reading::FakeReading;
 
 /// The scope that asks for the sum over all links. Any other scope is the number of one link.
 const ALL_LINKS: u32 = u32::MAX;
@@ -71,14 +71,14 @@ fn slowdown_ids() -> Range<u32> {
 }
 
 /// Reads a counter that is spread evenly over the links.
-fn spread_over_links(gpu: &Gpu, scope: u32, total: &Reading) -> Result<u64, NvmlCode> {
+fn spread_over_links(gpu: &FakeGpu, scope: u32, total: &FakeReading) -> Result<u64, NvmlCode> {
     let links = if scope == ALL_LINKS { 1 } else { gpu.nvlinks.read()?.max(1) };
     Ok(total.read()? / links)
 }
 
 /// Reads a counter of errors that are all on the last link, so that a client which reads only the
 /// first link sees none.
-fn on_last_link(gpu: &Gpu, link: u32, total: &Reading) -> Result<u64, NvmlCode> {
+fn on_last_link(gpu: &FakeGpu, link: u32, total: &FakeReading) -> Result<u64, NvmlCode> {
     match (u64::from(link) + 1).cmp(&gpu.nvlinks.read()?) {
         Ordering::Less => Ok(0),
         Ordering::Equal => total.read(),
@@ -86,12 +86,12 @@ fn on_last_link(gpu: &Gpu, link: u32, total: &Reading) -> Result<u64, NvmlCode> 
     }
 }
 
-fn link_state(gpu: &Gpu, link: u32) -> Result<u64, NvmlCode> {
+fn link_state(gpu: &FakeGpu, link: u32) -> Result<u64, NvmlCode> {
     if !is_link_up(gpu, link)? {
         return Ok(LINK_INACTIVE);
     }
     // An NVLink 5 sleeps while it is idle.
-    Ok(if gpu.profile() == Profile::Gb200 { LINK_ASLEEP } else { LINK_ACTIVE })
+    Ok(if gpu.profile() == GpuModel::Gb200 { LINK_ASLEEP } else { LINK_ACTIVE })
 }
 
 fn is_link_error_total(id: u32) -> bool {
@@ -104,7 +104,7 @@ fn is_link_error_total(id: u32) -> bool {
     )
 }
 
-fn read_field(gpu: &Gpu, id: u32, scope: u32) -> FieldResult {
+fn read_field(gpu: &FakeGpu, id: u32, scope: u32) -> FieldResult {
     let driver = node().driver_major();
     match id {
         NVML_FI_DEV_ECC_CURRENT => int(gpu.ecc_enabled.read()?),
@@ -144,7 +144,7 @@ fn read_field(gpu: &Gpu, id: u32, scope: u32) -> FieldResult {
     }
 }
 
-fn read_moved_field(gpu: &Gpu, id: u32) -> FieldResult {
+fn read_moved_field(gpu: &FakeGpu, id: u32) -> FieldResult {
     let slowdown_ids = slowdown_ids();
     if slowdown_ids.contains(&id) {
         let times = [
@@ -161,10 +161,10 @@ fn read_moved_field(gpu: &Gpu, id: u32) -> FieldResult {
     }
 }
 
-fn read_nvlink_field(gpu: &Gpu, id: u32, scope: u32) -> FieldResult {
+fn read_nvlink_field(gpu: &FakeGpu, id: u32, scope: u32) -> FieldResult {
     let driver = node().driver_major();
-    let is_hopper = gpu.profile() == Profile::H100;
-    let has_nvlink5 = gpu.profile() == Profile::Gb200;
+    let is_hopper = gpu.profile() == GpuModel::H100;
+    let has_nvlink5 = gpu.profile() == GpuModel::Gb200;
     let spread = |total| spread_over_links(gpu, scope, total);
     let of_link = |total| on_last_link(gpu, scope, total);
 
@@ -243,7 +243,11 @@ impl DriverRequest {
 }
 
 /// Reads a field, and pays for its request unless an earlier field of the same call has made it.
-fn request_field(gpu: &Gpu, field: &nvmlFieldValue_t, earlier: &[nvmlFieldValue_t]) -> FieldResult {
+fn request_field(
+    gpu: &FakeGpu,
+    field: &nvmlFieldValue_t,
+    earlier: &[nvmlFieldValue_t],
+) -> FieldResult {
     let result = read_field(gpu, field.fieldId, field.scopeId);
     // The library knows which fields a GPU lacks without asking the driver.
     if matches!(result, Err(code::NOT_SUPPORTED)) {

@@ -8,10 +8,10 @@ use super::call::{CallResult, FIRMWARE, KERNEL, call_gpu, export, initialized, r
 use super::output::write_out;
 use crate::clock::{MILLISECOND, now};
 use crate::code::{self, NvmlCode};
-use crate::gpu::{Gpu, MIB};
+use crate::gpu::{FakeGpu, MIB};
 use crate::host::node;
-use crate::instance::Engines;
-use crate::reading::Reading;
+use crate::instance::ProfilingCounters;
+use crate::reading::FakeReading;
 
 /// Two samples must be further apart than this.
 const MIN_SAMPLE_DISTANCE: u64 = 100 * MILLISECOND;
@@ -36,9 +36,9 @@ const NVLINK_TOTAL_TX_PER_SEC: c_uint = 61;
 #[derive(Clone, Copy)]
 struct GpmSample {
     taken_at: u64,
-    engines: &'static Engines,
+    engines: &'static ProfilingCounters,
     /// This is `None` in a sample of a GPU instance, which has no traffic counters.
-    whole_gpu: Option<&'static Gpu>,
+    whole_gpu: Option<&'static FakeGpu>,
 }
 
 /// What the caller's `nvmlGpmSample_t` points to. It is empty until a sample is taken.
@@ -47,8 +47,8 @@ type SampleBuffer = Option<GpmSample>;
 impl GpmSample {
     /// The metric's mean since `earlier`, in percent or in MiB a second.
     fn metric_since(&self, earlier: &Self, id: c_uint) -> Result<f64, NvmlCode> {
-        let mean = |engine: &Reading| engine.mean(earlier.taken_at, self.taken_at);
-        let rate = |bytes: &Reading| Ok(bytes.rate()? / MIB as f64);
+        let mean = |engine: &FakeReading| engine.mean(earlier.taken_at, self.taken_at);
+        let rate = |bytes: &FakeReading| Ok(bytes.rate()? / MIB as f64);
         let gpu = self.whole_gpu.ok_or(code::NOT_SUPPORTED);
         match id {
             GRAPHICS_UTIL => mean(&self.engines.graphics),
@@ -68,7 +68,7 @@ impl GpmSample {
     }
 }
 
-fn call_gpu_with_gpm(device: nvmlDevice_t) -> Result<&'static Gpu, NvmlCode> {
+fn call_gpu_with_gpm(device: nvmlDevice_t) -> Result<&'static FakeGpu, NvmlCode> {
     let gpu = call_gpu(device, FIRMWARE)?;
     if gpu.profile().has_gpm() { Ok(gpu) } else { Err(code::NOT_SUPPORTED) }
 }
@@ -87,13 +87,13 @@ export! {
     }
 
     fn nvmlGpmSampleAlloc(to: *mut *mut SampleBuffer) {
-        initialized()?.objects.add(1);
+        initialized()?.unfreed_objects.add(1);
         write_out(to, Box::into_raw(Box::new(None)))
     }
 
     fn nvmlGpmSampleFree(buffer: *mut SampleBuffer) {
         drop(Box::from_raw(buffer));
-        node().objects.subtract(1);
+        node().unfreed_objects.subtract(1);
         Ok(())
     }
 

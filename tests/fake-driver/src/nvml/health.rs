@@ -14,7 +14,7 @@ use super::call::{
 use super::output::write_out;
 use crate::code::{self, NvmlCode};
 use crate::cost::CallClass;
-use crate::gpu::Gpu;
+use crate::gpu::FakeGpu;
 
 /// The versioned struct that `nvmlDeviceGetUnrepairableMemoryFlag` fills.
 #[repr(C)]
@@ -24,7 +24,7 @@ struct UnrepairableMemoryStatus {
 }
 
 /// The last links are the ones that are down.
-pub(super) fn is_link_up(gpu: &Gpu, link: u32) -> Result<bool, NvmlCode> {
+pub(super) fn is_link_up(gpu: &FakeGpu, link: u32) -> Result<bool, NvmlCode> {
     let links = gpu.nvlinks.read()?;
     if u64::from(link) < links {
         Ok(u64::from(link) + gpu.nvlinks_down.get() < links)

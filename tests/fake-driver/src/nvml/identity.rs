@@ -15,8 +15,8 @@ use super::output::{write_out, write_text};
 use crate::code::{self, NvmlCode};
 use crate::cost::CallClass;
 use crate::host::{hang_if, node};
-use crate::node::Node;
-use crate::profile::Profile;
+use crate::node::FakeDriverState;
+use crate::profile::GpuModel;
 
 const H100_PCI_DEVICE_ID: c_uint = 0x2330_10de;
 
@@ -72,7 +72,7 @@ fn uuid(device: nvmlDevice_t) -> Result<String, NvmlCode> {
         LIBRARY_STATE.lock().unwrap().uuid_results.insert(id.gpu_position, result);
         result?;
     }
-    Ok(Node::uuid(id.gpu_position))
+    Ok(FakeDriverState::uuid(id.gpu_position))
 }
 
 #[unsafe(no_mangle)]
@@ -141,7 +141,7 @@ export! {
 
     fn nvmlDeviceGetSerial(device: nvmlDevice_t, to: *mut c_char, length: c_uint) {
         call_gpu(device, KERNEL)?;
-        write_text(to, length, &Node::serial(DeviceId::from_handle(device).gpu_position))
+        write_text(to, length, &FakeDriverState::serial(DeviceId::from_handle(device).gpu_position))
     }
 
     fn nvmlDeviceGetPciInfo_v3(device: nvmlDevice_t, to: *mut nvmlPciInfo_t) {
@@ -172,7 +172,7 @@ export! {
 
     fn nvmlDeviceGetNumaNodeId(device: nvmlDevice_t, to: *mut c_uint) {
         require_driver(550)?;
-        if call_gpu(device, KERNEL)?.profile() != Profile::Gb200 {
+        if call_gpu(device, KERNEL)?.profile() != GpuModel::Gb200 {
             return Err(code::NOT_SUPPORTED);
         }
         write_out(to, GB200_MEMORY_NUMA_NODE)
@@ -181,7 +181,7 @@ export! {
     fn nvmlDeviceGetAddressingMode(device: nvmlDevice_t, to: *mut nvmlDeviceAddressingMode_t) {
         require_driver(580)?;
         require_struct_version::<nvmlDeviceAddressingMode_t>((*to).version, 1)?;
-        let is_gb200 = call_gpu(device, KERNEL)?.profile() == Profile::Gb200;
+        let is_gb200 = call_gpu(device, KERNEL)?.profile() == GpuModel::Gb200;
         let mode = if is_gb200 { ADDRESSING_MODE_ATS } else { ADDRESSING_MODE_HMM };
         write_out(&raw mut (*to).value, mode)
     }

@@ -8,9 +8,9 @@ use super::call::{KERNEL, call_device, call_gpu, export};
 use super::handle::DeviceId;
 use super::output::write_out;
 use crate::code::{self, NvmlCode};
-use crate::instance::Instance;
+use crate::instance::FakeMigDevice;
 
-fn call_mig_device(device: nvmlDevice_t) -> Result<&'static Instance, NvmlCode> {
+fn call_mig_device(device: nvmlDevice_t) -> Result<&'static FakeMigDevice, NvmlCode> {
     call_device(device, KERNEL)?.mig_device.ok_or(code::NOT_SUPPORTED)
 }
 

@@ -12,7 +12,7 @@ use super::output::write_out;
 use crate::clock::{MICROSECOND, SECOND, now};
 use crate::code::{self, NvmlCode};
 use crate::cost::CallClass;
-use crate::gpu::Gpu;
+use crate::gpu::FakeGpu;
 use crate::host::node;
 use crate::process::{ListedProcess, ProcessKind};
 
@@ -54,7 +54,7 @@ fn record_stride() -> usize {
     if has_long_records { LONG_RECORD_BYTES } else { RECORD_BYTES }
 }
 
-fn process_record(gpu: &Gpu, process: ListedProcess) -> nvmlProcessInfo_t {
+fn process_record(gpu: &FakeGpu, process: ListedProcess) -> nvmlProcessInfo_t {
     let mig_device = process.mig_index.and_then(|index| gpu.mig_device(index));
     nvmlProcessInfo_t {
         pid: process.pid,
@@ -102,7 +102,7 @@ export_process_lists! {
 /// Divides the GPU's utilization evenly among its busy compute processes. As in the real driver,
 /// an idle process has no sample.
 fn utilization_samples(
-    gpu: &Gpu,
+    gpu: &FakeGpu,
     since_microseconds: u64,
 ) -> Result<Vec<nvmlProcessUtilizationSample_t>, NvmlCode> {
     let now = now();
