@@ -1,6 +1,6 @@
 //! One node that shows every metric, against the scrape in `tests/fixtures`.
 
-use gpuwarden_harness::Profile::{Gb200, H100, T4};
+use gpuwarden_harness::GpuModel::{Gb200, H100, T4};
 use gpuwarden_harness::{FakeDriverState, FakeNode, MIB, Scrape};
 
 use crate::readings::busy;
