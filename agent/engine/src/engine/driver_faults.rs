@@ -231,11 +231,10 @@ impl Engine {
     fn is_under_slurm(&self) -> bool {
         let owners = &self.config.owners;
         match self.jobs.source() {
-            Some((AllocationSource::Slurm, _)) => true,
-            Some((AllocationSource::Kubernetes, _)) => false,
             Some((AllocationSource::Folder, _)) => {
                 SchedulerKind::from(owners.job_mapping_scheduler) == SchedulerKind::Slurm
             }
+            Some((source, _)) => source.lists(SchedulerKind::Slurm),
             None => owners.scheduler == SchedulerName::Slurm,
         }
     }
