@@ -4,8 +4,8 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_harness::{command, report_targets};
-use gpuwarden_io::clock::unix_time;
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
 use gpuwarden_store::{SaveBatch, Writer};
@@ -22,8 +22,8 @@ const RUNS: usize = 5;
 const CASES: [&str; 6] =
     ["--by=job", "--by=team", "--by=gpu", "--format=json", "--format=csv", "--format=html"];
 
-/// The part of a job that lies between those Unix times.
-fn row(job: u32, started_at: f64, ended_at: f64) -> LedgerRow {
+/// The part of a job that lies between those times.
+fn row(job: u32, started_at: UnixTime, ended_at: UnixTime) -> LedgerRow {
     let gpu = job % GPUS;
     let load = f64::from(job % 97) / 97.0;
     let seconds = ended_at - started_at;
@@ -69,7 +69,7 @@ fn row(job: u32, started_at: f64, ended_at: f64) -> LedgerRow {
 
 /// Writes the database of a node whose GPUs have run the jobs back to back, until now.
 fn write_ledger(folder: &Path) {
-    let period_start = unix_time().as_secs_f64() - PERIOD_SECONDS;
+    let period_start = UnixTime::now() - PERIOD_SECONDS;
     let mut rows = Vec::new();
     for job in 0..JOBS {
         let job_start = period_start + f64::from(job / GPUS) * JOB_SECONDS;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_engine::{FaultRecord, GpuSnapshot, SampleHistory, Snapshot};
 use gpuwarden_model::pci::PciAddress;
 use gpuwarden_nvidia::xid;
@@ -18,8 +19,8 @@ pub(crate) const VERSION: u32 = 1;
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Recording<Samples, Status> {
     pub(crate) version: u32,
-    /// The Unix time at second zero.
-    pub(crate) started_at: f64,
+    /// The time at second zero.
+    pub(crate) started_at: UnixTime,
     /// When the incident opened.
     pub(crate) frozen_at_seconds: f64,
     pub(crate) interval_seconds: f64,
@@ -36,7 +37,7 @@ pub(crate) struct RecordedHistory<Samples> {
     pub(crate) mig_instance: Option<u32>,
     pub(crate) model: Option<String>,
     pub(crate) pci_bus_id: Option<String>,
-    pub(crate) started_at: f64,
+    pub(crate) started_at: UnixTime,
     pub(crate) samples: Samples,
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Config;
 use gpuwarden_engine::{DriverRole, DriverState, Engine, Input};
 use gpuwarden_model::allocation::{
@@ -95,7 +96,7 @@ impl SimulatedNode {
         config.reaper.max_per_hour *= (3_600 / idle_after.as_secs()).max(1) as usize;
 
         let mut engine = Engine::new(config);
-        engine.apply(Input::Epoch(1.8e9));
+        engine.apply(Input::Epoch(UnixTime::from_seconds(1.8e9)));
         let driver = DriverState::Up { version: None, gpus: UUIDS.len() as u32 };
         engine.apply(Input::Driver(DriverRole::Main, driver));
         for (index, uuid) in (0..).zip(UUIDS) {

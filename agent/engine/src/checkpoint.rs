@@ -1,10 +1,11 @@
 //! What the engine must not forget at a restart. It is stored as it is here, so a new field needs a
 //! default, and any other change a migration. A value that is missing or cannot be read gets its default.
 //!
-//! Times are in Unix seconds, since the monotonic clock starts anew.
+//! Times are on the wall clock, since the monotonic clock starts anew.
 
 use std::collections::BTreeMap;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::ledger::LedgerRow;
 use gpuwarden_sampler::{PciAddress, XidCatalog};
 use serde::{Deserialize, Serialize};
@@ -65,13 +66,13 @@ pub(crate) struct SavedGpu {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SavedClocks {
-    pub(crate) at: f64,
+    pub(crate) at: UnixTime,
     /// The time without activity of each GPU, MIG instance and job, and of each job on each GPU.
     pub(crate) inactive_seconds: BTreeMap<String, f64>,
     /// By UUID.
     pub(crate) corrected_errors: BTreeMap<String, f64>,
     /// The warnings that nothing would raise again, each with the time at which it ends.
-    pub(crate) warnings: Vec<(Component, Anomaly, f64)>,
+    pub(crate) warnings: Vec<(Component, Anomaly, UnixTime)>,
     /// By UUID.
     pub(crate) energy_corrections: BTreeMap<String, EnergyCorrection>,
 }
@@ -100,7 +101,7 @@ impl SavedClocks {
 #[serde(default)]
 pub struct Carryover {
     pub(crate) jobs: SavedJobs,
-    pub(crate) ended_at: Vec<f64>,
+    pub(crate) ended_at: Vec<UnixTime>,
     pub(crate) handover: SavedOccupancy,
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, NodeLabels};
 use gpuwarden_model::allocation::Allocations;
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
@@ -60,8 +61,8 @@ pub enum Input<'a> {
     /// What it has cost to find the owners of processes since the last such input.
     OwnersCost(SourceCost),
     Allocations(Allocations),
-    /// The Unix time at which the monotonic clock was at zero.
-    Epoch(f64),
+    /// The time at which the monotonic clock was at zero.
+    Epoch(UnixTime),
     Workers(WorkerStates),
     /// What came of asking the scheduler for that state.
     CordonOutcome(DesiredState, CordonOutcome),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Mode;
 use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
@@ -24,8 +25,8 @@ use crate::xid_counts::XidCount;
 #[derive(Clone, Debug)]
 pub struct Snapshot {
     pub at: Duration,
-    /// The Unix time at which `at` was zero.
-    pub epoch: f64,
+    /// The time at which `at` was zero.
+    pub epoch: UnixTime,
     pub sources: SourceStates,
     pub cordon: CordonSnapshot,
     pub reaper: ReaperSnapshot,
@@ -176,8 +177,8 @@ pub struct JobSnapshot {
     pub phase: Option<String>,
     /// The idle limit that it has asked for, as far as that is allowed.
     pub chosen_limit: Option<Duration>,
-    /// When the reaper will end it, in Unix seconds, if it has been warned.
-    pub reap_deadline: Option<f64>,
+    /// When the reaper will end it, if it has been warned.
+    pub reap_deadline: Option<UnixTime>,
 }
 
 impl JobSnapshot {

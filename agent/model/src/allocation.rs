@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::time::UnixTime;
 use crate::device::DeviceRef;
 use crate::job::{JobId, MAX_LABEL_BYTES, SchedulerKind, printable};
 
@@ -116,8 +117,7 @@ pub struct JobDetails {
     pub name: Option<String>,
     pub user: Option<String>,
     pub uid: Option<u32>,
-    /// In Unix seconds.
-    pub started_at: Option<f64>,
+    pub started_at: Option<UnixTime>,
     pub account: Option<String>,
     pub partition: Option<String>,
     pub qos: Option<String>,

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use crate::time::UnixTime;
+
 pub fn percent(ratio: f64) -> String {
     format!("{:.0}%", ratio * 100.0)
 }
@@ -28,13 +30,13 @@ pub fn span(seconds: f64) -> String {
 }
 
 /// In RFC 3339, to the millisecond.
-pub fn timestamp(unix_seconds: f64) -> String {
-    let since_1970 = Duration::try_from_secs_f64(unix_seconds.clamp(0.0, 1e11)).unwrap_or_default();
+pub fn timestamp(at: UnixTime) -> String {
+    let since_1970 = Duration::try_from_secs_f64(at.as_seconds().clamp(0.0, 1e11)).unwrap_or_default();
     humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_1970).to_string()
 }
 
-pub fn time(unix_seconds: f64) -> String {
-    timestamp(unix_seconds)[..19].to_owned() + "Z"
+pub fn time(at: UnixTime) -> String {
+    timestamp(at)[..19].to_owned() + "Z"
 }
 
 /// A dash for what is unknown.

@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
+use crate::time::UnixTime;
 use crate::reaper::JobEvidence;
 
 pub const MAX_CAUSES: usize = 64;
@@ -42,12 +43,12 @@ pub enum ActionOutcome {
     Failed,
 }
 
-/// A time in which the node had a critical fault. Times are in Unix seconds.
+/// A time in which the node had a critical fault.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Incident {
     pub id: u64,
-    pub opened_at: f64,
-    pub closed_at: Option<f64>,
+    pub opened_at: UnixTime,
+    pub closed_at: Option<UnixTime>,
     /// An `IncidentResolution`.
     pub resolution: Option<String>,
     /// The first is the one that opened it. There is none if it is known only from its cordon.
@@ -77,7 +78,7 @@ impl Cause {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cause {
-    pub at: f64,
+    pub at: UnixTime,
     /// As in `GPU 3`.
     pub device: String,
     pub gpu: Option<u32>,
@@ -94,7 +95,7 @@ pub struct Cause {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ActionRecord {
-    pub at: f64,
+    pub at: UnixTime,
     /// An `Action`.
     pub action: String,
     pub mode: String,

@@ -5,17 +5,18 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::time::UnixTime;
 use crate::finding::Finding;
 
 /// One job on one GPU or MIG instance within one hour, or the time that nobody held a GPU. Rows
-/// only ever add to each other. Times are in Unix seconds, and seconds are GPU-seconds.
+/// only ever add to each other. Its seconds are GPU-seconds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct LedgerRow {
     /// Unique across nodes and runs.
     pub id: String,
     pub node: String,
-    pub started_at: f64,
-    pub ended_at: f64,
+    pub started_at: UnixTime,
+    pub ended_at: UnixTime,
     pub uuid: String,
     pub gpu: u32,
     pub model: Option<String>,
@@ -135,11 +136,11 @@ pub struct LogLine {
     pub entry: LedgerRow,
 }
 
-/// Which rows are wanted. Times are in Unix seconds.
+/// Which rows are wanted.
 #[derive(Clone, Debug, Default)]
 pub struct LedgerFilter {
-    pub since: Option<f64>,
-    pub until: Option<f64>,
+    pub since: Option<UnixTime>,
+    pub until: Option<UnixTime>,
     pub job: Option<String>,
     pub user: Option<String>,
     /// With `user`, it also finds that user's rows from when the name could not be looked up.

@@ -15,3 +15,4 @@ pub mod reaper;
 pub mod rule;
 pub mod status;
 pub mod text;
+pub mod time;

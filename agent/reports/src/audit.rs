@@ -4,6 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::format::{hours, percent, span};
 use gpuwarden_model::job::UNTAGGED;
 
@@ -129,7 +130,7 @@ fn hourly_demand(report: &Report) -> Option<Demand> {
     let mut all_held_seconds = 0.0;
     let mut all_covered_seconds = 0.0;
     for (&hour, amounts) in &report.by_hour {
-        let start = hour as f64 * HOUR_SECONDS;
+        let start = UnixTime::start_of_hour(hour);
         let covered_seconds =
             period.overlap_seconds(TimeRange { start, end: start + HOUR_SECONDS });
         if covered_seconds < 1.0 {

@@ -1,17 +1,22 @@
 //! A period with both its ends.
 
+use gpuwarden_model::time::UnixTime;
+
 pub(crate) const HOUR_SECONDS: f64 = 3_600.0;
 
-/// In Unix seconds.
 #[derive(Clone, Copy, Debug)]
 pub struct TimeRange {
-    pub start: f64,
-    pub end: f64,
+    pub start: UnixTime,
+    pub end: UnixTime,
 }
 
 impl TimeRange {
     pub fn seconds(self) -> f64 {
         self.end - self.start
+    }
+
+    pub fn middle(self) -> UnixTime {
+        self.start.midpoint(self.end)
     }
 
     /// The shortest range that holds both.

@@ -33,7 +33,7 @@ impl Options {
         let mut filter = self.period.filter(&self.source, None)?;
         let period = bounded_period(&filter);
         filter.since = Some(period.start);
-        let middle = Some(f64::midpoint(period.start, period.end));
+        let middle = Some(period.middle());
 
         let mut whole = ReportBuilder::new(filter.clone());
         let mut first_half = ReportBuilder::new(LedgerFilter { until: middle, ..filter.clone() });

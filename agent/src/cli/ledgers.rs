@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 use clap::Args;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, ConfigError, FleetSettings, HttpUrl, is_selector};
-use gpuwarden_io::clock::unix_time;
 use gpuwarden_model::history::{HISTORY_DAYS, PastRun, RunQuery};
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 use gpuwarden_net::runtime;
@@ -23,24 +23,20 @@ use crate::http::{LedgerPage, SAVE_ROUTE};
 const DAY_SECONDS: f64 = 86_400.0;
 const DEFAULT_PERIOD_SECONDS: f64 = 7.0 * DAY_SECONDS;
 
-fn now() -> f64 {
-    unix_time().as_secs_f64()
-}
-
 #[derive(Debug, thiserror::Error)]
 #[error(
     "expected a time ago like 7d, a date like 2026-03-01, or a time like 2026-03-01T12:00:00+01:00"
 )]
 struct InvalidTime;
 
-/// Returns Unix seconds.
-fn parse_time(text: &str) -> Result<f64, InvalidTime> {
+fn parse_time(text: &str) -> Result<UnixTime, InvalidTime> {
     if let Ok(ago) = humantime::parse_duration(text) {
-        return Ok(now() - ago.as_secs_f64());
+        return Ok(UnixTime::now() - ago);
     }
     let with_offset = text.parse::<Timestamp>();
     let time = with_offset.or_else(|_| Offset::UTC.to_timestamp(text.parse()?));
-    Ok(time.map_err(|_| InvalidTime)?.as_duration().as_secs_f64())
+    let since_1970 = time.map_err(|_| InvalidTime)?.as_duration();
+    Ok(UnixTime::from_seconds(since_1970.as_secs_f64()))
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -55,10 +51,10 @@ fn parse_selector(text: &str) -> Result<String, InvalidSelector> {
 pub(super) struct PeriodFlags {
     /// The start of the period: a time ago, as in 7d, or a date or time, as in 2026-03-01 [default: 7d; with --job, --from or --until, the start of the ledger]
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    since: Option<f64>,
+    since: Option<UnixTime>,
     /// The end of the period, written like --since. A date or time with no offset is in UTC [default: the end of the ledger; with --prometheus, now]
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
-    until: Option<f64>,
+    until: Option<UnixTime>,
 }
 
 impl PeriodFlags {
@@ -75,7 +71,7 @@ impl PeriodFlags {
 
         let is_otherwise_limited = job.is_some() || source.has_logs() || self.until.is_some();
         let default_since =
-            if is_otherwise_limited { None } else { Some(now() - DEFAULT_PERIOD_SECONDS) };
+            if is_otherwise_limited { None } else { Some(UnixTime::now() - DEFAULT_PERIOD_SECONDS) };
         let since = self.since.or(default_since);
         Ok(LedgerFilter { since, until: self.until, job, ..LedgerFilter::default() })
     }
@@ -83,7 +79,7 @@ impl PeriodFlags {
 
 /// The filter's period with both its ends, as Prometheus and the audit need it.
 pub(super) fn bounded_period(filter: &LedgerFilter) -> TimeRange {
-    let end = filter.until.unwrap_or(f64::MAX).min(now());
+    let end = filter.until.unwrap_or(UnixTime::MAX).min(UnixTime::now());
     let start = filter.since.unwrap_or(end - DEFAULT_PERIOD_SECONDS);
     TimeRange { start: start.min(end - 1.0), end }
 }
@@ -221,7 +217,7 @@ impl LedgerSource {
 
         let mut filter = LedgerFilter::default();
         if !self.has_logs() {
-            filter.since = Some(now() - f64::from(HISTORY_DAYS) * DAY_SECONDS);
+            filter.since = Some(UnixTime::now() - f64::from(HISTORY_DAYS) * DAY_SECONDS);
         }
         let mut builder = ReportBuilder::new(filter.clone());
         match self.read(config, &filter, |row| builder.add(row)) {

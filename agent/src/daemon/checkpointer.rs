@@ -149,7 +149,7 @@ impl Checkpointer {
         let snapshot = &output.published.snapshot;
         let batch = SaveBatch {
             is_restored: self.is_restored,
-            time: snapshot.epoch + snapshot.at.as_secs_f64(),
+            time: snapshot.epoch + snapshot.at,
             checkpoint: AgentCheckpoint {
                 engine: checkpoint,
                 kernel_log: self.kernel_log_position(),

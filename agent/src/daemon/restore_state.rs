@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail};
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Config;
 use gpuwarden_engine::{AgentRun, DriverRole, DriverState, Engine, Input};
-use gpuwarden_io::clock::{unix_time, uptime};
+use gpuwarden_io::clock::uptime;
 use gpuwarden_model::allocation::Allocations;
 use gpuwarden_sampler::Clock;
 use gpuwarden_store::StoreError;
@@ -25,9 +26,9 @@ pub(super) fn new_run_id() -> anyhow::Result<String> {
     Ok(format!("{:016x}", u64::from_be_bytes(random.expose())))
 }
 
-/// The Unix time, in seconds, at which `clock` read zero.
-pub(super) fn unix_epoch_of(clock: Clock) -> f64 {
-    unix_time().as_secs_f64() - clock.now().as_secs_f64()
+/// The time at which `clock` read zero.
+pub(super) fn unix_epoch_of(clock: Clock) -> UnixTime {
+    UnixTime::now() - clock.now()
 }
 
 /// Fails only if another agent has the state folder, or a later release wrote the database. After any

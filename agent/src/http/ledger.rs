@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Config;
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 use gpuwarden_reports::report::{Grouping, ReportBuilder};
@@ -65,8 +66,8 @@ impl PageRequest {
         for (key, value) in query.pairs() {
             match key {
                 "after" => request.after = value.parse().ok()?,
-                "since" => request.filter.since = Some(value.parse().ok()?),
-                "until" => request.filter.until = Some(value.parse().ok()?),
+                "since" => request.filter.since = Some(UnixTime::from_seconds(value.parse().ok()?)),
+                "until" => request.filter.until = Some(UnixTime::from_seconds(value.parse().ok()?)),
                 "job" => request.filter.job = Some(value.into()),
                 _ => return None,
             }

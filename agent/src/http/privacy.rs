@@ -6,6 +6,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_engine::{GpuSnapshot, JobTotals, Rule, Snapshot};
 use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::incident::Incident;
@@ -57,8 +58,7 @@ pub(super) enum LedgerScope {
     /// Job ids are reused, so only its rows that end after `since` are shown.
     RunningJob {
         job: JobId,
-        /// In Unix seconds.
-        since: f64,
+        since: UnixTime,
     },
 }
 
@@ -99,7 +99,7 @@ impl LedgerScope {
         }
         match published.snapshot.jobs.iter().find(|job| *job.totals.job.id == *id) {
             Some(job) => {
-                let first_seen = published.snapshot.epoch + job.first_seen.as_secs_f64();
+                let first_seen = published.snapshot.epoch + job.first_seen;
                 let since =
                     job.details.started_at.map_or(first_seen, |start| start.min(first_seen));
                 Ok(Self::RunningJob { job: job.totals.job.clone(), since })

@@ -78,7 +78,7 @@ pub(crate) fn replay_incident(json: impl Read, config: Config) -> anyhow::Result
     }
     timeline.sort_by_key(|&(at, _)| at);
 
-    let timestamp_of = |at: Duration| timestamp(recording.started_at + at.as_secs_f64());
+    let timestamp_of = |at: Duration| timestamp(recording.started_at + at);
     for (at, entry) in timeline {
         match entry {
             TimelineEntry::Sample { gpu_position, sample } => {

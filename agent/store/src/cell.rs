@@ -1,5 +1,6 @@
 //! Single values in the database. A damaged value costs only itself, with a warning.
 
+use gpuwarden_model::time::UnixTime;
 use rusqlite::types::FromSql;
 use rusqlite::{Connection, OptionalExtension, Row};
 use serde::Serialize;
@@ -35,6 +36,10 @@ impl Cells<'_> {
             T::default()
         })
     }
+
+    pub(crate) fn time(&self, column: usize) -> UnixTime {
+ UnixTime::from_seconds(self.get(column))
+}
 
     /// NULL gives the default.
     pub(crate) fn json<T: DeserializeOwned + Default>(&self, column: usize) -> T {

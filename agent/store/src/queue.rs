@@ -4,6 +4,7 @@
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::incident::{AuditRecord, Renumbering};
 use gpuwarden_model::ledger::LedgerRow;
 use tokio::sync::oneshot;
@@ -17,8 +18,7 @@ pub(crate) const MAX_WAITING_RECORDINGS: usize = 2;
 pub struct SaveBatch<C> {
     /// Whether the engine has taken in what was stored. Until then, writing would bury that.
     pub is_restored: bool,
-    /// In Unix seconds.
-    pub time: f64,
+    pub time: UnixTime,
     pub checkpoint: C,
     pub records: Vec<AuditRecord>,
     pub closed_rows: Vec<LedgerRow>,

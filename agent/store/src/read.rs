@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::incident::{ActionRecord, Incident, RECENT_INCIDENTS};
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 use nix::errno::Errno;
@@ -106,8 +107,8 @@ impl Reader {
             let cells = Cells { table: "incidents", row };
             Ok(Incident {
                 id: cells.get::<i64>(0) as u64,
-                opened_at: cells.get(1),
-                closed_at: cells.get(2),
+                opened_at: cells.time(1),
+                closed_at: cells.get::<Option<f64>>(2).map(UnixTime::from_seconds),
                 resolution: cells.get(3),
                 summary: cells.get(4),
                 causes: cells.json(5),
@@ -129,7 +130,7 @@ impl Reader {
         let rows = query.query_map([], |row| {
             let cells = Cells { table: "actions", row };
             Ok(ActionRecord {
-                at: cells.get(1),
+                at: cells.time(1),
                 action: cells.get(2),
                 mode: cells.get(3),
                 outcome: cells.get(4),
@@ -158,8 +159,8 @@ impl Reader {
              WHERE rowid > ?1 AND ended_at >= ?2 AND started_at <= ?3 AND {is_the_job} AND ({is_the_user})
              ORDER BY rowid"
         ))?;
-        let since = filter.since.unwrap_or(f64::MIN);
-        let until = filter.until.unwrap_or(f64::MAX);
+        let since = filter.since.unwrap_or(UnixTime::MIN).as_seconds();
+        let until = filter.until.unwrap_or(UnixTime::MAX).as_seconds();
         let mut rows =
             query.query(params![after, since, until, filter.job, filter.user, filter.uid])?;
 

@@ -6,6 +6,7 @@
 
 use std::time::{Duration, Instant};
 
+use gpuwarden_model::time::UnixTime;
 use rusqlite::Connection;
 
 use crate::error::StoreError;
@@ -64,7 +65,7 @@ impl Retention {
     pub(crate) fn prune_when_due(
         &mut self,
         connection: &Connection,
-        unix_time: f64,
+        unix_time: UnixTime,
     ) -> Result<(), StoreError> {
         if Instant::now() < self.next_pass {
             return Ok(());
@@ -76,7 +77,8 @@ impl Retention {
                 "DELETE FROM {table} WHERE rowid IN (SELECT rowid FROM {table}
                  WHERE {may_go} AND {time} < ? AND coalesce(stored_at, {time}) < ? LIMIT {ROWS_PER_PASS})"
             );
-            let deleted = connection.execute(&sql, [unix_time - period, self.now() - period])?;
+            let limits = [(unix_time - period).as_seconds(), self.now() - period];
+ let deleted = connection.execute(&sql, limits)?;
             let age = humantime::format_duration(self.period);
             log_deletion(deleted, table, &format!("older than state.retention, which is {age}"));
             if deleted == ROWS_PER_PASS {

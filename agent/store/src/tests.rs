@@ -4,6 +4,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::incident::{AuditRecord, Incident};
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 
@@ -15,7 +16,7 @@ const DAY: f64 = 86_400.0;
 const RETENTION: Duration = Duration::from_hours(90 * 24);
 
 fn ledger_row(number: u32, ended_at: f64) -> LedgerRow {
-    LedgerRow { id: number.to_string(), ended_at, ..LedgerRow::default() }
+    LedgerRow { id: number.to_string(), ended_at: UnixTime::from_seconds(ended_at), ..LedgerRow::default() }
 }
 
 fn save_rows(writer: &mut Writer, closed: Vec<LedgerRow>, stored_at: f64) {
@@ -27,8 +28,8 @@ fn save_rows(writer: &mut Writer, closed: Vec<LedgerRow>, stored_at: f64) {
 fn save_incident(writer: &mut Writer, id: u64, closed_at: Option<f64>, stored_at: f64) {
     let incident = Incident {
         id,
-        opened_at: 0.0,
-        closed_at,
+        opened_at: UnixTime::default(),
+closed_at: closed_at.map(UnixTime::from_seconds),
         resolution: None,
         causes: Vec::new(),
         summary: String::new(),
@@ -39,9 +40,9 @@ fn save_incident(writer: &mut Writer, id: u64, closed_at: Option<f64>, stored_at
 }
 
 /// As a new run does first.
-fn prune(writer: &Writer, unix_time: f64) {
+fn prune(writer: &Writer, unix_seconds: f64) {
     let mut retention = Retention::resume(&writer.connection, RETENTION).unwrap();
-    retention.prune_when_due(&writer.connection, unix_time).unwrap();
+    retention.prune_when_due(&writer.connection, UnixTime::from_seconds(unix_seconds)).unwrap();
 }
 
 fn row_numbers(dir: &Path) -> Vec<u32> {

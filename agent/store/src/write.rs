@@ -6,6 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::incident::{ActionRecord, AuditRecord, Incident};
 use rusqlite::{Connection, TransactionBehavior, params};
 
@@ -146,7 +147,7 @@ fn put_incident(
          VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
          ON CONFLICT DO UPDATE SET (opened_at, closed_at, resolution, summary, causes_json, stored_at)
          = (?2, ?3, ?4, ?5, ?6, ?7)",
-        params![id, opened_at, closed_at, resolution, summary, causes, stored_at],
+        params![id, opened_at.as_seconds(), closed_at.map(UnixTime::as_seconds), resolution, summary, causes, stored_at],
     )?;
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{CordonSettings, Mode};
 use gpuwarden_model::cordon::{CordonMark, CordonOutcome, DesiredState};
 use gpuwarden_model::incident::{
@@ -75,8 +76,8 @@ pub(crate) struct Cordon {
     /// The number of actions, by the metric's labels: action, mode and outcome.
     pub(crate) action_counts: BTreeMap<[&'static str; 3], u64>,
     pub(crate) records: Vec<AuditRecord>,
-    /// The time of the present step, in Unix seconds.
-    pub(crate) unix_time: f64,
+    /// The time of the present step.
+    pub(crate) unix_time: UnixTime,
     /// When the cordon was last seen in place, or else when the incident opened.
     pub(crate) seen_at: Duration,
     /// When the scheduler was last asked to read the node again.
@@ -133,7 +134,7 @@ impl Cordon {
     fn has_recovered(&self, now: Duration, settings: &CordonSettings) -> bool {
         let Some(healthy_since) = self.healthy_since else { return false };
         let Some(recover_after) = settings.recover_after else { return false };
-        let is_long_ago = |at: f64| self.unix_time - at >= MIN_RECOVERY_INTERVAL.as_secs_f64();
+        let is_long_ago = |at: UnixTime| self.unix_time - at >= MIN_RECOVERY_INTERVAL.as_secs_f64();
         self.state.recovered_at.is_none_or(is_long_ago) && now >= healthy_since + recover_after
     }
 

@@ -1,5 +1,6 @@
 //! What the cordon must keep across a restart. It is stored under the serde names.
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::cordon::{CordonMark, DesiredState};
 use gpuwarden_model::incident::Incident;
 use serde::{Deserialize, Serialize};
@@ -15,8 +16,8 @@ pub struct CordonState {
     /// Whether a person or a recovery has asked for the cordon to be lifted, and it is not yet.
     #[serde(rename = "lifting")]
     pub(super) is_lifting: bool,
-    /// The Unix time of the last automatic recovery.
-    pub(super) recovered_at: Option<f64>,
+    /// The time of the last automatic recovery.
+    pub(super) recovered_at: Option<UnixTime>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::incident::{Incident, Renumbering};
 use gpuwarden_sampler::{GpuInfo, PciAddress, XidDescription};
 
@@ -78,7 +79,7 @@ impl Engine {
     }
 
     /// A Unix time on the engine's clock, but no later than `latest`.
-    fn on_our_clock(&self, unix_time: f64, latest: Duration) -> Duration {
+    fn on_our_clock(&self, unix_time: UnixTime, latest: Duration) -> Duration {
         duration_from(unix_time - self.epoch).unwrap_or_default().min(latest)
     }
 
@@ -119,7 +120,7 @@ impl Engine {
     ) -> Baselines {
         let settings = &self.config.health;
         let corrected_errors = clocks.corrected_errors.get(&saved.uuid).copied();
-        let until = saved.repeat_is_critical_until.unwrap_or(0) as f64;
+        let until = UnixTime::from_seconds(saved.repeat_is_critical_until.unwrap_or(0) as f64);
         Baselines {
             // After a longer stop, nothing tells how many of the new errors fall into the window.
             corrected_errors: corrected_errors.filter(|_| downtime <= settings.ecc_window),

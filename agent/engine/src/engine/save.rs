@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_sampler::PciAddress;
 
 use super::state::Engine;
@@ -18,8 +19,8 @@ impl Engine {
         EngineCheckpoint { facts: self.saved_facts(now), clocks: self.saved_clocks(now) }
     }
 
-    fn unix_time(&self, at: Duration) -> f64 {
-        self.epoch + at.as_secs_f64()
+    fn unix_time(&self, at: Duration) -> UnixTime {
+        self.epoch + at
     }
 
     fn saved_facts(&self, now: Duration) -> SavedFacts {
@@ -41,7 +42,7 @@ impl Engine {
         let baselines = board.rules.baselines();
         let repeat_is_critical_until = Some(baselines.repeat_is_critical_until)
             .filter(|&until| until > now)
-            .map(|until| self.unix_time(until) as i64);
+            .map(|until| self.unix_time(until).as_seconds() as i64);
         SavedGpu {
             uuid: board.info.uuid.clone(),
             index: board.info.index,

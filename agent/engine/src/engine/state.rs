@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, NodeLabels};
 use gpuwarden_model::incident::{AuditRecord, Incident};
 use gpuwarden_model::reaper::ReaperRequest;
@@ -27,8 +28,8 @@ pub struct Engine {
     pub(crate) config: Config,
     /// The latest time of any input.
     pub(crate) now: Duration,
-    /// The Unix time at which `now` was zero.
-    pub(crate) epoch: f64,
+    /// The time at which `now` was zero.
+    pub(crate) epoch: UnixTime,
     pub(crate) boot_id: String,
     pub(crate) sources: SourceStates,
     pub(crate) gpus: Gpus,

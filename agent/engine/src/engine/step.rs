@@ -14,7 +14,7 @@ impl Engine {
     /// Judges the node, and describes it as it is at `now`.
     pub fn step(&mut self, now: Duration) -> Snapshot {
         self.now = now;
-        self.cordon.unix_time = self.epoch + now.as_secs_f64();
+        self.cordon.unix_time = self.epoch + now;
         self.follow_discovery(now);
         self.judge_pending_xids(now);
 

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, NodeLabels};
 
 use crate::gpus::Gpus;
 
 pub(crate) struct StepContext<'a> {
     pub(crate) now: Duration,
-    /// `now` in Unix seconds.
-    pub(crate) unix_time: f64,
+    /// `now` on the wall clock.
+    pub(crate) unix_time: UnixTime,
     /// The node's Kubernetes labels, once they are known.
     pub(crate) labels: Option<&'a NodeLabels>,
     pub(crate) gpus: &'a Gpus,

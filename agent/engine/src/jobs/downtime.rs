@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::allocation::Coverage;
 use gpuwarden_model::job::{JobId, SchedulerKind};
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
@@ -122,14 +123,14 @@ impl Jobs {
 }
 
 /// Adds rows like `row` for that share of the time: one an hour, or for a long time one a day.
-fn add_unknown_time(ledger: &mut Ledger, row: &LedgerRow, since: f64, until: f64, share: f64) {
+fn add_unknown_time(ledger: &mut Ledger, row: &LedgerRow, since: UnixTime, until: UnixTime, share: f64) {
     if share < MIN_SHARE {
         return;
     }
     let period = if until - since > 2.0 * DAY { DAY } else { HOUR };
     let mut started_at = since;
     while started_at < until {
-        let next_period = ((started_at / period).floor() + 1.0) * period;
+        let next_period = started_at.next_boundary(period);
         let ended_at = next_period.min(until);
         if ended_at <= started_at {
             break;

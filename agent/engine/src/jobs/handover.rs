@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use serde::{Deserialize, Serialize};
 
 use super::carryover::SavedJobs;
@@ -33,12 +34,12 @@ pub(super) struct SavedHolder {
     pub(super) pids: Vec<u32>,
 }
 
-/// Time of one board that is in no row of the ledger yet. Its ends are in Unix seconds.
+/// Time of one board that is in no row of the ledger yet.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Gap {
     pub(super) board: String,
-    pub(super) started_at: f64,
-    pub(super) ended_at: f64,
+    pub(super) started_at: UnixTime,
+    pub(super) ended_at: UnixTime,
     /// The jobs that held the board before the gap.
     pub(super) holders: SavedHolders,
     /// Whether the board's holders were known at the last step. A job has its row a step later.
@@ -94,13 +95,13 @@ impl Downtime {
     }
 
     /// Notes the step. If a handover has come, it opens a gap for each of its boards.
-    pub(super) fn step(&mut self, now: Duration, unix_time: f64) {
+    pub(super) fn step(&mut self, now: Duration, unix_time: UnixTime) {
         self.last_step = now;
         let first_step = *self.first_step.get_or_insert(now);
         let Some(handover) = self.received.take() else { return };
 
         let length = self.uptime_at_start + first_step.as_secs_f64() - handover.uptime;
-        let ended_at = unix_time - (now - first_step).as_secs_f64();
+        let ended_at = unix_time - (now - first_step);
         let started_at = ended_at - length;
         for (board, holders) in handover.holders {
             if length > 0.0 && self.gaps.len() < MAX_OPEN_GAPS {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
 
 use super::closed_rows::Ledger;
@@ -14,7 +15,7 @@ const REPRICE_WITHIN_SECONDS: f64 = 30.0;
 
 /// What was used in one step of the engine, on one GPU or MIG instance.
 pub(crate) struct UsageDelta<'a> {
-    pub(crate) unix_time: f64,
+    pub(crate) unix_time: UnixTime,
     pub(crate) elapsed_seconds: f64,
     pub(crate) gpu: &'a GpuSnapshot,
     /// The price of a GPU-hour.
@@ -32,10 +33,6 @@ pub(crate) struct RowWriter {
     idle_credit: IdleCredit,
     /// Rows that add idle time to closed hours, if the present inactivity lasts until it is idle.
     pending_idle_rows: Vec<LedgerRow>,
-}
-
-fn hour_of(unix_time: f64) -> f64 {
-    (unix_time / 3_600.0).floor()
 }
 
 impl RowWriter {
@@ -56,7 +53,7 @@ impl RowWriter {
         let row = &self.open_row;
         let is_too_old_to_reprice = row.ended_at - row.started_at > REPRICE_WITHIN_SECONDS;
         row.id.is_empty()
-            || hour_of(delta.unix_time) != hour_of(row.ended_at)
+            || delta.unix_time.hour() != row.ended_at.hour()
             || (row.gpu_hour_price != delta.price && is_too_old_to_reprice)
     }
 

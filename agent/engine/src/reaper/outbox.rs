@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, Mode};
 use gpuwarden_model::incident::{Action, ActionOutcome, ActionRecord};
 use gpuwarden_model::reaper::{JobEvidence, ReaperRequest};
@@ -11,8 +12,8 @@ use gpuwarden_model::reaper::{JobEvidence, ReaperRequest};
 #[derive(Default)]
 pub(crate) struct ReaperOutbox {
     pub(crate) requests: Vec<ReaperRequest>,
-    /// The Unix times of the endings of the last hour, and of those under way.
-    pub(crate) ended_at: Vec<f64>,
+    /// The times of the endings of the last hour, and of those under way.
+    pub(crate) ended_at: Vec<UnixTime>,
     pub(super) actions: Vec<ActionRecord>,
     /// By the metric's labels: action, mode and outcome.
     pub(super) action_counts: BTreeMap<[&'static str; 3], u64>,
@@ -21,7 +22,7 @@ pub(crate) struct ReaperOutbox {
 /// One step of the reaper.
 pub(super) struct ReaperStep<'a> {
     pub(super) now: Duration,
-    pub(super) unix_time: f64,
+    pub(super) unix_time: UnixTime,
     pub(super) config: &'a Config,
     pub(super) outbox: &'a mut ReaperOutbox,
 }

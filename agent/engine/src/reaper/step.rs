@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Config;
 use gpuwarden_model::incident::AuditRecord;
 use gpuwarden_model::job::JobId;
@@ -77,18 +78,18 @@ impl WatchedJobs {
 }
 
 impl Reaper {
-    /// Adds each job's limit and deadline to its snapshot. `epoch` is the Unix time at which `now` was zero.
+    /// Adds each job's limit and deadline to its snapshot. `epoch` is the time at which `now` was zero.
     pub(crate) fn step(
         &mut self,
         now: Duration,
-        epoch: f64,
+        epoch: UnixTime,
         config: &Config,
         accounting: &mut Jobs,
         jobs: &mut [JobSnapshot],
         records: &mut Vec<AuditRecord>,
     ) -> ReaperSnapshot {
         let Self { watched, replies: answers, outbox } = self;
-        let mut step = ReaperStep { now, unix_time: epoch + now.as_secs_f64(), config, outbox };
+        let mut step = ReaperStep { now, unix_time: epoch + now, config, outbox };
 
         // Only the simulator allocates with no source.
         let source = accounting.source().map(|(source, _)| source);
@@ -106,7 +107,7 @@ impl Reaper {
             let Some(job) = watched.by_id.get_mut(&snapshot.totals.job) else { continue };
             job.advance(&mut step);
             snapshot.chosen_limit = limits::chosen_limit(&job.snapshot.details, config);
-            snapshot.reap_deadline = job.deadline().map(|at| epoch + at.as_secs_f64());
+            snapshot.reap_deadline = job.deadline().map(|at| epoch + at);
             accounting.set_chosen_limit(&snapshot.totals.job, snapshot.chosen_limit);
         }
         let is_running = |id: &JobId| jobs.iter().any(|job| job.totals.job == *id);

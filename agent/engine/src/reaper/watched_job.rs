@@ -5,6 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, Mode};
 use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::format::{span, time};
@@ -36,7 +37,7 @@ fn warning_text(step: &ReaperStep, idle_for: Duration, extend_command: &str) -> 
         format!("To allow it up to {longest}, run: {extend_command}{longest}")
     };
     let idle = span(idle_for.as_secs_f64());
-    let deadline = time(step.unix_time + step.config.reaper.grace.as_secs_f64());
+    let deadline = time(step.unix_time + step.config.reaper.grace);
     format!(
         "gpuwarden: this job has done no GPU work for {idle}, \
          and will be ended at {deadline} unless it does some. {advice}"
@@ -77,7 +78,7 @@ pub(super) struct WatchedJob {
     pending: Option<Pending>,
     next_review_at: Duration,
     /// Its entry in `ReaperOutbox::ended_at`, which is given back if the ending did not happen.
-    counted_as_ended_at: Option<f64>,
+    counted_as_ended_at: Option<UnixTime>,
     /// The last record since the job was active, which is not repeated.
     last_record: Option<(Action, ActionOutcome)>,
 }
@@ -290,7 +291,7 @@ impl WatchedJob {
 
     fn end(&mut self, step: &mut ReaperStep, idle_for: Duration, time_left: Option<Duration>) {
         let config = step.config;
-        step.outbox.ended_at.retain(|at| (step.unix_time - at).abs() < 3_600.0);
+        step.outbox.ended_at.retain(|at| (step.unix_time - *at).abs() < 3_600.0);
         let endings = step.outbox.ended_at.len();
         if endings >= config.reaper.max_per_hour {
             let reason = format!(

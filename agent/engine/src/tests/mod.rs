@@ -46,7 +46,7 @@ use gpuwarden_sampler::{
 
 use super::*;
 
-const EPOCH: f64 = 1.8e9;
+const EPOCH: UnixTime = UnixTime::from_seconds(1.8e9);
 const NONE: [&str; 0] = [];
 const TICK: Duration = Duration::from_millis(100);
 
@@ -94,7 +94,7 @@ impl Rig {
     fn engine(
         config: Config,
         boot: &str,
-        epoch: f64,
+        epoch: UnixTime,
         stored: (EngineCheckpoint, Carryover),
     ) -> Engine {
         let mut engine = Self::engine_before_discovery(config, boot, epoch, stored);
@@ -105,7 +105,7 @@ impl Rig {
     fn engine_before_discovery(
         config: Config,
         boot: &str,
-        epoch: f64,
+        epoch: UnixTime,
         (checkpoint, carryover): (EngineCheckpoint, Carryover),
     ) -> Engine {
         let mut engine = Engine::new(config);
@@ -117,12 +117,12 @@ impl Rig {
         engine
     }
 
-    fn run_at(boot: &str, epoch: f64) -> AgentRun {
+    fn run_at(boot: &str, epoch: UnixTime) -> AgentRun {
         AgentRun {
-            id: epoch.to_string(),
+            id: epoch.as_seconds().to_string(),
             node: "node".into(),
             boot_id: boot.into(),
-            uptime_at_start: epoch,
+            uptime_at_start: epoch.as_seconds(),
             xid_catalog: CATALOG,
         }
     }
@@ -166,7 +166,7 @@ impl Rig {
         let LedgerUpdate { closed, open, carryover } = self.engine.take_ledger_update();
         self.entries.extend(closed.into_iter().chain(open));
         let stored = serde_json::to_string(&(self.engine.checkpoint(self.now), carryover)).unwrap();
-        let epoch = self.engine.epoch + self.now.as_secs_f64() + seconds;
+        let epoch = self.engine.epoch + self.now + seconds;
         self.now = Duration::ZERO;
         self.engine = Self::engine_before_discovery(
             self.engine.config.clone(),

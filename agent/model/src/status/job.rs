@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::idle::IdleStatus;
+use crate::time::UnixTime;
 use crate::finding::Finding;
 
 #[derive(Serialize, Deserialize)]
@@ -51,8 +52,7 @@ pub struct JobStatus {
     #[serde(default)]
     pub findings: Vec<Finding>,
     pub phase: Option<String>,
-    /// In Unix seconds.
-    pub reap_deadline: Option<f64>,
+    pub reap_deadline: Option<UnixTime>,
     #[serde(flatten)]
     pub idleness: IdleStatus,
 }

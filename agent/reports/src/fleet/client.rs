@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{FleetSettings, HttpUrl};
 use gpuwarden_io::input::Budget;
 use gpuwarden_model::format::time;
@@ -64,11 +65,11 @@ impl Prometheus {
         format!("{metric}{{{matchers}{}}}", self.selector)
     }
 
-    /// Evaluates the query at that Unix time, or else now.
+    /// Evaluates the query at that time, or else now.
     pub(super) async fn query(
         &self,
         query: &str,
-        at: Option<f64>,
+        at: Option<UnixTime>,
     ) -> Result<Vec<TimeSeries>, PrometheusError> {
         let mut budget = Budget::new("the memory for its series", MAX_KEPT_BYTES);
         let keep = move |kept: &mut Vec<TimeSeries>, series: TimeSeries| {
@@ -83,7 +84,7 @@ impl Prometheus {
     pub(super) async fn fold<Kept: Default + Send + 'static>(
         &self,
         query: &str,
-        at: Option<f64>,
+        at: Option<UnixTime>,
         layout: Layout,
         keep: impl FnMut(&mut Kept, TimeSeries) -> io::Result<()> + Send + 'static,
     ) -> Result<Kept, PrometheusError> {
@@ -111,11 +112,11 @@ pub(super) async fn within<Kept>(
     tokio::time::timeout(timeout, query).await.map_err(|_| PrometheusError::TimedOut)?
 }
 
-fn query_form(query: &str, at: Option<f64>) -> String {
+fn query_form(query: &str, at: Option<UnixTime>) -> String {
     let mut form = form_urlencoded::Serializer::new(String::new());
     form.append_pair("query", query);
     if let Some(at) = at {
-        form.append_pair("time", &format!("{at:.3}"));
+        form.append_pair("time", &format!("{:.3}", at.as_seconds()));
     }
     form.finish()
 }

@@ -6,6 +6,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpuwarden_model::time::UnixTime;
+
 use super::client::{Prometheus, PrometheusError};
 use super::promql::{one_of, with_term};
 use super::series::{LabelSet, TimeSeries};
@@ -73,7 +75,7 @@ impl<'a> CounterReader<'a> {
         prometheus: &'a Prometheus,
         metrics: &'a [&'a str],
         targets: &'a [ScrapeTarget],
-        since: f64,
+        since: UnixTime,
     ) -> Self {
         let with_baseline =
             (0..targets.len()).filter(|&index| targets[index].started_at >= since).collect();

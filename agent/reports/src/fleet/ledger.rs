@@ -28,8 +28,7 @@ fn steps(period: TimeRange) -> Vec<TimeRange> {
     let mut steps = Vec::new();
     let mut start = period.start;
     while start < period.end {
-        let boundary = ((start / step_seconds).floor() + 1.0) * step_seconds;
-        let end = boundary.min(period.end);
+        let end = start.next_boundary(step_seconds).min(period.end);
         steps.push(TimeRange { start, end });
         start = end;
     }

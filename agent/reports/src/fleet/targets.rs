@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use gpuwarden_model::time::UnixTime;
+
 use super::client::{Prometheus, PrometheusError};
 use super::series::{LabelSet, TimeSeries};
 use crate::time_range::TimeRange;
@@ -14,8 +16,8 @@ pub(super) const LOOK_BACK_SECONDS: f64 = 300.0;
 pub(super) struct ScrapeTarget {
     /// It has several if it is scraped twice, or has been relabelled.
     label_sets: Vec<LabelSet>,
-    /// The Unix time at which the earliest of its scraped processes started.
-    pub(super) started_at: f64,
+    /// When the earliest of its scraped processes started.
+    pub(super) started_at: UnixTime,
 }
 
 impl ScrapeTarget {
@@ -58,7 +60,7 @@ impl Prometheus {
         for label_sets in group_by_agent(runs) {
             let starts =
                 label_sets.iter().filter_map(|labels| start_by_labels.get(labels).copied());
-            let started_at = starts.reduce(f64::min).unwrap_or(0.0);
+            let started_at = UnixTime::from_seconds(starts.reduce(f64::min).unwrap_or(0.0));
             targets.push(ScrapeTarget { label_sets, started_at });
         }
 

@@ -7,6 +7,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_io::decode;
 use gpuwarden_io::input::too_large;
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
@@ -73,7 +74,7 @@ fn open(path: &Path) -> io::Result<impl BufRead> {
 /// What two copies of a row are compared by.
 #[derive(Clone, Copy)]
 struct RowFigures {
-    ended_at: f64,
+    ended_at: UnixTime,
     seconds: f32,
     idle_seconds: f32,
     price: f32,

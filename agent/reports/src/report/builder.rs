@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::job::is_unnamed;
 use gpuwarden_model::ledger::{Amounts, LedgerFilter, LedgerRow};
@@ -28,7 +29,7 @@ struct Subtotal {
 struct NodeFindings {
     /// The index of one of the node's GPUs, which takes less memory than the node's name.
     gpu: usize,
-    as_of: f64,
+    as_of: UnixTime,
     findings: Arc<[Finding]>,
 }
 
@@ -49,7 +50,7 @@ struct ScheduledId {
 struct Currency {
     name: String,
     /// The end of the newest row that has a price in it.
-    last_used_at: f64,
+    last_used_at: UnixTime,
 }
 
 /// Takes the ledger's rows in any order, and makes a report of them.
@@ -123,8 +124,8 @@ impl ReportBuilder {
             return None;
         }
 
-        let since = self.filter.since.unwrap_or(f64::MIN);
-        let until = self.filter.until.unwrap_or(f64::MAX);
+        let since = self.filter.since.unwrap_or(UnixTime::MIN);
+        let until = self.filter.until.unwrap_or(UnixTime::MAX);
         let range = TimeRange { start: row.started_at.max(since), end: row.ended_at.min(until) };
         let row_seconds = row.ended_at - row.started_at;
         let ends_within = since < row.ended_at && row.ended_at <= until;
@@ -143,8 +144,7 @@ impl ReportBuilder {
         self.period = Some(self.period.map_or(range, |period| period.joined(range)));
         self.is_daily |= range.seconds() > 2.0 * HOUR_SECONDS;
 
-        let middle = (range.start + range.end) / 2.0;
-        self.by_hour.entry((middle / HOUR_SECONDS) as i64).or_default().add(amounts, 1.0);
+        self.by_hour.entry(range.middle().hour()).or_default().add(amounts, 1.0);
     }
 
     /// Returns the index of the row's currency, if the row has a price.
@@ -200,7 +200,7 @@ impl ReportBuilder {
         Some(index)
     }
 
-    fn find_or_add_job(&mut self, row: &LedgerRow, started_at: f64) -> Option<usize> {
+    fn find_or_add_job(&mut self, row: &LedgerRow, started_at: UnixTime) -> Option<usize> {
         let scheduler = row.scheduler.as_ref()?;
         let id = row.job_id.as_ref()?;
 

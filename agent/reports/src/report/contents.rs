@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::ledger::Amounts;
 use strum::{EnumString, IntoEnumIterator, VariantNames};
@@ -29,8 +30,8 @@ pub struct ReportJob {
     pub(super) team: Option<String>,
     pub(super) pod_namespace: Option<String>,
     pub(super) idle_limit_seconds: Option<f64>,
-    pub(super) started_at: f64,
-    pub(super) ended_at: f64,
+    pub(super) started_at: UnixTime,
+    pub(super) ended_at: UnixTime,
     /// Indices into `Report::gpus`.
     pub(super) gpus: Vec<usize>,
     pub(crate) findings: Vec<Finding>,

@@ -1,6 +1,6 @@
 //! Finds the rows that a node wrote while its clock was ahead, which a bill for a month would miss.
 
-use gpuwarden_io::clock::unix_time;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::ledger::LedgerRow;
 use jiff::Timestamp;
 
@@ -8,15 +8,15 @@ use jiff::Timestamp;
 const TOLERANCE_SECONDS: f64 = 3_600.0;
 
 pub struct FutureRows {
-    /// A row that starts after this Unix time is in the future.
-    threshold: f64,
+    /// A row that starts after this is in the future.
+    threshold: UnixTime,
     seconds: f64,
     earliest: Option<LedgerRow>,
 }
 
 impl Default for FutureRows {
     fn default() -> Self {
-        let threshold = unix_time().as_secs_f64() + TOLERANCE_SECONDS;
+        let threshold = UnixTime::now() + TOLERANCE_SECONDS;
         Self { threshold, seconds: 0.0, earliest: None }
     }
 }
@@ -35,7 +35,7 @@ impl FutureRows {
     /// A warning for the report's reader, if any row was in the future.
     pub fn remark(&self) -> Option<String> {
         let LedgerRow { started_at, node, .. } = self.earliest.as_ref()?;
-        let date = Timestamp::from_second(*started_at as i64).ok()?.strftime("%F");
+        let date = Timestamp::from_second(started_at.as_seconds() as i64).ok()?.strftime("%F");
         Some(format!(
             "{:.0} GPU-seconds of jobs are dated in the future, so a clock is or was wrong, as on {node}. A period that ends earlier lacks them, and `--since {date}` shows them.",
             self.seconds

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use askama::Template;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::format::{hours, time};
 use gpuwarden_model::ledger::Amounts;
 use gpuwarden_model::text::plain;
@@ -126,7 +127,7 @@ fn time_chart(report: &Report) -> Option<TimeChart> {
         segments: stack(seconds_by_state(amounts), tallest),
     });
 
-    let start_of = |column: i64| time((column * hours_per_column) as f64 * HOUR_SECONDS);
+    let start_of = |column: i64| time(UnixTime::start_of_hour(column * hours_per_column));
     Some(TimeChart {
         start: start_of(first_column),
         end: start_of(last_column + 1),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_io::input::{MAP_NODE_BYTES, footprint};
 use gpuwarden_model::allocation::{JobDetails, label};
 use serde::Deserialize;
@@ -113,7 +114,7 @@ struct PodWorkload<'a> {
     name: &'a str,
 }
 
-fn unix_seconds(timestamp: &str) -> Option<f64> {
+fn parse_time(timestamp: &str) -> Option<UnixTime> {
     let timestamp: jiff::Timestamp = timestamp.parse().ok()?;
     Some(timestamp.as_second() as f64)
 }
@@ -156,7 +157,7 @@ impl PodObject {
             annotations: for_us.collect(),
             workload: workload.as_ref().and_then(|workload| label(workload.name)),
             workload_kind: workload.and_then(|workload| label(workload.kind)),
-            started_at: self.status.start_time.as_deref().and_then(unix_seconds),
+            started_at: self.status.start_time.as_deref().and_then(parse_time),
             ..JobDetails::default()
         }
     }

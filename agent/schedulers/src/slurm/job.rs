@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::allocation::{JobDetails, label};
 use gpuwarden_model::job::printable;
 
@@ -138,7 +139,7 @@ impl JobRecord {
             name: optional_label(name),
             user: uid.map(|uid| name_or_uid(user, uid)).or_else(|| optional_label(user)),
             uid,
-            started_at: started_at.map(|seconds| seconds as f64),
+            started_at: started_at.map(|seconds| UnixTime::from_seconds(seconds as f64)),
             account: optional_label(account),
             partition: optional_label(partition),
             qos: optional_label(qos),

@@ -1,5 +1,6 @@
 //! The series of each job that is running.
 
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_engine::{JobGpu, JobSnapshot};
 
 use super::metric::{Emit, Metric};
@@ -119,6 +120,6 @@ pub(super) const METRICS: &[Metric<JobSnapshot>] = &[
         name: "gpu_job_reap_deadline_timestamp_seconds",
         labels: &[],
         help: "The earliest Unix time at which a job that has been warned for being idle will be ended. It is also reported in a dry run, in which no job is ended.",
-        read: |job, emit| emit(&[], job.reap_deadline),
+        read: |job, emit| emit(&[], job.reap_deadline.map(UnixTime::as_seconds)),
     },
 ];
