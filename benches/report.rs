@@ -4,10 +4,10 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_harness::{command, report_targets};
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_store::{SaveBatch, Writer};
 
 const JOBS: u32 = 100_000;

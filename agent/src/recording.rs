@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_engine::{FaultRecord, GpuSnapshot, SampleHistory, Snapshot};
 use gpuwarden_model::pci::PciAddress;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::{ClassifiedXid, Readings, XidOrigin, XidReport};
 use serde::{Deserialize, Serialize, Serializer};

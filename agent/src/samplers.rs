@@ -1,5 +1,6 @@
 //! The sampler that the settings ask for, and beside it one for what that source lacks.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -33,7 +34,7 @@ pub(crate) fn adds(supplement: SourceName) -> &'static str {
 
 /// The main sampler and any supplement. They share no thread, so that neither library can hold up
 /// the other.
-pub(crate) struct Samplers(Vec<Sampler>);
+pub(crate) struct Samplers(BTreeMap<DriverRole, Sampler>);
 
 impl Samplers {
     pub(crate) fn start(
@@ -48,45 +49,50 @@ impl Samplers {
             sources.push((DriverRole::Supplement, source));
         }
 
-        let mut samplers = Vec::new();
+        let mut samplers = BTreeMap::new();
         for (role, source) in sources {
             let mut options = options(role, source, config);
             options.paused |= paused;
             options.fields = fields.clone();
             let notify = notify.clone();
-            samplers.push(Sampler::start(options, clock, move |notice| notify(role, notice))?);
+            let sampler = Sampler::start(options, clock, move |notice| notify(role, notice))?;
+            samplers.insert(role, sampler);
         }
         Ok(Self(samplers))
     }
 
     pub(crate) fn pause(&self) {
-        for sampler in &self.0 {
+        for sampler in self.0.values() {
             sampler.pause();
         }
     }
 
     pub(crate) fn resume(&self) {
-        for sampler in &self.0 {
+        for sampler in self.0.values() {
             sampler.resume();
         }
     }
 
     pub(crate) fn hold_driver(&self) -> bool {
-        self.0.iter().any(Sampler::holds_driver)
+        self.0.values().any(Sampler::holds_driver)
     }
 
     pub(crate) fn stuck_calls(&self, after: Duration) -> Vec<StuckCall> {
-        self.0.iter().flat_map(|sampler| sampler.stuck_calls(after)).collect()
+        self.0.values().flat_map(|sampler| sampler.stuck_calls(after)).collect()
+    }
+
+    pub(crate) fn stuck_calls_of(&self, role: DriverRole, after: Duration) -> Vec<StuckCall> {
+        self.0.get(&role).map(|sampler| sampler.stuck_calls(after)).unwrap_or_default()
     }
 
     /// False if a call is still stuck after `timeout`.
     pub(crate) fn stop(&self, timeout: Duration) -> bool {
         let began = Instant::now();
         // All are told to stop before any is waited for.
-        for sampler in &self.0 {
+        for sampler in self.0.values() {
             sampler.stop(Duration::ZERO);
         }
-        for sampler in &self.0 {
+        for sampler in self.0.values() {
             sampler.stop(timeout.saturating_sub(began.elapsed()));
         }
         !self.hold_driver()

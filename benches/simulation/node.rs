@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Config;
 use gpuwarden_engine::{DriverRole, DriverState, Engine, Input};
 use gpuwarden_model::allocation::{
@@ -13,6 +12,7 @@ use gpuwarden_model::allocation::{
 use gpuwarden_model::device::DeviceRef;
 use gpuwarden_model::job::{JobId, SchedulerKind};
 use gpuwarden_model::reaper::{JobReview, LIMIT_COMMENT, ReaperReply, ReaperRequest, ReaperTask};
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Unknown};
 
 use super::outcome::Outcome;

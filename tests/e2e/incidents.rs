@@ -57,7 +57,7 @@ fn a_storm_opens_an_incident_whose_recording_replays_under_another_policy() {
     });
     let bundle = wait_for_recording(&node);
     let status = stdout_of(&mut on_node(&node, "status"), 0);
-    assert_contains(&status, "Incident 1 is open: GPU 1 ecc_rate. We have not");
+    assert_contains(&status, "Incident 1 is open: GPU 1 ecc_rate. The node is not cordoned");
 
     // Its record can be read without the agent.
     drop(agent);

@@ -178,7 +178,7 @@ mod tests {
             ("[reaper]\nexempt.user = ['ann']", ":2: reaper.exempt.user: unknown key"),
             (
                 "[health.severity]\nstalled = 'off'\n'xid:1' = 'off'\nstaled = 'off'",
-                ":4: health.severity.staled: \"staled\" is no rule. Name a code, as in \"xid:119\", or a kind of anomaly: ecc_disabled, stalled",
+                ":4: health.severity.staled: \"staled\" is not a rule. Name a code, as in \"xid:119\", or a kind of anomaly: ecc_disabled, stalled",
             ),
             ("[health]\necc_corrected_warning = 5000", ":2: health.ecc_corrected_warning: "),
         ] {

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::ledger::LedgerRow;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_sampler::{PciAddress, XidCatalog};
 use serde::{Deserialize, Serialize};
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwarden_config::{Config, SamplingSettings};
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::OwnedProcess;
 use gpuwarden_model::pci::PciAddress;
 use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, Signal, Unknown};
@@ -21,11 +22,6 @@ use crate::sources::DriverRole;
 use crate::usage::ReadingIntegrals;
 use crate::window::{Resolution, Window};
 use crate::xid_counts::XidCounts;
-
-/// The key of a board's MIG instance. A board's key is its UUID.
-pub fn instance_key(uuid: &str, id: u32) -> String {
-    format!("{uuid}/{id}")
-}
 
 pub(crate) fn pci_address(info: &GpuInfo) -> Option<PciAddress> {
     PciAddress::parse(info.pci_bus_id.as_deref()?)
@@ -52,7 +48,7 @@ pub(crate) struct Gpu {
     pub(crate) info: Arc<GpuInfo>,
     pub(crate) mig: Option<Arc<MigInfo>>,
     /// The keys of a board's instances.
-    pub(crate) instances: Vec<String>,
+    pub(crate) instances: Vec<GpuKey>,
     /// Whether a board that was found later has its index or its minor.
     pub(crate) superseded: bool,
     /// Whether the driver has named it since it was last loaded.
@@ -179,11 +175,8 @@ impl Gpu {
         pci_address(&self.info)
     }
 
-    fn key(&self) -> String {
-        match &self.mig {
-            Some(mig) => instance_key(&self.info.uuid, mig.id),
-            None => self.info.uuid.clone(),
-        }
+    fn key(&self) -> GpuKey {
+        GpuKey::new(&self.info.uuid, self.mig.as_ref().map(|mig| mig.id))
     }
 
     /// Its name in the checkpoint. An instance's key can pass to another instance, but this cannot.

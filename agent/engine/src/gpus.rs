@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use gpuwarden_config::SamplingSettings;
 use gpuwarden_model::device::{Inventory, KnownDevice};
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_sampler::{ClassifiedXid, GpuInfo, MigInfo, PciAddress, Signal, XidOrigin};
 
 use crate::activity::Activity;
-use crate::gpu::{Gpu, instance_key, pci_address};
+use crate::gpu::{Gpu, pci_address};
 use crate::health::{Anomalies, BoardEvent, Component};
 use crate::snapshot::DeviceXids;
 use crate::xid_counts::{ReservedCodes, XidCounts};
@@ -28,8 +29,8 @@ pub(crate) struct CountedXid {
 
 #[derive(Default)]
 pub(crate) struct Gpus {
-    /// Boards by UUID, which stay once seen, and their instances by `instance_key`.
-    pub(crate) all: BTreeMap<String, Gpu>,
+    /// Boards, which stay once seen, and their instances.
+    pub(crate) all: BTreeMap<GpuKey, Gpu>,
     /// A GPU that fails early is known only to the kernel.
     unlisted: BTreeMap<PciAddress, XidCounts>,
     switches: BTreeMap<PciAddress, XidCounts>,
@@ -51,7 +52,10 @@ impl Gpus {
 
     /// A board from an earlier run, which the driver has yet to name.
     pub(crate) fn remember(&mut self, info: GpuInfo) -> &mut Gpu {
-        let gpu = self.all.entry(info.uuid.clone()).or_insert_with(|| Gpu::new(info.into(), None));
+        let gpu = self
+            .all
+            .entry(GpuKey::board(&info.uuid))
+            .or_insert_with(|| Gpu::new(info.into(), None));
         gpu.superseded = true;
         gpu
     }
@@ -62,10 +66,10 @@ impl Gpus {
     }
 
     /// Whether what the driver says of that index is about that board, as far as we can tell.
-    pub(crate) fn has_index(&self, key: &str, index: u32) -> bool {
+    pub(crate) fn has_index(&self, key: &GpuKey, index: u32) -> bool {
         let claimants = self.boards().filter(|board| board.info.index == index);
         let likeliest = claimants.max_by_key(|board| (board.is_listed, !board.superseded));
-        likeliest.is_none_or(|board| board.info.uuid == key)
+        likeliest.is_none_or(|board| key.is_board(&board.info.uuid))
     }
 
     /// Takes in a board that the driver has opened.
@@ -85,7 +89,7 @@ impl Gpus {
             }
         }
 
-        let board = self.all.entry(info.uuid.clone()).or_insert_with(|| {
+        let board = self.all.entry(GpuKey::board(&info.uuid)).or_insert_with(|| {
             let mut board = Gpu::new(info.clone(), None);
             board.is_new = true;
             board.xids =
@@ -96,9 +100,9 @@ impl Gpus {
     }
 
     /// The keys of a board's instances that are not in `layout`. An id may return as another's.
-    pub(crate) fn removed_instances(&self, uuid: &str, layout: &[MigInfo]) -> Vec<String> {
+    pub(crate) fn removed_instances(&self, uuid: &str, layout: &[MigInfo]) -> Vec<GpuKey> {
         let keys = self.all.get(uuid).into_iter().flat_map(|board| &board.instances);
-        let is_gone = |key: &&String| {
+        let is_gone = |key: &&GpuKey| {
             let mig = self.all.get(*key).and_then(|instance| instance.mig.as_ref());
             mig.is_some_and(|mig| !layout.contains(mig))
         };
@@ -111,11 +115,11 @@ impl Gpus {
         }
 
         let Some(board) = self.all.get_mut(uuid) else { return };
-        board.instances = layout.iter().map(|mig| instance_key(uuid, mig.id)).collect();
+        board.instances = layout.iter().map(|mig| GpuKey::instance(uuid, mig.id)).collect();
         let info = board.info.clone();
         let doubt = board.doubt;
         for mig in layout {
-            let key = instance_key(uuid, mig.id);
+            let key = GpuKey::instance(uuid, mig.id);
             self.all.entry(key).or_insert_with(|| {
                 let mut instance = Gpu::new(info.clone(), Some(mig));
                 instance.doubt = doubt;
@@ -207,7 +211,7 @@ impl Gpus {
         xid: &ClassifiedXid,
         uuid: String,
     ) -> Option<CountedXid> {
-        let board = self.all.get_mut(&uuid)?;
+        let board = self.all.get_mut(uuid.as_str())?;
         let is_new = board.xids.observe(at, xid, ReservedCodes::Catalogued);
         if let Some(effect) = xid.description.effect {
             board.rules.notify(BoardEvent::Xid { at, effect });

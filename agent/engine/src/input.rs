@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, NodeLabels};
 use gpuwarden_model::allocation::Allocations;
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::{JobId, OwnedProcess};
 use gpuwarden_model::pci::{PciAddress, PciGpus};
 use gpuwarden_model::reaper::ReaperReply;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_sampler::{ClassifiedXid, GpuInfo, MigInfo, Sample, StuckCall, Unknown};
 
 use crate::jobs::PhaseMark;
@@ -17,7 +18,6 @@ use crate::sources::{DriverRole, DriverState, SourceCost, WorkerStates};
 
 /// Times are on one monotonic clock. One source's samples of one GPU come in order.
 ///
-/// A `key` is a GPU's UUID, or an `instance_key`.
 pub enum Input<'a> {
     Settings(Box<Config>),
     Driver(DriverRole, DriverState),
@@ -36,13 +36,13 @@ pub enum Input<'a> {
         instances: Vec<MigInfo>,
     },
     Sample {
-        key: &'a str,
+        key: &'a GpuKey,
         role: DriverRole,
         sample: &'a Sample,
     },
     SamplesDropped(u64),
-    /// All the driver calls that are overdue now.
-    StuckCalls(Vec<StuckCall>),
+    /// All the calls into that library that are overdue now.
+    StuckCalls(DriverRole, Vec<StuckCall>),
     /// Whether the kernel log can be read, or the message that says why not.
     KernelLog(Result<(), String>),
     Xid {
@@ -54,7 +54,7 @@ pub enum Input<'a> {
     /// The kernel says that the driver could not start the GPU at this address.
     FailedStart(PciAddress),
     Processes {
-        key: &'a str,
+        key: &'a GpuKey,
         at: Duration,
         processes: Arc<[OwnedProcess]>,
     },

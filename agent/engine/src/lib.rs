@@ -4,6 +4,7 @@
 //! agent, `replay` and the tests all run this same code. Give an [`Engine`] each [`Input`], and ask
 //! it for a [`Snapshot`] twice a second.
 
+mod action_counts;
 mod activity;
 mod checkpoint;
 mod cordon;
@@ -33,19 +34,20 @@ mod usage;
 mod window;
 mod xid_counts;
 
+pub use self::action_counts::{ActionCounts, ActionLabels};
 pub use self::checkpoint::{AgentRun, Carryover, EngineCheckpoint, LedgerUpdate};
 pub use self::engine::Engine;
 pub use self::flag_change::{FlagChange, FlagSubject};
-pub use self::gpu::{GpuTotals, instance_key};
+pub use self::gpu::GpuTotals;
 pub use self::health::{
     Anomaly, AnomalyKind, Component, Rule, Severity, judge_recovery_request, judge_xid,
 };
 pub use self::history::{FaultRecord, SampleHistory};
 pub use self::input::Input;
-pub use self::jobs::{GpuTime, GpuUsage, JobTotals, PhaseMark};
+pub use self::jobs::{GpuCost, GpuTime, GpuUsage, JobTotals, PhaseMark};
 pub use self::snapshot::{
-    CordonSnapshot, DeviceXids, GpuSnapshot, Idleness, JobGpu, JobSnapshot, NodeAnomalies,
-    ReaperSnapshot, Snapshot, TeamSnapshot,
+    CordonSnapshot, DeviceXids, GpuSnapshot, HourlyPrice, Idleness, JobGpu, JobSnapshot,
+    NodeAnomalies, ReaperSnapshot, Snapshot, TeamSnapshot,
 };
 pub use self::sources::{
     DriverRole, DriverState, SamplingCounters, SourceCost, SourceStates, WorkerStates,

@@ -4,16 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Mode;
 use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use gpuwarden_model::finding::Finding;
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::incident::Incident;
 use gpuwarden_model::job::OwnedProcess;
 use gpuwarden_model::pci::PciAddress;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_sampler::{GpuInfo, MigInfo, Pace, Readings, ThrottleReason};
 
+use crate::action_counts::ActionCounts;
 use crate::health::{Anomaly, AnomalyKind, Component};
 use crate::history::SampleHistory;
 use crate::jobs::{GpuTime, GpuUsage, JobTotals};
@@ -51,15 +53,13 @@ pub struct CordonSnapshot {
     pub reread_asked_at: Duration,
     /// The latest incidents, the oldest first.
     pub incidents: Arc<[Incident]>,
-    /// Counts by action, mode and outcome.
-    pub actions: BTreeMap<[&'static str; 3], u64>,
+    pub actions: ActionCounts,
 }
 
 #[derive(Clone, Debug)]
 pub struct ReaperSnapshot {
     pub mode: Mode,
-    /// Counts by action, mode and outcome.
-    pub actions: BTreeMap<[&'static str; 3], u64>,
+    pub actions: ActionCounts,
     /// The GPU-seconds freed by jobs that were really ended.
     pub recovered_seconds: f64,
 }
@@ -106,8 +106,14 @@ pub struct Idleness {
 }
 
 #[derive(Clone, Debug)]
+pub struct HourlyPrice {
+    pub amount: f64,
+    pub currency: String,
+}
+
+#[derive(Clone, Debug)]
 pub struct GpuSnapshot {
-    pub(crate) key: String,
+    pub key: GpuKey,
     /// A MIG instance has its board's. The UUID is empty if the GPU never told it.
     pub info: Arc<GpuInfo>,
     pub mig: Option<Arc<MigInfo>>,
@@ -130,8 +136,8 @@ pub struct GpuSnapshot {
     pub allocated: Option<bool>,
     /// Where its time has gone. Only a board has this.
     pub time: Option<GpuTime>,
-    /// What an hour costs a job that has no price factor, and the currency.
-    pub price: Option<(f64, String)>,
+    /// What an hour costs a job that has no price factor.
+    pub price: Option<HourlyPrice>,
     pub anomalies: Vec<Anomaly>,
     /// The evidence that the jobs give the rules.
     pub(crate) misuse: BTreeMap<AnomalyKind, String>,
@@ -143,10 +149,10 @@ pub struct GpuSnapshot {
 impl GpuSnapshot {
     /// What its anomalies are filed under.
     pub(crate) fn component(&self) -> Component {
-        if self.key.is_empty() {
+        if self.info.uuid.is_empty() {
             Component::Index(self.info.index)
         } else {
-            Component::Gpu(self.key.clone())
+            Component::Gpu(self.key.to_string())
         }
     }
 

@@ -54,7 +54,8 @@ pub struct SourceStates {
     /// Whether the scheduler hides users' jobs from one another.
     pub hides_jobs: bool,
     pub workers: WorkerStates,
-    pub stuck_calls: Vec<StuckCall>,
+    /// Indexed by `DriverRole`.
+    pub(crate) stuck_calls: [Vec<StuckCall>; 2],
 }
 
 impl SourceStates {
@@ -72,9 +73,18 @@ impl SourceStates {
         *self.main() == DriverState::Paused
     }
 
+    /// The overdue calls, those into the main library first.
+    pub fn stuck_calls(&self) -> impl Iterator<Item = &StuckCall> {
+        self.stuck_calls.iter().flatten()
+    }
+
+    pub(crate) fn is_stuck_in(&self, role: DriverRole, call: &StuckCall) -> bool {
+        self.stuck_calls[role as usize].contains(call)
+    }
+
     /// The overdue call about the GPU at that index, or with `None` about the whole driver.
     pub(crate) fn stuck_call(&self, index: Option<u32>) -> Option<&StuckCall> {
-        self.stuck_calls.iter().find(|call| call.gpu == index)
+        self.stuck_calls().find(|call| call.gpu == index)
     }
 }
 

@@ -18,7 +18,7 @@ pub enum LintError {
     NotText,
     #[error("line {line} has a quote that is not closed")]
     UnclosedQuote { line: usize },
-    #[error("it is no sbatch script, and cannot be read as YAML: {reason}")]
+    #[error("it is not an sbatch script, and cannot be read as YAML: {reason}")]
     InvalidYaml { reason: String },
     #[error("it is neither an sbatch script nor a Kubernetes manifest")]
     UnknownFormat,

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::time::UnixTime;
 use crate::device::DeviceRef;
 use crate::job::{JobId, MAX_LABEL_BYTES, SchedulerKind, printable};
+use crate::time::UnixTime;
 
 /// All that one source knows at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use gpuwarden_sampler::{GpuInfo, MigInfo};
 
+use crate::gpu_key::GpuKey;
+
 /// A board's number, and the id of a GPU instance on it.
 pub type DeviceNumber = (u32, Option<u32>);
 
@@ -37,7 +39,7 @@ pub struct SlurmDeviceOrder {
 /// One of the node's boards or instances.
 #[derive(Clone, Copy)]
 pub struct KnownDevice<'a> {
-    pub key: &'a str,
+    pub key: &'a GpuKey,
     pub info: &'a GpuInfo,
     pub mig: Option<&'a MigInfo>,
     /// Whether it still has its index and its minor, which a board that has gone may not.
@@ -77,7 +79,7 @@ impl KnownDevice<'_> {
 }
 
 impl<'a> Inventory<'a> {
-    fn key_of(&self, is_wanted: impl Fn(&KnownDevice) -> bool) -> Option<&'a str> {
+    fn key_of(&self, is_wanted: impl Fn(&KnownDevice) -> bool) -> Option<&'a GpuKey> {
         self.known.iter().find(|device| is_wanted(device)).map(|device| device.key)
     }
 
@@ -120,7 +122,7 @@ impl DeviceRef {
     }
 
     /// The key of the device that this stands for.
-    pub fn find<'a>(&self, inventory: &Inventory<'a>) -> Option<&'a str> {
+    pub fn find<'a>(&self, inventory: &Inventory<'a>) -> Option<&'a GpuKey> {
         match self {
             Self::Uuid(uuid) => inventory.key_of(|device| device.has_uuid(uuid)),
             Self::Instance(uuid, id) => inventory.key_of(|device| device.is_instance(uuid, *id)),
@@ -145,13 +147,13 @@ struct DetectedDevice<'a> {
     /// `None` unless NVML found it.
     index: Option<u32>,
     minor: DeviceNumber,
-    key: &'a str,
+    key: &'a GpuKey,
     has_listed_type: bool,
 }
 
 impl SlurmDeviceOrder {
     /// The devices' keys in Slurm's order. `None` if that cannot be known.
-    fn sorted<'a>(&self, inventory: &Inventory<'a>) -> Option<Vec<&'a str>> {
+    fn sorted<'a>(&self, inventory: &Inventory<'a>) -> Option<Vec<&'a GpuKey>> {
         if let Some(by_index) = self.by_index {
             return self.sorted_by(by_index, inventory);
         }
@@ -160,7 +162,7 @@ impl SlurmDeviceOrder {
         (with_nvml == without_nvml).then_some(with_nvml)
     }
 
-    fn sorted_by<'a>(&self, by_index: bool, inventory: &Inventory<'a>) -> Option<Vec<&'a str>> {
+    fn sorted_by<'a>(&self, by_index: bool, inventory: &Inventory<'a>) -> Option<Vec<&'a GpuKey>> {
         let mut detected = Vec::new();
         for device in inventory.present() {
             let minor = device.by_minor()?;
@@ -215,14 +217,16 @@ mod tests {
         let keys = ["0", "1", "1/3", "1/5", "2"];
         let parts =
             [(0, None), (1, None), (1, instances.first()), (1, instances.last()), (2, None)];
-        let known = keys.into_iter().zip(parts).map(|(key, (board, mig))| KnownDevice {
+        let typed_keys =
+            parts.map(|(board, mig)| GpuKey::new(&board.to_string(), mig.map(|mig| mig.id)));
+        let known = typed_keys.iter().zip(parts).map(|(key, (board, mig))| KnownDevice {
             key,
             info: &boards[board],
             mig,
             has_numbers: true,
         });
         let found = device.find(&Inventory { known: known.collect(), is_complete: whole })?;
-        keys.into_iter().find(|&key| key == found)
+        keys.into_iter().find(|&key| key == found.as_str())
     }
 
     #[test]

@@ -31,7 +31,8 @@ pub fn span(seconds: f64) -> String {
 
 /// In RFC 3339, to the millisecond.
 pub fn timestamp(at: UnixTime) -> String {
-    let since_1970 = Duration::try_from_secs_f64(at.as_seconds().clamp(0.0, 1e11)).unwrap_or_default();
+    let since_1970 =
+        Duration::try_from_secs_f64(at.as_seconds().clamp(0.0, 1e11)).unwrap_or_default();
     humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_1970).to_string()
 }
 

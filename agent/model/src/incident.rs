@@ -4,8 +4,8 @@
 use serde::{Deserialize, Serialize};
 use strum::{Display, IntoStaticStr};
 
-use crate::time::UnixTime;
 use crate::reaper::JobEvidence;
+use crate::time::UnixTime;
 
 pub const MAX_CAUSES: usize = 64;
 

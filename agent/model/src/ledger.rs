@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::time::UnixTime;
 use crate::finding::Finding;
+use crate::time::UnixTime;
 
 /// One job on one GPU or MIG instance within one hour, or the time that nobody held a GPU. Rows
 /// only ever add to each other. Its seconds are GPU-seconds.

@@ -5,6 +5,7 @@ pub mod cordon;
 pub mod device;
 pub mod finding;
 pub mod format;
+pub mod gpu_key;
 pub mod history;
 pub mod incident;
 pub mod job;

@@ -43,7 +43,7 @@ impl fmt::Display for RuleName {
 /// A name that is neither a code nor a kind of anomaly.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "{name:?} is no rule. Name a code, as in \"xid:119\", or a kind of anomaly: {}",
+    "{name:?} is not a rule. Name a code, as in \"xid:119\", or a kind of anomaly: {}",
     kinds.join(", ")
 )]
 pub struct UnknownRule {

@@ -4,9 +4,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::format::{hours, percent, span};
 use gpuwarden_model::job::UNTAGGED;
+use gpuwarden_model::time::UnixTime;
 
 use crate::report::{Report, ReportRow, money};
 use crate::time_range::{HOUR_SECONDS, TimeRange};

@@ -48,7 +48,7 @@ impl Options {
         }
         logging.start_queued();
 
-        let flags = match request.map_err(UsageError)? {
+        let flags = match request.map_err(|error| UsageError(error.to_string()))? {
             ExporterCommand::Print(text) => return print(&text),
             ExporterCommand::Serve(flags) => flags,
         };

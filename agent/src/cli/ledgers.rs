@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{bail, ensure};
 use clap::Args;
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, ConfigError, FleetSettings, HttpUrl, is_selector};
 use gpuwarden_model::history::{HISTORY_DAYS, PastRun, RunQuery};
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_net::runtime;
 use gpuwarden_reports::fleet::Prometheus;
 use gpuwarden_reports::report::{FutureRows, Grouping, ReportBuilder};
@@ -70,8 +70,11 @@ impl PeriodFlags {
         }
 
         let is_otherwise_limited = job.is_some() || source.has_logs() || self.until.is_some();
-        let default_since =
-            if is_otherwise_limited { None } else { Some(UnixTime::now() - DEFAULT_PERIOD_SECONDS) };
+        let default_since = if is_otherwise_limited {
+            None
+        } else {
+            Some(UnixTime::now() - DEFAULT_PERIOD_SECONDS)
+        };
         let since = self.since.or(default_since);
         Ok(LedgerFilter { since, until: self.until, job, ..LedgerFilter::default() })
     }
@@ -190,7 +193,7 @@ impl LedgerSource {
             remarks.extend(ask_agent_to_save(config));
             // Later rows are read too, to find any that are dated in the future.
             let filter = LedgerFilter { until: None, ..filter.clone() };
-            self.home.read_database(|store| store.ledger(&filter, (0, usize::MAX), visit))?;
+            self.home.read_database(|store| store.ledger(&filter, visit))?;
         }
         remarks.extend(future_rows.remark());
         Ok(remarks)

@@ -165,7 +165,7 @@ impl ChangeLogger {
 
     fn log_stuck_calls(&mut self, snapshot: &Snapshot) {
         let mut stuck_now = HashSet::new();
-        for call in &snapshot.sources.stuck_calls {
+        for call in snapshot.sources.stuck_calls() {
             let key = (call.call, call.gpu);
             if !self.stuck_calls.contains(&key) && !stuck_now.contains(&key) {
                 warn!(gpu = call.gpu, "a driver call is stuck: {call}");

@@ -304,8 +304,10 @@ impl EngineLoop {
         }
 
         let stuck_after = self.config.sampling.stale_after.max(MIN_STUCK_AFTER);
-        let stuck_calls = self.samplers.stuck_calls(stuck_after);
-        self.engine.apply(Input::StuckCalls(stuck_calls));
+        for role in [DriverRole::Main, DriverRole::Supplement] {
+            let calls = self.samplers.stuck_calls_of(role, stuck_after);
+            self.engine.apply(Input::StuckCalls(role, calls));
+        }
     }
 
     fn scan_pci(&mut self) {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use gpuwarden_config::{Config, OwnersSettings, SourceName};
 use gpuwarden_engine::{Engine, Input, SourceCost};
 use gpuwarden_io::worker_status::WorkerStatus;
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::OwnedProcess;
 use gpuwarden_sampler::Process;
 use gpuwarden_schedulers::cgroup::Resolver;
@@ -22,7 +23,7 @@ pub(super) static STATUS: WorkerStatus = WorkerStatus::working("reading processe
 
 /// The processes on one GPU or MIG instance.
 pub(super) struct DeviceProcesses<P> {
-    pub(super) device: Arc<str>,
+    pub(super) device: GpuKey,
     pub(super) listed_at: Duration,
     pub(super) processes: Arc<[P]>,
 }

@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Config;
 use gpuwarden_engine::{AgentRun, DriverRole, DriverState, Engine, Input};
 use gpuwarden_io::clock::uptime;
 use gpuwarden_model::allocation::Allocations;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_sampler::Clock;
 use gpuwarden_store::StoreError;
 use gpuwarden_store::state_dir::{ControlSocket, StateDir};

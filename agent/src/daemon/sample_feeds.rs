@@ -1,24 +1,17 @@
 //! The queues through which the samplers deliver samples, one for each GPU or MIG instance and library.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use gpuwarden_engine::{DriverRole, Engine, Input, JobSnapshot, instance_key};
+use gpuwarden_engine::{DriverRole, Engine, Input, JobSnapshot};
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_sampler::{Feed, MigInfo, Process};
 
 use super::owner_lookup::DeviceProcesses;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct FeedKey {
-    /// The engine's key for the device: a GPU's UUID, or `instance_key` for a MIG instance.
-    device: Arc<str>,
+    device: GpuKey,
     role: DriverRole,
-}
-
-impl FeedKey {
-    fn is_instance_of(&self, gpu_uuid: &str) -> bool {
-        self.device.strip_prefix(gpu_uuid).is_some_and(|rest| rest.starts_with('/'))
-    }
 }
 
 #[derive(Default)]
@@ -27,8 +20,8 @@ pub(super) struct SampleFeeds {
 }
 
 impl SampleFeeds {
-    pub(super) fn insert(&mut self, role: DriverRole, device: &str, feed: Feed) {
-        self.feeds.insert(FeedKey { device: device.into(), role }, feed);
+    pub(super) fn insert(&mut self, role: DriverRole, device: GpuKey, feed: Feed) {
+        self.feeds.insert(FeedKey { device, role }, feed);
     }
 
     pub(super) fn remove_all(&mut self, role: DriverRole) {
@@ -41,16 +34,16 @@ impl SampleFeeds {
         gpu_uuid: &str,
         instances: &[(MigInfo, Feed)],
     ) {
-        self.feeds.retain(|key, _| key.role != role || !key.is_instance_of(gpu_uuid));
+        self.feeds.retain(|key, _| key.role != role || !key.device.is_instance_of(gpu_uuid));
         for (mig, feed) in instances {
-            self.insert(role, &instance_key(gpu_uuid, mig.id), feed.clone());
+            self.insert(role, GpuKey::instance(gpu_uuid, mig.id), feed.clone());
         }
     }
 
     /// Asks the samplers to take the GPU's infrequent readings now.
     pub(super) fn recheck(&self, gpu_uuid: &str) {
         for (key, feed) in &self.feeds {
-            if *key.device == *gpu_uuid {
+            if key.device.is_board(gpu_uuid) {
                 feed.recheck();
             }
         }
@@ -63,7 +56,7 @@ impl SampleFeeds {
             *jobs_on_gpu.entry(&gpu.info.uuid).or_default() += 1;
         }
         for (key, feed) in &self.feeds {
-            let is_shared = jobs_on_gpu.get(&*key.device).is_some_and(|&count| count > 1);
+            let is_shared = jobs_on_gpu.get(key.device.as_str()).is_some_and(|&count| count > 1);
             feed.set_shared(is_shared);
         }
     }

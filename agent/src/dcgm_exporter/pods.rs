@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gpuwarden_engine::{GpuSnapshot, Snapshot, instance_key};
+use gpuwarden_engine::{GpuSnapshot, Snapshot};
 use gpuwarden_model::device::{Inventory, KnownDevice};
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_sampler::{FieldValue, Signal};
 use gpuwarden_schedulers::kubernetes::containers::ContainerGpu;
 
@@ -17,32 +18,23 @@ pub(super) struct PodOnDevice<'a> {
     pub(super) labels: ExtraLabels,
 }
 
-/// By the key of a GPU or a MIG instance.
-pub(super) struct HoldersByDevice<'a>(BTreeMap<String, Vec<&'a ContainerGpu>>);
-
-fn device_key(device: &GpuSnapshot) -> String {
-    match &device.mig {
-        Some(mig) => instance_key(&device.info.uuid, mig.id),
-        None => device.info.uuid.clone(),
-    }
-}
+pub(super) struct HoldersByDevice<'a>(BTreeMap<GpuKey, Vec<&'a ContainerGpu>>);
 
 impl<'a> HoldersByDevice<'a> {
     pub(super) fn new(holders: &'a [ContainerGpu], snapshot: &Snapshot) -> Self {
         let devices = snapshot.gpus.iter().flat_map(|gpu| gpu.instances.iter().chain([gpu]));
-        let keyed: Vec<_> = devices.map(|device| (device_key(device), device)).collect();
-        let known = keyed.iter().map(|(key, device)| KnownDevice {
-            key,
+        let known = devices.map(|device| KnownDevice {
+            key: &device.key,
             info: &device.info,
             mig: device.mig.as_deref(),
             has_numbers: true,
         });
         let inventory = Inventory { known: known.collect(), is_complete: true };
 
-        let mut by_device = BTreeMap::<String, Vec<_>>::new();
+        let mut by_device = BTreeMap::<GpuKey, Vec<_>>::new();
         for holder in holders {
             if let Some(key) = holder.device.find(&inventory) {
-                by_device.entry(key.into()).or_default().push(holder);
+                by_device.entry(key.clone()).or_default().push(holder);
             }
         }
         Self(by_device)
@@ -55,7 +47,7 @@ impl<'a> HoldersByDevice<'a> {
         options: &ExporterOptions,
     ) -> Vec<PodOnDevice<'a>> {
         let Some(pod_options) = &options.pods else { return Vec::new() };
-        let Some(holders) = self.0.get(&device_key(device.partition)) else { return Vec::new() };
+        let Some(holders) = self.0.get(&device.partition.key) else { return Vec::new() };
 
         let mut pods = Vec::new();
         for (position, &holder) in holders.iter().enumerate() {
@@ -122,13 +114,13 @@ fn pod_attributes(
 
 /// They are empty unless the pod got the device through DRA.
 fn claim_attributes(holder: &ContainerGpu, device: &ExportedDevice) -> LabelMap {
-    let Some([claim, driver, pool, device_name]) = &holder.claim else { return LabelMap::new() };
+    let Some(claim) = &holder.claim else { return LabelMap::new() };
     let mut attributes = label_map([
-        ("dra_claim_name", claim),
+        ("dra_claim_name", &claim.name),
         ("dra_claim_namespace", &holder.namespace),
-        ("dra_driver_name", driver),
-        ("dra_pool_name", pool),
-        ("dra_device_name", device_name),
+        ("dra_driver_name", &claim.driver),
+        ("dra_pool_name", &claim.pool),
+        ("dra_device_name", &claim.device),
     ]);
     if let Some(profile) = device.partition.mig.as_ref().and_then(|mig| mig.profile.as_deref()) {
         attributes

@@ -55,7 +55,10 @@ fn only_what_can_never_start_is_to_be_cancelled() {
 
 #[test]
 fn only_a_limit_on_the_size_of_one_job_is_doubtful() {
-    assert_eq!(ids(doubtful(&mixed_queue())), ["12"]);
+    // The command asks only about the jobs that it does not already know will never start.
+    let mut queue = mixed_queue();
+    queue.retain(|job| !job.breaks_time_limit());
+    assert_eq!(ids(doubtful(&queue)), ["12"]);
 }
 
 /// Job N starts at second N * 1000.

@@ -128,7 +128,7 @@ fn gpus_seen_before(survey: &Survey, pci_gpus: &PciGpus, config: &Config) -> Vec
 
     let mut known = Vec::from_iter(saved.checkpoint.engine.facts.known_gpus());
     known.retain(|(_, address)| !address.is_some_and(|at| is_passed_through(pci_gpus, at)));
-    let is_listed = |uuid: &str| survey.devices.iter().any(|device| device.key == uuid);
+    let is_listed = |uuid: &str| survey.devices.iter().any(|device| device.key.is_board(uuid));
     let is_new_machine = listed > 0 && !known.iter().any(|(uuid, _)| is_listed(uuid));
     if known.len() <= listed as usize || is_new_machine {
         return Vec::new();

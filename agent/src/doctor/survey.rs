@@ -5,7 +5,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use gpuwarden_config::Config;
-use gpuwarden_engine::{DriverRole, DriverState, instance_key};
+use gpuwarden_engine::{DriverRole, DriverState};
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::pci::PciAddress;
 use gpuwarden_sampler::{
     Clock, Feed, Fields, GpuInfo, MigInfo, Notice, Sample, Signal, StuckCall, Unknown,
@@ -35,8 +36,7 @@ pub(crate) struct SurveyedDevice {
     /// The time between samples, if a slow driver has lengthened it.
     pub(super) slowed_interval: Option<Duration>,
     pub(super) address: Option<PciAddress>,
-    /// A GPU's UUID, or an instance's `instance_key`.
-    pub(super) key: String,
+    pub(super) key: GpuKey,
 }
 
 pub(crate) struct TimedReading {
@@ -46,7 +46,7 @@ pub(crate) struct TimedReading {
 }
 
 impl SurveyedDevice {
-    fn new(key: String, index: u32, mig_instance: Option<u32>, description: String) -> Self {
+    fn new(key: GpuKey, index: u32, mig_instance: Option<u32>, description: String) -> Self {
         let name = match mig_instance {
             Some(id) => format!("GPU {index}, MIG instance {id}"),
             None => format!("GPU {index}"),
@@ -88,7 +88,7 @@ pub(super) struct Survey {
     pub(super) failed: BTreeMap<u32, Unknown>,
     pub(super) stuck_calls: Vec<StuckCall>,
     /// By library and by the device's key.
-    feeds: BTreeMap<(DriverRole, String), Feed>,
+    feeds: BTreeMap<(DriverRole, GpuKey), Feed>,
 }
 
 impl Survey {
@@ -169,20 +169,20 @@ impl Survey {
         let description = format!("{}, {}", info.model.unwrap_or_default(), info.uuid);
         self.add_device(
             role,
-            SurveyedDevice::new(info.uuid.clone(), info.index, None, description),
+            SurveyedDevice::new(GpuKey::board(&info.uuid), info.index, None, description),
             feed,
         );
 
-        if let Some(gpu) = self.devices.iter_mut().find(|device| device.key == info.uuid) {
+        if let Some(gpu) = self.devices.iter_mut().find(|device| device.key.is_board(&info.uuid)) {
             gpu.address = info.pci_bus_id.as_deref().and_then(PciAddress::parse);
         }
     }
 
     fn add_instances(&mut self, role: DriverRole, gpu_uuid: &str, instances: Vec<(MigInfo, Feed)>) {
-        let gpu = self.devices.iter().find(|device| device.key == gpu_uuid);
+        let gpu = self.devices.iter().find(|device| device.key.is_board(gpu_uuid));
         let index = gpu.map_or(0, |gpu| gpu.index);
         for (mig, feed) in instances {
-            let key = instance_key(gpu_uuid, mig.id);
+            let key = GpuKey::instance(gpu_uuid, mig.id);
             let instance =
                 SurveyedDevice::new(key, index, Some(mig.id), mig.profile.unwrap_or_default());
             self.add_device(role, instance, feed);

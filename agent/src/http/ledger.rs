@@ -4,9 +4,9 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Config;
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_reports::report::{Grouping, ReportBuilder};
 use gpuwarden_schedulers::user_name;
 use gpuwarden_store::{Reader, StoreError};
@@ -137,7 +137,7 @@ impl LedgerApi {
             let filter =
                 for_user(LedgerFilter { job: Some(job_id), ..LedgerFilter::default() }, &scope);
             let mut report = ReportBuilder::new(filter.clone());
-            reader.ledger(&filter, (0, usize::MAX), |row| {
+            reader.ledger(&filter, |row| {
                 if scope.shows(&row) {
                     report.add(row);
                 }
@@ -172,7 +172,7 @@ impl LedgerApi {
         let read_page = move |reader: &Reader| {
             let filter = for_user(filter, &scope);
             let mut rows = Vec::new();
-            let next = reader.ledger(&filter, (after, PAGE_ROWS), |row| rows.push(row))?;
+            let next = reader.ledger_page(&filter, after, PAGE_ROWS, |row| rows.push(row))?;
             rows.retain(|row| scope.shows(row));
             Ok(serde_json::to_vec(&LedgerPage { rows, next }).expect("every key is a string"))
         };

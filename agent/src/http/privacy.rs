@@ -6,13 +6,13 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_engine::{GpuSnapshot, JobTotals, Rule, Snapshot};
 use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::incident::Incident;
 use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_model::ledger::LedgerRow;
 use gpuwarden_model::status::Withheld;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_schedulers::cgroup::CallerLocation;
 
 use super::response::HttpError;

@@ -12,7 +12,7 @@ use crate::published::PublishedSnapshot;
 
 pub(crate) fn node_status(published: &PublishedSnapshot) -> Status {
     let snapshot = &published.snapshot;
-    let stuck_calls = snapshot.sources.stuck_calls.iter().map(|stuck| StuckCallStatus {
+    let stuck_calls = snapshot.sources.stuck_calls().map(|stuck| StuckCallStatus {
         call: stuck.call.into(),
         gpu: stuck.gpu,
         seconds: stuck.duration.as_secs_f64(),

@@ -38,8 +38,8 @@ impl Cells<'_> {
     }
 
     pub(crate) fn time(&self, column: usize) -> UnixTime {
- UnixTime::from_seconds(self.get(column))
-}
+        UnixTime::from_seconds(self.get(column))
+    }
 
     /// NULL gives the default.
     pub(crate) fn json<T: DeserializeOwned + Default>(&self, column: usize) -> T {

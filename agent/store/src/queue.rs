@@ -4,9 +4,9 @@
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::incident::{AuditRecord, Renumbering};
 use gpuwarden_model::ledger::LedgerRow;
+use gpuwarden_model::time::UnixTime;
 use tokio::sync::oneshot;
 
 /// Months of a node with long jobs. Beyond these, the oldest are dropped and counted.

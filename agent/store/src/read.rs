@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::incident::{ActionRecord, Incident, RECENT_INCIDENTS};
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
+use gpuwarden_model::time::UnixTime;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
@@ -142,12 +142,23 @@ impl Reader {
         Ok(rows.collect::<Result<_, _>>()?)
     }
 
-    /// Shows `visit` at most `most` rows from after the position `after`, which is 0 at first.
-    /// Returns the last row's position, if there may be more.
+    /// Shows `visit` every row that the filter lets through.
     pub fn ledger(
         &self,
         filter: &LedgerFilter,
-        (after, most): (i64, usize),
+        visit: impl FnMut(LedgerRow),
+    ) -> Result<(), StoreError> {
+        self.ledger_page(filter, 0, usize::MAX, visit)?;
+        Ok(())
+    }
+
+    /// Shows `visit` at most `max_rows` rows from after the position `after`, which is 0 at first.
+    /// Returns the last row's position, if there may be more.
+    pub fn ledger_page(
+        &self,
+        filter: &LedgerFilter,
+        after: i64,
+        max_rows: usize,
         mut visit: impl FnMut(LedgerRow),
     ) -> Result<Option<i64>, StoreError> {
         let columns = ledger::columns_in_schema(self.version);
@@ -165,7 +176,7 @@ impl Reader {
             query.query(params![after, since, until, filter.job, filter.user, filter.uid])?;
 
         let mut position = None;
-        for _ in 0..most {
+        for _ in 0..max_rows {
             let Some(row) = rows.next()? else { return Ok(None) };
             position = Some(row.get(0)?);
             visit(ledger::read_row(row));

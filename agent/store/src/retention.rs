@@ -78,7 +78,7 @@ impl Retention {
                  WHERE {may_go} AND {time} < ? AND coalesce(stored_at, {time}) < ? LIMIT {ROWS_PER_PASS})"
             );
             let limits = [(unix_time - period).as_seconds(), self.now() - period];
- let deleted = connection.execute(&sql, limits)?;
+            let deleted = connection.execute(&sql, limits)?;
             let age = humantime::format_duration(self.period);
             log_deletion(deleted, table, &format!("older than state.retention, which is {age}"));
             if deleted == ROWS_PER_PASS {

@@ -4,9 +4,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::incident::{AuditRecord, Incident};
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
+use gpuwarden_model::time::UnixTime;
 
 use crate::retention::Retention;
 use crate::write::Writer;
@@ -16,7 +16,11 @@ const DAY: f64 = 86_400.0;
 const RETENTION: Duration = Duration::from_hours(90 * 24);
 
 fn ledger_row(number: u32, ended_at: f64) -> LedgerRow {
-    LedgerRow { id: number.to_string(), ended_at: UnixTime::from_seconds(ended_at), ..LedgerRow::default() }
+    LedgerRow {
+        id: number.to_string(),
+        ended_at: UnixTime::from_seconds(ended_at),
+        ..LedgerRow::default()
+    }
 }
 
 fn save_rows(writer: &mut Writer, closed: Vec<LedgerRow>, stored_at: f64) {
@@ -29,7 +33,7 @@ fn save_incident(writer: &mut Writer, id: u64, closed_at: Option<f64>, stored_at
     let incident = Incident {
         id,
         opened_at: UnixTime::default(),
-closed_at: closed_at.map(UnixTime::from_seconds),
+        closed_at: closed_at.map(UnixTime::from_seconds),
         resolution: None,
         causes: Vec::new(),
         summary: String::new(),
@@ -49,7 +53,7 @@ fn row_numbers(dir: &Path) -> Vec<u32> {
     let mut numbers = Vec::new();
     let reader = Reader::open(dir).unwrap().unwrap();
     let visit = |row: LedgerRow| numbers.push(row.id.parse().unwrap());
-    reader.ledger(&LedgerFilter::default(), (0, usize::MAX), visit).unwrap();
+    reader.ledger(&LedgerFilter::default(), visit).unwrap();
     numbers
 }
 
@@ -66,7 +70,7 @@ fn a_row_keeps_its_position_when_written_again_and_pages_go_by_rows() {
     let mut position = Some(0);
     while let Some(after) = position {
         position =
-            reader.ledger(&LedgerFilter::default(), (after, 2), |row| seen.push(row)).unwrap();
+            reader.ledger_page(&LedgerFilter::default(), after, 2, |row| seen.push(row)).unwrap();
     }
     assert_eq!(seen, rows);
 }
@@ -139,7 +143,7 @@ fn every_field_of_a_row_is_read_as_it_was_written() {
 
     let mut rows = Vec::new();
     let reader = Reader::open(dir.path()).unwrap().unwrap();
-    reader.ledger(&LedgerFilter::default(), (0, usize::MAX), |row| rows.push(row)).unwrap();
+    reader.ledger(&LedgerFilter::default(), |row| rows.push(row)).unwrap();
     assert_eq!(rows, [row]);
 }
 

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Config;
+use gpuwarden_model::time::UnixTime;
 use tokio::sync::oneshot;
 
 use crate::checkpoint::Checkpoint;
@@ -231,7 +231,11 @@ impl<C: Checkpoint> Worker<C> {
 
     /// The work that nobody waits for: the log, recordings and old rows.
     /// `time` is that of the save just made, if there was one.
-    fn maintain(&mut self, time: Option<UnixTime>, log_timeout: Duration) -> Result<(), StoreError> {
+    fn maintain(
+        &mut self,
+        time: Option<UnixTime>,
+        log_timeout: Duration,
+    ) -> Result<(), StoreError> {
         if self.loaded.is_some() || self.retention.is_none() {
             return Ok(());
         }

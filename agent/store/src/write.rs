@@ -6,8 +6,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::incident::{ActionRecord, AuditRecord, Incident};
+use gpuwarden_model::time::UnixTime;
 use rusqlite::{Connection, TransactionBehavior, params};
 
 use crate::cell::{json, stored_text};

@@ -46,7 +46,7 @@ fn a_flag_that_is_wrong_or_cannot_be_honoured_is_refused() {
     for (flags, expected) in [
         ("--config-file config.yaml", "--config-file"),
         ("--fake-gpus", "--fake-gpus"),
-        ("--colectors list.csv", "--colectors is no flag"),
+        ("--colectors list.csv", "--colectors is not a known flag"),
         ("-c soon", "-c cannot be \"soon\""),
         ("-d g:3-1", "-d cannot be \"g:3-1\""),
         ("-k=maybe", "expected true or false"),

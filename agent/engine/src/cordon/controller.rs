@@ -1,17 +1,17 @@
 //! Opens and closes incidents, and decides from them what is wanted of the node in its scheduler.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{CordonSettings, Mode};
 use gpuwarden_model::cordon::{CordonMark, CordonOutcome, DesiredState};
 use gpuwarden_model::incident::{
     Action, ActionOutcome, ActionRecord, AuditRecord, Cause, Incident, IncidentResolution,
     MAX_CAUSES,
 };
+use gpuwarden_model::time::UnixTime;
 
 use super::state::{CordonState, OpenIncident};
+use crate::action_counts::ActionCounts;
 
 const MIN_REREAD_INTERVAL: Duration = Duration::from_secs(2);
 const MIN_RECOVERY_INTERVAL: Duration = Duration::from_hours(7 * 24);
@@ -74,7 +74,7 @@ pub(crate) struct Cordon {
     /// What came of the last attempt to reach the desired state.
     pub(crate) outcome: Option<CordonOutcome>,
     /// The number of actions, by the metric's labels: action, mode and outcome.
-    pub(crate) action_counts: BTreeMap<[&'static str; 3], u64>,
+    pub(crate) action_counts: ActionCounts,
     pub(crate) records: Vec<AuditRecord>,
     /// The time of the present step.
     pub(crate) unix_time: UnixTime,
@@ -289,7 +289,7 @@ impl Cordon {
     }
 
     fn record(&mut self, action: Action, outcome: ActionOutcome, mode: Mode, detail: String) {
-        *self.action_counts.entry([action.into(), mode.as_str(), outcome.into()]).or_default() += 1;
+        self.action_counts.count(action, mode, outcome);
         self.records.push(AuditRecord::Action(ActionRecord {
             at: self.unix_time,
             action: action.to_string(),

@@ -1,8 +1,8 @@
 //! What the cordon must keep across a restart. It is stored under the serde names.
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::cordon::{CordonMark, DesiredState};
 use gpuwarden_model::incident::Incident;
+use gpuwarden_model::time::UnixTime;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -171,8 +171,8 @@ impl Engine {
             return;
         };
         // Beside NVML, DCGM adds only profiling counters, and its host engine can hang by itself.
-        let is_supplement =
-            self.config.sampling.source == SourceName::Nvml && call.call.starts_with("dcgm");
+        let is_supplement = self.config.sampling.source == SourceName::Nvml
+            && self.sources.is_stuck_in(DriverRole::Supplement, &call);
         let is_paused = self.sources.is_paused();
         let lasted = self.timers.advance(now, component, AnomalyKind::DriverStalled);
         let is_critical =

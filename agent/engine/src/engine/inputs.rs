@@ -1,5 +1,6 @@
 //! Takes each input to the component of the engine that it concerns.
 
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_sampler::{GpuInfo, MigInfo, Sample, Unknown};
 
 use super::state::Engine;
@@ -23,7 +24,7 @@ impl Engine {
             Input::MigLayout { uuid, instances } => self.mig_layout_changed(uuid, instances),
             Input::Sample { key, role, sample } => self.observe(key, role, sample),
             Input::SamplesDropped(count) => self.counters.samples_dropped += count,
-            Input::StuckCalls(calls) => self.sources.stuck_calls = calls,
+            Input::StuckCalls(role, calls) => self.sources.stuck_calls[role as usize] = calls,
             Input::KernelLog(state) => self.sources.kernel_log = Some(state),
             Input::Xid { at, xid } => self.add_xid(at, xid),
             Input::EarlierXids(xids) => self.add_earlier_xids(xids),
@@ -119,7 +120,7 @@ impl Engine {
         self.gpus.set_mig_layout(uuid, instances);
     }
 
-    fn observe(&mut self, key: &str, role: DriverRole, sample: &Sample) {
+    fn observe(&mut self, key: &GpuKey, role: DriverRole, sample: &Sample) {
         let Some(gpu) = self.gpus.all.get(key) else { return };
         if role == DriverRole::Main && self.failures.is_dead_to_supplement(&gpu.info) {
             return;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::incident::{Incident, Renumbering};
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_sampler::{GpuInfo, PciAddress, XidDescription};
 
 use super::state::Engine;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, NodeLabels};
 use gpuwarden_model::incident::{AuditRecord, Incident};
 use gpuwarden_model::reaper::ReaperRequest;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_sampler::XidCatalog;
 
 use crate::cordon::Cordon;

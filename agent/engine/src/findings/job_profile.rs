@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use gpuwarden_config::FindingsSettings;
 use gpuwarden_model::finding::{Finding, FindingKind};
+use gpuwarden_model::gpu_key::GpuKey;
 use serde::{Deserialize, Serialize};
 
 use super::gpu_profile::GpuProfile;
@@ -22,7 +23,7 @@ const MAX_RULE_INTERVAL: Duration = Duration::from_secs(5);
 pub(crate) struct JobProfile {
     /// By GPU key.
     #[serde(rename = "tracks")]
-    gpus: BTreeMap<String, GpuProfile>,
+    gpus: BTreeMap<GpuKey, GpuProfile>,
     /// For the report: the findings that hold now, and the episodes that are over.
     #[serde(rename = "so_far")]
     pub(crate) findings_so_far: Arc<[Finding]>,

@@ -9,8 +9,8 @@ use super::gpu_account::{Charge, SpareSlices};
 use super::job::RunningJob;
 use super::occupancy::JobOnGpu;
 use super::state::Jobs;
-use crate::GpuSnapshot;
 use crate::ledger::{Ledger, UsageDelta};
+use crate::snapshot::{GpuSnapshot, HourlyPrice};
 
 impl Jobs {
     /// Bills the time since the last step to those who held the board then.
@@ -64,7 +64,8 @@ impl Jobs {
             account.unowned_rows.add(&mut self.ledger, &UsageDelta { amounts: unowned, ..unheld });
         }
 
-        board.price = base_price.map(|price| (price, config.cost.currency.clone()));
+        board.price =
+            base_price.map(|amount| HourlyPrice { amount, currency: config.cost.currency.clone() });
         board.time = Some(account.time);
         account.spare_slices = if self.placements.is_held(&board.key) {
             SpareSlices::Held

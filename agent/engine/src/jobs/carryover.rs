@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::JobId;
 use gpuwarden_model::ledger::LedgerRow;
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,6 @@ pub(super) fn stored_name(job: &JobId) -> String {
 }
 
 /// As in `slurm/7 on GPU-5f3c…`.
-pub(super) fn stored_name_on_gpu(job: &JobId, gpu_key: &str) -> String {
+pub(super) fn stored_name_on_gpu(job: &JobId, gpu_key: &GpuKey) -> String {
     format!("{} on {gpu_key}", stored_name(job))
 }

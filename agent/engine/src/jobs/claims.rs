@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use gpuwarden_model::allocation::{Allocation, AllocationSource, Allocations, Problem};
 use gpuwarden_model::device::Inventory;
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::{JobId, OwnedProcess};
 
 #[derive(Default)]
@@ -44,8 +45,7 @@ impl<'a> Claims<'a> {
 #[derive(Default)]
 pub(super) struct Placements {
     pub(super) allocations: Allocations,
-    /// By GPU key.
-    holders: BTreeMap<String, Vec<JobId>>,
+    holders: BTreeMap<GpuKey, Vec<JobId>>,
     /// The jobs that may hold more GPUs than could be matched.
     pub(super) unplaced: Vec<JobId>,
     pub(super) mismatch: Option<Problem>,
@@ -74,15 +74,15 @@ impl Placements {
             for key in keys.into_iter().flatten() {
                 for device in &inventory.known {
                     // A job that is given a divided board has all of its instances.
-                    if device.key == key || device.info.uuid == key {
-                        self.holders.entry(device.key.into()).or_default().push(job.clone());
+                    if device.key == key || key.is_board(&device.info.uuid) {
+                        self.holders.entry(device.key.clone()).or_default().push(job.clone());
                     }
                 }
             }
         }
     }
 
-    pub(super) fn is_held(&self, key: &str) -> bool {
+    pub(super) fn is_held(&self, key: &GpuKey) -> bool {
         self.holders.contains_key(key)
     }
 
@@ -93,7 +93,7 @@ impl Placements {
     /// `job_called` turns the name that a cgroup gives a job into the scheduler's id.
     pub(super) fn claims<'a>(
         &self,
-        key: &str,
+        key: &GpuKey,
         processes: &'a [OwnedProcess],
         job_called: impl Fn(&JobId) -> JobId,
     ) -> Claims<'a> {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, NodeLabels};
+use gpuwarden_model::time::UnixTime;
 
 use crate::gpus::Gpus;
 

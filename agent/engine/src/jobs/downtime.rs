@@ -6,10 +6,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::allocation::Coverage;
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::{JobId, SchedulerKind};
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
+use gpuwarden_model::time::UnixTime;
 
 use super::carryover::stored_name_on_gpu;
 use super::context::StepContext;
@@ -37,7 +38,7 @@ fn has_stayed(id: &JobId, before: &SavedHolder, after: &JobOnGpu) -> bool {
 
 impl Jobs {
     pub(crate) fn saved_occupancy(&self) -> SavedOccupancy {
-        let mut holders: BTreeMap<String, SavedHolders> =
+        let mut holders: BTreeMap<GpuKey, SavedHolders> =
             self.accounts.keys().map(|board| (board.clone(), SavedHolders::new())).collect();
         // While a gap is open, a holder from before it may just not have been seen yet.
         for gap in &self.downtime.gaps {
@@ -123,7 +124,13 @@ impl Jobs {
 }
 
 /// Adds rows like `row` for that share of the time: one an hour, or for a long time one a day.
-fn add_unknown_time(ledger: &mut Ledger, row: &LedgerRow, since: UnixTime, until: UnixTime, share: f64) {
+fn add_unknown_time(
+    ledger: &mut Ledger,
+    row: &LedgerRow,
+    since: UnixTime,
+    until: UnixTime,
+    share: f64,
+) {
     if share < MIN_SHARE {
         return;
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::JobId;
 use gpuwarden_model::ledger::Amounts;
 use gpuwarden_sampler::Signal;
@@ -57,7 +58,7 @@ pub(super) struct GpuAccount {
     busy_seconds: CounterIncrease,
     joules: CounterIncrease,
     /// By GPU key.
-    splitters: BTreeMap<String, TimeSplitter>,
+    splitters: BTreeMap<GpuKey, TimeSplitter>,
 }
 
 /// Splits the length of each step into active, inactive and unknown time.
@@ -177,7 +178,7 @@ pub(super) fn has_critical_anomaly(board: &GpuSnapshot) -> bool {
 }
 
 impl GpuAccount {
-    pub(super) fn forget(&mut self, key: &str) {
+    pub(super) fn forget(&mut self, key: &GpuKey) {
         self.splitters.remove(key);
     }
 
@@ -191,7 +192,7 @@ impl GpuAccount {
         &mut self,
         context: &StepContext,
         board: &GpuSnapshot,
-        occupancies: &mut BTreeMap<String, GpuOccupancy>,
+        occupancies: &mut BTreeMap<GpuKey, GpuOccupancy>,
         mut bill: impl FnMut(Charge),
     ) -> Remainder {
         let idle_after = context.config.idle.after;

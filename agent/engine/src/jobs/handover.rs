@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::time::UnixTime;
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +21,7 @@ pub(crate) struct SavedOccupancy {
     /// The machine's uptime up to which the ledger is complete, in seconds.
     pub(super) uptime: f64,
     /// By the board's UUID.
-    pub(super) holders: BTreeMap<String, SavedHolders>,
+    pub(super) holders: BTreeMap<GpuKey, SavedHolders>,
     pub(super) open_gaps: Vec<Gap>,
 }
 
@@ -37,7 +38,7 @@ pub(super) struct SavedHolder {
 /// Time of one board that is in no row of the ledger yet.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Gap {
-    pub(super) board: String,
+    pub(super) board: GpuKey,
     pub(super) started_at: UnixTime,
     pub(super) ended_at: UnixTime,
     /// The jobs that held the board before the gap.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use gpuwarden_config::{Config, SamplingSettings};
 use gpuwarden_model::allocation::{Allocation, JobDetails};
 use gpuwarden_model::finding::{Finding, FindingKind};
+use gpuwarden_model::gpu_key::GpuKey;
 
 use super::phases::{JobPhases, PhaseMark};
 use super::totals::JobTotals;
@@ -31,7 +32,7 @@ pub(super) struct RunningJob {
     pub(super) profile: JobProfile,
     pub(super) phases: JobPhases,
     /// Its rows of the ledger, by GPU key.
-    pub(super) rows: BTreeMap<String, RowWriter>,
+    pub(super) rows: BTreeMap<GpuKey, RowWriter>,
     pub(super) chosen_limit: Option<Duration>,
     pub(super) first_seen: Duration,
     clock_updated_at: Duration,

@@ -25,4 +25,4 @@ pub(crate) use self::handover::SavedOccupancy;
 pub use self::phases::PhaseMark;
 pub(crate) use self::state::Jobs;
 pub use self::totals::JobTotals;
-pub use crate::ledger::{GpuTime, GpuUsage};
+pub use crate::ledger::{GpuCost, GpuTime, GpuUsage};

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gpuwarden_config::{Config, SchedulerName, SourceName};
 use gpuwarden_model::allocation::{AllocationSource, Allocations, Problem};
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::{JobId, SchedulerKind};
 use gpuwarden_model::ledger::LedgerRow;
 
@@ -22,9 +23,9 @@ use crate::ledger::Ledger;
 pub(crate) struct Jobs {
     pub(super) placements: Placements,
     /// By GPU key. A board that is divided into MIG instances has none, and each instance has one.
-    pub(super) occupancies: BTreeMap<String, GpuOccupancy>,
+    pub(super) occupancies: BTreeMap<GpuKey, GpuOccupancy>,
     /// By the board's UUID.
-    pub(super) accounts: BTreeMap<String, GpuAccount>,
+    pub(super) accounts: BTreeMap<GpuKey, GpuAccount>,
     pub(super) running: BTreeMap<JobId, RunningJob>,
     pub(super) totals: UsageTotals,
     pub(super) pending_marks: PendingMarks,
@@ -61,7 +62,7 @@ impl Jobs {
     }
 
     /// Forgets a board or an instance that has gone, since another may come with the same key.
-    pub(crate) fn forget(&mut self, key: &str) {
+    pub(crate) fn forget(&mut self, key: &GpuKey) {
         self.occupancies.remove(key);
         for account in self.accounts.values_mut() {
             account.forget(key);
@@ -92,7 +93,7 @@ impl Jobs {
         Some(&rows.open_row)
     }
 
-    pub(super) fn job_on_gpu(&self, id: &JobId, gpu_key: &str) -> Option<&JobOnGpu> {
+    pub(super) fn job_on_gpu(&self, id: &JobId, gpu_key: &GpuKey) -> Option<&JobOnGpu> {
         self.occupancies.get(gpu_key)?.jobs.get(id)
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gpuwarden_config::Config;
 use gpuwarden_model::allocation::Coverage;
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::{JobId, UNTAGGED};
 use gpuwarden_sampler::{Signal, XidClass};
 
@@ -31,7 +32,8 @@ impl Jobs {
         let &StepContext { now, gpus, listed_gpus: listed, config, .. } = context;
         self.placements.place(&gpus.inventory(listed, now, &config.sampling));
 
-        let mut boards: Vec<_> = boards.iter_mut().filter(|board| !board.key.is_empty()).collect();
+        let mut boards: Vec<_> =
+            boards.iter_mut().filter(|board| !board.info.uuid.is_empty()).collect();
         for board in &mut boards {
             self.bill_board(context, board);
             self.find_holders(context, board);
@@ -152,7 +154,7 @@ impl Jobs {
 
         for (id, job) in &mut self.running {
             let is_held =
-                |key: &str| self.occupancies.get(key).is_some_and(|occupancy| occupancy.has(id));
+                |key: &GpuKey| self.occupancies.get(key).is_some_and(|occupancy| occupancy.has(id));
             job.release_gpus(is_held, now, config, &mut self.ledger);
         }
 

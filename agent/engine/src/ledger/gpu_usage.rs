@@ -15,9 +15,37 @@ pub struct GpuUsage {
     /// `busy` and `joules` are `None` until they have been read.
     pub busy: Option<f64>,
     pub joules: Option<f64>,
-    /// The cost of each of `states`, in that order. Costs are `None` if no price is set.
-    pub cost: [Option<f64>; 3],
-    pub idle_cost: Option<f64>,
+    /// `None` if no price is set.
+    pub cost: Option<GpuCost>,
+}
+
+/// What the seconds of a `GpuUsage` have cost, in the currency of `cost.currency`.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct GpuCost {
+    pub active: f64,
+    pub inactive: f64,
+    pub unknown: f64,
+    /// A part of `inactive`.
+    pub idle: f64,
+}
+
+impl GpuCost {
+    pub fn states(&self) -> [(&'static str, f64); 3] {
+        [("active", self.active), ("inactive", self.inactive), ("unknown", self.unknown)]
+    }
+
+    pub fn total(&self) -> f64 {
+        self.active + self.inactive + self.unknown
+    }
+}
+
+impl AddAssign for GpuCost {
+    fn add_assign(&mut self, more: Self) {
+        self.active += more.active;
+        self.inactive += more.inactive;
+        self.unknown += more.unknown;
+        self.idle += more.idle;
+    }
 }
 
 impl GpuUsage {
@@ -43,12 +71,16 @@ impl GpuUsage {
     }
 
     pub(crate) fn priced(self, gpu_hour_price: Option<f64>) -> Self {
-        let cost_of = |seconds: f64| gpu_hour_price.map(|price| seconds * price / 3_600.0);
-        Self {
-            cost: self.states().map(|(_, seconds)| cost_of(seconds)),
-            idle_cost: cost_of(self.idle),
-            ..self
-        }
+        let cost = gpu_hour_price.map(|price| {
+            let cost_of = |seconds: f64| seconds * price / 3_600.0;
+            GpuCost {
+                active: cost_of(self.active),
+                inactive: cost_of(self.inactive),
+                unknown: cost_of(self.unknown),
+                idle: cost_of(self.idle),
+            }
+        });
+        Self { cost, ..self }
     }
 
     /// Without the idle seconds, which the ledger puts into the hours in which they lay.
@@ -72,9 +104,8 @@ impl AddAssign for GpuUsage {
         self.idle += more.idle;
         add_known(&mut self.busy, more.busy);
         add_known(&mut self.joules, more.joules);
-        add_known(&mut self.idle_cost, more.idle_cost);
-        for (sum, cost) in self.cost.iter_mut().zip(more.cost) {
-            add_known(sum, cost);
+        if let Some(cost) = more.cost {
+            *self.cost.get_or_insert_default() += cost;
         }
     }
 }

@@ -6,6 +6,6 @@ mod idle_credit;
 mod row_writer;
 
 pub(crate) use self::closed_rows::Ledger;
-pub use self::gpu_usage::{GpuTime, GpuUsage};
+pub use self::gpu_usage::{GpuCost, GpuTime, GpuUsage};
 pub(crate) use self::idle_credit::IdleCredit;
 pub(crate) use self::row_writer::{RowWriter, UsageDelta};

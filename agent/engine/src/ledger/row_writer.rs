@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
+use gpuwarden_model::time::UnixTime;
 
 use super::closed_rows::Ledger;
 use super::idle_credit::IdleCredit;

@@ -1,12 +1,13 @@
 //! The requests and records that the reaper produces, and its limit on endings in an hour.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, Mode};
 use gpuwarden_model::incident::{Action, ActionOutcome, ActionRecord};
 use gpuwarden_model::reaper::{JobEvidence, ReaperRequest};
+use gpuwarden_model::time::UnixTime;
+
+use crate::action_counts::ActionCounts;
 
 /// What all jobs share.
 #[derive(Default)]
@@ -16,7 +17,7 @@ pub(crate) struct ReaperOutbox {
     pub(crate) ended_at: Vec<UnixTime>,
     pub(super) actions: Vec<ActionRecord>,
     /// By the metric's labels: action, mode and outcome.
-    pub(super) action_counts: BTreeMap<[&'static str; 3], u64>,
+    pub(super) action_counts: ActionCounts,
 }
 
 /// One step of the reaper.
@@ -36,8 +37,7 @@ impl ReaperStep<'_> {
         detail: String,
         job: JobEvidence,
     ) {
-        let labels = [action.into(), mode.as_str(), outcome.into()];
-        *self.outbox.action_counts.entry(labels).or_default() += 1;
+        self.outbox.action_counts.count(action, mode, outcome);
         self.outbox.actions.push(ActionRecord {
             at: self.unix_time,
             action: action.to_string(),

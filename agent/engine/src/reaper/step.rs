@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::Config;
 use gpuwarden_model::incident::AuditRecord;
 use gpuwarden_model::job::JobId;
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
 use gpuwarden_model::reaper::ReaperReply;
+use gpuwarden_model::time::UnixTime;
 
 use super::limits;
 use super::outbox::{ReaperOutbox, ReaperStep};

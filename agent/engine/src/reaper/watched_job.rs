@@ -5,7 +5,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{Config, Mode};
 use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::format::{span, time};
@@ -13,6 +12,7 @@ use gpuwarden_model::incident::{Action, ActionOutcome};
 use gpuwarden_model::reaper::{
     JobEvidence, JobReview, ReaperObstacle, ReaperReply, ReaperRequest, ReaperTask,
 };
+use gpuwarden_model::time::UnixTime;
 
 use super::limits;
 use super::outbox::ReaperStep;

@@ -5,7 +5,11 @@ use super::*;
 const ERROR: Unknown = Unknown::Error(999);
 
 fn stuck(call: &'static str, gpu: Option<u32>) -> Input<'static> {
-    Input::StuckCalls(vec![StuckCall { call, gpu, duration: Duration::from_secs(5) }])
+    stuck_in(DriverRole::Main, call, gpu)
+}
+
+fn stuck_in(role: DriverRole, call: &'static str, gpu: Option<u32>) -> Input<'static> {
+    Input::StuckCalls(role, vec![StuckCall { call, gpu, duration: Duration::from_secs(5) }])
 }
 
 fn driver_down() -> Input<'static> {
@@ -196,7 +200,10 @@ fn a_stuck_call_of_no_one_gpu_is_the_nodes_fault() {
 
 #[test]
 fn a_stuck_call_for_profiling_counters_stays_a_warning() {
-    assert_eq!(Rig::new().apply(stuck("dcgmCall", None)).raised_after(400.0), ["driver_stalled"]);
+    assert_eq!(
+        Rig::new().apply(stuck_in(DriverRole::Supplement, "dcgmCall", None)).raised_after(400.0),
+        ["driver_stalled"]
+    );
 }
 
 #[test]

@@ -97,8 +97,8 @@ fn an_instance_costs_its_share_and_a_new_price_is_not_applied_to_the_past() {
     let costs: Vec<_> =
         of_job.map(|row| row.amounts.seconds() * row.gpu_hour_price.unwrap() / 3_600.0).collect();
     assert_near(costs.try_into().unwrap(), [20.0, 100.0]);
-    assert_near([job(&snapshot, "a1").totals.usage.cost.iter().flatten().sum()], [120.0]);
+    assert_near([job(&snapshot, "a1").totals.usage.cost.unwrap().total()], [120.0]);
 
     let unpriced = rig.configure("").allocate(&[("b1", &[1])]).run(5.0);
-    assert_eq!(job(&unpriced, "b1").totals.usage.cost, [None; 3]);
+    assert_eq!(job(&unpriced, "b1").totals.usage.cost, None);
 }

@@ -192,7 +192,7 @@ impl RandomNode {
             sample.readings.set(Signal::Utilization, reading);
             self.rig.apply(Input::Sample { key, role: DriverRole::Main, sample: &sample });
         }
-        self.rig.apply(Input::StuckCalls(stuck));
+        self.rig.apply(Input::StuckCalls(DriverRole::Main, stuck));
     }
 
     fn step(&mut self) {

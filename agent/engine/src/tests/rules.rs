@@ -33,5 +33,5 @@ fn every_rule_is_read_back_from_its_stored_name() {
 #[test]
 fn the_rule_of_a_newer_release_cannot_be_read_so_that_the_store_keeps_it() {
     let error = serde_json::from_str::<Rule>("\"port_down\"").unwrap_err().to_string();
-    assert!(error.starts_with("\"port_down\" is no rule."), "{error}");
+    assert!(error.starts_with("\"port_down\" is not a rule."), "{error}");
 }

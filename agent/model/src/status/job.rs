@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::idle::IdleStatus;
-use crate::time::UnixTime;
 use crate::finding::Finding;
+use crate::time::UnixTime;
 
 #[derive(Serialize, Deserialize)]
 pub struct ProcessStatus {

@@ -97,9 +97,9 @@ impl Status {
         let outcome = if cordon.cordoned {
             "The node is cordoned".into()
         } else if let Some(obstacle) = &cordon.obstacle {
-            format!("We have not cordoned the node: {obstacle}")
+            format!("The node is not cordoned by gpuwarden: {obstacle}")
         } else {
-            format!("We have not cordoned the node (cordon.mode is {})", cordon.mode)
+            format!("The node is not cordoned by gpuwarden (cordon.mode is {})", cordon.mode)
         };
         Some(format!("Incident {} is open: {}. {outcome}.", incident.id, incident.summary))
     }

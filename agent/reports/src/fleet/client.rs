@@ -3,10 +3,10 @@
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_config::{FleetSettings, HttpUrl};
 use gpuwarden_io::input::Budget;
 use gpuwarden_model::format::time;
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_net::json_list::{self, Layout};
 
 use super::series::TimeSeries;

@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
+use gpuwarden_model::time::UnixTime;
 
 use crate::time_range::TimeRange;
 
@@ -61,7 +61,9 @@ impl DowntimeRows {
     pub(super) fn finish(mut self, mut visit: impl FnMut(LedgerRow)) {
         let mut runs: Vec<Vec<LedgerRow>> =
             std::mem::take(&mut self.by_run).into_values().collect();
-        let end = |rows: &[LedgerRow]| rows.iter().map(|row| row.ended_at).fold(UnixTime::default(), UnixTime::max);
+        let end = |rows: &[LedgerRow]| {
+            rows.iter().map(|row| row.ended_at).fold(UnixTime::default(), UnixTime::max)
+        };
         runs.sort_by(|first, second| end(first).total_cmp(&end(second)));
         for rows in runs {
             for row in &rows {

@@ -7,10 +7,10 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use flate2::bufread::MultiGzDecoder;
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_io::decode;
 use gpuwarden_io::input::too_large;
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
+use gpuwarden_model::time::UnixTime;
 
 use super::downtime::DowntimeRows;
 use super::line::{FoundRow, LogLineReader, MAX_LINE_BYTES};

@@ -46,7 +46,7 @@ pub enum RowDamage {
     NotUtf8,
     #[error("it has version {0} of the format, so upgrade gpuwarden")]
     NewerVersion(u32),
-    #[error("`{VERSION_KEY}` is no version of the format")]
+    #[error("`{VERSION_KEY}` is not a version of the format")]
     InvalidVersion,
     #[error("it lacks the field `{0}`")]
     MissingField(&'static str),

@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::job::is_unnamed;
 use gpuwarden_model::ledger::{Amounts, LedgerFilter, LedgerRow};
+use gpuwarden_model::time::UnixTime;
 
 use super::contents::{Grouping, Report, ReportGpu, ReportJob, ReportRow};
 use super::phases::InactiveByPhase;

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::ledger::Amounts;
+use gpuwarden_model::time::UnixTime;
 use strum::{EnumString, IntoEnumIterator, VariantNames};
 
 use super::phases::InactiveByPhase;

@@ -1,7 +1,7 @@
 //! Finds the rows that a node wrote while its clock was ahead, which a bill for a month would miss.
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::ledger::LedgerRow;
+use gpuwarden_model::time::UnixTime;
 use jiff::Timestamp;
 
 /// The clocks of two machines may differ by this much.

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use askama::Template;
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::format::{hours, time};
 use gpuwarden_model::ledger::Amounts;
 use gpuwarden_model::text::plain;
+use gpuwarden_model::time::UnixTime;
 use strum::IntoEnumIterator;
 
 use super::contents::{Report, ReportRow};

@@ -38,7 +38,7 @@ impl Scheduler for CgroupsOnly {
     }
 
     fn check_allocations<'a>(&'a self, _: &'a Config) -> LocalBoxFuture<'a, Vec<Diagnosis>> {
-        let text = "none is asked, so jobs are known by their processes";
+        let text = "no scheduler is queried, so jobs are identified by their processes";
         Box::pin(async move { vec![Diagnosis::Fine(text.into())] })
     }
 }

@@ -31,6 +31,15 @@ struct PodMetadata {
     labels: BTreeMap<String, String>,
 }
 
+/// The claim through which a container got a device by dynamic resource allocation.
+#[derive(Clone, Debug)]
+pub struct DraClaim {
+    pub name: String,
+    pub driver: String,
+    pub pool: String,
+    pub device: String,
+}
+
 /// A container, and one GPU that it has.
 #[derive(Clone, Debug)]
 pub struct ContainerGpu {
@@ -40,8 +49,7 @@ pub struct ContainerGpu {
     pub device: DeviceRef,
     /// The plugin's name for the device, which tells replicas apart. For DRA, its UUID.
     pub id: String,
-    /// For DRA: the claim, the driver, the pool and the device.
-    pub claim: Option<[String; 4]>,
+    pub claim: Option<DraClaim>,
     /// These two are empty unless the API server has been asked.
     pub uid: Option<String>,
     pub labels: BTreeMap<String, String>,
@@ -132,7 +140,8 @@ impl ContainerReader {
         for gpu in pod.claimed_gpus() {
             let Some(uuid) = self.uuids.get(gpu.device) else { continue };
             let ClaimedDevice { driver, pool, name } = gpu.device.clone();
-            gpus.push(describe(gpu.container, uuid, Some([gpu.claim.into(), driver, pool, name])));
+            let claim = DraClaim { name: gpu.claim.into(), driver, pool, device: name };
+            gpus.push(describe(gpu.container, uuid, Some(claim)));
         }
         gpus
     }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_io::input::{MAP_NODE_BYTES, footprint};
 use gpuwarden_model::allocation::{JobDetails, label};
+use gpuwarden_model::time::UnixTime;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 

@@ -33,7 +33,7 @@ pub(super) struct ListedGpu {
 enum GresConfError {
     #[error("cannot read {list}")]
     MalformedList { list: String },
-    #[error("{files} is no NVIDIA GPU")]
+    #[error("{files} is not an NVIDIA GPU")]
     NotNvidia { files: String },
     #[error("it gives {node} more than {MAX_DEVICES} GPUs")]
     TooManyGpus { node: String },
@@ -304,9 +304,9 @@ mod tests {
     fn what_cannot_be_placed_is_an_error_and_never_a_guess() {
         for (text, reason) in [
             ("NodeName=n1 Name=gpu File=/dev/nvidia0", "gives n2 no GPU"),
-            ("Name=gpu File=/dev/dri/card0", "is no NVIDIA GPU"),
+            ("Name=gpu File=/dev/dri/card0", "is not an NVIDIA GPU"),
             ("Name=gpu File=/dev/nvidia[0-", "cannot read /dev/nvidia[0-"),
-            ("Name=gpu File=/dev/nvidia-caps/nvidia-cap15", "is no NVIDIA GPU"),
+            ("Name=gpu File=/dev/nvidia-caps/nvidia-cap15", "is not an NVIDIA GPU"),
             ("include gres.conf", "includes itself"),
         ] {
             assert!(read(text).unwrap_err().found.contains(reason), "{text}");

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_model::allocation::{JobDetails, label};
 use gpuwarden_model::job::printable;
+use gpuwarden_model::time::UnixTime;
 
 use super::grant::Grant;
 use super::hostlist;

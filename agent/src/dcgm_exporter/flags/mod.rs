@@ -52,11 +52,10 @@ struct ConfigMapName {
 }
 
 impl ExporterFlags {
-    /// The error is the usage message to print.
     pub(crate) fn parse(
         arguments: &[String],
         variable: impl Fn(&str) -> Option<String>,
-    ) -> Result<ExporterCommand, String> {
+    ) -> Result<ExporterCommand, FlagError> {
         let has_flag = |names: [&str; 2]| {
             arguments.iter().any(|argument| {
                 argument.starts_with('-') && names.contains(&argument.trim_start_matches('-'))
@@ -69,10 +68,8 @@ impl ExporterFlags {
             let version = env!("CARGO_PKG_VERSION");
             return Ok(ExporterCommand::Print(format!("gpuwarden {version} as dcgm-exporter")));
         }
-        match FlagValues::read(arguments, variable).and_then(Self::from_values) {
-            Ok(flags) => Ok(ExporterCommand::Serve(Box::new(flags))),
-            Err(error) => Err(error.to_string()),
-        }
+        let flags = Self::from_values(FlagValues::read(arguments, variable)?)?;
+        Ok(ExporterCommand::Serve(Box::new(flags)))
     }
 
     fn from_values(values: FlagValues) -> Result<Self, FlagError> {

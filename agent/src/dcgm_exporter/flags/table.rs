@@ -24,7 +24,7 @@ const SWITCH: bool = true;
 const VALUE: bool = false;
 
 const NO_DUMPS: FlagSupport = Ignored("nothing is dumped");
-const NO_WATCHES: FlagSupport = Ignored("DCGM keeps no history for us");
+const NO_WATCHES: FlagSupport = Ignored("gpuwarden does not ask DCGM to keep a history");
 const OUR_LIMITS: FlagSupport = Ignored("gpuwarden has limits of its own");
 const ALWAYS: FlagSupport = Ignored("GPUs that come and go are always followed");
 const NO_DCGM_LOG: FlagSupport = Ignored("DCGM's log is not passed on");

@@ -9,10 +9,10 @@ use super::table::{self, ExporterFlag, FlagSupport};
 
 /// `spelling` is the flag or the variable as the user wrote it.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum FlagError {
-    #[error("{0:?} is no flag, and dcgm-exporter's subcommands are not covered")]
+pub(crate) enum FlagError {
+    #[error("{0:?} is not a flag, and dcgm-exporter's subcommands are not supported")]
     NotAFlag(String),
-    #[error("{spelling} is no flag of dcgm-exporter that we know. See --help")]
+    #[error("{spelling} is not a known flag of dcgm-exporter. See --help")]
     Unknown { spelling: String },
     #[error("{spelling} needs a value")]
     MissingValue { spelling: String },

@@ -33,8 +33,8 @@ pub(super) const GPU: &[Metric<GpuSnapshot>] = &[
         labels: &["currency"],
         help: "The configured price of one hour on this GPU, before any factor for a job's Slurm QOS. The series is absent if no price is set.",
         read: |gpu, emit| {
-            if let Some((price, currency)) = &gpu.price {
-                emit(&[currency], Some(*price));
+            if let Some(price) = &gpu.price {
+                emit(&[&price.currency], Some(price.amount));
             }
         },
     },
@@ -102,7 +102,7 @@ pub(super) const JOB: &[Metric<JobTotals>] = usage_counters!(
         name: "gpu_job_cost_total",
         labels: &[],
         help: "Cost of the GPU time that the job has held, in the currency of the cost.currency setting. The series is absent if no price is set.",
-        read: |totals, emit| emit(&[], totals.usage.cost.into_iter().sum()),
+        read: |totals, emit| emit(&[], totals.usage.cost.map(|cost| cost.total())),
     },
     Metric {
         name: "gpu_job_likely_oom",
@@ -131,8 +131,9 @@ pub(super) const TEAM: &[Metric<TeamSnapshot>] = usage_counters!(
         labels: &["state", "currency"],
         help: "Cost of the GPU time that the team has held, by whether the GPU was active, inactive or in an unknown state. The series is absent if no price is set.",
         read: |team, emit| {
-            for ((state, _), cost) in team.usage.states().into_iter().zip(team.usage.cost) {
-                emit(&[state, &team.currency], cost);
+            let Some(cost) = team.usage.cost else { return };
+            for (state, amount) in cost.states() {
+                emit(&[state, &team.currency], Some(amount));
             }
         },
     },
@@ -140,6 +141,6 @@ pub(super) const TEAM: &[Metric<TeamSnapshot>] = usage_counters!(
         name: "gpu_team_idle_cost_total",
         labels: &["currency"],
         help: "Cost of the GPU time that the team has held without doing GPU work, in periods at least as long as the idle.after setting.",
-        read: |team, emit| emit(&[&team.currency], team.usage.idle_cost),
+        read: |team, emit| emit(&[&team.currency], team.usage.cost.map(|cost| cost.idle)),
     }
 );

@@ -74,7 +74,7 @@ pub(super) const METRICS: &[Metric<PublishedSnapshot>] = &[
         labels: &["call", "gpu"],
         help: "How long a call into the GPU driver has been hanging. A call appears here once it has taken longer than the sampling.stale_after setting.",
         read: |published, emit| {
-            let calls = &published.snapshot.sources.stuck_calls;
+            let calls: Vec<_> = published.snapshot.sources.stuck_calls().collect();
             for (position, stuck) in calls.iter().enumerate() {
                 // Two threads can be stuck in the same call. The older comes first, and is the one shown.
                 let is_repeat = calls[..position]

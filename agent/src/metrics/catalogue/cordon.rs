@@ -38,8 +38,10 @@ pub(super) const METRICS: &[Metric<PublishedSnapshot>] = &[
         help: "Actions, such as cordons and warnings to idle jobs, that gpuwarden has taken or recorded in a dry run since it started. Run gpuwarden actions to list them.",
         read: |published, emit| {
             let snapshot = &published.snapshot;
-            for (labels, &count) in snapshot.cordon.actions.iter().chain(&snapshot.reaper.actions) {
-                emit(labels, Some(count as f64));
+            for (labels, count) in
+                snapshot.cordon.actions.iter().chain(snapshot.reaper.actions.iter())
+            {
+                emit(&[labels.action, labels.mode, labels.outcome], Some(count as f64));
             }
         },
     },

@@ -1,7 +1,7 @@
 //! The series of each job that is running.
 
-use gpuwarden_model::time::UnixTime;
 use gpuwarden_engine::{JobGpu, JobSnapshot};
+use gpuwarden_model::time::UnixTime;
 
 use super::metric::{Emit, Metric};
 
