@@ -78,7 +78,7 @@ fn write_ledger(folder: &Path) {
         // The agent starts a new row on the hour.
         let mut start = job_start;
         while start < job_end {
-            let end = job_end.min((start / 3_600.0 + 1.0).floor() * 3_600.0);
+            let end = job_end.min(start.next_boundary(3_600.0));
             let mut row = row(job, start, end);
             row.id = format!("0123456789abcdef-{}", rows.len());
             if start == job_start {

@@ -6,13 +6,14 @@ use std::time::Duration;
 use gpuwarden::{BuildInfo, ExpositionFormat, PublishedSnapshot, scrape};
 use gpuwarden_config::Config;
 use gpuwarden_engine::{DriverRole, Engine, Input, Snapshot};
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_sampler::{GpuInfo, Sample};
 
 /// An engine with full windows on 8 GPUs and 16 processes.
 pub struct BusyNode {
     engine: Engine,
-    gpus: Vec<(String, Arc<[OwnedProcess]>)>,
+    gpus: Vec<(GpuKey, Arc<[OwnedProcess]>)>,
     samples: std::iter::Cycle<std::vec::IntoIter<Sample>>,
     now: Duration,
     snapshot: Option<Snapshot>,
@@ -23,8 +24,8 @@ impl BusyNode {
     pub fn new(samples: Vec<Sample>) -> Self {
         let mut engine = Engine::new(Config::default());
         let add_gpu = |index: u32| {
-            let mut info = GpuInfo::default();
-            (info.index, info.uuid) = (index, format!("GPU-00000000-0000-4000-8000-{index:012}"));
+            let uuid = format!("GPU-00000000-0000-4000-8000-{index:012}");
+            let info = GpuInfo { index, uuid, ..GpuInfo::default() };
             let process = |pid: u32| {
                 let owner = Owner {
                     job: JobId::new(SchedulerKind::Slurm, &pid.to_string()),
@@ -38,12 +39,14 @@ impl BusyNode {
                 }
             };
             engine.apply(Input::GpuFound(info.clone()));
-            (info.uuid, [2 * index, 2 * index + 1].map(process).into())
+            (GpuKey::board(&info.uuid), [2 * index, 2 * index + 1].map(process).into())
         };
         let gpus = (0..8).map(add_gpu).collect();
         let samples = samples.into_iter().cycle();
         let mut node = Self { engine, gpus, samples, now: Duration::ZERO, snapshot: None };
-        (0..130).for_each(|_| node.step());
+        for _ in 0..130 {
+            node.step();
+        }
         node
     }
 
@@ -52,20 +55,12 @@ impl BusyNode {
         for mut sample in self.samples.by_ref().take(5) {
             self.now += Duration::from_millis(100);
             sample.at = self.now;
-            for (uuid, _) in &self.gpus {
-                self.engine.apply(Input::Sample {
-                    key: uuid,
-                    role: DriverRole::Main,
-                    sample: &sample,
-                });
+            for (key, _) in &self.gpus {
+                self.engine.apply(Input::Sample { key, role: DriverRole::Main, sample: &sample });
             }
         }
-        for (uuid, processes) in self.gpus.iter().filter(|_| self.now.subsec_millis() == 0) {
-            self.engine.apply(Input::Processes {
-                key: uuid,
-                at: self.now,
-                processes: processes.clone(),
-            });
+        for (key, processes) in self.gpus.iter().filter(|_| self.now.subsec_millis() == 0) {
+            self.engine.apply(Input::Processes { key, at: self.now, processes: processes.clone() });
         }
         self.snapshot = Some(self.engine.step(self.now));
         self.engine.take_flag_changes();

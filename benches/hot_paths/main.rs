@@ -29,7 +29,9 @@ fn ticker(connector: &dyn Connector) -> impl FnMut() -> Option<Sample> + use<> {
 
 fn tick(criterion: &mut Criterion) {
     let node = FakeNode::new(1);
-    (1..=2).for_each(|pid| node.gpus[0].add_process(ProcessKind::Compute, pid, 1 << 30));
+    for pid in 1..=2 {
+        node.gpus[0].add_process(ProcessKind::Compute, pid, 1 << 30);
+    }
     let mut tick =
         ticker(&NvmlConnector { library: Some(node.library()), ..NvmlConnector::default() });
     criterion.bench_function("tick of one GPU", |bench| bench.iter(|| tick().unwrap()));

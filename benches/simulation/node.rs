@@ -10,6 +10,7 @@ use gpuwarden_model::allocation::{
     Allocation, AllocationSource, Allocations, Coverage, JobDetails,
 };
 use gpuwarden_model::device::DeviceRef;
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::{JobId, SchedulerKind};
 use gpuwarden_model::reaper::{JobReview, LIMIT_COMMENT, ReaperReply, ReaperRequest, ReaperTask};
 use gpuwarden_model::time::UnixTime;
@@ -131,7 +132,7 @@ impl SimulatedNode {
                 sample.readings.set(Signal::Utilization, Ok(utilization));
                 sample.readings.set(Signal::Power, Ok(watts(utilization)));
                 self.engine.apply(Input::Sample {
-                    key: UUIDS[gpu],
+                    key: &GpuKey::board(UUIDS[gpu]),
                     role: DriverRole::Main,
                     sample: &sample,
                 });

@@ -57,7 +57,9 @@ fn every_process_that_nvidia_smi_lists_has_an_owner() {
             owned.insert(format!("{}, {}", gpu["uuid"].as_str().unwrap(), process["pid"]));
         }
     }
-    listed.lines().for_each(|line| assert!(owned.contains(line), "{line} is missing"));
+    for line in listed.lines() {
+        assert!(owned.contains(line), "{line} is missing");
+    }
 }
 
 #[test]

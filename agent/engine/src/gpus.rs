@@ -66,10 +66,10 @@ impl Gpus {
     }
 
     /// Whether what the driver says of that index is about that board, as far as we can tell.
-    pub(crate) fn has_index(&self, key: &GpuKey, index: u32) -> bool {
+    pub(crate) fn has_index(&self, uuid: &str, index: u32) -> bool {
         let claimants = self.boards().filter(|board| board.info.index == index);
         let likeliest = claimants.max_by_key(|board| (board.is_listed, !board.superseded));
-        likeliest.is_none_or(|board| key.is_board(&board.info.uuid))
+        likeliest.is_none_or(|board| board.info.uuid == uuid)
     }
 
     /// Takes in a board that the driver has opened.

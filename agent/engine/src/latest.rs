@@ -20,11 +20,11 @@ impl Timing {
     }
 }
 
-type TimedReading = (Timing, Result<f64, Unknown>);
+type LatestReading = (Timing, Result<f64, Unknown>);
 
 pub(crate) struct LatestReadings {
     /// Indexed by `DriverRole`, and then by `Signal`.
-    readings: [[Option<TimedReading>; Signal::ALL.len()]; 2],
+    readings: [[Option<LatestReading>; Signal::ALL.len()]; 2],
     /// When the main source last gave a value.
     last_answer: Option<Timing>,
     /// Whether the GPU has failed since.
@@ -90,7 +90,7 @@ impl LatestReadings {
         signal: Signal,
         now: Duration,
         sampling: &SamplingSettings,
-    ) -> Option<TimedReading> {
+    ) -> Option<LatestReading> {
         let read_by = |role: DriverRole| {
             self.readings[role as usize][signal as usize]
                 .filter(|(timing, reading)| reading.is_err() || timing.is_fresh(now, sampling))

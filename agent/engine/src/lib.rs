@@ -22,7 +22,6 @@ mod input;
 mod jobs;
 mod latest;
 mod ledger;
-mod pending_xids;
 mod presence;
 mod reaper;
 mod restored_inactivity;
@@ -30,6 +29,7 @@ mod snapshot;
 mod sources;
 #[cfg(test)]
 mod tests;
+mod unjudged_xids;
 mod usage;
 mod window;
 mod xid_counts;

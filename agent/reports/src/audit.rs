@@ -33,7 +33,7 @@ pub struct GpuNow {
 
 /// How many GPUs jobs held.
 #[derive(Clone, Copy)]
-pub struct Demand {
+pub struct GpuDemand {
     pub peak: f64,
     pub mean: f64,
     /// A peak that is shorter than this may be missed.
@@ -64,7 +64,7 @@ pub struct Audit {
     pub second_half: Report,
     pub gpus: Result<Vec<GpuNow>, MissingData>,
     /// If it is `None`, demand is worked out from the report's hours.
-    pub demand: Option<Demand>,
+    pub demand: Option<GpuDemand>,
 }
 
 type AuditAnswer = Result<String, MissingData>;
@@ -124,7 +124,7 @@ fn waste_ratio(report: &Report) -> Option<f64> {
     Some((report.total.waste_seconds() / known_seconds(&report.total)?).min(1.0))
 }
 
-fn hourly_demand(report: &Report) -> Option<Demand> {
+fn hourly_demand(report: &Report) -> Option<GpuDemand> {
     let period = report.period?;
     let mut peak: Option<f64> = None;
     let mut all_held_seconds = 0.0;
@@ -143,7 +143,7 @@ fn hourly_demand(report: &Report) -> Option<Demand> {
         all_held_seconds += held_seconds;
         all_covered_seconds += covered_seconds;
     }
-    Some(Demand {
+    Some(GpuDemand {
         peak: peak?,
         mean: all_held_seconds / all_covered_seconds,
         step_seconds: HOUR_SECONDS,
@@ -158,7 +158,7 @@ impl Audit {
             ("Waste", self.waste()),
             ("Idle now", self.idle_now()),
             ("Idle 48 h", self.idle_nodes()),
-            ("Demand", self.demand()),
+            ("GpuDemand", self.demand()),
             ("Oversized", self.oversized()),
             ("Untagged", self.untagged()),
             ("Top costs", self.top_costs()),
@@ -299,7 +299,7 @@ impl Audit {
 
     fn demand(&self) -> AuditAnswer {
         let demand = self.demand.or_else(|| hourly_demand(&self.whole));
-        let Demand { peak, mean, step_seconds } = demand.ok_or(MissingData::EmptyPeriod)?;
+        let GpuDemand { peak, mean, step_seconds } = demand.ok_or(MissingData::EmptyPeriod)?;
         Ok(format!(
             "{peak:.1} GPUs held at the peak and {mean:.1} on average, in steps of {}",
             span(step_seconds)

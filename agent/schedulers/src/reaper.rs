@@ -14,7 +14,7 @@ use tokio::task::{LocalSet, spawn_local};
 use crate::diagnosis::Diagnosis;
 use crate::registry;
 pub use crate::scheduler::{FleetQuery, NotEnded};
-use crate::scheduler::{JobQuery, Notice, ReviewedJob, Scheduler};
+use crate::scheduler::{JobNotice, JobQuery, ReviewedJob, Scheduler};
 
 /// What the scheduler said, and what the GPUs showed, are no ground for an ending after this long.
 const REVIEW_VALID_FOR: Duration = Duration::from_secs(10);
@@ -86,8 +86,8 @@ impl ReaperOrder {
 
         match &self.request.task {
             ReaperTask::Review => Ok(ReaperReply::Reviewed(review.into())),
-            ReaperTask::Warn(text) => job.notify(Notice::Warning, text).await,
-            ReaperTask::Withdraw(text) => job.notify(Notice::Withdrawal, text).await,
+            ReaperTask::Warn(text) => job.notify(JobNotice::Warning, text).await,
+            ReaperTask::Withdraw(text) => job.notify(JobNotice::Withdrawal, text).await,
             ReaperTask::End { reason, idle_for } => {
                 if !self.is_unchanged(&review, *idle_for) {
                     return Ok(ReaperReply::Blocked("it changed at the last moment".into()));

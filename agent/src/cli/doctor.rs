@@ -5,7 +5,7 @@ use clap::Args;
 
 use super::flags::{AgentFlags, SourceFlags};
 use super::output::{print, table};
-use crate::doctor::{self, Check, Examination, SurveyedDevice, Verdict};
+use crate::doctor::{self, Check, CheckOutcome, Examination, SurveyedDevice};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -51,8 +51,8 @@ fn readings_table(device: &SurveyedDevice) -> String {
 
 fn format_check(Check { subject, found, verdict }: &Check) -> String {
     match verdict {
-        Verdict::Fine => format!("ok       {subject}: {found}"),
-        Verdict::Note(advice) => format!("note     {subject}: {found}\n         {advice}"),
-        Verdict::Problem(fix) => format!("PROBLEM  {subject}: {found}\n         Fix: {fix}"),
+        CheckOutcome::Fine => format!("ok       {subject}: {found}"),
+        CheckOutcome::Note(advice) => format!("note     {subject}: {found}\n         {advice}"),
+        CheckOutcome::Problem(fix) => format!("PROBLEM  {subject}: {found}\n         Fix: {fix}"),
     }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use gpuwarden_config::{Config, SourceName};
 use gpuwarden_engine::{DriverRole, DriverState, Engine, Input};
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::{Clock, Notice, Unknown};
 use tokio::sync::oneshot;
@@ -222,7 +223,7 @@ impl EngineLoop {
             Notice::Paused => self.apply_driver_state(role, DriverState::Paused),
             Notice::Resumed => self.apply_driver_state(role, DriverState::Starting),
             Notice::GpuFound { info, feed } => {
-                self.feeds.insert(role, &info.uuid, feed);
+                self.feeds.insert(role, GpuKey::board(&info.uuid), feed);
                 if is_main {
                     self.engine.apply(Input::GpuFound(info));
                 }

@@ -9,7 +9,7 @@ use gpuwarden_io::{decode, input};
 use regex_lite::Regex;
 use strum::VariantNames;
 
-use super::fields::{DcgmField, default_list, oldest_list};
+use super::fields::{ExportedField, default_list, oldest_list};
 
 /// dcgm-exporter's image has its lists in this folder, and its charts name them.
 const SHIPPED_IN: &str = "/etc/dcgm-exporter/";
@@ -64,7 +64,7 @@ pub(super) struct Counter {
     pub(super) name: String,
     pub(super) kind: CounterKind,
     pub(super) help: String,
-    pub(super) field: DcgmField,
+    pub(super) field: ExportedField,
 }
 
 impl Counter {
@@ -137,7 +137,7 @@ fn parse(path: &Path, bytes: &[u8]) -> Result<CounterList, ConfigError> {
             return Err(invalid(number, format!("the type {kind} is none of {kinds}")));
         };
 
-        if let Some(field) = DcgmField::named(name) {
+        if let Some(field) = ExportedField::named(name) {
             list.add(Counter { name: name.into(), kind, help: unquote(help), field });
         } else if name.starts_with("DCGM_FI_") || name.starts_with("DCGM_EXP_") {
             // It may be a field of a CPU or an NVSwitch, or of a later DCGM.

@@ -227,7 +227,7 @@ fn source_of(id: u16) -> FieldSource {
 
 /// What a name in a counter list stands for.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct DcgmField {
+pub(super) struct ExportedField {
     pub(super) source: FieldSource,
     /// From DCGM's unit to that of the name, where they differ.
     pub(super) factor: Option<f64>,
@@ -235,7 +235,7 @@ pub(super) struct DcgmField {
     pub(super) dialect: Option<Dialect>,
 }
 
-impl DcgmField {
+impl ExportedField {
     pub(super) fn named(name: &str) -> Option<Self> {
         if let Some(&(_, source)) = DERIVED.iter().find(|(derived, _)| *derived == name) {
             return Some(Self { source, factor: None, dialect: None });

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuwarden_engine::{GpuSnapshot, Snapshot};
+use gpuwarden_engine::Snapshot;
 use gpuwarden_model::device::{Inventory, KnownDevice};
 use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_sampler::{FieldValue, Signal};

@@ -5,10 +5,10 @@ use gpuwarden_schedulers::Diagnosis;
 pub(crate) struct Check {
     pub(crate) subject: String,
     pub(crate) found: String,
-    pub(crate) verdict: Verdict,
+    pub(crate) verdict: CheckOutcome,
 }
 
-pub(crate) enum Verdict {
+pub(crate) enum CheckOutcome {
     Fine,
     /// Nothing is wrong, but this advice would let the agent do more.
     Note(String),
@@ -19,16 +19,16 @@ pub(crate) enum Verdict {
 impl Check {
     /// A check that has passed, unless a fix or a note is added to it.
     pub(super) fn new(subject: impl Into<String>, found: impl Into<String>) -> Self {
-        Self { subject: subject.into(), found: found.into(), verdict: Verdict::Fine }
+        Self { subject: subject.into(), found: found.into(), verdict: CheckOutcome::Fine }
     }
 
     /// Makes the check a problem.
     pub(super) fn with_fix(self, fix: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Problem(fix.into()), ..self }
+        Self { verdict: CheckOutcome::Problem(fix.into()), ..self }
     }
 
     pub(super) fn with_note(self, advice: impl Into<String>) -> Self {
-        Self { verdict: Verdict::Note(advice.into()), ..self }
+        Self { verdict: CheckOutcome::Note(advice.into()), ..self }
     }
 
     pub(super) fn from_diagnosis(subject: &str, diagnosis: Diagnosis) -> Self {
@@ -41,7 +41,7 @@ impl Check {
 
     /// The problem and its fix on one line, if there is a problem.
     pub(crate) fn problem(&self) -> Option<String> {
-        let Verdict::Problem(fix) = &self.verdict else { return None };
+        let CheckOutcome::Problem(fix) = &self.verdict else { return None };
         Some(format!("{}: {}. {fix}", self.subject, self.found))
     }
 }

@@ -15,7 +15,7 @@ use gpuwarden_reports::fleet;
 use gpuwarden_schedulers::{Diagnosis, allocations, cordon, reaper};
 use gpuwarden_store::state_dir::PauseRecord;
 
-pub(crate) use self::check::{Check, Verdict};
+pub(crate) use self::check::{Check, CheckOutcome};
 pub(crate) use self::host::pid_namespace;
 use self::survey::Survey;
 pub(crate) use self::survey::SurveyedDevice;

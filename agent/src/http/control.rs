@@ -5,7 +5,7 @@ use std::time::Duration;
 use hyper::{Method, Request};
 use tokio::sync::{mpsc, oneshot};
 
-use super::query::Query;
+use super::query::QueryString;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ControlRequest {
@@ -35,7 +35,7 @@ impl ControlRequest {
         if request.method() != Method::POST {
             return None;
         }
-        let query = Query::of(request.uri());
+        let query = QueryString::of(request.uri());
         match request.uri().path() {
             "/control/pause" if query.is_empty() => Some(Self::Pause(None)),
             "/control/pause" => {

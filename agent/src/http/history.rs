@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use gpuwarden_engine::{GpuSnapshot, Snapshot};
 
-use super::query::Query;
-use super::response::HttpError;
+use super::query::QueryString;
+use super::response::Rejection;
 use super::streaming::{self, BodyChunks};
 use crate::recording::{RecordedHistory, RecordedSample};
 
@@ -20,7 +20,7 @@ struct HistoryRequest<'a> {
 
 impl<'a> HistoryRequest<'a> {
     /// If a key is repeated, its last value counts.
-    fn parse(query: &'a Query) -> Result<Self, HttpError> {
+    fn parse(query: &'a QueryString) -> Result<Self, Rejection> {
         let mut gpu = None;
         let mut mig_instance = None;
         let mut span = DEFAULT_SPAN;
@@ -31,16 +31,16 @@ impl<'a> HistoryRequest<'a> {
                 "since" => {
                     let reason = format!("since={value} is not a duration like 60s or 5m");
                     span = humantime::parse_duration(value)
-                        .map_err(|_| HttpError::bad_request(reason))?;
+                        .map_err(|_| Rejection::bad_request(reason))?;
                 }
                 _ => {
                     let reason = format!("{key}={value} is none of gpu=, mig_instance= and since=");
-                    return Err(HttpError::bad_request(reason));
+                    return Err(Rejection::bad_request(reason));
                 }
             }
         }
         let gpu = gpu.ok_or_else(|| {
-            HttpError::bad_request("name a GPU by its index or UUID, as in ?gpu=0")
+            Rejection::bad_request("name a GPU by its index or UUID, as in ?gpu=0")
         })?;
         Ok(Self { gpu, mig_instance, span })
     }
@@ -58,11 +58,11 @@ impl<'a> HistoryRequest<'a> {
     }
 }
 
-pub(super) fn json(snapshot: &Snapshot, query: &Query) -> Result<BodyChunks, HttpError> {
+pub(super) fn json(snapshot: &Snapshot, query: &QueryString) -> Result<BodyChunks, Rejection> {
     let request = HistoryRequest::parse(query)?;
     let gpu = request
         .find(snapshot)
-        .ok_or_else(|| HttpError::not_found("this node has no such GPU or instance"))?;
+        .ok_or_else(|| Rejection::not_found("this node has no such GPU or instance"))?;
 
     let start = snapshot.at.saturating_sub(request.span);
     let samples = streaming::samples(gpu.history.clone(), start, |at, readings| {

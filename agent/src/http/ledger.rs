@@ -16,8 +16,8 @@ use tokio::sync::oneshot;
 
 use super::client::Client;
 use super::privacy::LedgerScope;
-use super::query::Query;
-use super::response::HttpError;
+use super::query::QueryString;
+use super::response::Rejection;
 use super::thread_pool::ThreadPool;
 
 pub(super) const LEDGER_ROUTE: &str = "/api/v1/ledger";
@@ -41,10 +41,10 @@ impl LedgerPage {
     pub(crate) fn route(filter: &LedgerFilter, after: i64) -> String {
         let mut route = format!("{LEDGER_ROUTE}?after={after}");
         if let Some(since) = filter.since {
-            route += &format!("&since={since}");
+            route += &format!("&since={}", since.as_seconds());
         }
         if let Some(until) = filter.until {
-            route += &format!("&until={until}");
+            route += &format!("&until={}", until.as_seconds());
         }
         if let Some(job) = &filter.job {
             route += &format!("&job={}", utf8_percent_encode(job, NON_ALPHANUMERIC));
@@ -61,7 +61,7 @@ struct PageRequest {
 
 impl PageRequest {
     /// If a key is repeated, its last value counts.
-    fn parse(query: &Query) -> Option<Self> {
+    fn parse(query: &QueryString) -> Option<Self> {
         let mut request = Self::default();
         for (key, value) in query.pairs() {
             match key {
@@ -111,7 +111,7 @@ impl LedgerApi {
         &self,
         client: Client,
         read: impl FnOnce(&Reader) -> Result<T, StoreError> + Send + 'static,
-    ) -> Result<T, HttpError> {
+    ) -> Result<T, Rejection> {
         let records_dir = self.records_dir.clone();
         let open_and_read = move || match Reader::open(&records_dir)? {
             Some(reader) => read(&reader),
@@ -122,7 +122,7 @@ impl LedgerApi {
             Ok(Err(error)) => error.to_string(),
             Err(timed_out) => timed_out.to_string(),
         };
-        Err(HttpError::unavailable(format!("cannot read the ledger: {cause}")))
+        Err(Rejection::unavailable(format!("cannot read the ledger: {cause}")))
     }
 
     /// The JSON report on one job, from the ledger as it was last saved.
@@ -131,7 +131,7 @@ impl LedgerApi {
         job_id: String,
         scope: LedgerScope,
         client: Client,
-    ) -> Result<Vec<u8>, HttpError> {
+    ) -> Result<Vec<u8>, Rejection> {
         let low_utilization = self.low_utilization.get();
         let build_report = move |reader: &Reader| {
             let filter =
@@ -146,19 +146,19 @@ impl LedgerApi {
         };
         let report = self.read(client, build_report).await?;
         report.ok_or_else(|| {
-            HttpError::not_found("this node's ledger has no such job that you may see")
+            Rejection::not_found("this node's ledger has no such job that you may see")
         })
     }
 
     /// A `LedgerPage` as JSON. A request for the first page has the ledger saved first.
     pub(super) async fn page(
         &self,
-        query: &Query,
+        query: &QueryString,
         scope: LedgerScope,
         client: Client,
-    ) -> Result<Vec<u8>, HttpError> {
+    ) -> Result<Vec<u8>, Rejection> {
         let Some(PageRequest { mut filter, after }) = PageRequest::parse(query) else {
-            return Err(HttpError::bad_request(
+            return Err(Rejection::bad_request(
                 "expected after=, job=, and since= and until= in Unix seconds",
             ));
         };

@@ -15,7 +15,7 @@ use gpuwarden_model::status::Withheld;
 use gpuwarden_model::time::UnixTime;
 use gpuwarden_schedulers::cgroup::CallerLocation;
 
-use super::response::HttpError;
+use super::response::Rejection;
 use crate::published::PublishedSnapshot;
 
 const HOW_TO_SEE_IT: &str = "Run the command on the node as the agent's user, or set up passwords or client certificates in server.web_config.";
@@ -64,17 +64,17 @@ pub(super) enum LedgerScope {
 
 impl LedgerScope {
     /// For a caller on the job socket.
-    pub(super) fn of_caller(uid: u32, standpoint: CallerLocation) -> Result<Self, HttpError> {
+    pub(super) fn of_caller(uid: u32, standpoint: CallerLocation) -> Result<Self, Rejection> {
         match standpoint {
             // A container's image chooses its uid, which says nothing about who started it.
             CallerLocation::Container(job) => Ok(Self::Job(job)),
             CallerLocation::Host if uid == 0 => Ok(Self::Everything),
-            CallerLocation::Unclear if uid == 0 => Err(HttpError::forbidden(
+            CallerLocation::Unclear if uid == 0 => Err(Rejection::forbidden(
                 "root may read every job only on the host itself, and the agent cannot tell that you are there",
             )),
             CallerLocation::Host | CallerLocation::Unclear => Ok(Self::User(uid)),
             CallerLocation::Gone => {
-                Err(HttpError::forbidden("the process that opened this connection has ended"))
+                Err(Rejection::forbidden("the process that opened this connection has ended"))
             }
         }
     }
@@ -85,12 +85,12 @@ impl LedgerScope {
         audience: Audience,
         published: &PublishedSnapshot,
         id: &str,
-    ) -> Result<Self, HttpError> {
+    ) -> Result<Self, Rejection> {
         if audience == Audience::Trusted {
             return Ok(Self::Everything);
         }
         let refusal = |what: &str| {
-            HttpError::forbidden(format!(
+            Rejection::forbidden(format!(
                 "{what} needs a password or a client certificate (server.web_config). Use `gpuwarden report --job ID` on the node"
             ))
         };

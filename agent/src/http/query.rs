@@ -1,9 +1,9 @@
 //! The one parser of query strings.
 
 /// The decoded keys and values of a query string, in their order.
-pub(super) struct Query(Vec<(String, String)>);
+pub(super) struct QueryString(Vec<(String, String)>);
 
-impl Query {
+impl QueryString {
     /// A `+` stands for itself and not for a space, because job ids such as `123+1` contain one.
     pub(super) fn parse(text: &str) -> Self {
         let text = text.replace('+', "%2B");
@@ -37,12 +37,12 @@ mod tests {
 
     #[test]
     fn a_plus_is_kept_and_an_escape_is_decoded() {
-        assert_eq!(Query::parse("job=123+1%20a%2Bb%26c").only("job"), Some("123+1 a+b&c"));
+        assert_eq!(QueryString::parse("job=123+1%20a%2Bb%26c").only("job"), Some("123+1 a+b&c"));
     }
 
     #[test]
     fn a_repeated_or_further_key_is_not_the_only_one() {
-        assert_eq!(Query::parse("accept=false&accept=true").only("accept"), None);
-        assert_eq!(Query::parse("accept=true&force=1").only("accept"), None);
+        assert_eq!(QueryString::parse("accept=false&accept=true").only("accept"), None);
+        assert_eq!(QueryString::parse("accept=true&force=1").only("accept"), None);
     }
 }

@@ -15,12 +15,12 @@ pub(super) type Response = hyper::Response<ResponseBody>;
 /// A request that is refused or has failed, with the line that tells the client why.
 #[derive(Debug, thiserror::Error)]
 #[error("{reason}")]
-pub(super) struct HttpError {
+pub(super) struct Rejection {
     pub(super) status: StatusCode,
     reason: String,
 }
 
-impl HttpError {
+impl Rejection {
     pub(super) fn new(status: StatusCode, reason: impl Into<String>) -> Self {
         Self { status, reason: reason.into() }
     }

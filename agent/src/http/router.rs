@@ -14,8 +14,8 @@ use super::extra_exporter::ExtraExporter;
 use super::ledger::{LEDGER_ROUTE, LedgerApi, SAVE_ROUTE};
 use super::phase_marks::PhaseMarks;
 use super::privacy::{Audience, LedgerScope};
-use super::query::Query;
-use super::response::{HttpError, Response, json, plain_text, with_header};
+use super::query::QueryString;
+use super::response::{Rejection, Response, json, plain_text, with_header};
 use super::snapshot_routes::SnapshotRoutes;
 use crate::published::SharedSnapshot;
 
@@ -86,7 +86,7 @@ impl Router {
             },
         };
 
-        let mut response = outcome.unwrap_or_else(HttpError::into_response);
+        let mut response = outcome.unwrap_or_else(Rejection::into_response);
         response.headers_mut().extend(policy.headers.clone());
         response
     }
@@ -96,7 +96,7 @@ impl Router {
         request: &Request<Body>,
         sender: &ControlSender,
         client: Client,
-    ) -> Result<Response, HttpError> {
+    ) -> Result<Response, Rejection> {
         if let Some(control_request) = ControlRequest::parse(request) {
             return Ok(match control_request.send(sender).await {
                 Ok(outcome) => plain_text(StatusCode::OK, outcome),
@@ -126,7 +126,7 @@ impl Router {
         request: &Request<Body>,
         caller: Caller,
         callers: &Callers,
-    ) -> Result<Response, HttpError> {
+    ) -> Result<Response, Rejection> {
         let job_id = self.requested_job_id(request);
         let asks_for_rows = is_get(request) && request.uri().path() == LEDGER_ROUTE;
         if job_id.is_none() && !asks_for_rows {
@@ -134,13 +134,13 @@ impl Router {
         }
 
         let standpoint = callers.standpoint(caller).await.map_err(|error| {
-            HttpError::unavailable(format!("cannot look up your process: {error}"))
+            Rejection::unavailable(format!("cannot look up your process: {error}"))
         })?;
         let scope = LedgerScope::of_caller(caller.uid, standpoint)?;
         let client = Client::User(caller.uid);
         let body = match job_id {
             Some(job_id) => self.ledger.job_report(job_id, scope, client).await?,
-            None => self.ledger.page(&Query::of(request.uri()), scope, client).await?,
+            None => self.ledger.page(&QueryString::of(request.uri()), scope, client).await?,
         };
         Ok(json(body))
     }
@@ -151,7 +151,7 @@ impl Router {
         request: &Request<Body>,
         audience: Audience,
         client: Client,
-    ) -> Result<Response, HttpError> {
+    ) -> Result<Response, Rejection> {
         if !is_get(request) {
             let response =
                 plain_text(StatusCode::METHOD_NOT_ALLOWED, "only GET and HEAD are allowed\n");
@@ -182,12 +182,12 @@ fn is_get<Body>(request: &Request<Body>) -> bool {
     matches!(*request.method(), Method::GET | Method::HEAD)
 }
 
-fn no_route_on_job_socket() -> HttpError {
-    HttpError::not_found("this socket serves /api/v1/ledger and /api/v1/jobs/ID")
+fn no_route_on_job_socket() -> Rejection {
+    Rejection::not_found("this socket serves /api/v1/ledger and /api/v1/jobs/ID")
 }
 
 /// The connection is closed, so that the client's next one can show a renewed certificate.
-fn access_denied(error: HttpError) -> Response {
+fn access_denied(error: Rejection) -> Response {
     let needs_password = error.status == StatusCode::UNAUTHORIZED;
     let response = with_header(error.into_response(), header::CONNECTION, "close");
     if needs_password {

@@ -8,8 +8,8 @@ use hyper::{Request, StatusCode};
 
 use super::client::Client;
 use super::extra_exporter::{ExtraExporter, StaticPage};
-use super::query::Query;
-use super::response::{HttpError, Response, content, json, plain_text, streamed_json};
+use super::query::QueryString;
+use super::response::{Rejection, Response, content, json, plain_text, streamed_json};
 use super::thread_pool::ThreadPool;
 use super::{history, scrape, streaming, traces};
 use crate::published::PublishedSnapshot;
@@ -49,9 +49,9 @@ impl SnapshotRoutes {
         request: &Request<Body>,
         published: &Arc<PublishedSnapshot>,
         client: Client,
-    ) -> Result<Response, HttpError> {
+    ) -> Result<Response, Rejection> {
         if published.is_stale() {
-            return Err(HttpError::unavailable("the engine has stopped"));
+            return Err(Rejection::unavailable("the engine has stopped"));
         }
         let uri = request.uri();
         if let Some(page) = self.static_page(uri.path()) {
@@ -64,17 +64,19 @@ impl SnapshotRoutes {
             "/metrics" => {
                 Ok(scrape::respond(request.headers(), published, self.extra_exporter.as_deref()))
             }
-            _ if self.serves_only_extra_exporter() => Err(HttpError::not_found("not found")),
+            _ if self.serves_only_extra_exporter() => Err(Rejection::not_found("not found")),
             "/" => Ok(content("text/html; charset=utf-8", include_str!("node.html"))),
             "/readyz" if !published.ready => {
-                Err(HttpError::unavailable("waiting for the driver to answer"))
+                Err(Rejection::unavailable("waiting for the driver to answer"))
             }
             "/healthz" | "/readyz" => Ok(plain_text(StatusCode::OK, "ok\n")),
             STATUS_ROUTE => Ok(json(status_json(published))),
             "/api/v1/incidents" => Ok(json(incidents_json(published))),
-            "/api/v1/history" => history::json(&published.snapshot, &Query::of(uri)).map(stream),
-            traces::ROUTE => traces::json(&published.snapshot, &Query::of(uri)).map(stream),
-            _ => Err(HttpError::not_found(
+            "/api/v1/history" => {
+                history::json(&published.snapshot, &QueryString::of(uri)).map(stream)
+            }
+            traces::ROUTE => traces::json(&published.snapshot, &QueryString::of(uri)).map(stream),
+            _ => Err(Rejection::not_found(
                 "gpuwarden serves /, /metrics, /healthz, /readyz, and status, incidents, history, traces and jobs/ID under /api/v1/",
             )),
         }
@@ -110,7 +112,7 @@ mod tests {
         paths.map(|path| {
             let request = Request::get(path).body(()).unwrap();
             let response = SnapshotRoutes::new(None).respond(&request, &published, Client::User(0));
-            response.unwrap_or_else(HttpError::into_response).status().as_u16()
+            response.unwrap_or_else(Rejection::into_response).status().as_u16()
         })
     }
 

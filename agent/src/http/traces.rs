@@ -6,8 +6,8 @@ use gpuwarden_engine::{GpuSnapshot, Snapshot};
 use gpuwarden_sampler::Signal;
 use serde::Deserialize;
 
-use super::query::Query;
-use super::response::HttpError;
+use super::query::QueryString;
+use super::response::Rejection;
 use super::streaming::{self, BodyChunks};
 
 pub(crate) const ROUTE: &str = "/api/v1/traces";
@@ -29,7 +29,7 @@ pub(crate) struct GpuTrace {
     pub(crate) power_watts: Vec<(f64, f64)>,
 }
 
-fn requested_span(query: &Query) -> Option<Duration> {
+fn requested_span(query: &QueryString) -> Option<Duration> {
     if query.is_empty() {
         return Some(DEFAULT_SPAN);
     }
@@ -37,9 +37,9 @@ fn requested_span(query: &Query) -> Option<Duration> {
     (span <= MAX_SPAN).then_some(span)
 }
 
-pub(super) fn json(snapshot: &Snapshot, query: &Query) -> Result<BodyChunks, HttpError> {
+pub(super) fn json(snapshot: &Snapshot, query: &QueryString) -> Result<BodyChunks, Rejection> {
     let span = requested_span(query)
-        .ok_or_else(|| HttpError::bad_request("expected since= and a duration of up to 2m"))?;
+        .ok_or_else(|| Rejection::bad_request("expected since= and a duration of up to 2m"))?;
 
     let start = snapshot.at.saturating_sub(span);
     let seconds = snapshot.at.as_secs_f64();

@@ -34,7 +34,7 @@ pub(crate) fn follow(
     saved: Option<KernelLogPosition>,
     notify: impl Fn(KernelLogEvent) + Send + 'static,
 ) -> io::Result<()> {
-    let mut follower = Follower {
+    let mut follower = LogFollower {
         path: path.into(),
         clock,
         boot_id,
@@ -48,7 +48,7 @@ pub(crate) fn follow(
     Ok(())
 }
 
-struct Follower {
+struct LogFollower {
     path: PathBuf,
     clock: Clock,
     boot_id: String,
@@ -66,7 +66,7 @@ struct OpenedLog {
     earlier_faults: Option<EarlierFaults>,
 }
 
-impl Follower {
+impl LogFollower {
     fn run(mut self, mut opened: io::Result<OpenedLog>) {
         loop {
             if let Err(error) = opened.and_then(|log| self.read(log)) {

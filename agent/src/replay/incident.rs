@@ -29,11 +29,11 @@ const MIN_INTERVAL: Duration = Duration::from_millis(1);
 #[derive(Deserialize)]
 struct RecordedIncident {
     id: u64,
-    recording: Option<Recording<Vec<PackedSample>, IgnoredAny>>,
+    recording: Option<Recording<Vec<ReplayedSample>, IgnoredAny>>,
 }
 
 enum TimelineEntry {
-    Sample { gpu_position: usize, sample: PackedSample },
+    Sample { gpu_position: usize, sample: ReplayedSample },
     Fault(Box<FaultRecord>),
 }
 
@@ -110,12 +110,12 @@ fn to_duration(seconds: f64) -> anyhow::Result<Duration> {
 /// A sample without the names of its signals, which would be most of its size.
 #[derive(Deserialize)]
 #[serde(from = "RecordedSample<String>")]
-struct PackedSample {
+struct ReplayedSample {
     seconds: f64,
     readings: Box<[(Signal, Result<f64, Unknown>)]>,
 }
 
-impl From<RecordedSample<String>> for PackedSample {
+impl From<RecordedSample<String>> for ReplayedSample {
     /// A signal that only a later release knows is left out.
     fn from(recorded: RecordedSample<String>) -> Self {
         let mut readings = Vec::new();
@@ -132,7 +132,7 @@ impl From<RecordedSample<String>> for PackedSample {
     }
 }
 
-impl PackedSample {
+impl ReplayedSample {
     fn unpack(self, at: Duration) -> Sample {
         let mut sample = Sample { at, ..Sample::default() };
         for (signal, reading) in self.readings {

@@ -7,6 +7,7 @@ use gpuwarden_engine::{
     Distribution, DriverRole, Engine, FaultRecord, FlagSubject, Input, Resolution, Severity,
     max_reading_gap,
 };
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_sampler::{GpuInfo, Pace, Sample, Signal, Unknown};
 
 use super::summary::{GpuSummary, ReplayEvent, ReplaySummary};
@@ -29,8 +30,7 @@ pub(super) struct Replayer {
 
 /// What the samples of one GPU add up to.
 struct ReplayedGpu {
-    /// The engine's key for the GPU.
-    key: String,
+    key: GpuKey,
     samples: u64,
     first_at: Duration,
     last_at: Duration,
@@ -79,7 +79,7 @@ impl Replayer {
 
     pub(super) fn add_gpu(&mut self, info: GpuInfo) {
         self.gpus.push(ReplayedGpu {
-            key: info.uuid.clone(),
+            key: GpuKey::board(&info.uuid),
             samples: 0,
             first_at: Duration::ZERO,
             last_at: Duration::ZERO,

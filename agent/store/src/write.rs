@@ -162,7 +162,16 @@ fn add_action(
     connection.execute(
         "INSERT INTO actions (at, action, mode, outcome, incident, detail, job_json, stored_at)
          VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-        params![at, action, mode, outcome, incident, detail, job.as_ref().map(json), stored_at],
+        params![
+            at.as_seconds(),
+            action,
+            mode,
+            outcome,
+            incident,
+            detail,
+            job.as_ref().map(json),
+            stored_at
+        ],
     )?;
     Ok(())
 }

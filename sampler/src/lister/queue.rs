@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::gpu_lists::{CallRequest, GpuLists, ROUND};
-use super::rate_limit::RateLimit;
+use super::rate_limit::CallAllowance;
 use crate::Clock;
 
 /// The clock, and the permission to lock the driver.
@@ -16,14 +16,14 @@ pub(super) trait Gate {
 
 pub(super) struct CallQueue {
     gpus: Vec<GpuLists>,
-    rate_limit: RateLimit,
+    rate_limit: CallAllowance,
 }
 
 impl CallQueue {
     pub(super) fn new(gpus: u32, driver_budget: f64) -> Self {
         Self {
             gpus: Vec::with_capacity(gpus as usize),
-            rate_limit: RateLimit::new(gpus, driver_budget),
+            rate_limit: CallAllowance::new(gpus, driver_budget),
         }
     }
 

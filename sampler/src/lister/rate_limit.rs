@@ -11,7 +11,7 @@ const SHARE_OF_BUDGET: f64 = 0.2;
 /// However slow the driver, the lists must not stop for minutes.
 const MAX_CHARGE: f64 = 10.0;
 
-pub(super) struct RateLimit {
+pub(super) struct CallAllowance {
     calls_per_second: f64,
     /// The most that can be saved up, and the most that urgent calls can borrow.
     limit: f64,
@@ -21,7 +21,7 @@ pub(super) struct RateLimit {
     last_took: Duration,
 }
 
-impl RateLimit {
+impl CallAllowance {
     /// It begins with enough for a full reading of every GPU.
     pub(super) fn new(gpus: u32, driver_budget: f64) -> Self {
         let gpus = f64::from(gpus);

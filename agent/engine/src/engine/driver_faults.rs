@@ -62,7 +62,7 @@ impl Engine {
     /// Whether what the driver says of the GPU's index is about it. One that has not been found
     /// may turn up at another index, for as long as discovery goes on.
     fn owns_index(&self, info: &GpuInfo) -> bool {
-        let is_unlisted = self.gpus.all.get(&info.uuid).is_some_and(|gpu| !gpu.is_listed);
+        let is_unlisted = self.gpus.all.get(info.uuid.as_str()).is_some_and(|gpu| !gpu.is_listed);
         (!is_unlisted || self.presence.is_discovered) && self.gpus.has_index(&info.uuid, info.index)
     }
 
@@ -73,7 +73,7 @@ impl Engine {
     fn stuck_call_of(&self, board: &GpuSnapshot) -> Option<&StuckCall> {
         let index = board.info.index;
         let stuck = self.sources.stuck_call(Some(index));
-        stuck.filter(|_| self.gpus.has_index(&board.key, index))
+        stuck.filter(|_| self.gpus.has_index(&board.info.uuid, index))
     }
 
     fn judge_lost(&mut self, now: Duration, board: &GpuSnapshot, access: Access) {

@@ -10,8 +10,8 @@ use gpuwarden_sampler::{ClassifiedXid, PciAddress, XidOrigin};
 use super::state::Engine;
 use crate::health::{Anomaly, Component, Severity, Timer, judge_xid};
 use crate::history::FaultRecord;
-use crate::pending_xids::EarlierXid;
 use crate::presence::DISCOVERY_GRACE;
+use crate::unjudged_xids::EarlierXid;
 
 /// By then even the slowest readings of a GPU that answers have been taken.
 const WATCH_FOR: Duration = Duration::from_secs(30);
@@ -23,7 +23,7 @@ impl Engine {
             let Some(mut anomaly) = anomaly.filter(Anomaly::is_critical) else { continue };
             anomaly.evidence += ", logged in this boot before the agent's first start";
             let earlier = EarlierXid { xid, anomaly, waited: Timer::default(), has_warned: false };
-            self.pending_xids.earlier.push(earlier);
+            self.unjudged_xids.earlier.push(earlier);
         }
     }
 
@@ -32,10 +32,10 @@ impl Engine {
         if self.sources.is_paused() {
             return;
         }
-        for mut earlier in std::mem::take(&mut self.pending_xids.earlier) {
+        for mut earlier in std::mem::take(&mut self.unjudged_xids.earlier) {
             let waited = earlier.waited.advance(now);
             if !self.presence.is_discovered && waited < DISCOVERY_GRACE {
-                self.pending_xids.earlier.push(earlier);
+                self.unjudged_xids.earlier.push(earlier);
                 continue;
             }
 
@@ -59,7 +59,7 @@ impl Engine {
                 self.raise_xid(now, &component, warning);
             }
             if waited < WATCH_FOR {
-                self.pending_xids.earlier.push(earlier);
+                self.unjudged_xids.earlier.push(earlier);
             }
         }
     }

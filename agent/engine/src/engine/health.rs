@@ -109,7 +109,7 @@ impl Engine {
     /// The GPU that the component is, if the driver has listed it.
     pub(super) fn gpu_info(&self, component: &Component) -> Option<Arc<GpuInfo>> {
         match component {
-            Component::Gpu(uuid) => self.gpus.all.get(uuid).map(|gpu| gpu.info.clone()),
+            Component::Gpu(uuid) => self.gpus.all.get(uuid.as_str()).map(|gpu| gpu.info.clone()),
             Component::Index(index) => Some(nameless_gpu(*index)),
             Component::Unlisted(_) | Component::Switch(_) | Component::Node(_) => None,
         }
@@ -118,7 +118,7 @@ impl Engine {
     /// The component in words, such as `GPU 3`.
     pub(super) fn device_name(&self, component: &Component) -> String {
         match component {
-            Component::Gpu(uuid) => match self.gpus.all.get(uuid) {
+            Component::Gpu(uuid) => match self.gpus.all.get(uuid.as_str()) {
                 Some(gpu) => format!("GPU {}", gpu.info.index),
                 None => format!("the GPU at {uuid}"),
             },

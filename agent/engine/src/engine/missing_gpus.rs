@@ -173,7 +173,8 @@ impl Engine {
         for component in self.anomalies.components_with(AnomalyKind::GpuMissing) {
             match &component {
                 Component::Gpu(uuid) => {
-                    let Some(gpu) = self.gpus.all.get(uuid).filter(|gpu| !gpu.is_listed) else {
+                    let Some(gpu) = self.gpus.all.get(uuid.as_str()).filter(|gpu| !gpu.is_listed)
+                    else {
                         continue;
                     };
                     if let Some(address) = gpu.address() {

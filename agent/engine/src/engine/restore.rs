@@ -14,8 +14,8 @@ use crate::health::{
 };
 use crate::idle::MAX_UNKNOWN;
 use crate::jobs::SavedOccupancy;
-use crate::pending_xids::HeldXids;
 use crate::restored_inactivity::RestoredInactivity;
+use crate::unjudged_xids::HeldXids;
 
 /// By this many seconds, a restart may seem to end before it began.
 const CLOCK_SLACK: f64 = 2.0;
@@ -60,7 +60,7 @@ impl Engine {
             }
             self.jobs.saved = carryover.jobs;
         } else if !facts.gpus.is_empty() {
-            self.pending_xids.until_discovery = Some(HeldXids::default());
+            self.unjudged_xids.until_discovery = Some(HeldXids::default());
         }
         self.jobs.downtime.receive(handover, is_same_boot);
         self.reaper.outbox.ended_at.splice(..0, carryover.ended_at);
@@ -93,12 +93,12 @@ impl Engine {
             let restart = Restart {
                 baselines: self.restored_baselines(saved, clocks, downtime),
                 is_same_boot: facts.boot_id == self.boot_id,
-                is_late: self.gpus.all.contains_key(&saved.uuid),
+                is_late: self.gpus.all.contains_key(saved.uuid.as_str()),
             };
             if !restart.is_late {
                 self.gpus.remember(gpu_info(saved));
             }
-            let Some(gpu) = self.gpus.all.get_mut(&saved.uuid) else { continue };
+            let Some(gpu) = self.gpus.all.get_mut(saved.uuid.as_str()) else { continue };
             gpu.rules.restore(&restart, &critical_kinds(facts, &saved.uuid));
 
             if restart.is_same_boot && !restart.is_late {

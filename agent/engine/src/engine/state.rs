@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwarden_config::{Config, NodeLabels};
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::incident::{AuditRecord, Incident};
 use gpuwarden_model::reaper::ReaperRequest;
 use gpuwarden_model::time::UnixTime;
@@ -17,11 +18,11 @@ use crate::gpus::Gpus;
 use crate::health::{Anomalies, Timers};
 use crate::history::{FaultRecord, FaultRecords};
 use crate::jobs::Jobs;
-use crate::pending_xids::PendingXids;
 use crate::presence::Presence;
 use crate::reaper::Reaper;
 use crate::restored_inactivity::RestoredInactivity;
 use crate::sources::{SamplingCounters, SourceStates};
+use crate::unjudged_xids::UnjudgedXids;
 
 #[derive(Default)]
 pub struct Engine {
@@ -36,7 +37,7 @@ pub struct Engine {
     pub(crate) failures: Failures,
     pub(crate) presence: Presence,
     pub(crate) timers: Timers,
-    pub(crate) pending_xids: PendingXids,
+    pub(crate) unjudged_xids: UnjudgedXids,
     /// Describes the codes in a checkpoint. `None` in a replay, which restores nothing.
     pub(crate) xid_catalog: Option<XidCatalog>,
     /// When the driver last reported a fault that no application caused.
@@ -92,7 +93,7 @@ impl Engine {
     }
 
     /// The totals of that GPU since the start.
-    pub fn totals(&self, uuid: &str) -> Option<GpuTotals> {
-        self.gpus.all.get(uuid).map(Gpu::totals)
+    pub fn totals(&self, key: &GpuKey) -> Option<GpuTotals> {
+        self.gpus.all.get(key).map(Gpu::totals)
     }
 }

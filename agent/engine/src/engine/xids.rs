@@ -10,9 +10,9 @@ use super::state::Engine;
 use crate::gpus::CountedXid;
 use crate::health::{Anomaly, AnomalyKind, Component, Severity, Timer, Verdict, judge_xid};
 use crate::history::FaultRecord;
-use crate::pending_xids::{IncompleteXid, MissingDetail};
 use crate::presence::DISCOVERY_GRACE;
 use crate::sources::DriverState;
+use crate::unjudged_xids::{IncompleteXid, MissingDetail};
 
 /// How long an event waits for the kernel's line about the same Xid.
 const LINE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -40,7 +40,7 @@ fn missing_detail(xid: &ClassifiedXid) -> Option<MissingDetail> {
 impl Engine {
     pub(super) fn add_xid(&mut self, at: Duration, xid: ClassifiedXid) {
         if let XidOrigin::GpuLog(_) = xid.report.origin
-            && let Some(held) = &mut self.pending_xids.until_discovery
+            && let Some(held) = &mut self.unjudged_xids.until_discovery
             && held.xids.len() < MAX_HELD_XIDS
         {
             held.xids.push(xid);
@@ -74,7 +74,7 @@ impl Engine {
         }
 
         let Component::Gpu(uuid) = &counted.component else { return };
-        let incomplete = &mut self.pending_xids.incomplete;
+        let incomplete = &mut self.unjudged_xids.incomplete;
         let is_same =
             |known: &IncompleteXid| known.uuid == *uuid && known.xid.report.code == xid.report.code;
         if names_action {
@@ -150,7 +150,7 @@ impl Engine {
     pub(super) fn judge_pending_xids(&mut self, now: Duration) {
         self.release_held_xids(now);
 
-        for mut incomplete in std::mem::take(&mut self.pending_xids.incomplete) {
+        for mut incomplete in std::mem::take(&mut self.unjudged_xids.incomplete) {
             let waited = incomplete.waited.advance(now);
             match incomplete.missing {
                 MissingDetail::WhetherHarmless if waited >= LINE_TIMEOUT => {
@@ -160,14 +160,14 @@ impl Engine {
                     self.judge_unnamed_recovery_action(now, incomplete);
                 }
                 MissingDetail::WhetherHarmless | MissingDetail::RecoveryRequest => {
-                    self.pending_xids.incomplete.push(incomplete);
+                    self.unjudged_xids.incomplete.push(incomplete);
                 }
             }
         }
     }
 
     fn release_held_xids(&mut self, now: Duration) {
-        let Some(mut held) = self.pending_xids.until_discovery.take() else { return };
+        let Some(mut held) = self.unjudged_xids.until_discovery.take() else { return };
         let is_discovering = match self.sources.main() {
             DriverState::Starting => true,
             DriverState::Up { .. } => !self.presence.is_discovered,
@@ -175,7 +175,7 @@ impl Engine {
         };
         let waited = held.waited.advance(now);
         if is_discovering && waited < DISCOVERY_GRACE {
-            self.pending_xids.until_discovery = Some(held);
+            self.unjudged_xids.until_discovery = Some(held);
             return;
         }
         for xid in held.xids {
@@ -185,7 +185,7 @@ impl Engine {
 
     fn judge_unless_harmless(&mut self, now: Duration, incomplete: IncompleteXid) {
         let IncompleteXid { uuid, xid, .. } = incomplete;
-        let Some(gpu) = self.gpus.all.get(&uuid) else { return };
+        let Some(gpu) = self.gpus.all.get(uuid.as_str()) else { return };
         if !gpu.xids.were_all_harmless(xid.report.code)
             && let Some(anomaly) = judge_xid(&xid, &self.config.health)
         {
@@ -196,7 +196,7 @@ impl Engine {
     /// If the action can be read, that has been judged. Otherwise a reset is by far the likeliest.
     fn judge_unnamed_recovery_action(&mut self, now: Duration, incomplete: IncompleteXid) {
         let IncompleteXid { uuid, xid, .. } = incomplete;
-        let Some(gpu) = self.gpus.all.get(&uuid) else { return };
+        let Some(gpu) = self.gpus.all.get(uuid.as_str()) else { return };
         let is_read = gpu.value(Signal::RecoveryAction, now, &self.config.sampling).is_some();
         if is_read || self.sources.is_paused() {
             return;

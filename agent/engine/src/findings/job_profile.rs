@@ -72,7 +72,7 @@ impl JobProfile {
     /// Forgets the GPUs that the job no longer holds. Its processes there count as ended.
     pub(crate) fn release_gpus(
         &mut self,
-        is_held: impl Fn(&str) -> bool,
+        is_held: impl Fn(&GpuKey) -> bool,
         now: Duration,
         settings: &FindingsSettings,
     ) {

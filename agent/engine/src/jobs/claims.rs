@@ -133,10 +133,12 @@ mod tests {
         let owner = Owner { job: job.clone(), pod_uid: Some("uid".into()), ..Owner::default() };
         let processes =
             [OwnedProcess { pid: 1, memory_bytes: None, utilization: None, owner: owner.into() }];
-        let placements =
-            Placements { holders: [("gpu".into(), vec![pod])].into(), ..Placements::default() };
+        let placements = Placements {
+            holders: [(GpuKey::board("gpu"), vec![pod])].into(),
+            ..Placements::default()
+        };
 
-        let claims = placements.claims("gpu", &processes, JobId::clone);
+        let claims = placements.claims(&GpuKey::board("gpu"), &processes, JobId::clone);
 
         let allocated: Vec<_> =
             claims.jobs.iter().map(|(id, claim)| (id, claim.allocated)).collect();

@@ -49,7 +49,7 @@ impl Jobs {
                 let pids = self.job_on_gpu(id, key).map(|on_gpu| on_gpu.pids.clone());
                 let holder =
                     SavedHolder { share: rows.board_share, pids: pids.unwrap_or_default() };
-                let of_board = holders.entry(rows.open_row.uuid.clone()).or_default();
+                let of_board = holders.entry(GpuKey::board(&rows.open_row.uuid)).or_default();
                 of_board.insert(stored_name_on_gpu(id, key), holder);
             }
         }
@@ -98,7 +98,9 @@ impl Jobs {
         let mut unbilled = length;
         for (id, job) in &self.running {
             let job_start = job.details().started_at;
-            for (key, rows) in job.rows.iter().filter(|(_, rows)| rows.open_row.uuid == gap.board) {
+            for (key, rows) in
+                job.rows.iter().filter(|(_, rows)| gap.board.is_board(&rows.open_row.uuid))
+            {
                 let Some(on_gpu) = self.job_on_gpu(id, key) else { continue };
                 let before = gap.holders.get(&stored_name_on_gpu(id, key));
                 let (since, share) = match (before, job_start) {

@@ -55,8 +55,8 @@ pub(super) struct GpuAccount {
     /// How many Xids of each code have been looked at for attribution to jobs.
     pub(super) attributed_xids: BTreeMap<u32, u64>,
     settled_at: Option<Duration>,
-    busy_seconds: CounterIncrease,
-    joules: CounterIncrease,
+    busy_seconds: CounterFollower,
+    joules: CounterFollower,
     /// By GPU key.
     splitters: BTreeMap<GpuKey, TimeSplitter>,
 }
@@ -94,11 +94,11 @@ impl TimeSplitter {
 }
 
 #[derive(Default)]
-struct CounterIncrease {
+struct CounterFollower {
     last: Option<f64>,
 }
 
-impl CounterIncrease {
+impl CounterFollower {
     /// Returns what the counter has gained. One that fell or could not be read starts again.
     fn update(&mut self, value: Option<f64>) -> Option<f64> {
         let before = self.last;

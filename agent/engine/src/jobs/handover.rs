@@ -67,7 +67,7 @@ impl SavedOccupancy {
             let share = 1.0 / names.clone().count() as f64;
             let of_board =
                 names.map(|name| (name.clone(), SavedHolder { share, pids: Vec::new() }));
-            holders.insert(board.to_owned(), of_board.collect());
+            holders.insert(GpuKey::board(board), of_board.collect());
         }
         Self { uptime, holders, open_gaps: Vec::new() }
     }

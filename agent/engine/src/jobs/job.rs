@@ -124,12 +124,12 @@ impl RunningJob {
     /// Closes the job's rows on the GPUs that it no longer holds.
     pub(super) fn release_gpus(
         &mut self,
-        is_held: impl Fn(&str) -> bool,
+        is_held: impl Fn(&GpuKey) -> bool,
         now: Duration,
         config: &Config,
         ledger: &mut Ledger,
     ) {
-        if self.rows.keys().all(|key| is_held(key)) {
+        if self.rows.keys().all(&is_held) {
             return;
         }
         self.profile.release_gpus(&is_held, now, &config.findings);

@@ -202,7 +202,7 @@ proptest! {
             prop_assert!(same(teams.idle, jobs.idle));
             prop_assert!(teams.held() >= known_use - 1e-6);
             prop_assert!(teams.held() <= known_use + of_gpus(|time| time.unknown) + 1e-6);
-            let all = KEYS[..2].iter().filter_map(|key| rig.engine.totals(key)?.energy_joules);
+            let all = KEYS[..2].iter().filter_map(|key| rig.engine.totals(&GpuKey::board(key))?.energy_joules);
             let joules = all.sum::<f64>() - joules(&first);
             prop_assert!(teams.joules.unwrap_or_default() <= joules + 1e-6);
             if always_held {

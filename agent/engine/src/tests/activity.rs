@@ -43,7 +43,11 @@ fn gpu_after_supplement(rig: &mut Rig, seconds: u32) -> GpuSnapshot {
     for _ in 0..seconds {
         let mut sample = Sample { at: rig.now.saturating_sub(4 * TICK), ..Sample::default() };
         sample.readings.set(Signal::GraphicsActive, Ok(0.001));
-        rig.engine.apply(Input::Sample { key: "0", role: DriverRole::Supplement, sample: &sample });
+        rig.engine.apply(Input::Sample {
+            key: &GpuKey::board("0"),
+            role: DriverRole::Supplement,
+            sample: &sample,
+        });
         rig.run(1.0);
     }
     rig.gpu_after(0.0)

@@ -61,7 +61,11 @@ fn dcgms_old_values_are_not_served_for_a_gpu_that_nvml_knows_to_be_dead() {
 
         let mut sample = Sample { at: rig.now, ..Sample::default() };
         sample.readings.set(Signal::ComputeProcesses, Ok(0.0));
-        rig.apply(Input::Sample { key: "0", role: DriverRole::Supplement, sample: &sample });
+        rig.apply(Input::Sample {
+            key: &GpuKey::board("0"),
+            role: DriverRole::Supplement,
+            sample: &sample,
+        });
         assert!(rig.gpu_after(1.0).up);
     }
 }

@@ -28,7 +28,11 @@ fn degraded_among(gpus: &[(&str, f64)]) -> Vec<u32> {
         let mut sample = sample_at(Duration::ZERO);
         sample.readings.set(Utilization, Ok(0.0));
         sample.readings.set(NvlinksUp, Ok(links_up));
-        engine.apply(Input::Sample { key: &key, role: DriverRole::Main, sample: &sample });
+        engine.apply(Input::Sample {
+            key: &GpuKey::board(&key),
+            role: DriverRole::Main,
+            sample: &sample,
+        });
     }
     let gpus = engine.step(TICK).gpus.into_iter();
     gpus.filter(|gpu| !gpu.anomalies.is_empty()).map(|gpu| gpu.info.index).collect()
@@ -77,7 +81,11 @@ fn link_errors_are_judged_by_their_rate_however_seldom_they_are_read() {
                     rig.run(every);
                     let mut sample = sample_at(rig.now);
                     sample.readings.set(signal, Ok(per_second * rig.now.as_secs_f64()));
-                    rig.apply(Input::Sample { key: "0", role: DriverRole::Main, sample: &sample });
+                    rig.apply(Input::Sample {
+                        key: &GpuKey::board("0"),
+                        role: DriverRole::Main,
+                        sample: &sample,
+                    });
                     raised = rig.raised_after(0.0);
                 }
                 assert_eq!(raised, expected, "{signal:?} at {per_second} every {every}");

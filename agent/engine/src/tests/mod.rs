@@ -35,10 +35,12 @@ use gpuwarden_model::allocation::{
 };
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use gpuwarden_model::device::DeviceRef;
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::incident::AuditRecord;
 use gpuwarden_model::job::{JobId, OwnedProcess, Owner, SchedulerKind};
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
 use gpuwarden_model::reaper::{ReaperReply, ReaperRequest};
+use gpuwarden_model::time::UnixTime;
 use gpuwarden_nvidia::xid::{CATALOG, classify};
 use gpuwarden_sampler::{
     GpuInfo, MigInfo, Pace, PciAddress, Sample, Signal, StuckCall, Unknown, XidOrigin, XidReport,
@@ -233,7 +235,7 @@ impl Rig {
 
     /// Gives the engine the readings of one GPU that are due, and its processes.
     fn sample(&mut self, gpu: usize) {
-        let key = KEYS[gpu];
+        let key = &GpuKey::board(KEYS[gpu]);
         let mut sample = sample_at(self.now);
         for (&signal, &reading) in &self.readings[gpu] {
             if self.now.as_millis().is_multiple_of(sample.pace.period(signal).as_millis()) {

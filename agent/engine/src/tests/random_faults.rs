@@ -164,7 +164,8 @@ impl RandomNode {
     fn sample(&mut self) {
         let at = self.rig.now;
         let mut stuck = Vec::new();
-        for (index, &(key, behaviour)) in (0..).zip(self.gpus.iter().filter(|_| self.has_driver)) {
+        for (index, &(uuid, behaviour)) in (0..).zip(self.gpus.iter().filter(|_| self.has_driver)) {
+            let key = &GpuKey::board(uuid);
             let reading = match behaviour {
                 Behaviour::Answers | Behaviour::RepeatsOldValues => Ok(0.0),
                 Behaviour::Errs => Err(Unknown::Error(999)),
@@ -177,7 +178,7 @@ impl RandomNode {
             let mut sample = Sample { at, pace: Pace::every(STEP), ..Sample::default() };
             sample.readings.set(Signal::ComputeProcesses, reading);
             if behaviour == Behaviour::Answers {
-                self.answered_at.insert(key, at);
+                self.answered_at.insert(uuid, at);
                 self.rig.apply(Input::Sample {
                     key,
                     role: DriverRole::Supplement,
@@ -186,7 +187,7 @@ impl RandomNode {
                 self.rig.apply(Input::Processes {
                     key,
                     at,
-                    processes: [process(key, None)].into(),
+                    processes: [process(uuid, None)].into(),
                 });
             }
             sample.readings.set(Signal::Utilization, reading);

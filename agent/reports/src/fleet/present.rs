@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::client::{Prometheus, PrometheusError};
 use super::promql::one_of;
 use super::series::TimeSeries;
-use crate::audit::{Demand, GpuNow};
+use crate::audit::{GpuDemand, GpuNow};
 use crate::time_range::TimeRange;
 
 /// Demand is sampled this many times in a period, but no more than once a second.
@@ -58,7 +58,7 @@ impl Prometheus {
         Ok(uptimes.collect())
     }
 
-    pub async fn demand(&self, period: TimeRange) -> Result<Option<Demand>, PrometheusError> {
+    pub async fn demand(&self, period: TimeRange) -> Result<Option<GpuDemand>, PrometheusError> {
         let allocated = self.select("gpu_allocated", "");
         let runs = self.select("gpuwarden_run_info", "");
         let held = format!(
@@ -72,6 +72,6 @@ impl Prometheus {
             answer.iter().flat_map(TimeSeries::samples).map(|(_time, count)| count).collect();
         let Some(peak) = counts.iter().copied().reduce(f64::max) else { return Ok(None) };
         let mean = counts.iter().sum::<f64>() / counts.len() as f64;
-        Ok(Some(Demand { peak, mean, step_seconds }))
+        Ok(Some(GpuDemand { peak, mean, step_seconds }))
     }
 }

@@ -100,7 +100,7 @@ fn check(mut row: LedgerRow) -> Result<LedgerRow, RowDamage> {
         return Err(RowDamage::IncompleteJob);
     }
     for (name, time) in [("started_at", row.started_at), ("ended_at", row.ended_at)] {
-        if !(0.0..MAX_TIME).contains(&time) {
+        if !(0.0..MAX_TIME).contains(&time.as_seconds()) {
             return Err(RowDamage::OutOfRange(name));
         }
     }

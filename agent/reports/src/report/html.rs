@@ -12,7 +12,6 @@ use strum::IntoEnumIterator;
 use super::contents::{Report, ReportRow};
 use super::summary::{FindingSummary, Grid};
 use super::sums::WasteClass;
-use crate::time_range::HOUR_SECONDS;
 
 const MAX_COLUMNS: i64 = 120;
 const MAX_WASTE_BARS: usize = 10;

@@ -26,7 +26,7 @@ const RETRY_SLICES_WITHIN: Duration = Duration::from_mins(5);
 
 pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
     let node = config.node_name();
-    let mut follower = Follower {
+    let mut follower = PodFollower {
         watch_state: watch::spawn(&node, &config.owners.team_label),
         kubelet: Kubelet::new(&config.host.kubelet_socket, &[]),
         listing: KubeletListing::default(),
@@ -43,7 +43,7 @@ pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
     }
 }
 
-struct Follower {
+struct PodFollower {
     node: String,
     watch_state: Receiver<WatchState>,
     kubelet: Kubelet,
@@ -59,7 +59,7 @@ struct WatchedPods {
     client: Option<Client>,
 }
 
-impl Follower {
+impl PodFollower {
     fn watched_pods(&mut self) -> WatchedPods {
         let state = self.watch_state.borrow_and_update();
         WatchedPods {

@@ -116,7 +116,7 @@ struct PodWorkload<'a> {
 
 fn parse_time(timestamp: &str) -> Option<UnixTime> {
     let timestamp: jiff::Timestamp = timestamp.parse().ok()?;
-    Some(timestamp.as_second() as f64)
+    Some(UnixTime::from_seconds(timestamp.as_second() as f64))
 }
 
 impl PodObject {

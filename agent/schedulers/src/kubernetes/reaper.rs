@@ -18,7 +18,7 @@ use super::pod::PodObject;
 use super::pod_state::PodState;
 use super::read;
 use super::rights::reaper_problem;
-use crate::scheduler::{JobQuery, LastCheck, Notice, ReviewedJob, RunningJob};
+use crate::scheduler::{JobNotice, JobQuery, LastCheck, ReapableJob, ReviewedJob};
 
 /// With these the API server says that it has not evicted the pod: the pod has gone, another has its
 /// name, or a disruption budget forbids it.
@@ -187,17 +187,17 @@ fn reply_to_failed_eviction(error: &kube::Error) -> ReaperReply {
     }
 }
 
-impl RunningJob for RunningPod {
+impl ReapableJob for RunningPod {
     fn notify<'a>(
         &'a self,
-        notice: Notice,
+        notice: JobNotice,
         message: &'a str,
     ) -> LocalBoxFuture<'a, Result<ReaperReply, Problem>> {
         let event = match notice {
-            Notice::Warning => {
+            JobNotice::Warning => {
                 NewEvent { event_type: EventType::Warning, reason: "GPUIdle", message }
             }
-            Notice::Withdrawal => {
+            JobNotice::Withdrawal => {
                 NewEvent { event_type: EventType::Normal, reason: "GPUIdleWithdrawn", message }
             }
         };

@@ -27,12 +27,12 @@ pub(crate) struct JobQuery<'a> {
 
 /// A job that has just been read from its scheduler.
 pub(crate) struct ReviewedJob {
-    pub(crate) job: Box<dyn RunningJob>,
+    pub(crate) job: Box<dyn ReapableJob>,
     pub(crate) review: JobReview,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Notice {
+pub(crate) enum JobNotice {
     /// The job will be ended if it stays idle.
     Warning,
     /// An earlier warning no longer holds.
@@ -53,11 +53,11 @@ pub enum NotEnded {
 /// Says whether the job may still be ended.
 pub(crate) type LastCheck<'a> = &'a dyn Fn() -> Result<(), NotEnded>;
 
-pub(crate) trait RunningJob {
+pub(crate) trait ReapableJob {
     /// Shows the text to the job's owner.
     fn notify<'a>(
         &'a self,
-        notice: Notice,
+        notice: JobNotice,
         text: &'a str,
     ) -> LocalBoxFuture<'a, Result<ReaperReply, Problem>>;
 

@@ -9,7 +9,7 @@ use gpuwarden_config::{Config, NodeLabels};
 use gpuwarden_model::allocation::{AllocationSource, Problem};
 
 pub use self::job::{FleetQuery, NotEnded};
-pub(crate) use self::job::{JobQuery, LastCheck, Notice, ReviewedJob, RunningJob, time_since};
+pub(crate) use self::job::{JobNotice, JobQuery, LastCheck, ReapableJob, ReviewedJob, time_since};
 pub(crate) use self::node::{CordonError, RETRY_WITHIN, SchedulerNode, no_scheduler_to_cordon_in};
 pub(crate) use self::reporter::{JobPrivacy, Reporter};
 use crate::diagnosis::Diagnosis;

@@ -15,7 +15,9 @@ use gpuwarden_sampler::SimWorkload;
 
 use crate::cgroup::CgroupsOnly;
 use crate::diagnosis::Diagnosis;
-use crate::scheduler::{JobQuery, LastCheck, Notice, Reporter, ReviewedJob, RunningJob, Scheduler};
+use crate::scheduler::{
+    JobNotice, JobQuery, LastCheck, ReapableJob, Reporter, ReviewedJob, Scheduler,
+};
 use crate::slurm;
 
 struct SimulatedJob {
@@ -125,10 +127,10 @@ fn refusal() -> ReaperReply {
     ReaperReply::Blocked("it is a simulated job".into())
 }
 
-impl RunningJob for DryRunJob {
+impl ReapableJob for DryRunJob {
     fn notify<'a>(
         &'a self,
-        _: Notice,
+        _: JobNotice,
         _: &'a str,
     ) -> LocalBoxFuture<'a, Result<ReaperReply, Problem>> {
         Box::pin(async { Ok(refusal()) })

@@ -9,7 +9,7 @@ use gpuwarden_model::reaper::{JobReview, LIMIT_COMMENT, OtherNodes, ReaperObstac
 use super::client;
 use super::job::JobRecord;
 use super::tool::{ToolError, output};
-use crate::scheduler::{JobQuery, LastCheck, Notice, ReviewedJob, RunningJob, time_since};
+use crate::scheduler::{JobNotice, JobQuery, LastCheck, ReapableJob, ReviewedJob, time_since};
 
 pub(super) const RIGHTS_FIX: &str = "Run the agent as root, or as SlurmUser";
 
@@ -107,11 +107,11 @@ impl SlurmJob {
     }
 }
 
-impl RunningJob for SlurmJob {
+impl ReapableJob for SlurmJob {
     /// `scontrol notify` takes only the plain id, by which it means one task of an array.
     fn notify<'a>(
         &'a self,
-        _: Notice,
+        _: JobNotice,
         text: &'a str,
     ) -> LocalBoxFuture<'a, Result<ReaperReply, Problem>> {
         Box::pin(async move {

@@ -12,7 +12,7 @@ use gpuwarden_model::reaper::{JobReview, ReaperReply};
 
 use crate::diagnosis::Diagnosis;
 use crate::scheduler::{
-    CordonError, JobQuery, LastCheck, Notice, Reporter, ReviewedJob, RunningJob, Scheduler,
+    CordonError, JobNotice, JobQuery, LastCheck, ReapableJob, Reporter, ReviewedJob, Scheduler,
     SchedulerNode,
 };
 
@@ -28,7 +28,7 @@ pub(super) struct ClusterState {
     pub(super) conflicts_left: u32,
     /// `None` once the job has ended.
     pub(super) job: Option<JobDetails>,
-    pub(super) notices: Vec<(Notice, String)>,
+    pub(super) notices: Vec<(JobNotice, String)>,
 }
 
 #[derive(Clone, Copy)]
@@ -139,10 +139,10 @@ impl SchedulerNode for InMemory {
     }
 }
 
-impl RunningJob for InMemory {
+impl ReapableJob for InMemory {
     fn notify<'a>(
         &'a self,
-        notice: Notice,
+        notice: JobNotice,
         text: &'a str,
     ) -> LocalBoxFuture<'a, Result<ReaperReply, Problem>> {
         Box::pin(async move {

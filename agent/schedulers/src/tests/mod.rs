@@ -16,7 +16,7 @@ use self::in_memory::{InMemory, job_id};
 use crate::cgroup::CgroupsOnly;
 use crate::cordon::{CordonLoop, CordonOrder};
 use crate::reaper::{FleetQuery, NotEnded, ReaperOrder};
-use crate::scheduler::{Notice, Reporter, Scheduler};
+use crate::scheduler::{JobNotice, Reporter, Scheduler};
 use crate::{allocations, reaper};
 
 /// The number of jobs in each of the first reports.
@@ -64,7 +64,7 @@ async fn order_cordon(scheduler: &'static dyn Scheduler, desired: DesiredState) 
     let config = Config::default();
     let (sender, orders) = mpsc::unbounded_channel();
     let (_, stored) = oneshot::channel();
-    let order = CordonOrder { desired: desired, max_nodes: config.cordon.max_nodes, stored };
+    let order = CordonOrder { desired, max_nodes: config.cordon.max_nodes, stored };
     assert!(sender.send(order).is_ok());
     drop(sender);
 
@@ -160,7 +160,7 @@ async fn a_warning_has_a_reply_and_its_withdrawal_has_none() {
 
     assert!(matches!(warned, Some(ReaperReply::Done)));
     assert!(withdrawn.is_none());
-    let expected = [(Notice::Warning, "idle".into()), (Notice::Withdrawal, "busy".into())];
+    let expected = [(JobNotice::Warning, "idle".into()), (JobNotice::Withdrawal, "busy".into())];
     assert_eq!(scheduler.state().notices, expected);
 }
 

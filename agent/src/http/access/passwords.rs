@@ -12,7 +12,7 @@ use ring::digest::{Digest, SHA256, digest};
 
 use super::setting_error::WebSettingError;
 use crate::http::client::Client;
-use crate::http::response::HttpError;
+use crate::http::response::Rejection;
 use crate::http::thread_pool::ThreadPool;
 
 /// It has one thread, so that strangers' guesses take one core at most.
@@ -56,9 +56,9 @@ impl Passwords {
         &self,
         authorization: Option<&HeaderValue>,
         client: Client,
-    ) -> Result<(), HttpError> {
+    ) -> Result<(), Rejection> {
         let unauthorized =
-            || HttpError::new(StatusCode::UNAUTHORIZED, "a user and its password are needed");
+            || Rejection::new(StatusCode::UNAUTHORIZED, "a user and its password are needed");
         let BasicCredentials { user, password } =
             authorization.and_then(BasicCredentials::parse).ok_or_else(unauthorized)?;
         let stored = self.0.get(&user);
@@ -75,7 +75,7 @@ impl Passwords {
         let is_correct = HASHING
             .run(client, verify)
             .await
-            .map_err(|_| HttpError::unavailable("too many passwords are being checked"))?;
+            .map_err(|_| Rejection::unavailable("too many passwords are being checked"))?;
         match stored {
             Some(stored) if is_correct => {
                 stored.verified.set(Some(salted));

@@ -12,7 +12,7 @@ use super::passwords::Passwords;
 use super::tls::Tls;
 use crate::http::client::Client;
 use crate::http::privacy::Audience;
-use crate::http::response::HttpError;
+use crate::http::response::Rejection;
 use crate::http::token_bucket::TokenBucket;
 
 /// How a client has connected.
@@ -45,11 +45,11 @@ impl AccessPolicy {
         peer: &Peer,
         client: Client,
         headers: &HeaderMap,
-    ) -> Result<Audience, HttpError> {
+    ) -> Result<Audience, Rejection> {
         let mut audience = match (&self.tls, peer) {
             (None, _) => Audience::Anonymous,
             (Some(_), Peer::Plain | Peer::Local(_)) => {
-                return Err(HttpError::bad_request("use HTTPS"));
+                return Err(Rejection::bad_request("use HTTPS"));
             }
             (Some(tls), Peer::Tls(chain)) => tls.admit(chain)?,
         };
@@ -62,7 +62,7 @@ impl AccessPolicy {
         if let Some(bucket) = &self.rate_limit {
             let has_token = bucket.try_take(Instant::now());
             if !has_token {
-                return Err(HttpError::new(StatusCode::TOO_MANY_REQUESTS, "over the rate_limit"));
+                return Err(Rejection::new(StatusCode::TOO_MANY_REQUESTS, "over the rate_limit"));
             }
         }
         Ok(audience)

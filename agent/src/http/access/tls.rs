@@ -9,7 +9,7 @@ use rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::TlsAcceptor;
 
 use crate::http::privacy::Audience;
-use crate::http::response::HttpError;
+use crate::http::response::Rejection;
 
 pub(super) struct Tls {
     pub(super) server: Arc<ServerConfig>,
@@ -34,22 +34,22 @@ impl Tls {
             .is_some_and(|auth| auth.is_required || auth.allowed_names.is_some())
     }
 
-    pub(super) fn admit(&self, chain: &[CertificateDer]) -> Result<Audience, HttpError> {
+    pub(super) fn admit(&self, chain: &[CertificateDer]) -> Result<Audience, Rejection> {
         let Some(auth) = &self.client_auth else { return Ok(Audience::Anonymous) };
         let Some((certificate, intermediates)) = chain.split_first() else {
             if self.needs_certificate() {
-                return Err(HttpError::forbidden("a client certificate is needed"));
+                return Err(Rejection::forbidden("a client certificate is needed"));
             }
             return Ok(Audience::Anonymous);
         };
 
         if auth.verifier.verify_client_cert(certificate, intermediates, UnixTime::now()).is_err() {
-            return Err(HttpError::forbidden("the client certificate is no longer trusted"));
+            return Err(Rejection::forbidden("the client certificate is no longer trusted"));
         }
         if let Some(names) = &auth.allowed_names
             && !names.iter().any(|name| has_name(certificate, name))
         {
-            return Err(HttpError::forbidden(
+            return Err(Rejection::forbidden(
                 "the client certificate has none of client_allowed_sans",
             ));
         }

@@ -5,7 +5,7 @@ use gpuwarden_sampler::ClassifiedXid;
 use crate::health::{Anomaly, Timer};
 
 #[derive(Default)]
-pub(crate) struct PendingXids {
+pub(crate) struct UnjudgedXids {
     /// After a reboot the remembered addresses may be those of other GPUs, so the log's reports
     /// wait here until discovery is over. `None` at any other time.
     pub(crate) until_discovery: Option<HeldXids>,
