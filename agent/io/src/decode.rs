@@ -22,18 +22,9 @@ pub fn lossy(bytes: &[u8]) -> String {
     text.into_owned()
 }
 
-/// The same as `lossy`, for a file that is too long to hold in memory.
+/// For a log that is too long to hold in memory. Bytes that are not UTF-8 pass through unchanged,
+/// because only the log's parser knows on which lines they matter.
 pub fn reader(source: impl Read) -> impl Read {
-    DecodeReaderBytesBuilder::new()
-        .encoding(Some(UTF_8))
-        .bom_override(true)
-        .strip_bom(true)
-        .build(source)
-}
-
-/// The same as `reader`, but bytes that are not UTF-8 pass through unchanged. It is for a log in which
-/// they are harmless on some lines and an error on others.
-pub fn unchecked_reader(source: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source)
 }
 
@@ -41,8 +32,10 @@ pub fn unchecked_reader(source: impl Read) -> impl Read {
 mod tests {
     use super::*;
 
-    fn read_all(bytes: &[u8]) -> String {
-        std::io::read_to_string(reader(bytes)).unwrap()
+    fn read_all(bytes: &[u8]) -> Vec<u8> {
+        let mut all = Vec::new();
+        reader(bytes).read_to_end(&mut all).unwrap();
+        all
     }
 
     #[test]
@@ -52,7 +45,7 @@ mod tests {
         for bytes in ["team = é".as_bytes(), marked.as_bytes(), &utf16] {
             assert_eq!(exact(bytes).unwrap(), "team = é");
             assert_eq!(lossy(bytes), "team = é");
-            assert_eq!(read_all(bytes), "team = é");
+            assert_eq!(read_all(bytes), "team = é".as_bytes());
         }
     }
 
@@ -61,6 +54,6 @@ mod tests {
         let latin1 = b"team = \xe9";
         assert!(exact(latin1).is_err());
         assert_eq!(lossy(latin1), "team = \u{fffd}");
-        assert_eq!(read_all(latin1), "team = \u{fffd}");
+        assert_eq!(read_all(latin1), latin1);
     }
 }

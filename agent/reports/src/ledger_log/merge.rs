@@ -68,7 +68,7 @@ fn open(path: &Path) -> io::Result<impl BufRead> {
     let is_gzipped = file.fill_buf()?.starts_with(&GZIP_MAGIC);
     let bytes: Box<dyn Read> =
         if is_gzipped { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
-    Ok(BufReader::with_capacity(64 << 10, decode::unchecked_reader(bytes)))
+    Ok(BufReader::with_capacity(64 << 10, decode::reader(bytes)))
 }
 
 /// What two copies of a row are compared by.
