@@ -250,7 +250,7 @@ fn names_come_back_once_slurm_answers_that_jobs_are_public() {
     assert_contains_none(&agent.scrape().text, &[USER]);
     let doctor = node.command(BINARY, "doctor").env("PATH", node.path()).output().unwrap();
     let advice = String::from_utf8(doctor.stdout).unwrap();
-    assert_contains_all(&advice, &["until Slurm has told", "basic_auth_users"]);
+    assert_contains_all(&advice, &["cannot read Slurm's PrivateData", "basic_auth_users"]);
 
     node.write("scontrol.up", "");
     agent.wait_for(&format!(r#"gpu_job_info{{job_id="7",user="{USER}"}}"#), 1.0);

@@ -158,7 +158,7 @@ impl Audit {
             ("Waste", self.waste()),
             ("Idle now", self.idle_now()),
             ("Idle 48 h", self.idle_nodes()),
-            ("GpuDemand", self.demand()),
+            ("Demand", self.demand()),
             ("Oversized", self.oversized()),
             ("Untagged", self.untagged()),
             ("Top costs", self.top_costs()),
