@@ -7,7 +7,7 @@ use fastrand::Rng;
 use gpuwarden_config::Config;
 use gpuwarden_engine::{DriverRole, DriverState, Engine, Input};
 use gpuwarden_model::allocation::{
-    Allocation, AllocationSource, Allocations, Coverage, JobDetails,
+    Allocation, AllocationSource, Allocations, Coverage, HeldDevice, JobDetails,
 };
 use gpuwarden_model::device::DeviceRef;
 use gpuwarden_model::gpu_key::GpuKey;
@@ -224,7 +224,7 @@ impl SimulatedNode {
         let devices = SLOTS[slot].iter().map(|&gpu| DeviceRef::Uuid(UUIDS[gpu].into()));
         let allocation = Allocation {
             job: JobId::new(SchedulerKind::Slurm, &self.outcome.job_count().to_string()),
-            devices: Some(devices.collect()),
+            devices: devices.map(HeldDevice::whole).collect(),
             details: JobDetails { comment, ..JobDetails::default() }.into(),
             ..Allocation::default()
         };

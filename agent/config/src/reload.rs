@@ -41,6 +41,8 @@ impl Config {
             ("cost.currency", self.cost.currency != new.cost.currency),
             ("owners.scheduler", self.owners.scheduler != new.owners.scheduler),
             ("owners.team_label", self.owners.team_label != new.owners.team_label),
+            ("owners.user_label", self.owners.user_label != new.owners.user_label),
+            ("owners.kai_namespaces", self.owners.kai_namespaces != new.owners.kai_namespaces),
             ("owners.job_mapping_dir", self.owners.job_mapping_dir != new.owners.job_mapping_dir),
             (
                 "owners.job_mapping_scheduler",

@@ -14,7 +14,7 @@ use crate::dcgm_exporter::DcgmExporterSettings;
 use crate::prices::{Amount, PriceCondition};
 use crate::teams::Teams;
 use crate::url::HttpUrl;
-use crate::values::{MaxNodes, address, duration, duration_or_never};
+use crate::values::{DurationOrNeverText, DurationText, MaxNodes, address, duration, duration_or_never};
 
 /// A longer gap between activity readings could hide a burst of work, so it is unknown time.
 /// The rule is one second; the rest lets a log taken once a second run late.
@@ -32,6 +32,9 @@ const DAEMONS: [&str; 6] = [
     "dcgm-exporter",
     "Xorg",
 ];
+
+/// The second is the name before KAI 0.6.
+const KAI_NAMESPACES: [&str; 2] = ["kai-resource-reservation", "runai-reservation"];
 
 /// Declares structs whose fields each have their default beside them.
 macro_rules! sections {
@@ -76,26 +79,26 @@ sections! {
         job_socket: Option<PathBuf> = None,
         max_connections: usize = 128,
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         header_timeout: Duration = Duration::from_secs(5),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         idle_timeout: Duration = Duration::from_mins(2),
     }
 
     SamplingSettings {
         source: SourceName = SourceName::Nvml,
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         interval: Duration = Duration::from_millis(100),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         window: Duration = Duration::from_secs(60),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         history: Duration = Duration::from_mins(10),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         stale_after: Duration = Duration::from_secs(5),
         driver_budget: f64 = 0.05,
     }
@@ -121,7 +124,7 @@ sections! {
     StateSettings {
         dir: Option<PathBuf> = None,
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         retention: Duration = Duration::from_hours(90 * 24),
         ledger_log: Option<PathBuf> = None,
         /// There is no folder, and so no record and no control socket.
@@ -132,11 +135,13 @@ sections! {
     OwnersSettings {
         scheduler: SchedulerName = SchedulerName::Auto,
         team_label: String = "team".into(),
+        user_label: Option<String> = None,
+        kai_namespaces: Vec<String> = KAI_NAMESPACES.map(String::from).into(),
         job_mapping_dir: Option<PathBuf> = None,
         job_mapping_scheduler: MappedScheduler = MappedScheduler::Other,
         trust_nested_slurm: bool = false,
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         keep_ended: Duration = Duration::from_mins(5),
         daemons: Vec<String> = DAEMONS.map(String::from).into(),
         #[schemars(with = "BTreeMap<String, String>")]
@@ -145,41 +150,41 @@ sections! {
 
     IdleSettings {
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         after: Duration = Duration::from_hours(1),
         threshold: f64 = 0.01,
     }
 
     HealthSettings {
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         ecc_window: Duration = Duration::from_mins(1),
         ecc_corrected_warning: u64 = 10,
         ecc_corrected_critical: u64 = 1000,
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         leaked_after: Duration = Duration::from_mins(1),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         misuse_after: Duration = Duration::from_secs(10),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         contained_once_in: Duration = Duration::from_hours(24),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         xid_warning_for: Duration = Duration::from_hours(1),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         stalled_after: Duration = Duration::from_mins(5),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         clear_after: Duration = Duration::from_secs(30),
         expected_gpus: Option<u32> = None,
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         unreadable_after: Duration = Duration::from_mins(5),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         fabric_grace: Duration = Duration::from_mins(5),
         retired_pages: u32 = 63,
         throttled_share: f64 = 0.1,
@@ -191,15 +196,15 @@ sections! {
     CordonSettings {
         mode: Mode = Mode::DryRun,
         #[schemars(with = "String", extend("type" = ["string", "integer"]))]
-        max_nodes: MaxNodes = MaxNodes::Percent(10.0),
+        max_nodes: MaxNodes = MaxNodes::Auto,
         #[serde(deserialize_with = "duration_or_never")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationOrNeverText")]
         recover_after: Option<Duration> = None,
     }
 
     FindingsSettings {
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         after: Duration = Duration::from_mins(10),
         low_utilization: f64 = 0.3,
         low_memory: f64 = 0.3,
@@ -207,17 +212,17 @@ sections! {
         imbalance: f64 = 0.2,
         full_memory: f64 = 0.95,
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         oom_within: Duration = Duration::from_secs(10),
     }
 
     ReaperSettings {
         mode: Mode = Mode::DryRun,
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         grace: Duration = Duration::from_mins(15),
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         max_idle_after: Duration = Duration::from_hours(12),
         max_per_hour: usize = 3,
         exempt: ExemptSettings = ExemptSettings::default(),
@@ -238,6 +243,8 @@ sections! {
         gpu_hour: BTreeMap<String, Amount> = BTreeMap::new(),
         #[schemars(with = "BTreeMap<String, f64>")]
         factor: BTreeMap<PriceCondition, Amount> = BTreeMap::new(),
+        pue: f64 = 1.0,
+        carbon_grams_per_kwh: Option<f64> = None,
     }
 
     FleetSettings {
@@ -248,8 +255,15 @@ sections! {
         ca_file: Option<PathBuf> = None,
         tenant: Option<String> = None,
         #[serde(deserialize_with = "duration")]
-        #[schemars(with = "String")]
+        #[schemars(with = "DurationText")]
         stale_after: Duration = Duration::from_secs(90),
+    }
+}
+
+impl CostSettings {
+    /// The carbon of a kilowatt-hour that a GPU draws, with the building's overhead.
+    pub fn carbon_grams_per_gpu_kwh(&self) -> Option<f64> {
+        Some(self.carbon_grams_per_kwh? * self.pue)
     }
 }
 

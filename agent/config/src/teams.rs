@@ -39,15 +39,26 @@ fn is_member(key: &str) -> bool {
 impl Teams {
     /// The team of a job that this user runs.
     pub fn of<'a>(&'a self, user: Option<&str>, details: &'a JobDetails) -> &'a str {
-        let account = details.account.as_deref();
-        let namespace = details.namespace.as_deref();
-        self.listed("user", user)
-            .or_else(|| self.listed("account", account))
-            .or_else(|| self.listed("namespace", namespace))
+        self.assigned_by_operator(details)
+            .or_else(|| self.listed("user", user))
+            .or_else(|| self.listed("account", details.account.as_deref()))
             .or(details.team_label.as_deref())
-            .or(namespace)
-            .or(account)
+            .or(details.namespace.as_deref())
+            .or(details.account.as_deref())
             .unwrap_or(UNTAGGED)
+    }
+
+    /// The team that the job has whatever its owner writes. A pod's maker chooses its labels and its user.
+    pub fn trusted<'a>(&'a self, user: Option<&str>, details: &'a JobDetails) -> &'a str {
+        match &details.namespace {
+            Some(namespace) => self.assigned_by_operator(details).unwrap_or(namespace),
+            None => self.of(user, details),
+        }
+    }
+
+    /// The team of a pod's namespace, if it has been given one.
+    fn assigned_by_operator<'a>(&'a self, details: &'a JobDetails) -> Option<&'a str> {
+        self.listed("namespace", details.namespace.as_deref()).or(details.namespace_team.as_deref())
     }
 
     fn listed(&self, kind: &str, name: Option<&str>) -> Option<&str> {
@@ -83,6 +94,17 @@ mod tests {
     #[test]
     fn a_listed_namespace_comes_before_the_pods_label() {
         assert_eq!(team_of(None, pod("ci", "speech")), "platform");
+    }
+
+    #[test]
+    fn nothing_that_a_pod_says_of_itself_overrides_its_namespaces_label() {
+        let details = JobDetails { namespace_team: label("infra"), ..pod("dev", "search") };
+        assert_eq!(team_of(Some("ann"), details), "infra");
+    }
+
+    #[test]
+    fn a_listed_user_decides_in_a_namespace_that_has_no_team() {
+        assert_eq!(team_of(Some("ann"), pod("hub", "search")), "vision");
     }
 
     #[test]

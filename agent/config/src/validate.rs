@@ -98,6 +98,7 @@ fn state(state: &StateSettings) -> Checked {
 
 fn owners(owners: &OwnersSettings) -> Checked {
     require("owners.team_label", !owners.team_label.is_empty(), "must not be empty")?;
+    require("owners.user_label", owners.user_label.as_deref() != Some(""), "must not be empty")?;
     not_empty("owners.job_mapping_dir", owners.job_mapping_dir.as_deref())?;
     if owners.job_mapping_dir.is_some() && owners.scheduler != SchedulerName::Auto {
         return Err(InvalidSetting {
@@ -190,6 +191,12 @@ fn cost(cost: &CostSettings) -> Checked {
         "cost.gpu_hour",
         cost.gpu_hour.keys().all(|part| !part.is_empty() && part.trim() == part),
         "each key must be a part of a model's name, as in \"H100\"",
+    )?;
+    require("cost.pue", (1.0..=10.0).contains(&cost.pue), "must be between 1 and 10, as in 1.3")?;
+    require(
+        "cost.carbon_grams_per_kwh",
+        cost.carbon_grams_per_kwh.is_none_or(|grams| (0.0..=10_000.0).contains(&grams)),
+        "must be between 0 and 10000, as in 380",
     )
 }
 

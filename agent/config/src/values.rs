@@ -1,9 +1,11 @@
 //! Durations, addresses and counts, as people write them.
 
+use std::borrow::Cow;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
 use regex_lite::Regex;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer};
 
@@ -19,7 +21,7 @@ pub enum InvalidValue {
     #[error("must be a URL like \"http://prometheus:9090\"")]
     Url,
     #[error(
-        "must be a count from 1, or a share up to \"100%\". To cordon no node, set cordon.mode = \"off\""
+        "must be \"auto\", a count from 1, or a share up to \"100%\". To cordon no node, set cordon.mode = \"off\""
     )]
     MaxNodes,
     #[error("must be a number from 0 up")]
@@ -72,9 +74,41 @@ pub(crate) fn duration_or_never<'de, D: Deserializer<'de>>(
     })
 }
 
+/// The durations that humantime reads, for the chart's schema.
+const DURATION_PATTERN: &str = "0|([0-9]+(\\.[0-9]+)?\\s*\
+    (nanos|nsec|ns|usec|us|µs|millis|msec|ms|seconds?|secs?|s|minutes?|mins?|m|hours?|hrs?|h|\
+    days?|d|weeks?|wks?|w|months?|M|years?|yrs?|y)\\s*)+";
+
+/// Stands for a duration in the chart's schema.
+pub(crate) struct DurationText;
+
+impl JsonSchema for DurationText {
+    fn schema_name() -> Cow<'static, str> {
+        "Duration".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "string", "pattern": format!(r"^\s*({DURATION_PATTERN})$")})
+    }
+}
+
+pub(crate) struct DurationOrNeverText;
+
+impl JsonSchema for DurationOrNeverText {
+    fn schema_name() -> Cow<'static, str> {
+        "DurationOrNever".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "string", "pattern": format!(r"^\s*(never|{DURATION_PATTERN})$")})
+    }
+}
+
 /// How many nodes may be cordoned at once.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum MaxNodes {
+    /// A tenth of the nodes, but at least 3, and never over half.
+    Auto,
     Count(usize),
     Percent(f64),
 }
@@ -83,6 +117,7 @@ impl MaxNodes {
     /// A share is rounded down, but allows at least one node.
     pub fn of(self, gpu_nodes: usize) -> usize {
         match self {
+            Self::Auto => (gpu_nodes / 10).max(3).min(gpu_nodes / 2).max(1),
             Self::Count(count) => count,
             Self::Percent(percent) => {
                 // The tiny addition keeps a result such as 2.9999999999 from being rounded to 2.
@@ -93,6 +128,9 @@ impl MaxNodes {
     }
 
     fn parse(text: &str) -> Option<Self> {
+        if text.trim() == "auto" {
+            return Some(Self::Auto);
+        }
         if let Some(number) = text.trim().strip_suffix('%') {
             let percent: f64 = number.trim().parse().ok()?;
             return (percent > 0.0 && percent <= 100.0).then_some(Self::Percent(percent));
@@ -151,4 +189,31 @@ pub fn is_selector(text: &str) -> bool {
 
 fn matches_whole(pattern: &str, text: &str) -> bool {
     Regex::new(&format!("^({pattern})$")).expect("a valid pattern").is_match(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_limit_is_a_tenth_but_at_least_three_and_never_over_half() {
+        let limits = [1, 2, 4, 6, 16, 39, 40, 5_000].map(|nodes| MaxNodes::Auto.of(nodes));
+        assert_eq!(limits, [1, 1, 2, 3, 3, 3, 4, 500]);
+    }
+
+    #[test]
+    fn a_share_that_the_operator_has_set_is_only_that_share() {
+        assert_eq!(MaxNodes::parse("10%").unwrap().of(16), 1);
+    }
+
+    #[test]
+    fn the_charts_pattern_and_the_agent_agree_on_durations() {
+        let good = ["0", "100ms", "90s", "1h30m", "1h 30m", "2 days", "1.5h", "5min", "1week"];
+        let bad = ["", "60", "h", "1 hour and", "1H", "-1s", "1h30", "1,5h", "PT1H"];
+        for text in good.into_iter().chain(bad) {
+            let is_good = good.contains(&text);
+            assert_eq!(humantime::parse_duration(text).is_ok(), is_good, "{text}");
+            assert_eq!(matches_whole(DURATION_PATTERN, text), is_good, "{text}");
+        }
+    }
 }

@@ -60,8 +60,6 @@ pub struct CordonSnapshot {
 pub struct ReaperSnapshot {
     pub mode: Mode,
     pub actions: ActionCounts,
-    /// The GPU-seconds freed by jobs that were really ended.
-    pub recovered_seconds: f64,
 }
 
 impl CordonSnapshot {
@@ -176,6 +174,8 @@ pub struct JobSnapshot {
     pub first_seen: Duration,
     /// In order of index, and never empty.
     pub gpus: Vec<JobGpu>,
+    /// Whether another pod uses a GPU that only this job was given, and may end when this one does.
+    pub(crate) has_guest: bool,
     pub idleness: Option<Idleness>,
     pub findings: Arc<[Finding]>,
     /// How many of the node's GPUs it holds, with MIG and shared ones at their share.

@@ -14,6 +14,10 @@ pub struct Allocations {
     pub source: Option<AllocationSource>,
     pub coverage: Coverage,
     pub jobs: Vec<Arc<Allocation>>,
+    /// The GPUs that may be held by a job that is not listed with them, whatever the coverage.
+    pub doubtful: Vec<DeviceRef>,
+    /// How the jobs that ended last have ended.
+    pub exits: Vec<JobExit>,
     /// Whether a job that has processes may be missing for minutes.
     pub lags: bool,
     /// Whether the scheduler keeps who runs what from other users.
@@ -80,9 +84,9 @@ impl Allocations {
         jobs: Vec<Arc<Allocation>>,
         problem: Option<Problem>,
     ) -> Self {
-        let is_complete = problem.is_none() && jobs.iter().all(|job| job.devices.is_some());
+        let is_complete = problem.is_none() && jobs.iter().all(|job| !job.may_hold_more);
         let coverage = if is_complete { Coverage::Complete } else { Coverage::Partial };
-        Self { source: Some(source), coverage, jobs, lags: false, hides_jobs: false, problem }
+        Self { source: Some(source), coverage, jobs, problem, ..Self::default() }
     }
 
     /// Before the source has answered. It may turn out to keep jobs private.
@@ -97,9 +101,53 @@ pub struct Allocation {
     pub job: JobId,
     /// What else its cgroups may call it: a SLUID, a static pod's hash, or a container's id.
     pub aliases: Vec<String>,
-    /// `None` while they are not known.
-    pub devices: Option<Vec<DeviceRef>>,
+    pub devices: Vec<HeldDevice>,
+    /// Whether it may have GPUs that are not in `devices`, because they are not known yet.
+    pub may_hold_more: bool,
+    /// The scheduler has stopped it for another job's sake, so it is neither billed nor idle.
+    pub is_suspended: bool,
     pub details: Arc<JobDetails>,
+}
+
+/// A GPU or MIG instance, or the part of one that a job has been given.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HeldDevice {
+    pub device: DeviceRef,
+    pub share: Share,
+}
+
+impl HeldDevice {
+    pub fn whole(device: DeviceRef) -> Self {
+        Self { device, share: Share::WHOLE }
+    }
+}
+
+/// How much of a device a job has been given, and pays for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Share {
+    /// From 0 to 1.
+    Fraction(f64),
+    /// The fraction that this is of the device's memory.
+    MemoryBytes(f64),
+}
+
+impl Share {
+    pub const WHOLE: Self = Self::Fraction(1.0);
+
+    /// `None` if it depends on the device's memory, and that is not known.
+    pub fn fraction(self, device_bytes: Option<f64>) -> Option<f64> {
+        match self {
+            Self::Fraction(fraction) => Some(fraction),
+            Self::MemoryBytes(bytes) => Some(bytes / device_bytes.filter(|&total| total > 0.0)?),
+        }
+    }
+}
+
+/// How a job has ended, in its scheduler's word, such as `TIMEOUT`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct JobExit {
+    pub job: JobId,
+    pub state: String,
 }
 
 impl Allocation {
@@ -129,13 +177,19 @@ pub struct JobDetails {
     pub interactive: Option<bool>,
     pub namespace: Option<String>,
     pub pod_name: Option<String>,
+    /// The team that the pod's label names. Whoever makes the pod chooses it.
     pub team_label: Option<String>,
+    /// The team that the label of the pod's Namespace names.
+    pub namespace_team: Option<String>,
     /// The pod's annotations whose keys start with `gpuwarden/`.
     pub annotations: BTreeMap<String, String>,
-    /// The pod's controller, or the Slurm array.
+    /// The pod's topmost owner, or the id of the Slurm array.
     pub workload: Option<String>,
     pub workload_kind: Option<String>,
 }
+
+/// The `workload_kind` of a task of a Slurm array.
+pub const ARRAY_KIND: &str = "Array";
 
 /// The text, made safe to use as a metric's label. `None` if it is empty.
 pub fn label(text: &str) -> Option<String> {

@@ -23,6 +23,8 @@ pub struct LedgerRow {
     pub mig_instance: Option<u32>,
     pub currency: String,
     pub gpu_hour_price: Option<f64>,
+    /// For each kilowatt-hour that the GPU itself draws, so it includes `cost.pue`.
+    pub carbon_grams_per_gpu_kwh: Option<f64>,
 
     /// These are `None` for time that nobody held.
     pub scheduler: Option<String>,
@@ -33,6 +35,18 @@ pub struct LedgerRow {
     pub uid: Option<u32>,
     pub team: Option<String>,
     pub pod_namespace: Option<String>,
+    /// The pod's topmost owner, or the id of the Slurm array.
+    pub workload: Option<String>,
+    pub workload_kind: Option<String>,
+    pub account: Option<String>,
+    pub partition: Option<String>,
+    pub qos: Option<String>,
+    pub array_task: Option<u32>,
+    /// How the Slurm job ended. It comes in a last row that holds no time.
+    pub exit_state: Option<String>,
+    /// Whether the reaper ended the job. That too comes in a row that holds no time.
+    #[serde(default)]
+    pub is_reaped: bool,
     /// The limit that the job chose for itself.
     pub idle_limit_seconds: Option<f64>,
     /// The findings of the whole job on this node, up to the row's end.
@@ -54,6 +68,24 @@ impl LedgerRow {
     pub fn with(&self, amounts: Amounts) -> Self {
         Self { amounts, inactive_seconds_by_phase: BTreeMap::new(), ..self.clone() }
     }
+
+    /// A row of the same job and GPU that holds no time, for what is learned as the job ends.
+    pub fn at_its_end(&self) -> Self {
+        Self { started_at: self.ended_at, ..self.with(Amounts::default()) }
+    }
+
+    /// Whether the row is of the job with this id, or of the pod with this `NAMESPACE/NAME`.
+    pub fn is_of_job(&self, name: &str) -> bool {
+        let pod = self.pod_namespace.as_deref().zip(self.job_name.as_deref());
+        self.job_id.as_deref() == Some(name) || (pod.is_some() && pod == name.split_once('/'))
+    }
+}
+
+pub const JOULES_PER_KILOWATT_HOUR: f64 = 3.6e6;
+
+/// `None` unless both are known.
+pub fn carbon_grams(joules: Option<f64>, grams_per_gpu_kwh: Option<f64>) -> Option<f64> {
+    Some(joules? / JOULES_PER_KILOWATT_HOUR * grams_per_gpu_kwh?)
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -71,7 +103,7 @@ pub struct Amounts {
     pub memory_byte_seconds: f64,
     pub memory_seconds: f64,
     pub near_oom_events: u32,
-    /// The time that the reaper freed by ending the job.
+    /// Version 0.1.0's guess of the time that the reaper freed by ending the job. New rows have 0.
     pub recovered_seconds: f64,
 }
 
@@ -141,6 +173,7 @@ pub struct LogLine {
 pub struct LedgerFilter {
     pub since: Option<UnixTime>,
     pub until: Option<UnixTime>,
+    /// A job's id, or a pod's `NAMESPACE/NAME`.
     pub job: Option<String>,
     pub user: Option<String>,
     /// With `user`, it also finds that user's rows from when the name could not be looked up.

@@ -45,6 +45,7 @@ impl LedgerRow {
         }
         for (name, value, most) in [
             ("gpu_hour_price", &mut self.gpu_hour_price, MAX_FIGURE),
+            ("carbon_grams_per_gpu_kwh", &mut self.carbon_grams_per_gpu_kwh, MAX_FIGURE),
             ("idle_limit_seconds", &mut self.idle_limit_seconds, MAX_FIGURE),
             ("busy_seconds", &mut amounts.busy_seconds, most_seconds),
             ("energy_joules", &mut amounts.energy_joules, MAX_JOULES),

@@ -50,7 +50,6 @@ pub struct JobReview {
     pub details: JobDetails,
     /// Since it started or was resumed. `None` unless it is running.
     pub running_for: Option<Duration>,
-    pub time_left: Option<Duration>,
     pub other_nodes: Option<OtherNodes>,
     pub obstacle: Option<ReaperObstacle>,
     /// The command with which the job's owner sets its limit. The duration is appended to it.
@@ -88,5 +87,6 @@ pub struct JobEvidence {
     pub limit_seconds: f64,
     /// As its owner wrote it.
     pub requested_limit: Option<String>,
+    /// Version 0.1.0's guess of the time that an ending freed. New records have none.
     pub recovered_gpu_hours: Option<f64>,
 }

@@ -342,7 +342,7 @@ impl Audit {
     }
 
     fn untagged(&self) -> AuditAnswer {
-        let untagged = self.whole.rows.iter().find(|row| row.key.as_deref() == Some(UNTAGGED));
+        let untagged = self.whole.rows.iter().find(|row| row.key.team.as_deref() == Some(UNTAGGED));
         let share = untagged.map_or(0.0, ReportRow::seconds) / self.held_seconds()?;
         Ok(format!("{} of the held time has no team", percent(share)))
     }
@@ -364,7 +364,7 @@ impl Audit {
 
         let mut lines = Vec::new();
         for team in teams.into_iter().take(MAX_NAMED) {
-            let name = team.key.as_deref().unwrap_or(UNTAGGED);
+            let name = team.key.team.as_deref().unwrap_or(UNTAGGED);
             let amount = match currency {
                 Some(currency) => format!("{} {currency}", money(team.held.cost)),
                 None => format!("{} GPU-hours", hours(team.seconds())),
@@ -393,7 +393,7 @@ mod tests {
     }
 
     fn audit_with_empty_ledger(gpus: Vec<GpuNow>) -> Audit {
-        let empty = || ReportBuilder::default().finish(Grouping::Team, 0.3);
+        let empty = || ReportBuilder::default().finish(&[Grouping::Team], 0.3);
         Audit {
             whole: empty(),
             first_half: empty(),

@@ -1,7 +1,7 @@
 //! `gpuwarden actions`: lists the cordons, warnings and ended jobs that the agent has recorded.
 
 use clap::Args;
-use gpuwarden_model::format::{cell, hours, time};
+use gpuwarden_model::format::{cell, time};
 use gpuwarden_model::incident::ActionRecord;
 
 use super::flags::AgentFlags;
@@ -68,21 +68,16 @@ fn subject(action: &ActionRecord) -> Option<String> {
     }
 }
 
-/// How many idle jobs were ended, and how much GPU time that freed at most.
+/// How many idle jobs were ended.
 fn reaper_totals(actions: &[ActionRecord]) -> String {
     let mut lines = Vec::new();
     for (outcome, heading) in
         [("done", "Idle jobs ended"), ("recorded", "Idle jobs that a dry run would have ended")]
     {
-        let recovered_hours: Vec<f64> = actions
-            .iter()
-            .filter(|record| record.action == "end" && record.outcome == outcome)
-            .filter_map(|record| record.job.as_ref()?.recovered_gpu_hours)
-            .collect();
-        if !recovered_hours.is_empty() {
-            let jobs = recovered_hours.len();
-            let total = hours(3_600.0 * recovered_hours.iter().sum::<f64>());
-            lines.push(format!("{heading}: {jobs}, for up to {total} GPU-hours."));
+        let is_ending = |record: &&ActionRecord| record.action == "end" && record.outcome == outcome;
+        let jobs = actions.iter().filter(is_ending).count();
+        if jobs > 0 {
+            lines.push(format!("{heading}: {jobs}."));
         }
     }
     lines.join("\n")

@@ -59,7 +59,7 @@ impl Options {
         };
 
         let finish = |builder: ReportBuilder| {
-            builder.finish(Grouping::Team, config.findings.low_utilization)
+            builder.finish(&[Grouping::Team], config.findings.low_utilization)
         };
         let mut whole = finish(whole);
         whole.remarks = remarks;

@@ -228,7 +228,7 @@ impl LedgerSource {
             Err(error) if self.has_logs() => return Err(error),
             Err(_) => bail!("no ledger can be read here, so give --prometheus or --from"),
         }
-        let report = builder.finish(Grouping::Job, config.findings.low_utilization);
+        let report = builder.finish(&[Grouping::Job], config.findings.low_utilization);
         Ok(queries.iter().map(|query| report.runs(query)).collect())
     }
 }

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use gpuwarden_config::Config;
 use gpuwarden_model::ledger::{LedgerFilter, LedgerRow};
 use gpuwarden_model::text::plain;
-use gpuwarden_reports::report::{Grouping, Report, ReportBuilder, html};
+use gpuwarden_reports::report::{Grouping, OwnerFilter, Report, ReportBuilder, html};
 use strum::VariantNames;
 use tracing::warn;
 
@@ -22,14 +22,23 @@ const QUEUED_BATCHES: usize = 4;
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// Show one row for each job, user, team or GPU
-    #[arg(long, default_value = "job", value_parser = grouping_parser())]
-    by: Grouping,
+    /// What to show one row for. With several, as in team,user, there is one for each combination
+    #[arg(long, default_value = "job", value_delimiter = ',', value_parser = grouping_parser())]
+    by: Vec<Grouping>,
     #[command(flatten)]
     period: PeriodFlags,
-    /// Show only this job, given by its Slurm id or its pod's UID
+    /// Show only this job, given by its Slurm id, or as a pod's NAMESPACE/NAME or UID
     #[arg(long, value_name = "ID")]
     job: Option<String>,
+    /// Show only this user's jobs
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// Show only this team's jobs
+    #[arg(long, value_name = "NAME")]
+    team: Option<String>,
+    /// Show only the pods of this Kubernetes namespace
+    #[arg(long, value_name = "NAME")]
+    namespace: Option<String>,
     /// The output format
     #[arg(long, default_value = "table")]
     format: ReportFormat,
@@ -57,7 +66,7 @@ impl Options {
         let config = self.source.load_config()?;
         let filter = self.period.filter(&self.source, self.job.clone())?;
         ensure!(
-            self.by != Grouping::Gpu || self.source.requested_prometheus(&config)?.is_none(),
+            !self.by.contains(&Grouping::Gpu) || self.source.requested_prometheus(&config)?.is_none(),
             UsageError("Prometheus has a job's totals by node, and not by GPU. Use --by gpu on a node, or with --from".into())
         );
 
@@ -67,6 +76,8 @@ impl Options {
         {
             // That is no failure, since Slurm drains a node whose epilog fails.
             warn!("the ledger has no job {id} that you may see. It may have held no GPU here");
+        } else if report.rows.is_empty() && self.owners() != OwnerFilter::default() {
+            warn!("no job that you may see has that user, team or namespace in that time");
         }
 
         match self.format {
@@ -83,9 +94,17 @@ impl Options {
         }
     }
 
+    fn owners(&self) -> OwnerFilter {
+        OwnerFilter {
+            user: self.user.clone(),
+            team: self.team.clone(),
+            namespace: self.namespace.clone(),
+        }
+    }
+
     /// This thread reads the rows while another adds them up, which shortens a large report.
     fn build(&self, config: &Config, filter: &LedgerFilter) -> anyhow::Result<Report> {
-        let mut builder = ReportBuilder::new(filter.clone());
+        let mut builder = ReportBuilder::new(filter.clone()).only_for(self.owners());
         let (sender, batches) = mpsc::sync_channel::<Vec<LedgerRow>>(QUEUED_BATCHES);
         let remarks = std::thread::scope(|scope| {
             scope.spawn(|| {
@@ -96,7 +115,7 @@ impl Options {
             self.read_in_batches(config, filter, sender)
         })?;
 
-        let mut report = builder.finish(self.by, config.findings.low_utilization);
+        let mut report = builder.finish(&self.by, config.findings.low_utilization);
         report.remarks = remarks;
         Ok(report)
     }

@@ -8,7 +8,7 @@ use gpuwarden_engine::{
     DriverRole, FlagChange, FlagSubject, GpuSnapshot, Severity, Snapshot, XidCount,
 };
 use gpuwarden_model::allocation::{AllocationSource, Problem};
-use gpuwarden_model::incident::{ActionRecord, AuditRecord, Incident};
+use gpuwarden_model::incident::{ActionRecord, AuditRecord, Cause, Incident};
 use gpuwarden_nvidia::xid;
 use gpuwarden_sampler::{Notice, Signal, Unknown};
 use tracing::{debug, error, info, warn};
@@ -351,11 +351,20 @@ pub(super) fn log_audit_record(record: &AuditRecord) {
         AuditRecord::Incident(Incident { id, resolution: Some(resolution), .. }) => {
             info!(incident = id, "incident {id} is {resolution}");
         }
-        AuditRecord::Incident(Incident { id, summary, causes, .. }) => error!(
-            incident = id,
-            causes = causes.len(),
-            "incident {id} is open: {summary}. See `gpuwarden incidents {id}`"
-        ),
+        AuditRecord::Incident(Incident { id, summary, causes, .. }) => {
+            error!(
+                incident = id,
+                causes = causes.len(),
+                "incident {id} is open: {summary}. See `gpuwarden incidents {id}`"
+            );
+            // The log outlives a node that an autoscaler deletes, and the database does not.
+            for Cause { device, uuid, serial, pci_bus_id, rule, evidence, advice, .. } in causes {
+                error!(
+                    incident = id,
+                    rule, uuid, serial, pci_bus_id, "a cause, on {device}: {evidence}. {advice}"
+                );
+            }
+        }
         AuditRecord::Action(record) => {
             let ActionRecord { action, mode, outcome, incident, detail, job, .. } = record;
             let job_id = job.as_ref().map(|job| &job.job_id);

@@ -142,7 +142,7 @@ impl LedgerApi {
                     report.add(row);
                 }
             })?;
-            Ok(report.finish(Grouping::Job, low_utilization).latest_as_json())
+            Ok(report.finish(&[Grouping::Job], low_utilization).latest_as_json())
         };
         let report = self.read(client, build_report).await?;
         report.ok_or_else(|| {

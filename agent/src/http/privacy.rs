@@ -219,6 +219,7 @@ impl Redactor {
             interactive: details.interactive,
             namespace: details.namespace.clone(),
             team_label: details.team_label.clone(),
+            namespace_team: details.namespace_team.clone(),
             annotations: details.annotations.clone(),
             workload: details.workload.clone(),
             workload_kind: details.workload_kind.clone(),

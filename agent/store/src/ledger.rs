@@ -20,15 +20,36 @@ const COLUMNS: &str = "
     inactive_seconds, unknown_seconds, idle_seconds, busy_seconds, energy_joules,
     unallocated_seconds, unhealthy_seconds, peak_memory_bytes, memory_byte_seconds,
     memory_seconds, near_oom_events, recovered_seconds, findings_json, phases_json,
-    uid, is_downtime";
+    uid, is_downtime, carbon_grams_per_gpu_kwh, workload, workload_kind, account, partition, qos,
+    array_task, exit_state, is_reaped";
 
-/// What to select from a database that has not been migrated yet.
+/// The columns that the first schema lacks: each with the schema that added it, and its default.
+const LATER_COLUMNS: [(&str, u32, &str); 11] = [
+    ("uid", 3, "NULL"),
+    ("is_downtime", 3, "FALSE"),
+    ("carbon_grams_per_gpu_kwh", 4, "NULL"),
+    ("workload", 4, "NULL"),
+    ("workload_kind", 4, "NULL"),
+    ("account", 4, "NULL"),
+    ("partition", 4, "NULL"),
+    ("qos", 4, "NULL"),
+    ("array_task", 4, "NULL"),
+    ("exit_state", 4, "NULL"),
+    ("is_reaped", 4, "FALSE"),
+];
+
+/// What to select from a database that may not have been migrated yet.
 pub(crate) fn columns_in_schema(version: u32) -> String {
-    if version < 3 {
-        COLUMNS.replace("uid, is_downtime", "NULL AS uid, FALSE")
-    } else {
-        COLUMNS.into()
-    }
+    let select = |column: &str| {
+        let missing =
+            LATER_COLUMNS.iter().find(|&&(name, since, _)| name == column && version < since);
+        match missing {
+            Some((name, _, default)) => format!("{default} AS {name}"),
+            None => column.to_owned(),
+        }
+    };
+    let columns: Vec<String> = COLUMNS.split(',').map(str::trim).map(select).collect();
+    columns.join(", ")
 }
 
 pub(crate) fn put(
@@ -76,7 +97,16 @@ pub(crate) fn put(
         findings_json,
         phases_json,
         row.uid,
-        row.is_downtime
+        row.is_downtime,
+        row.carbon_grams_per_gpu_kwh,
+        row.workload,
+        row.workload_kind,
+        row.account,
+        row.partition,
+        row.qos,
+        row.array_task,
+        row.exit_state,
+        row.is_reaped,
     ];
 
     // An update, unlike a replacement, keeps the row's position, by which readers page.
@@ -131,6 +161,15 @@ pub(crate) fn read_row(result: &Row) -> LedgerRow {
         inactive_seconds_by_phase: cells.json(32),
         uid: cells.get(33),
         is_downtime: cells.get(34),
+        carbon_grams_per_gpu_kwh: cells.get(35),
+        workload: cells.get(36),
+        workload_kind: cells.get(37),
+        account: cells.get(38),
+        partition: cells.get(39),
+        qos: cells.get(40),
+        array_task: cells.get(41),
+        exit_state: cells.get(42),
+        is_reaped: cells.get(43),
     };
 
     for column in row.clear_impossible_figures() {

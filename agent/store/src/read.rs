@@ -163,7 +163,11 @@ impl Reader {
     ) -> Result<Option<i64>, StoreError> {
         let columns = ledger::columns_in_schema(self.version);
         // Only a plain comparison lets SQLite use the index of job ids.
-        let is_the_job = if filter.job.is_some() { "job_id = ?4" } else { "?4 IS NULL" };
+        let is_the_job = match &filter.job {
+            Some(name) if name.contains('/') => "?4 IN (job_id, pod_namespace || '/' || job_name)",
+            Some(_) => "job_id = ?4",
+            None => "?4 IS NULL",
+        };
         let is_the_user = "?5 IS NULL OR coalesce(uid = ?6, user IN (?5, CAST(?6 AS TEXT)))";
         let mut query = self.connection.prepare(&format!(
             "SELECT rowid, {columns} FROM ledger

@@ -8,7 +8,7 @@ pub const FILE: &str = "gpuwarden.db";
 pub(crate) const FIRST_VERSION: u32 = 2;
 
 /// The first step makes `FIRST_VERSION`, and each later step the version after that.
-const STEPS: [&str; 2] = [
+const STEPS: [&str; 3] = [
     "
     CREATE TABLE memory (
         name TEXT PRIMARY KEY,
@@ -80,6 +80,17 @@ const STEPS: [&str; 2] = [
     ALTER TABLE ledger ADD COLUMN stored_at REAL;
     ALTER TABLE incidents ADD COLUMN stored_at REAL;
     ALTER TABLE actions ADD COLUMN stored_at REAL;
+",
+    "
+    ALTER TABLE ledger ADD COLUMN carbon_grams_per_gpu_kwh REAL;
+    ALTER TABLE ledger ADD COLUMN workload TEXT;
+    ALTER TABLE ledger ADD COLUMN workload_kind TEXT;
+    ALTER TABLE ledger ADD COLUMN account TEXT;
+    ALTER TABLE ledger ADD COLUMN partition TEXT;
+    ALTER TABLE ledger ADD COLUMN qos TEXT;
+    ALTER TABLE ledger ADD COLUMN array_task INTEGER;
+    ALTER TABLE ledger ADD COLUMN exit_state TEXT;
+    ALTER TABLE ledger ADD COLUMN is_reaped INTEGER NOT NULL DEFAULT 0;
 ",
 ];
 

@@ -125,7 +125,7 @@ fn old_incidents_and_surplus_recordings_go_and_an_open_incident_never_does() {
 
 #[test]
 fn every_field_of_a_row_is_read_as_it_was_written() {
-    let row = serde_json::json!({
+    let row = r#"{
         "id": "run-1", "node": "gpu-17", "started_at": 1000.0, "ended_at": 2000.0, "uuid": "GPU-a",
         "gpu": 3, "model": "H100", "mig_instance": 4, "currency": "EUR", "gpu_hour_price": 5.0,
         "scheduler": "slurm", "job_id": "6", "job_name": "train", "user": "ann", "uid": 7,
@@ -136,8 +136,11 @@ fn every_field_of_a_row_is_read_as_it_was_written() {
         "unallocated_seconds": 13.0, "unhealthy_seconds": 14.0, "peak_memory_bytes": 15.0,
         "memory_byte_seconds": 16.0, "memory_seconds": 17.0, "near_oom_events": 18,
         "recovered_seconds": 19.0, "inactive_seconds_by_phase": {"startup": 2.0},
-    });
-    let row: LedgerRow = serde_json::from_value(row).unwrap();
+        "carbon_grams_per_gpu_kwh": 21.0, "workload": "22", "workload_kind": "Array",
+        "account": "cs101", "partition": "gpu", "qos": "high", "array_task": 23,
+        "exit_state": "TIMEOUT", "is_reaped": true
+    }"#;
+    let row: LedgerRow = serde_json::from_str(row).unwrap();
     let dir = tempfile::tempdir().unwrap();
     save_rows(&mut Writer::open(dir.path()).unwrap(), vec![row.clone()], 0.0);
 

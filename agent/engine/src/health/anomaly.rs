@@ -59,6 +59,10 @@ impl Anomaly {
         Self::new(self.rule, self.severity, self.evidence.clone())
     }
 
+    pub(crate) fn means_gpu_is_dead(&self) -> bool {
+        means_gpu_is_dead(self.rule, self.xid_description)
+    }
+
     pub(crate) fn is_critical(&self) -> bool {
         self.severity == Severity::Critical
     }

@@ -26,6 +26,7 @@ impl Jobs {
         let price_for =
             |qos: Option<&str>| config.cost.price(board.info.model.as_deref(), qos, labels);
         let base_price = price_for(None);
+        let carbon = config.cost.carbon_grams_per_gpu_kwh();
         let mut unowned = Amounts::default();
         let account = self.accounts.entry(board.key.clone()).or_default();
         let remainder = account.settle(context, board, &mut self.occupancies, |charge| {
@@ -33,13 +34,13 @@ impl Jobs {
                 && let Some(job) = self.running.get_mut(id)
             {
                 let price = price_for(job.qos());
-                let priced = charge.usage.priced(price);
+                let priced = charge.usage.priced(price, carbon);
                 job.totals.usage += priced;
                 self.totals.charge_team(&job.totals.counted_for, priced);
                 record_charge(context, job, on_gpu, &charge, price, &mut self.ledger);
             } else {
                 unowned.add(&charge.usage.amounts(), 1.0);
-                self.totals.charge_team(UNTAGGED, charge.usage.priced(base_price));
+                self.totals.charge_team(UNTAGGED, charge.usage.priced(base_price, carbon));
             }
         });
 
@@ -48,7 +49,7 @@ impl Jobs {
             elapsed_seconds: remainder.elapsed_seconds,
             gpu: board,
             price: base_price,
-            currency: &config.cost.currency,
+            cost: &config.cost,
             amounts: remainder.amounts,
         };
         account.unheld_rows.add(&mut self.ledger, &unheld);
@@ -69,7 +70,9 @@ impl Jobs {
         board.time = Some(account.time);
         account.spare_slices = if self.placements.is_held(&board.key) {
             SpareSlices::Held
-        } else if self.placements.allocations.coverage == Coverage::Partial {
+        } else if self.placements.allocations.coverage == Coverage::Partial
+            || self.placements.is_doubtful(&board.key)
+        {
             SpareSlices::Unknown
         } else {
             SpareSlices::Free
@@ -88,7 +91,9 @@ fn record_charge(
 ) {
     let config = context.config;
     let &Charge { gpu, is_shared, usage, elapsed_seconds, .. } = charge;
-    job.profile.add_usage(gpu, is_shared, &usage, elapsed_seconds, &config.findings);
+    if usage.held() > 0.0 {
+        job.profile.add_usage(gpu, is_shared, &usage, elapsed_seconds, &config.findings);
+    }
 
     let mut amounts = usage.amounts();
     if let Some(bytes) = on_gpu.memory_bytes {
@@ -96,9 +101,9 @@ fn record_charge(
         amounts.memory_byte_seconds = bytes as f64 * elapsed_seconds;
         amounts.memory_seconds = elapsed_seconds;
     }
-    let currency = &config.cost.currency;
+    let cost = &config.cost;
     let delta =
-        UsageDelta { unix_time: context.unix_time, elapsed_seconds, gpu, price, currency, amounts };
+        UsageDelta { unix_time: context.unix_time, elapsed_seconds, gpu, price, cost, amounts };
     let rows = job.rows.entry(gpu.key.clone()).or_default();
     rows.add(ledger, &delta);
     rows.credit_idle(ledger, usage.inactive, on_gpu.inactive_for, config.idle.after);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwarden_config::Config;
-use gpuwarden_model::job::JobId;
+use gpuwarden_model::job::{JobId, SchedulerKind};
 use gpuwarden_sampler::Signal;
 
 use super::claims::Placements;
@@ -37,11 +37,19 @@ impl<'a> OccupiedGpu<'a> {
         }
     }
 
+    /// Whether a running pod that was not given the GPU has a process on it.
+    fn has_guest_pod(&self, placements: &Placements) -> bool {
+        self.occupancy.jobs.iter().any(|(id, job)| {
+            let is_pod = id.scheduler == SchedulerKind::Kubernetes;
+            is_pod && !job.allocated && placements.allocation_of(id).is_some()
+        })
+    }
+
     fn for_findings(&self, job: &'a JobOnGpu) -> GpuView<'a> {
         GpuView {
             gpu: self.snapshot,
             allocated: job.allocated,
-            is_shared: self.occupancy.is_shared(),
+            is_shared: self.occupancy.is_shared_for(job),
             activity: self.occupancy.activity(job, self.activity),
             inactive_for: job.inactive_for,
             pids: self.occupancy.listed_at.map(|_| job.pids.as_slice()),
@@ -104,10 +112,12 @@ fn describe_job(
     let &StepContext { now, gpus, usable_gpus: working, config, .. } = context;
     let mut held = Vec::new();
     let mut views = Vec::new();
+    let mut has_guest = false;
     for gpu in occupied {
         if let Some(on_gpu) = gpu.occupancy.jobs.get(id) {
             held.push(gpu.for_snapshot(on_gpu));
             views.push(gpu.for_findings(on_gpu));
+            has_guest |= on_gpu.allocated && gpu.has_guest_pod(placements);
         }
     }
 
@@ -129,6 +139,7 @@ fn describe_job(
         details,
         first_seen: job.first_seen,
         gpus: held,
+        has_guest,
         idleness,
         findings,
         share: job.profile.gpu_share(),

@@ -6,11 +6,12 @@ use std::time::Duration;
 use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::JobId;
 use gpuwarden_model::ledger::Amounts;
-use gpuwarden_sampler::Signal;
+use gpuwarden_sampler::{RecoveryRequest, Signal};
 
 use super::context::StepContext;
+use super::division::{billed_shares, divide_among_jobs};
 use super::occupancy::{GpuOccupancy, JobOnGpu};
-use crate::activity::Activity;
+use crate::health::AnomalyKind;
 use crate::idle::ActivityTotals;
 use crate::ledger::{GpuTime, GpuUsage, IdleCredit, Ledger, RowWriter};
 use crate::{GpuSnapshot, Severity};
@@ -177,6 +178,17 @@ pub(super) fn has_critical_anomaly(board: &GpuSnapshot) -> bool {
     board.anomalies.iter().any(|anomaly| anomaly.severity == Severity::Critical)
 }
 
+/// Whether the board is lost or needs a reset. An anomaly can outlast the repair, until a person
+/// acknowledges it, so the board's readings must agree.
+fn is_unusable(board: &GpuSnapshot) -> bool {
+    let request = board.readings.value(Signal::RecoveryAction).map(RecoveryRequest::from_value);
+    let may_need_reset = !matches!(request, Some(RecoveryRequest::Nothing));
+    board.anomalies.iter().any(|anomaly| {
+        let asks_for_reset = anomaly.rule.kind() == AnomalyKind::RecoveryAction && may_need_reset;
+        anomaly.is_critical() && anomaly.means_gpu_is_dead() && (!board.up || asks_for_reset)
+    })
+}
+
 impl GpuAccount {
     pub(super) fn forget(&mut self, key: &GpuKey) {
         self.splitters.remove(key);
@@ -208,6 +220,7 @@ impl GpuAccount {
         let are_spare_slices_free = board.up && self.spare_slices == SpareSlices::Free;
         uncharged.add_seconds(elapsed_seconds * shares.spare, are_spare_slices_free);
 
+        let is_unusable = is_unusable(board);
         for (part, share) in shares.parts {
             let Some(gpu) = context.gpus.all.get(&part.key) else { continue };
             let splitter = self.splitters.entry(part.key.clone()).or_default();
@@ -218,22 +231,35 @@ impl GpuAccount {
             };
             let whole = GpuUsage { busy, joules, ..splitter.split(elapsed, gpu.idle_clock.totals) };
             let usage = whole.times(share);
-            self.time.active += usage.active;
 
             let occupancy = occupancies.get_mut(&part.key);
             let is_free = occupancy.as_ref().is_some_and(|occupancy| occupancy.is_free);
             if let Some(occupancy) = occupancy.filter(|occupancy| !occupancy.jobs.is_empty()) {
-                // Inactivity from before any job held the GPU is not idle time.
-                let while_held =
-                    splitter.idle_credit.inactive_for + Duration::from_secs_f64(whole.inactive);
-                let inactive_for = gpu.idle_clock.inactive_for.min(while_held);
-                self.time.idle +=
-                    splitter.idle_credit.add(usage.inactive, inactive_for, idle_after);
-                self.time.inactive += usage.inactive;
-                self.time.unknown += usage.unknown;
+                let job_shares = if is_unusable {
+                    vec![0.0; occupancy.jobs.len()]
+                } else {
+                    billed_shares(occupancy)
+                };
+                let billed = usage.times(job_shares.iter().sum::<f64>().min(1.0));
+                uncharged.add_seconds(usage.held() - billed.held(), is_free || is_unusable);
 
-                let is_shared = occupancy.is_shared();
-                divide_among_jobs(usage, occupancy, idle_after, |id, job, usage| {
+                // Inactivity from before any job held the GPU is not idle time.
+                if job_shares.iter().all(|&share| share == 0.0) {
+                    splitter.idle_credit = IdleCredit::default();
+                } else {
+                    let while_held =
+                        splitter.idle_credit.inactive_for + Duration::from_secs_f64(whole.inactive);
+                    let inactive_for = gpu.idle_clock.inactive_for.min(while_held);
+                    self.time.idle +=
+                        splitter.idle_credit.add(billed.inactive, inactive_for, idle_after);
+                }
+                self.time.active += billed.active;
+                self.time.inactive += billed.inactive;
+                self.time.unknown += billed.unknown;
+
+                let has_several_jobs = occupancy.is_shared();
+                divide_among_jobs(usage, occupancy, &job_shares, idle_after, |id, job, usage| {
+                    let is_shared = has_several_jobs || job.holds_a_part();
                     uncharged.deduct_energy(&usage);
                     let holder = Some((id, job));
                     bill(Charge { holder, gpu: part, is_shared, usage, elapsed_seconds });
@@ -242,6 +268,7 @@ impl GpuAccount {
                 splitter.idle_credit = IdleCredit::default();
                 uncharged.add_seconds(usage.inactive + usage.unknown, is_free);
                 if usage.active > 0.0 {
+                    self.time.active += usage.active;
                     let usage = active_part(usage);
                     uncharged.deduct_energy(&usage);
                     bill(Charge {
@@ -267,37 +294,4 @@ impl GpuAccount {
 fn active_part(usage: GpuUsage) -> GpuUsage {
     let joules = usage.joules.map(|joules| joules * usage.active / usage.held());
     GpuUsage { inactive: 0.0, unknown: 0.0, joules, ..usage }
-}
-
-/// Time is split equally. Busy time and energy follow the jobs' utilization where that is known.
-fn divide_among_jobs(
-    usage: GpuUsage,
-    occupancy: &mut GpuOccupancy,
-    idle_after: Duration,
-    mut charge: impl FnMut(&JobId, &JobOnGpu, GpuUsage),
-) {
-    let equal_share = 1.0 / occupancy.jobs.len() as f64;
-    let total_load: f64 = occupancy.jobs.values().map(|job| job.load).sum();
-    let follows_load = total_load > 0.0 && usage.active > 0.0;
-    let activities: Vec<_> =
-        occupancy.jobs.values().map(|job| occupancy.activity_on_active_gpu(job)).collect();
-
-    for ((id, job), activity) in occupancy.jobs.iter_mut().zip(activities) {
-        let work = usage.times(if follows_load { job.load / total_load } else { equal_share });
-        let mut of_job =
-            GpuUsage { busy: work.busy, joules: work.joules, ..usage.times(equal_share) };
-        match activity {
-            Activity::Active => {}
-            Activity::Inactive => {
-                of_job.inactive += of_job.active;
-                of_job.active = 0.0;
-            }
-            Activity::Unknown => {
-                of_job.unknown += of_job.active;
-                of_job.active = 0.0;
-            }
-        }
-        of_job.idle = job.idle_credit.add(of_job.inactive, job.inactive_for, idle_after);
-        charge(id, job, of_job);
-    }
 }

@@ -8,6 +8,7 @@ use gpuwarden_config::{Config, SamplingSettings};
 use gpuwarden_model::allocation::{Allocation, JobDetails};
 use gpuwarden_model::finding::{Finding, FindingKind};
 use gpuwarden_model::gpu_key::GpuKey;
+use gpuwarden_model::ledger::LedgerRow;
 
 use super::phases::{JobPhases, PhaseMark};
 use super::totals::JobTotals;
@@ -104,39 +105,46 @@ impl RunningJob {
             findings.iter().any(|finding| finding.is(FindingKind::LikelyOom));
 
         let totals = &self.totals;
-        let details = self.allocation.as_ref().map(|allocation| &allocation.details);
-        let name =
-            details.and_then(|details| details.name.as_deref().or(details.pod_name.as_deref()));
-        let namespace = details.and_then(|details| details.namespace.as_deref());
+        let details = self.details();
+        let name = details.name.as_deref().or(details.pod_name.as_deref());
         for RowWriter { open_row: row, .. } in self.rows.values_mut() {
             set_text(&mut row.scheduler, Some(totals.job.scheduler.as_str()));
             set_text(&mut row.job_id, Some(&totals.job.id));
             set_text(&mut row.job_name, name);
             set_text(&mut row.user, totals.user.as_deref());
             set_text(&mut row.team, Some(&totals.team));
-            set_text(&mut row.pod_namespace, namespace);
+            set_text(&mut row.pod_namespace, details.namespace.as_deref());
+            set_text(&mut row.workload, details.workload.as_deref());
+            set_text(&mut row.workload_kind, details.workload_kind.as_deref());
+            set_text(&mut row.account, details.account.as_deref());
+            set_text(&mut row.partition, details.partition.as_deref());
+            set_text(&mut row.qos, details.qos.as_deref());
+            row.array_task = details.array_task;
             row.uid = totals.uid;
             row.idle_limit_seconds = self.chosen_limit.map(|limit| limit.as_secs_f64());
             row.findings = findings.clone();
         }
     }
 
-    /// Closes the job's rows on the GPUs that it no longer holds.
+    /// Closes the job's rows on the GPUs that it no longer holds. Returns one of them.
     pub(super) fn release_gpus(
         &mut self,
         is_held: impl Fn(&GpuKey) -> bool,
         now: Duration,
         config: &Config,
         ledger: &mut Ledger,
-    ) {
+    ) -> Option<LedgerRow> {
         if self.rows.keys().all(&is_held) {
-            return;
+            return None;
         }
         self.profile.release_gpus(&is_held, now, &config.findings);
         self.label_open_rows();
+        let mut last_row = None;
         for (_, mut rows) in self.rows.extract_if(.., |key, _| !is_held(key)) {
             rows.close(ledger);
+            last_row = Some(rows.open_row);
         }
+        last_row
     }
 
     /// Moves the job's idle clock on. Returns `None` if it is not known whether the job is working.

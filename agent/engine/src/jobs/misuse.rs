@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gpuwarden_config::HealthSettings;
 use gpuwarden_model::allocation::Coverage;
+use gpuwarden_model::gpu_key::GpuKey;
 use gpuwarden_model::job::{JobId, UNTAGGED};
 
 use super::claims::Placements;
@@ -19,13 +20,13 @@ enum Assessment {
     Undecided,
 }
 
-fn assess(id: &JobId, job: &JobOnGpu, placements: &Placements) -> Assessment {
+fn assess(id: &JobId, job: &JobOnGpu, gpu: &GpuKey, placements: &Placements) -> Assessment {
     let allocations = &placements.allocations;
     if job.allocated || id.is_unattributed() || allocations.coverage == Coverage::Processes {
         return Assessment::Allowed;
     }
     if placements.allocation_of(id).is_some() {
-        if placements.unplaced.contains(id) {
+        if placements.unplaced.contains(id) || placements.is_doubtful(gpu) {
             return Assessment::Undecided;
         }
         return Assessment::Misuse(MisuseKind::Unallocated);
@@ -60,6 +61,7 @@ fn has_lasted(misuse: Misuse, now: Duration, settings: &HealthSettings) -> bool 
 /// Adds evidence of the processes that have been out of place on one GPU for long enough.
 pub(super) fn find_processes(
     now: Duration,
+    gpu: &GpuKey,
     occupancy: &mut GpuOccupancy,
     placements: &Placements,
     settings: &HealthSettings,
@@ -74,7 +76,7 @@ pub(super) fn find_processes(
             job.misuse = None;
             continue;
         }
-        job.misuse = match assess(id, job, placements) {
+        job.misuse = match assess(id, job, gpu, placements) {
             Assessment::Allowed => None,
             Assessment::Misuse(kind) => {
                 let ongoing = job.misuse.filter(|misuse| misuse.kind == kind);
@@ -106,7 +108,8 @@ pub(super) fn find_processes(
     }
 }
 
-/// Adds evidence if several teams have had processes on one GPU for long enough.
+/// Adds evidence if several teams have had processes on one GPU for long enough, unless the
+/// scheduler has given each of them its part.
 pub(super) fn find_sharing<'a>(
     now: Duration,
     occupancy: &mut GpuOccupancy,
@@ -115,9 +118,10 @@ pub(super) fn find_sharing<'a>(
     evidence: &mut BTreeMap<AnomalyKind, String>,
 ) {
     let with_processes = occupancy.jobs.iter().filter(|(_, job)| !job.pids.is_empty());
+    let is_intended = with_processes.clone().all(|(_, job)| job.holds_a_part());
     let teams: BTreeSet<&str> =
         with_processes.map(|(id, _)| team_of(id)).filter(|&team| team != UNTAGGED).collect();
-    if teams.len() < 2 || occupancy.listed_at.is_none() {
+    if teams.len() < 2 || is_intended || occupancy.listed_at.is_none() {
         occupancy.shared_by_teams_since = None;
         return;
     }

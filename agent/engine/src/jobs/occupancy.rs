@@ -17,6 +17,9 @@ use crate::ledger::IdleCredit;
 /// How far apart a GPU's activity and the list of processes that explains it may be.
 const MAX_LIST_DELAY: Duration = Duration::from_millis(2500);
 
+/// All the slices of a GPU can add up to a little less than 1.
+const NEARLY_WHOLE: f64 = 1.0 - 1e-9;
+
 /// Why a process should not be where it is.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum MisuseKind {
@@ -37,6 +40,9 @@ pub(super) struct Misuse {
 pub(super) struct JobOnGpu {
     /// Whether the scheduler gave it this GPU.
     pub(super) allocated: bool,
+    /// How much of the GPU the scheduler gave it, from 0 to 1.
+    pub(super) share: f64,
+    pub(super) is_suspended: bool,
     pub(super) pids: Vec<u32>,
     pub(super) memory_bytes: Option<u64>,
     pub(super) utilization: Option<f64>,
@@ -50,6 +56,11 @@ pub(super) struct JobOnGpu {
 }
 
 impl JobOnGpu {
+    /// Whether the scheduler gave it only a part of the GPU, so that others are meant to be there.
+    pub(super) fn holds_a_part(&self) -> bool {
+        self.allocated && self.share < 1.0
+    }
+
     fn is_working(&self, threshold: f64) -> bool {
         self.utilization >= Some(threshold)
     }
@@ -99,6 +110,11 @@ impl GpuOccupancy {
         self.jobs.len() > 1
     }
 
+    /// Whether the GPU's readings may be of others' work, or of more than the job was given.
+    pub(super) fn is_shared_for(&self, job: &JobOnGpu) -> bool {
+        self.is_shared() || job.holds_a_part()
+    }
+
     /// Moves the jobs' idle clocks on by what the GPU has done since the last call.
     pub(super) fn advance_clocks(&mut self, now: Duration, clock: &IdleClock) {
         let totals = clock.totals;
@@ -123,7 +139,9 @@ impl GpuOccupancy {
             job.inactive_for += observed;
             let may_be_this_job =
                 !can_tell_jobs_apart || (is_explained && job.activity == Activity::Active);
-            if stays_unexplained || had_long_gap {
+            if job.is_suspended {
+                job.inactive_for = Duration::ZERO;
+            } else if stays_unexplained || had_long_gap {
                 job.assume_it_may_have_worked(clock);
             } else if was_active && may_be_this_job {
                 job.inactive_for = job.inactive_for.min(clock.inactive_for);
@@ -132,9 +150,11 @@ impl GpuOccupancy {
     }
 
     /// `listed_at` is the time of the list of processes behind `claims`, if there is a fresh one.
+    /// `memory_bytes` is the size of the GPU's memory.
     pub(super) fn update_jobs(
         &mut self,
         claims: &Claims,
+        memory_bytes: Option<f64>,
         listed_at: Option<Duration>,
         clock: &IdleClock,
         threshold: f64,
@@ -142,7 +162,7 @@ impl GpuOccupancy {
         let was_shared = self.is_shared();
         let is_new_list = self.listed_at != listed_at;
         self.listed_at = listed_at;
-        self.apply_claims(claims);
+        self.apply_claims(claims, memory_bytes);
 
         let unattributed = total_utilization(&claims.unattributed);
         self.knows_utilization = listed_at.is_some()
@@ -161,7 +181,7 @@ impl GpuOccupancy {
         }
     }
 
-    fn apply_claims(&mut self, claims: &Claims) {
+    fn apply_claims(&mut self, claims: &Claims, memory_bytes: Option<f64>) {
         let has_list = self.listed_at.is_some();
         // A job that is known only by its processes stays for as long as they cannot be listed.
         let may_have_process = |job: &JobOnGpu| !has_list && !job.pids.is_empty() && !job.allocated;
@@ -173,7 +193,13 @@ impl GpuOccupancy {
 
         for (id, claim) in &claims.jobs {
             let job = self.jobs.entry(id.clone()).or_default();
-            job.allocated = claim.allocated;
+            job.allocated = !claim.shares.is_empty();
+            job.is_suspended = claim.is_suspended;
+            let fractions = claim.shares.iter().map(|share| share.fraction(memory_bytes));
+            // While the size of the memory cannot be read, the last share stands.
+            if let Some(share) = fractions.sum::<Option<f64>>() {
+                job.share = if share > NEARLY_WHOLE { 1.0 } else { share };
+            }
             if has_list {
                 job.pids.clear();
                 job.pids.extend(claim.processes.iter().map(|process| process.pid));
@@ -207,7 +233,7 @@ impl GpuOccupancy {
     }
 
     pub(super) fn activity(&self, job: &JobOnGpu, of_gpu: Activity) -> Activity {
-        if !job.allocated && self.listed_at.is_none() {
+        if job.is_suspended || (!job.allocated && self.listed_at.is_none()) {
             return Activity::Unknown;
         }
         match of_gpu {

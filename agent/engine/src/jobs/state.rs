@@ -11,6 +11,7 @@ use gpuwarden_model::ledger::LedgerRow;
 
 use super::carryover::SavedJobs;
 use super::claims::Placements;
+use super::exits::AwaitedExits;
 use super::gpu_account::GpuAccount;
 use super::handover::Downtime;
 use super::job::RunningJob;
@@ -28,6 +29,7 @@ pub(crate) struct Jobs {
     pub(super) accounts: BTreeMap<GpuKey, GpuAccount>,
     pub(super) running: BTreeMap<JobId, RunningJob>,
     pub(super) totals: UsageTotals,
+    pub(super) awaited_exits: AwaitedExits,
     pub(super) pending_marks: PendingMarks,
     pub(crate) ledger: Ledger,
     /// What the last run stored, kept until its jobs are seen again.

@@ -91,7 +91,9 @@ impl Jobs {
 
         let listed_at = part.processes.as_ref().and(gpu.processes.as_ref()).map(|&(at, _)| at);
         let occupancy = self.occupancies.entry(part.key.clone()).or_default();
-        occupancy.update_jobs(&claims, listed_at, &gpu.idle_clock, context.config.idle.threshold);
+        let memory_bytes = part.readings.value(Signal::MemoryTotal);
+        let threshold = context.config.idle.threshold;
+        occupancy.update_jobs(&claims, memory_bytes, listed_at, &gpu.idle_clock, threshold);
 
         // Nothing can run on a board that is in MIG mode and has no instance.
         let is_empty_mig_board =
@@ -101,7 +103,9 @@ impl Jobs {
         let knows_holders = match coverage {
             Coverage::Processes => knows_processes,
             Coverage::Partial => false,
-            Coverage::Complete => self.placements.unplaced.is_empty(),
+            Coverage::Complete => {
+                self.placements.unplaced.is_empty() && !self.placements.is_doubtful(&part.key)
+            }
         };
         let is_held =
             occupancy.jobs.values().any(|job| job.allocated || coverage == Coverage::Processes);
@@ -155,8 +159,13 @@ impl Jobs {
         for (id, job) in &mut self.running {
             let is_held =
                 |key: &GpuKey| self.occupancies.get(key).is_some_and(|occupancy| occupancy.has(id));
-            job.release_gpus(is_held, now, config, &mut self.ledger);
+            if let Some(row) = job.release_gpus(is_held, now, config, &mut self.ledger)
+                && job.rows.is_empty()
+            {
+                self.awaited_exits.add(id.clone(), &row);
+            }
         }
+        self.awaited_exits.record(&self.placements.allocations.exits, &mut self.ledger);
 
         let holds_a_gpu = |id: &JobId| self.occupancies.values().any(|occupancy| occupancy.has(id));
         for (_, job) in self.running.extract_if(.., |id, _| !holds_a_gpu(id)) {
@@ -199,6 +208,7 @@ impl Jobs {
             let Some(occupancy) = self.occupancies.get_mut(&part.key) else { continue };
             misuse::find_processes(
                 context.now,
+                &part.key,
                 occupancy,
                 &self.placements,
                 settings,

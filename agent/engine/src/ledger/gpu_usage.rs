@@ -2,7 +2,7 @@
 
 use std::ops::AddAssign;
 
-use gpuwarden_model::ledger::{Amounts, add_known};
+use gpuwarden_model::ledger::{Amounts, add_known, carbon_grams};
 
 /// What a job or a team has used. Seconds are GPU-seconds, weighted by its share of each GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -17,6 +17,8 @@ pub struct GpuUsage {
     pub joules: Option<f64>,
     /// `None` if no price is set.
     pub cost: Option<GpuCost>,
+    /// `None` if `cost.carbon_grams_per_kwh` is not set.
+    pub carbon_grams: Option<f64>,
 }
 
 /// What the seconds of a `GpuUsage` have cost, in the currency of `cost.currency`.
@@ -57,7 +59,7 @@ impl GpuUsage {
         self.active + self.inactive + self.unknown
     }
 
-    /// That share of the usage, without its cost.
+    /// That share of the usage, without its cost and its carbon.
     pub(crate) fn times(self, share: f64) -> Self {
         Self {
             active: self.active * share,
@@ -70,7 +72,7 @@ impl GpuUsage {
         }
     }
 
-    pub(crate) fn priced(self, gpu_hour_price: Option<f64>) -> Self {
+    pub(crate) fn priced(self, gpu_hour_price: Option<f64>, grams_per_gpu_kwh: Option<f64>) -> Self {
         let cost = gpu_hour_price.map(|price| {
             let cost_of = |seconds: f64| seconds * price / 3_600.0;
             GpuCost {
@@ -80,7 +82,7 @@ impl GpuUsage {
                 idle: cost_of(self.idle),
             }
         });
-        Self { cost, ..self }
+        Self { cost, carbon_grams: carbon_grams(self.joules, grams_per_gpu_kwh), ..self }
     }
 
     /// Without the idle seconds, which the ledger puts into the hours in which they lay.
@@ -104,6 +106,7 @@ impl AddAssign for GpuUsage {
         self.idle += more.idle;
         add_known(&mut self.busy, more.busy);
         add_known(&mut self.joules, more.joules);
+        add_known(&mut self.carbon_grams, more.carbon_grams);
         if let Some(cost) = more.cost {
             *self.cost.get_or_insert_default() += cost;
         }

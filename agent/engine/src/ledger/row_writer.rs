@@ -1,7 +1,8 @@
-//! Adds each step's usage to an open row, and starts a new row when the hour or the price changes.
+//! Adds each step's usage to an open row, and starts a new row when the hour or a rate changes.
 
 use std::time::Duration;
 
+use gpuwarden_config::CostSettings;
 use gpuwarden_model::ledger::{Amounts, LedgerRow};
 use gpuwarden_model::time::UnixTime;
 
@@ -20,7 +21,7 @@ pub(crate) struct UsageDelta<'a> {
     pub(crate) gpu: &'a GpuSnapshot,
     /// The price of a GPU-hour.
     pub(crate) price: Option<f64>,
-    pub(crate) currency: &'a str,
+    pub(crate) cost: &'a CostSettings,
     pub(crate) amounts: Amounts,
 }
 
@@ -43,6 +44,7 @@ impl RowWriter {
         }
         self.open_row.ended_at = delta.unix_time.max(self.open_row.ended_at);
         self.open_row.gpu_hour_price = delta.price;
+        self.open_row.carbon_grams_per_gpu_kwh = delta.cost.carbon_grams_per_gpu_kwh();
         self.open_row.amounts.add(&delta.amounts, 1.0);
         if delta.elapsed_seconds > 0.0 {
             self.board_share = delta.amounts.seconds() / delta.elapsed_seconds;
@@ -52,9 +54,11 @@ impl RowWriter {
     fn needs_new_row(&self, delta: &UsageDelta) -> bool {
         let row = &self.open_row;
         let is_too_old_to_reprice = row.ended_at - row.started_at > REPRICE_WITHIN_SECONDS;
+        let has_other_rates = row.gpu_hour_price != delta.price
+            || row.carbon_grams_per_gpu_kwh != delta.cost.carbon_grams_per_gpu_kwh();
         row.id.is_empty()
             || delta.unix_time.hour() != row.ended_at.hour()
-            || (row.gpu_hour_price != delta.price && is_too_old_to_reprice)
+            || (has_other_rates && is_too_old_to_reprice)
     }
 
     fn open(&mut self, ledger: &mut Ledger, delta: &UsageDelta) {
@@ -68,7 +72,7 @@ impl RowWriter {
             gpu: gpu.info.index,
             model: gpu.info.model.clone(),
             mig_instance: gpu.mig.as_ref().map(|mig| mig.id),
-            currency: delta.currency.into(),
+            currency: delta.cost.currency.clone(),
             ..self.open_row.with(Amounts::default())
         };
     }

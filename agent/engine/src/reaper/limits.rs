@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gpuwarden_config::{Config, ExemptSettings};
+use gpuwarden_config::Config;
 use gpuwarden_model::allocation::JobDetails;
 use gpuwarden_model::reaper::{LIMIT_ANNOTATION, LIMIT_COMMENT};
 
@@ -11,12 +11,12 @@ use crate::jobs::JobTotals;
 /// A job may shorten its limit, but not so far that any pause would end it.
 const SHORTEST_LIMIT: Duration = Duration::from_mins(1);
 
-/// The limit as the job's owner wrote it.
+/// The limit as the job's owner wrote it. In a comment the last one counts, since each is appended.
 pub(super) fn requested_limit(details: &JobDetails) -> Option<&str> {
     if let Some(annotation) = details.annotations.get(LIMIT_ANNOTATION) {
         return Some(annotation);
     }
-    let (_, rest) = details.comment.as_ref()?.split_once(LIMIT_COMMENT)?;
+    let (_, rest) = details.comment.as_ref()?.rsplit_once(LIMIT_COMMENT)?;
     rest.split([' ', ',', ';', '"', '\'']).next()
 }
 
@@ -38,11 +38,15 @@ pub(super) fn chosen_limit(details: &JobDetails, config: &Config) -> Option<Dura
 pub(super) fn exemption(
     totals: &JobTotals,
     details: &JobDetails,
-    exempt: &ExemptSettings,
+    config: &Config,
 ) -> Option<&'static str> {
+    let exempt = &config.reaper.exempt;
+    // A pod's maker chooses its user.
+    let is_pod = details.namespace.is_some();
+    let user = details.user.as_deref().or(totals.user.as_deref()).filter(|_| !is_pod);
     let lists = [
-        ("users", &exempt.users, details.user.as_deref().or(totals.user.as_deref())),
-        ("teams", &exempt.teams, Some(&*totals.team)),
+        ("users", &exempt.users, user),
+        ("teams", &exempt.teams, Some(config.owners.teams.trusted(user, details))),
         ("partitions", &exempt.partitions, details.partition.as_deref()),
         ("qos", &exempt.qos, details.qos.as_deref()),
         ("namespaces", &exempt.namespaces, details.namespace.as_deref()),

@@ -15,6 +15,8 @@ pub(crate) struct ReaperOutbox {
     pub(crate) requests: Vec<ReaperRequest>,
     /// The times of the endings of the last hour, and of those under way.
     pub(crate) ended_at: Vec<UnixTime>,
+    /// The same for a dry run, which ends nothing and so must not use up the real limit.
+    dry_run_ended_at: Vec<UnixTime>,
     pub(super) actions: Vec<ActionRecord>,
     /// By the metric's labels: action, mode and outcome.
     pub(super) action_counts: ActionCounts,
@@ -49,8 +51,9 @@ impl ReaperStep<'_> {
         });
     }
 
-    /// The GPU-hours that the latest action has recovered, if it ended a job.
-    pub(super) fn last_recovered_hours(&self) -> Option<f64> {
-        self.outbox.actions.last()?.job.as_ref()?.recovered_gpu_hours
+    /// The endings that count against `reaper.max_per_hour` in this mode.
+    pub(super) fn endings(&mut self, mode: Mode) -> &mut Vec<UnixTime> {
+        let outbox = &mut *self.outbox;
+        if mode == Mode::DryRun { &mut outbox.dry_run_ended_at } else { &mut outbox.ended_at }
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpuwarden_config::Config;
 use gpuwarden_model::incident::AuditRecord;
 use gpuwarden_model::job::JobId;
-use gpuwarden_model::ledger::{Amounts, LedgerRow};
+use gpuwarden_model::ledger::LedgerRow;
 use gpuwarden_model::reaper::ReaperReply;
 use gpuwarden_model::time::UnixTime;
 
@@ -29,7 +29,6 @@ struct WatchedJobs {
     by_id: BTreeMap<JobId, WatchedJob>,
     /// A ledger row of each job that is being ended. The job may have gone when the reply comes.
     rows_of_ending_jobs: BTreeMap<JobId, LedgerRow>,
-    recovered_seconds: f64,
 }
 
 impl WatchedJobs {
@@ -56,18 +55,8 @@ impl WatchedJobs {
         let Some(watched) = self.by_id.get_mut(&id) else { return };
         watched.handle_reply(step, reply);
 
-        if is_done
-            && let Some(row) = row
-            && let Some(hours) = step.last_recovered_hours()
-        {
-            let recovered_seconds = hours * 3_600.0;
-            self.recovered_seconds += recovered_seconds;
-            let row = row.with(Amounts { recovered_seconds, ..Amounts::default() });
-            jobs.ledger.add(LedgerRow {
-                started_at: step.unix_time,
-                ended_at: step.unix_time,
-                ..row
-            });
+        if is_done && let Some(row) = row {
+            jobs.ledger.add(LedgerRow { is_reaped: true, ..row.at_its_end() });
         }
         if watched.is_being_ended()
             && let Some(row) = jobs.open_row_of(&id)
@@ -117,7 +106,6 @@ impl Reaper {
         ReaperSnapshot {
             mode: config.reaper.mode,
             actions: outbox.action_counts.clone(),
-            recovered_seconds: watched.recovered_seconds,
         }
     }
 }

@@ -147,8 +147,8 @@ impl WatchedJob {
         }
         if self.inactive_for < self.limit(step.config) {
             self.withdraw_warning(step, "its idle limit has been raised");
-        } else if let Some(list) = self.exemption(step.config) {
-            self.spare(step, format!("it is listed in reaper.exempt.{list}"));
+        } else if let Some(reason) = self.why_spared(step.config) {
+            self.spare(step, reason);
         } else if step.now >= self.next_review_at {
             self.pending = Some(Pending::Review);
             self.request(step, ReaperTask::Review);
@@ -198,7 +198,7 @@ impl WatchedJob {
         let is_still_due = self.mode != Mode::Off
             && self.snapshot.idleness.is_some()
             && self.inactive_for >= limit
-            && self.exemption(config).is_none();
+            && self.why_spared(config).is_none();
         if !is_still_due {
             self.next_review_at = now;
             return;
@@ -226,7 +226,7 @@ impl WatchedJob {
             if known_until < warning.deadline || idle_for < warning.idle_by_then {
                 self.wait_for_deadline(step, warning, idle_for);
             } else {
-                self.end(step, idle_for, review.time_left);
+                self.end(step, idle_for);
             }
         } else {
             self.warn(step, idle_for, &review.extend_command);
@@ -289,10 +289,11 @@ impl WatchedJob {
         self.record(step, Action::Warn, ActionOutcome::Skipped, reason);
     }
 
-    fn end(&mut self, step: &mut ReaperStep, idle_for: Duration, time_left: Option<Duration>) {
+    fn end(&mut self, step: &mut ReaperStep, idle_for: Duration) {
         let config = step.config;
-        step.outbox.ended_at.retain(|at| (step.unix_time - *at).abs() < 3_600.0);
-        let endings = step.outbox.ended_at.len();
+        let now = step.unix_time;
+        step.endings(self.mode).retain(|at| (now - *at).abs() < 3_600.0);
+        let endings = step.endings(self.mode).len();
         if endings >= config.reaper.max_per_hour {
             let reason = format!(
                 "reaper.max_per_hour allows no more jobs to be ended on this node \
@@ -301,13 +302,10 @@ impl WatchedJob {
             self.record(step, Action::End, ActionOutcome::Blocked, reason);
             return;
         }
-        step.outbox.ended_at.push(step.unix_time);
-        self.counted_as_ended_at = Some(step.unix_time);
+        step.endings(self.mode).push(now);
+        self.counted_as_ended_at = Some(now);
 
-        // A job with no time limit is assumed to have stayed idle for as long again.
-        let recovered = time_left.unwrap_or(idle_for);
-        let mut evidence = self.evidence(config);
-        evidence.recovered_gpu_hours = Some(evidence.gpus * recovered.as_secs_f64() / 3_600.0);
+        let evidence = self.evidence(config);
         let idle = span(idle_for.as_secs_f64());
         let limit = span(self.limit(config).as_secs_f64());
         let reason =
@@ -342,8 +340,12 @@ impl WatchedJob {
         limits::chosen_limit(&self.snapshot.details, config).unwrap_or(config.idle.after)
     }
 
-    fn exemption(&self, config: &Config) -> Option<&'static str> {
-        limits::exemption(&self.snapshot.totals, &self.snapshot.details, &config.reaper.exempt)
+    fn why_spared(&self, config: &Config) -> Option<String> {
+        let JobSnapshot { totals, details, has_guest, .. } = &self.snapshot;
+        if let Some(list) = limits::exemption(totals, details, config) {
+            return Some(format!("it is listed in reaper.exempt.{list}"));
+        }
+        has_guest.then(|| "another pod uses its GPU".into())
     }
 
     fn next_action(&self) -> Action {

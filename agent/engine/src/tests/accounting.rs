@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use super::*;
 
 /// Active, inactive, unallocated, unhealthy and unknown.
-fn states(gpu: &GpuSnapshot) -> [f64; 5] {
+pub(super) fn states(gpu: &GpuSnapshot) -> [f64; 5] {
     gpu.time.unwrap().states().map(|(_, seconds)| seconds)
 }
 

@@ -22,6 +22,7 @@ mod random_faults;
 mod readings;
 mod reaper;
 mod rules;
+mod shares;
 mod sharing;
 mod xids;
 
@@ -31,7 +32,7 @@ use std::time::Duration;
 
 use gpuwarden_config::Config;
 use gpuwarden_model::allocation::{
-    Allocation, AllocationSource, Allocations, Coverage, JobDetails,
+    Allocation, AllocationSource, Allocations, Coverage, HeldDevice, JobDetails, Share,
 };
 use gpuwarden_model::cordon::{CordonOutcome, DesiredState};
 use gpuwarden_model::device::DeviceRef;
@@ -289,13 +290,14 @@ impl Rig {
         // The indexes of the `KEYS`, and then that of a GPU that the node does not have.
         let indexes = [(0, None), (1, None), (0, Some(1)), (0, Some(2)), (9, None)];
         let allocation = |&(id, places): &(&str, &[usize])| {
-            let devices = places.iter().map(|&place| DeviceRef::Index(indexes[place])).collect();
+            let devices = places.iter().map(|&place| DeviceRef::Index(indexes[place]));
             let details = JobDetails { account: Some(id[..1].into()), ..self.details.clone() };
             Arc::new(Allocation {
                 job: JobId::new(SchedulerKind::Slurm, id),
                 aliases: vec![format!("s{id}")],
-                devices: Some(devices),
+                devices: devices.map(HeldDevice::whole).collect(),
                 details: details.into(),
+                ..Allocation::default()
             })
         };
         let jobs = jobs.iter().map(allocation).collect();
@@ -306,6 +308,12 @@ impl Rig {
             ..Allocations::default()
         }));
         self
+    }
+
+    /// The scheduler reports exactly these jobs.
+    fn report_jobs(&mut self, source: AllocationSource, jobs: Vec<Allocation>) -> &mut Self {
+        let jobs = jobs.into_iter().map(Arc::new).collect();
+        self.apply(Input::Allocations(Allocations::of(source, jobs, None)))
     }
 
     fn xid(&mut self, origin: XidOrigin, code: u32, count: u64) -> &mut Self {
@@ -361,8 +369,24 @@ fn period(signal: Signal) -> f64 {
     Pace::every(TICK).period(signal).as_secs_f64()
 }
 
+/// A job is Slurm's, unless its id starts with `pod`.
+fn job_id(id: &str) -> JobId {
+    let is_pod = id.starts_with("pod");
+    JobId::new(if is_pod { SchedulerKind::Kubernetes } else { SchedulerKind::Slurm }, id)
+}
+
+/// A job that has been given that much of the first GPU. Its team is its id.
+fn holder(id: &str, share: Share) -> Allocation {
+    Allocation {
+        job: job_id(id),
+        devices: vec![HeldDevice { device: DeviceRef::Index((0, None)), share }],
+        details: JobDetails { account: Some(id.into()), ..JobDetails::default() }.into(),
+        ..Allocation::default()
+    }
+}
+
 fn process(job: &str, utilization: Option<f64>) -> OwnedProcess {
-    let owner = Owner { job: JobId::new(SchedulerKind::Slurm, job), ..Owner::default() };
+    let owner = Owner { job: job_id(job), ..Owner::default() };
     OwnedProcess { pid: 1, memory_bytes: Some(1_000), utilization, owner: owner.into() }
 }
 

@@ -72,9 +72,8 @@ impl ReaperRig {
 }
 
 #[test]
-fn an_idle_job_is_warned_and_ended_once_and_what_that_recovers_is_counted() {
+fn an_idle_job_is_warned_and_ended_once() {
     let mut reaper = ReaperRig::new("");
-    reaper.review.time_left = Some(Duration::from_hours(2));
     assert_eq!(reaper.run(59), NONE);
     assert_eq!(reaper.run(4), ["warn done"]);
     assert_eq!(reaper.run(27), NONE);
@@ -82,8 +81,7 @@ fn an_idle_job_is_warned_and_ended_once_and_what_that_recovers_is_counted() {
     assert_eq!(reaper.run(5), ["end done"]);
     assert_eq!(reaper.run(200), NONE);
     assert!(matches!(reaper.tasks[..], [.., ReaperTask::Review, ReaperTask::End { .. }]));
-    assert_eq!(reaper.actions[1].job.as_ref().unwrap().recovered_gpu_hours, Some(2.0));
-    assert_eq!(reaper.rig.engine.take_ledger_update().closed[0].amounts.recovered_seconds, 7_200.0);
+    assert!(reaper.rig.engine.take_ledger_update().closed[0].is_reaped);
 }
 
 #[test]
@@ -242,4 +240,53 @@ fn a_team_beyond_those_that_have_series_keeps_its_name_and_its_exemption() {
     reaper.rig.allocate(&[("z1", &[0])]);
     assert_eq!(reaper.run(100), ["warn skipped"]);
     assert!(reaper.rig.run(0.0).teams.iter().all(|team| &*team.name != "z"));
+}
+
+#[test]
+fn the_endings_of_a_dry_run_do_not_use_up_the_hourly_limit() {
+    let mut reaper = ReaperRig::new("reaper.mode = 'dry_run'\nreaper.max_per_hour = 1");
+    assert_eq!(reaper.run(100), ["warn recorded", "end recorded"]);
+    reaper.rig.configure("reaper = { mode = 'enforce', grace = '30s', max_per_hour = 1 }");
+    assert_eq!(reaper.run(40), ["warn done", "end done"]);
+}
+
+#[test]
+fn the_last_limit_in_a_comment_counts() {
+    let mut reaper = ReaperRig::new("");
+    let comment = "my run gpuwarden:idle-after=1m gpuwarden:idle-after=3h";
+    reaper.rig.details.comment = Some(comment.into());
+    reaper.rig.allocate(&[("a1", &[0])]);
+    assert_eq!(reaper.run(200), NONE);
+}
+
+/// What happens to an idle pod in the namespace `dev`, where `search` and `ann` are exempt.
+fn fate_of_pod(details: JobDetails) -> Vec<String> {
+    let mut reaper = ReaperRig::new("reaper.exempt = { teams = ['search'], users = ['ann'] }");
+    reaper.review.details = JobDetails { namespace: Some("dev".into()), ..details };
+    let details = reaper.review.details.clone().into();
+    let pod = Allocation { details, ..holder("pod", Share::WHOLE) };
+    reaper.rig.report_jobs(AllocationSource::Kubernetes, vec![pod]);
+    reaper.run(65)
+}
+
+#[test]
+fn a_pod_is_exempted_by_its_namespaces_label_and_by_nothing_that_it_says_of_itself() {
+    let none = JobDetails::default;
+    let search = || Some("search".to_owned());
+    assert_eq!(fate_of_pod(JobDetails { namespace_team: search(), ..none() }), ["warn skipped"]);
+    assert_eq!(fate_of_pod(JobDetails { team_label: search(), ..none() }), ["warn done"]);
+    assert_eq!(fate_of_pod(JobDetails { user: Some("ann".into()), ..none() }), ["warn done"]);
+}
+
+#[test]
+fn a_holder_is_spared_while_another_pod_uses_its_gpu() {
+    let mut reaper = ReaperRig::new("");
+    let guest = Allocation { job: job_id("pod-guest"), ..Allocation::default() };
+    let pods = vec![holder("pod-holder", Share::WHOLE), guest];
+    reaper.rig.report_jobs(AllocationSource::Kubernetes, pods).jobs[0] = vec!["pod-guest"];
+    assert_eq!(reaper.run(200), ["warn skipped"]);
+    assert_eq!(reaper.actions[0].detail, "another pod uses its GPU");
+
+    reaper.rig.jobs[0].clear();
+    assert_eq!(reaper.run(40), ["warn done", "end done"]);
 }

@@ -31,7 +31,7 @@ fn a_resting_job_beside_a_busy_job_is_idle_and_pays_for_time_but_not_for_work() 
         let GpuUsage { active, inactive, idle, busy, joules, .. } = job.totals.usage;
         [active, inactive, idle, busy.unwrap(), joules.unwrap() / 100.0]
     };
-    assert_near(figures(busy), [50.0, 0.0, 0.0, 80.0, 99.0]);
+    assert_near(figures(busy), [50.0, 0.0, 0.0, 50.0, 99.0]);
     assert_near(figures(resting_job), [0.0, 50.0, 50.0, 0.0, 0.0]);
 }
 

@@ -4,19 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::job::SchedulerKind;
-use gpuwarden_model::ledger::{Amounts, LedgerRow, add_known, add_to_phase};
+use gpuwarden_model::ledger::{Amounts, JOULES_PER_KILOWATT_HOUR, LedgerRow, add_known, add_to_phase};
 
 use super::counters::CounterIncrease;
 use super::series::{LabelSet, TimeSeries};
 use crate::time_range::{HOUR_SECONDS, TimeRange};
 
-pub(super) const COUNTERS: [&str; 13] = [
+pub(super) const COUNTERS: [&str; 15] = [
     "gpu_state_seconds_total",
     "gpu_job_seconds_total",
     "gpu_job_idle_seconds_total",
     "gpu_job_busy_seconds_total",
     "gpu_job_energy_joules_total",
     "gpu_job_cost_total",
+    "gpu_job_carbon_grams_total",
     "gpu_job_near_oom_total",
     "gpu_job_phase_inactive_seconds_total",
     "gpu_team_seconds_total",
@@ -24,6 +25,7 @@ pub(super) const COUNTERS: [&str; 13] = [
     "gpu_team_busy_seconds_total",
     "gpu_team_energy_joules_total",
     "gpu_team_cost_total",
+    "gpu_team_carbon_grams_total",
 ];
 
 /// Each with the function that reduces it over a period.
@@ -44,6 +46,7 @@ const ROUNDING_SECONDS: f64 = 0.01;
 struct ScrapedUsage {
     row: LedgerRow,
     cost: Option<f64>,
+    carbon_grams: Option<f64>,
     /// The UUIDs of a job's GPUs.
     gpus: BTreeSet<String>,
 }
@@ -57,9 +60,15 @@ impl ScrapedUsage {
         self.row.amounts.unknown_seconds
     }
 
+    fn carbon_grams_per_kwh(&self) -> Option<f64> {
+        let joules = self.row.amounts.energy_joules.filter(|&joules| joules > 0.0)?;
+        Some(self.carbon_grams? * JOULES_PER_KILOWATT_HOUR / joules)
+    }
+
     fn add(&mut self, more: &Self, share: f64) {
         self.row.amounts.add(&more.row.amounts, share);
         add_known(&mut self.cost, more.cost.map(|cost| share * cost));
+        add_known(&mut self.carbon_grams, more.carbon_grams.map(|grams| share * grams));
     }
 
     /// `suffix` is the counter's name after `gpu_job_` or `gpu_team_`.
@@ -78,6 +87,7 @@ impl ScrapedUsage {
             "busy_seconds_total" => add_known(&mut amounts.busy_seconds, Some(amount)),
             "energy_joules_total" => add_known(&mut amounts.energy_joules, Some(amount)),
             "cost_total" => add_known(&mut self.cost, Some(amount)),
+            "carbon_grams_total" => add_known(&mut self.carbon_grams, Some(amount)),
             "near_oom_total" => amounts.near_oom_events += amount as u32,
             "phase_inactive_seconds_total" => {
                 let phase = increase.labels.get("phase").unwrap_or_default();
@@ -100,8 +110,16 @@ impl ScrapedUsage {
                 if let Some(name) = labels.owned("job_name").or(labels.owned("pod_name")) {
                     row.job_name = Some(name);
                 }
-                if let Some(namespace) = labels.owned("pod_namespace") {
-                    row.pod_namespace = Some(namespace);
+                for (label, field) in [
+                    ("pod_namespace", &mut row.pod_namespace),
+                    ("workload", &mut row.workload),
+                    ("workload_kind", &mut row.workload_kind),
+                    ("account", &mut row.account),
+                    ("partition", &mut row.partition),
+                ] {
+                    if let Some(value) = labels.owned(label) {
+                        *field = Some(value);
+                    }
                 }
             }
             "gpu_job_memory_used_bytes" => {
@@ -233,6 +251,7 @@ impl<'a> NodeUsage<'a> {
         for uuid in uuids {
             let mut part = job.row.with(Amounts::default());
             part.gpu_hour_price = job.cost.map(|cost| cost * HOUR_SECONDS / job.seconds());
+            part.carbon_grams_per_gpu_kwh = job.carbon_grams_per_kwh();
             part.amounts.add(&job.row.amounts, share);
             // Events cannot be shared, so the first GPU has them all.
             if !rows.is_empty() {

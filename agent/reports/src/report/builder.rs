@@ -1,6 +1,5 @@
 //! Sums the ledger's rows by job and GPU. Every grouping is made of those sums, so all have one total.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
@@ -9,21 +8,12 @@ use gpuwarden_model::job::is_unnamed;
 use gpuwarden_model::ledger::{Amounts, LedgerFilter, LedgerRow};
 use gpuwarden_model::time::UnixTime;
 
-use super::contents::{Grouping, Report, ReportGpu, ReportJob, ReportRow};
+use super::contents::{Grouping, Report, ReportGpu, ReportJob};
+use super::grouping::{RowGrouper, Subtotal};
+use super::owner_filter::OwnerFilter;
 use super::phases::InactiveByPhase;
 use super::sums::UsageSums;
 use crate::time_range::{HOUR_SECONDS, TimeRange};
-
-/// The time of one job, or of nobody, on one GPU, for one team and in one currency.
-struct Subtotal {
-    /// An index into `ReportBuilder::gpus`.
-    gpu: usize,
-    team: Option<String>,
-    /// An index into `ReportBuilder::currencies`.
-    currency: Option<usize>,
-    sums: UsageSums,
-    inactive_by_phase: InactiveByPhase,
-}
 
 /// The newest findings that one node has about a job.
 struct NodeFindings {
@@ -37,6 +27,8 @@ struct NodeFindings {
 struct JobTally {
     job: ReportJob,
     uid: Option<u32>,
+    /// The time of the row that its exit state is from.
+    exited_at: UnixTime,
     subtotals: Vec<Subtotal>,
     findings: Vec<NodeFindings>,
 }
@@ -57,6 +49,9 @@ struct Currency {
 #[derive(Default)]
 pub struct ReportBuilder {
     filter: LedgerFilter,
+    owners: OwnerFilter,
+    /// Rows that have only a uid. Whether `owners` wants them shows once all names are known.
+    unnamed_rows: Vec<LedgerRow>,
     jobs: Vec<JobTally>,
     /// Ids come round again, so an id has one job for each user who has had it.
     job_indices: HashMap<ScheduledId, Vec<usize>>,
@@ -77,10 +72,42 @@ impl ReportBuilder {
         Self { filter, ..Self::default() }
     }
 
+    pub fn only_for(self, owners: OwnerFilter) -> Self {
+        Self { owners, ..self }
+    }
+
     pub fn add(&mut self, row: LedgerRow) {
+        let mut is_named = true;
+        if let Some(uid) = uid_of(&row)
+            && let Some(name) = &row.user
+        {
+            is_named = !is_unnamed(name, uid);
+            if is_named {
+                self.user_name_by_uid.entry(uid).or_insert_with(|| name.clone());
+            }
+        }
+
+        if self.owners.matches(&row) {
+            self.add_wanted(row);
+        } else if !is_named && self.owners.user.is_some() {
+            self.unnamed_rows.push(row);
+        }
+    }
+
+    fn add_rows_of_unnamed_users(&mut self) {
+        for mut row in std::mem::take(&mut self.unnamed_rows) {
+            row.uid = uid_of(&row);
+            row.user = row.uid.and_then(|uid| self.user_name_by_uid.get(&uid)).cloned();
+            if self.owners.matches(&row) {
+                self.add_wanted(row);
+            }
+        }
+    }
+
+    fn add_wanted(&mut self, row: LedgerRow) {
         let Some((range, amounts)) = self.selected_part(&row) else { return };
         self.add_to_timeline(range, &amounts);
-        self.jobs_ended += usize::from(amounts.recovered_seconds > 0.0);
+        self.jobs_ended += usize::from(row.is_reaped || amounts.recovered_seconds > 0.0);
 
         let currency = self.register_price(&row);
         let gpu = self.register_gpu(&row);
@@ -93,7 +120,7 @@ impl ReportBuilder {
             None => &mut self.unheld,
         };
 
-        let sums = UsageSums::new(amounts, row.gpu_hour_price);
+        let sums = UsageSums::new(amounts, row.gpu_hour_price, row.carbon_grams_per_gpu_kwh);
         let existing = subtotals.iter_mut().find(|subtotal| {
             subtotal.gpu == gpu && subtotal.team == row.team && subtotal.currency == currency
         });
@@ -120,7 +147,7 @@ impl ReportBuilder {
     /// The part of a row that lies in the period. Its time is taken to be spread evenly, and its events
     /// to be at its end.
     fn selected_part(&self, row: &LedgerRow) -> Option<(TimeRange, Amounts)> {
-        if self.filter.job.is_some() && self.filter.job != row.job_id {
+        if self.filter.job.as_ref().is_some_and(|job| !row.is_of_job(job)) {
             return None;
         }
 
@@ -188,14 +215,25 @@ impl ReportBuilder {
     /// Returns the index of the row's job, if it has one. The job's newest row names it.
     fn register_job(&mut self, row: &LedgerRow, range: TimeRange) -> Option<usize> {
         let index = self.find_or_add_job(row, range.start)?;
-        let job = &mut self.jobs[index].job;
+        let JobTally { job, exited_at, .. } = &mut self.jobs[index];
         job.started_at = job.started_at.min(range.start);
         if range.end >= job.ended_at {
             job.ended_at = range.end;
             job.name.clone_from(&row.job_name);
             job.team.clone_from(&row.team);
             job.pod_namespace.clone_from(&row.pod_namespace);
+            job.workload.clone_from(&row.workload);
+            job.workload_kind.clone_from(&row.workload_kind);
+            job.account.clone_from(&row.account);
+            job.partition.clone_from(&row.partition);
+            job.qos.clone_from(&row.qos);
+            job.array_task = row.array_task;
             job.idle_limit_seconds = row.idle_limit_seconds;
+        }
+        // Only one of a job's nodes records it, and a requeued job has several.
+        if row.exit_state.is_some() && row.ended_at >= *exited_at {
+            *exited_at = row.ended_at;
+            job.exit_state.clone_from(&row.exit_state);
         }
         Some(index)
     }
@@ -204,15 +242,7 @@ impl ReportBuilder {
         let scheduler = row.scheduler.as_ref()?;
         let id = row.job_id.as_ref()?;
 
-        // A row from before uids were stored has one only where it has no name.
-        let uid = row.uid.or_else(|| row.user.as_deref()?.parse().ok());
-        if let Some(uid) = uid
-            && let Some(name) = &row.user
-            && !is_unnamed(name, uid)
-        {
-            self.user_name_by_uid.entry(uid).or_insert_with(|| name.clone());
-        }
-
+        let uid = uid_of(row);
         let key = ScheduledId { scheduler: scheduler.clone(), id: id.clone() };
         let indices = self.job_indices.entry(key).or_default();
         for &index in indices.iter() {
@@ -236,6 +266,7 @@ impl ReportBuilder {
         self.jobs.push(JobTally {
             job,
             uid,
+            exited_at: UnixTime::MIN,
             subtotals: Vec::with_capacity(1),
             findings: Vec::new(),
         });
@@ -255,21 +286,14 @@ impl ReportBuilder {
         }
     }
 
-    pub fn finish(mut self, grouping: Grouping, low_utilization: f64) -> Report {
+    pub fn finish(mut self, groupings: &[Grouping], low_utilization: f64) -> Report {
+        self.add_rows_of_unnamed_users();
         self.name_users();
         let last_used_at = |index: usize| self.currencies[index].last_used_at;
         let newest_currency = (0..self.currencies.len())
             .max_by(|&left, &right| last_used_at(left).total_cmp(&last_used_at(right)));
 
-        let mut grouper = RowGrouper {
-            grouping,
-            low_utilization,
-            currency: newest_currency,
-            gpus: &self.gpus,
-            rows: Vec::new(),
-            row_index_by_key: HashMap::new(),
-            total: ReportRow::default(),
-        };
+        let mut grouper = RowGrouper::new(groupings, low_utilization, newest_currency);
         let mut jobs = Vec::with_capacity(self.jobs.len());
         for JobTally { mut job, subtotals, findings, .. } in self.jobs {
             job.findings = merge_findings(&findings);
@@ -284,12 +308,11 @@ impl ReportBuilder {
         for subtotal in self.unheld {
             grouper.add_unheld(subtotal);
         }
-        let RowGrouper { mut rows, total, .. } = grouper;
-        sort_by_waste(&mut rows, &total);
+        let (rows, total) = grouper.finish();
 
         let currency = newest_currency.map(|index| self.currencies.remove(index).name);
         Report {
-            grouping,
+            groupings: groupings.to_vec(),
             rows,
             total,
             jobs,
@@ -304,6 +327,11 @@ impl ReportBuilder {
             remarks: Vec::new(),
         }
     }
+}
+
+/// A row from before uids were stored has one only where it has no name.
+fn uid_of(row: &LedgerRow) -> Option<u32> {
+    row.uid.or_else(|| row.user.as_deref()?.parse().ok())
 }
 
 impl JobTally {
@@ -327,97 +355,4 @@ fn merge_findings(nodes: &[NodeFindings]) -> Vec<Finding> {
         }
     }
     merged
-}
-
-/// The worst comes first. Money ranks the rows only if all the time has a price.
-fn sort_by_waste(rows: &mut [ReportRow], total: &ReportRow) {
-    let is_all_priced = total.held.unpriced_seconds + total.unheld.unpriced_seconds == 0.0;
-    rows.sort_by_cached_key(|row| {
-        let waste_cost = row.waste_cost().filter(|_| is_all_priced).unwrap_or(0.0);
-        let ranks = [waste_cost, row.waste_seconds(), row.held.amounts.seconds()];
-        // The bits of positive numbers sort as the numbers do.
-        Reverse(ranks.map(|rank| rank.abs().to_bits()))
-    });
-}
-
-/// Adds subtotals to the rows of one grouping, and to the total.
-struct RowGrouper<'a> {
-    grouping: Grouping,
-    low_utilization: f64,
-    /// Costs in any other currency are left out.
-    currency: Option<usize>,
-    gpus: &'a [ReportGpu],
-    rows: Vec<ReportRow>,
-    row_index_by_key: HashMap<Option<String>, usize>,
-    total: ReportRow,
-}
-
-impl RowGrouper<'_> {
-    /// Call it with all of one job's subtotals before the next job's.
-    fn add_held(&mut self, subtotal: Subtotal, job: &ReportJob, job_index: usize) {
-        let sums = self.final_sums(&subtotal);
-        self.total.held.add(&sums);
-        add_phases(&mut self.total, &subtotal);
-
-        let row = match self.grouping {
-            Grouping::Job => self.job_row(job, job_index),
-            Grouping::User => self.row_with_key(job.user.clone()),
-            Grouping::Team => self.row_with_key(subtotal.team.clone()),
-            Grouping::Gpu => self.gpu_row(subtotal.gpu),
-        };
-        row.held.add(&sums);
-        add_phases(row, &subtotal);
-        if row.jobs.last() != Some(&job_index) {
-            row.jobs.push(job_index);
-        }
-    }
-
-    fn add_unheld(&mut self, subtotal: Subtotal) {
-        let sums = self.final_sums(&subtotal);
-        self.total.unheld.add(&sums);
-        add_phases(&mut self.total, &subtotal);
-
-        if self.grouping == Grouping::Gpu {
-            let row = self.gpu_row(subtotal.gpu);
-            row.unheld.add(&sums);
-            add_phases(row, &subtotal);
-        }
-    }
-
-    fn final_sums(&self, subtotal: &Subtotal) -> UsageSums {
-        let mut sums = subtotal.sums;
-        sums.count_underuse(self.low_utilization);
-        if subtotal.currency != self.currency {
-            sums.drop_costs();
-        }
-        sums
-    }
-
-    /// Two jobs can have one id, so a job's row is found by the job's index.
-    fn job_row(&mut self, job: &ReportJob, job_index: usize) -> &mut ReportRow {
-        if job_index == self.rows.len() {
-            self.rows.push(ReportRow { key: Some(job.id.clone()), ..ReportRow::default() });
-        }
-        &mut self.rows[job_index]
-    }
-
-    fn gpu_row(&mut self, gpu: usize) -> &mut ReportRow {
-        let row = self.row_with_key(Some(self.gpus[gpu].uuid.clone()));
-        row.gpu = Some(gpu);
-        row
-    }
-
-    fn row_with_key(&mut self, key: Option<String>) -> &mut ReportRow {
-        let index = *self.row_index_by_key.entry(key.clone()).or_insert(self.rows.len());
-        if index == self.rows.len() {
-            self.rows.push(ReportRow { key, ..ReportRow::default() });
-        }
-        &mut self.rows[index]
-    }
-}
-
-fn add_phases(row: &mut ReportRow, subtotal: &Subtotal) {
-    for (phase, seconds) in subtotal.inactive_by_phase.iter() {
-        row.inactive_by_phase.add(phase, seconds);
-    }
 }

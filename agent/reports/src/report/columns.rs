@@ -6,7 +6,7 @@ use gpuwarden_model::finding::Finding;
 use gpuwarden_model::text::spreadsheet_text;
 use serde::{Serialize, Serializer};
 
-use super::contents::Grouping::{self, Gpu, Job, Team, User};
+use super::contents::Grouping::{self, Account, Gpu, Job, Namespace, Partition, Team, User, Workload};
 use super::contents::{Report, ReportGpu, ReportJob, ReportRow};
 use super::phases::InactiveByPhase;
 
@@ -47,6 +47,7 @@ impl ReportCell<'_> {
 #[derive(Clone, Copy)]
 struct RowView<'a> {
     report: &'a Report,
+    columns: &'a [&'static ReportColumn],
     row: &'a ReportRow,
 }
 
@@ -56,23 +57,22 @@ impl<'a> RowView<'a> {
     }
 
     fn gpu(self) -> Option<&'a ReportGpu> {
-        self.report.gpus.get(self.row.gpu?)
+        self.report.gpus.get(self.row.key.gpu?)
     }
 
     fn gpu_uuids(self) -> Vec<&'a str> {
         self.job().gpus.iter().map(|&index| self.report.gpus[index].uuid.as_str()).collect()
     }
-
-    fn key(self) -> ReportCell<'a> {
-        ReportCell::Text(self.row.key.as_deref())
-    }
 }
 
 impl Serialize for RowView<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let columns = columns(self.report.grouping);
-        serializer.collect_map(columns.map(|column| (column.name, (column.read)(*self))))
+        serializer.collect_map(self.columns.iter().map(|column| (column.name, (column.read)(*self))))
     }
+}
+
+fn text(text: &Option<String>) -> ReportCell<'_> {
+    ReportCell::Text(text.as_deref())
 }
 
 fn number(value: f64) -> ReportCell<'static> {
@@ -100,27 +100,34 @@ const fn column(
     ReportColumn { name, groupings, read }
 }
 
-const ALL: &[Grouping] = &[Job, User, Team, Gpu];
+const ALL: &[Grouping] = &[Job, User, Team, Gpu, Namespace, Workload, Account, Partition];
+const ALL_BUT_JOB: &[Grouping] = &[User, Team, Gpu, Namespace, Workload, Account, Partition];
 
-/// Users' programs rely on these names and their order.
+/// Users' programs rely on these names and their order, so new columns go last. Of two with one
+/// name, a report has the first.
 #[rustfmt::skip]
 const COLUMNS: &[ReportColumn] = &[
-    column("job_id", &[Job], |view| view.key()),
-    column("user", &[User], |view| view.key()),
-    column("team", &[Team], |view| view.key()),
-    column("uuid", &[Gpu], |view| view.key()),
+    column("job_id", &[Job], |view| ReportCell::Text(Some(&view.job().id))),
+    column("user", &[User], |view| text(&view.row.key.user)),
+    column("team", &[Team], |view| text(&view.row.key.team)),
+    column("uuid", &[Gpu], |view| ReportCell::Text(view.gpu().map(|gpu| &*gpu.uuid))),
+    column("pod_namespace", &[Namespace, Workload], |view| text(&view.row.key.namespace)),
+    column("workload", &[Workload], |view| text(&view.row.key.workload)),
+    column("workload_kind", &[Workload], |view| text(&view.row.key.workload_kind)),
+    column("account", &[Account], |view| text(&view.row.key.account)),
+    column("partition", &[Partition], |view| text(&view.row.key.partition)),
     column("scheduler", &[Job], |view| ReportCell::Text(Some(&view.job().scheduler))),
-    column("job_name", &[Job], |view| ReportCell::Text(view.job().name.as_deref())),
-    column("user", &[Job], |view| ReportCell::Text(view.job().user.as_deref())),
-    column("team", &[Job], |view| ReportCell::Text(view.job().team.as_deref())),
-    column("pod_namespace", &[Job], |view| ReportCell::Text(view.job().pod_namespace.as_deref())),
+    column("job_name", &[Job], |view| text(&view.job().name)),
+    column("user", &[Job], |view| text(&view.job().user)),
+    column("team", &[Job], |view| text(&view.job().team)),
+    column("pod_namespace", &[Job], |view| text(&view.job().pod_namespace)),
     column("started_at", &[Job], |view| number(view.job().started_at.as_seconds())),
     column("ended_at", &[Job], |view| number(view.job().ended_at.as_seconds())),
     column("gpus", &[Job], |view| ReportCell::Names(view.gpu_uuids())),
     column("node", &[Gpu], |view| ReportCell::Text(view.gpu().map(|gpu| &*gpu.node))),
     column("gpu", &[Gpu], |view| ReportCell::Count(view.gpu().map(|gpu| gpu.index.into()))),
     column("model", &[Gpu], |view| ReportCell::Text(view.gpu().and_then(|gpu| gpu.model.as_deref()))),
-    column("jobs", &[User, Team, Gpu], |view| ReportCell::Count(Some(view.row.jobs.len() as u64))),
+    column("jobs", ALL_BUT_JOB, |view| ReportCell::Count(Some(view.row.jobs.len() as u64))),
     column("held_seconds", ALL, |view| number(view.row.held.amounts.seconds())),
     column("active_seconds", ALL, |view| number(view.row.held.amounts.active_seconds)),
     column("inactive_seconds", ALL, |view| number(view.row.held.amounts.inactive_seconds)),
@@ -146,21 +153,41 @@ const COLUMNS: &[ReportColumn] = &[
     column("idle_limit_seconds", &[Job], |view| ReportCell::Number(view.job().idle_limit_seconds)),
     column("findings", &[Job], |view| ReportCell::Findings(&view.job().findings)),
     column("inactive_seconds_by_phase", ALL, |view| ReportCell::Phases(&view.row.inactive_by_phase)),
+    column("carbon_grams", ALL, |view| ReportCell::Number(view.row.held.carbon_grams)),
+    column("unheld_carbon_grams", &[Gpu], |view| ReportCell::Number(view.row.unheld.carbon_grams)),
+    column("workload", &[Job], |view| text(&view.job().workload)),
+    column("workload_kind", &[Job], |view| text(&view.job().workload_kind)),
+    column("account", &[Job], |view| text(&view.job().account)),
+    column("partition", &[Job], |view| text(&view.job().partition)),
+    column("qos", &[Job], |view| text(&view.job().qos)),
+    column("array_id", &[Job], |view| ReportCell::Text(view.job().array_id())),
+    column("array_task", &[Job], |view| ReportCell::Count(view.job().array_task.map(u64::from))),
+    column("exit_state", &[Job], |view| text(&view.job().exit_state)),
 ];
 
-fn columns(grouping: Grouping) -> impl Iterator<Item = &'static ReportColumn> {
-    COLUMNS.iter().filter(move |column| column.groupings.contains(&grouping))
-}
-
 impl Report {
-    fn views(&self) -> impl Iterator<Item = RowView<'_>> {
-        self.rows.iter().map(|row| RowView { report: self, row })
+    fn columns(&self) -> Vec<&'static ReportColumn> {
+        let mut columns: Vec<&ReportColumn> = Vec::new();
+        for column in COLUMNS {
+            let is_wanted = column.groupings.iter().any(|&grouping| self.is_by(grouping));
+            if is_wanted && columns.iter().all(|earlier| earlier.name != column.name) {
+                columns.push(column);
+            }
+        }
+        columns
+    }
+
+    fn views<'a>(
+        &'a self,
+        columns: &'a [&'static ReportColumn],
+    ) -> impl Iterator<Item = RowView<'a>> {
+        self.rows.iter().map(move |row| RowView { report: self, columns, row })
     }
 
     /// Writes a list that has each row on one line.
     pub fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
         out.write_all(b"[")?;
-        for (index, view) in self.views().enumerate() {
+        for (index, view) in self.views(&self.columns()).enumerate() {
             out.write_all(if index == 0 { b"\n" } else { b",\n" })?;
             serde_json::to_writer(&mut *out, &view)?;
         }
@@ -169,17 +196,19 @@ impl Report {
 
     /// The row of the job that ran last, in a report by job.
     pub fn latest_as_json(&self) -> Option<Vec<u8>> {
+        let columns = self.columns();
         let latest = self
-            .views()
+            .views(&columns)
             .max_by(|left, right| left.job().ended_at.total_cmp(&right.job().ended_at))?;
         serde_json::to_vec(&latest).ok()
     }
 
     pub fn write_csv(&self, out: &mut impl Write) -> io::Result<()> {
         let mut writer = csv::Writer::from_writer(out);
-        writer.write_record(columns(self.grouping).map(|column| column.name)).map_err(io_error)?;
-        for view in self.views() {
-            let fields = columns(self.grouping).map(|column| (column.read)(view).csv_field());
+        let columns = self.columns();
+        writer.write_record(columns.iter().map(|column| column.name)).map_err(io_error)?;
+        for view in self.views(&columns) {
+            let fields = columns.iter().map(|column| (column.read)(view).csv_field());
             let fields = fields.collect::<Result<Vec<_>, _>>()?;
             writer.write_record(fields).map_err(io_error)?;
         }

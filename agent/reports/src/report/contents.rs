@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use gpuwarden_model::allocation::ARRAY_KIND;
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::ledger::Amounts;
 use gpuwarden_model::time::UnixTime;
@@ -11,7 +12,7 @@ use super::phases::InactiveByPhase;
 use super::sums::{UsageSums, WasteClass};
 use crate::time_range::TimeRange;
 
-/// What a report has one row for.
+/// What a report has one row for. With several, it has one for each combination.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumString, VariantNames)]
 #[strum(serialize_all = "lowercase")]
 pub enum Grouping {
@@ -19,6 +20,26 @@ pub enum Grouping {
     User,
     Team,
     Gpu,
+    Namespace,
+    Workload,
+    Account,
+    Partition,
+}
+
+/// What sets a row apart from the others. Only the parts that the report is grouped by are set.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct RowKey {
+    /// An index into `Report::jobs`, since two jobs can have one id.
+    pub(super) job: Option<usize>,
+    /// An index into `Report::gpus`.
+    pub(super) gpu: Option<usize>,
+    pub(super) user: Option<String>,
+    pub(crate) team: Option<String>,
+    pub(super) namespace: Option<String>,
+    pub(super) workload: Option<String>,
+    pub(super) workload_kind: Option<String>,
+    pub(super) account: Option<String>,
+    pub(super) partition: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -29,12 +50,39 @@ pub struct ReportJob {
     pub(super) user: Option<String>,
     pub(super) team: Option<String>,
     pub(super) pod_namespace: Option<String>,
+    pub(super) workload: Option<String>,
+    pub(super) workload_kind: Option<String>,
+    pub(super) account: Option<String>,
+    pub(super) partition: Option<String>,
+    pub(super) qos: Option<String>,
+    pub(super) array_task: Option<u32>,
+    pub(super) exit_state: Option<String>,
     pub(super) idle_limit_seconds: Option<f64>,
     pub(super) started_at: UnixTime,
     pub(super) ended_at: UnixTime,
     /// Indices into `Report::gpus`.
     pub(super) gpus: Vec<usize>,
     pub(crate) findings: Vec<Finding>,
+}
+
+impl ReportJob {
+    /// `NAMESPACE/NAME`, if the job is a pod.
+    pub(super) fn pod(&self) -> Option<String> {
+        Some(format!("{}/{}", self.pod_namespace.as_ref()?, self.name.as_ref()?))
+    }
+
+    pub(super) fn array_id(&self) -> Option<&str> {
+        self.workload.as_deref().filter(|_| self.workload_kind.as_deref() == Some(ARRAY_KIND))
+    }
+
+    /// The name and the kind of its workload. A job that has no owner is its own, under its name.
+    pub(super) fn workload_or_itself(&self) -> (&str, &str) {
+        if let Some(workload) = &self.workload {
+            return (workload, self.workload_kind.as_deref().unwrap_or_default());
+        }
+        let kind = if self.pod_namespace.is_some() { "Pod" } else { "Job" };
+        (self.name.as_deref().unwrap_or(&self.id), kind)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -45,15 +93,11 @@ pub(super) struct ReportGpu {
     pub(super) model: Option<String>,
 }
 
-/// One job, user, team or GPU.
 #[derive(Clone, Debug, Default)]
 pub struct ReportRow {
-    /// `None` for the jobs that have no user.
-    pub(crate) key: Option<String>,
+    pub(crate) key: RowKey,
     /// Indices into `Report::jobs`.
     pub(super) jobs: Vec<usize>,
-    /// An index into `Report::gpus`, in a report by GPU.
-    pub(super) gpu: Option<usize>,
     /// The time that jobs held.
     pub held: UsageSums,
     /// The time that nobody held.
@@ -81,7 +125,7 @@ impl ReportRow {
 }
 
 pub struct Report {
-    pub(super) grouping: Grouping,
+    pub(super) groupings: Vec<Grouping>,
     /// The worst waste comes first.
     pub rows: Vec<ReportRow>,
     pub total: ReportRow,
@@ -104,6 +148,10 @@ pub struct Report {
 }
 
 impl Report {
+    pub(super) fn is_by(&self, grouping: Grouping) -> bool {
+        self.groupings.contains(&grouping)
+    }
+
     /// The job of a row, in a report by job.
     pub(super) fn job_of(&self, row: &ReportRow) -> &ReportJob {
         &self.jobs[row.jobs[0]]

@@ -4,14 +4,12 @@ use std::collections::BTreeMap;
 
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::format::{cell, gibibytes, hours, percent, span, time};
-use gpuwarden_model::ledger::add_known;
+use gpuwarden_model::ledger::{JOULES_PER_KILOWATT_HOUR, add_known};
 use strum::IntoEnumIterator;
 
 use super::contents::{Grouping, Report, ReportJob, ReportRow};
 use super::sums::{UsageSums, WasteClass};
 use crate::time_range::{HOUR_SECONDS, TimeRange};
-
-const JOULES_PER_KILOWATT_HOUR: f64 = 3.6e6;
 
 /// A table whose first `labels` columns are text, and whose others are figures.
 pub struct Grid {
@@ -151,29 +149,60 @@ impl Report {
         Some(self.grid(&["PHASE"], &["INACTIVE H", "SHARE"], &[], rows.collect()))
     }
 
-    fn label_names(&self) -> &'static [&'static str] {
-        match self.grouping {
-            Grouping::Job => &["JOB", "NAME", "USER", "TEAM"],
+    fn label_names(&self) -> Vec<&'static str> {
+        let names = self.groupings.iter().flat_map(|grouping| match grouping {
+            Grouping::Job if self.groupings.len() == 1 => &["JOB", "NAME", "USER", "TEAM"][..],
+            Grouping::Job => &["JOB", "NAME"],
             Grouping::User => &["USER"],
             Grouping::Team => &["TEAM"],
             Grouping::Gpu => &["GPU", "UUID"],
-        }
+            Grouping::Namespace => &["NAMESPACE"],
+            Grouping::Workload => &["WORKLOAD", "KIND"],
+            Grouping::Account => &["ACCOUNT"],
+            Grouping::Partition => &["PARTITION"],
+        });
+        names.copied().collect()
     }
 
     /// The cells that say what a row is about.
     pub(super) fn labels(&self, row: &ReportRow) -> Vec<String> {
-        let text = |text: &Option<String>| cell(text.as_deref(), String::from);
-        match self.grouping {
+        let labels = self.groupings.iter().flat_map(|&grouping| self.labels_for(grouping, row));
+        labels.map(|label| cell(label, String::from)).collect()
+    }
+
+    fn labels_for(&self, grouping: Grouping, row: &ReportRow) -> Vec<Option<String>> {
+        let key = row.key.clone();
+        match grouping {
             Grouping::Job => {
                 let job = self.job_of(row);
-                vec![text(&row.key), text(&job.name), text(&job.user), text(&job.team)]
+                let mut labels = match job.pod() {
+                    Some(pod) => vec![Some(pod), job.workload.clone()],
+                    None => vec![Some(job.id.clone()), job.name.clone()],
+                };
+                if self.groupings.len() == 1 {
+                    labels.extend([job.user.clone(), job.team.clone()]);
+                }
+                labels
             }
-            Grouping::User | Grouping::Team => vec![text(&row.key)],
+            Grouping::User => vec![key.user],
+            Grouping::Team => vec![key.team],
             Grouping::Gpu => {
-                let gpu = row.gpu.map(|index| &self.gpus[index]);
-                vec![cell(gpu, |gpu| format!("{} GPU {}", gpu.node, gpu.index)), text(&row.key)]
+                let gpu = key.gpu.map(|index| &self.gpus[index]);
+                let place = gpu.map(|gpu| format!("{} GPU {}", gpu.node, gpu.index));
+                vec![place, gpu.map(|gpu| gpu.uuid.clone())]
             }
+            Grouping::Namespace => vec![key.namespace],
+            Grouping::Workload => {
+                let parts: Vec<String> = key.namespace.into_iter().chain(key.workload).collect();
+                vec![(!parts.is_empty()).then(|| parts.join("/")), key.workload_kind]
+            }
+            Grouping::Account => vec![key.account],
+            Grouping::Partition => vec![key.partition],
         }
+    }
+
+    fn has_carbon(&self) -> bool {
+        self.total.held.carbon_grams.is_some()
     }
 
     fn row_cells(&self, labels: Vec<String>, row: &ReportRow) -> Vec<String> {
@@ -182,7 +211,7 @@ impl Report {
         cells.resize(self.label_names().len(), String::new());
 
         cells.extend([held.seconds(), held.idle_seconds, row.held.underused_seconds].map(hours));
-        if self.grouping == Grouping::Gpu {
+        if self.is_by(Grouping::Gpu) {
             let unheld = &row.unheld.amounts;
             cells.extend([unheld.unallocated_seconds, unheld.unhealthy_seconds].map(hours));
         }
@@ -193,9 +222,11 @@ impl Report {
             cell(busy_seconds, |busy| percent((busy / known_seconds).min(1.0))),
             cell(held.peak_memory_bytes, gibibytes),
             cell(held.energy_joules, |joules| format!("{:.2}", joules / JOULES_PER_KILOWATT_HOUR)),
-            money(row.held.cost),
-            money(row.waste_cost()),
         ]);
+        if self.has_carbon() {
+            cells.push(cell(row.held.carbon_grams, |grams| format!("{:.2}", grams / 1_000.0)));
+        }
+        cells.extend([money(row.held.cost), money(row.waste_cost())]);
         cells
     }
 
@@ -212,11 +243,14 @@ impl Report {
         }
 
         let mut figures = vec!["HELD H", "IDLE H", "UNDERUSED H"];
-        if self.grouping == Grouping::Gpu {
+        if self.is_by(Grouping::Gpu) {
             figures.extend(["UNALLOCATED H", "UNHEALTHY H"]);
         }
         figures.extend(["UTIL", "PEAK MEMORY", "KWH"]);
-        self.grid(self.label_names(), &figures, &["COST", "WASTE"], rows)
+        if self.has_carbon() {
+            figures.push("KG CO2E");
+        }
+        self.grid(&self.label_names(), &figures, &["COST", "WASTE"], rows)
     }
 
     /// The `top` findings with the most at stake.
@@ -233,11 +267,7 @@ impl Report {
     pub fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
         if self.jobs_ended > 0 {
-            notes.push(format!(
-                "Idle jobs ended: {}, which recovered up to {} GPU-hours.",
-                self.jobs_ended,
-                hours(self.total.held.amounts.recovered_seconds)
-            ));
+            notes.push(format!("Idle jobs ended: {}.", self.jobs_ended));
         }
 
         let mut jobs_by_limit = BTreeMap::<u64, usize>::new();
@@ -258,9 +288,12 @@ impl Report {
 }
 
 fn summarize(job: &ReportJob, finding: &Finding) -> FindingSummary {
-    let mut parts = vec![format!("job {}", job.id)];
-    if let Some(name) = &job.name {
-        parts.push(format!("name {name}"));
+    let mut parts = Vec::new();
+    if let Some(pod) = job.pod() {
+        parts.push(format!("pod {pod}"));
+    } else {
+        parts.push(format!("job {}", job.id));
+        parts.extend(job.name.as_ref().map(|name| format!("name {name}")));
     }
     if let Some(user) = &job.user {
         parts.push(format!("user {user}"));

@@ -1,6 +1,6 @@
 //! GPU time with its cost, and the classes into which wasted time falls.
 
-use gpuwarden_model::ledger::{Amounts, add_known};
+use gpuwarden_model::ledger::{Amounts, add_known, carbon_grams};
 use strum::{EnumCount, EnumIter, IntoEnumIterator, IntoStaticStr};
 
 use crate::time_range::HOUR_SECONDS;
@@ -22,12 +22,14 @@ pub struct UsageSums {
     pub(super) underused_seconds: f64,
     pub(crate) unpriced_seconds: f64,
     pub cost: Option<f64>,
+    pub(super) carbon_grams: Option<f64>,
     waste_costs: [Option<f64>; WasteClass::COUNT],
 }
 
 impl UsageSums {
-    pub(super) fn new(amounts: Amounts, gpu_hour_price: Option<f64>) -> Self {
-        let mut sums = Self { amounts, ..Self::default() };
+    pub(super) fn new(amounts: Amounts, gpu_hour_price: Option<f64>, grams_per_gpu_kwh: Option<f64>) -> Self {
+        let carbon_grams = carbon_grams(amounts.energy_joules, grams_per_gpu_kwh);
+        let mut sums = Self { amounts, carbon_grams, ..Self::default() };
         let Some(gpu_hour_price) = gpu_hour_price else {
             sums.drop_costs();
             return sums;
@@ -46,6 +48,7 @@ impl UsageSums {
         self.underused_seconds += more.underused_seconds;
         self.unpriced_seconds += more.unpriced_seconds;
         add_known(&mut self.cost, more.cost);
+        add_known(&mut self.carbon_grams, more.carbon_grams);
         for class in WasteClass::iter() {
             add_known(&mut self.waste_costs[class as usize], more.waste_cost(class));
         }

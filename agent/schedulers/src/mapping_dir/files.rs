@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use gpuwarden_io::decode::{self, NotText};
 use gpuwarden_io::input;
-use gpuwarden_model::allocation::{Allocation, AllocationSource, Allocations, Problem};
+use gpuwarden_model::allocation::{Allocation, AllocationSource, Allocations, HeldDevice, Problem};
 use gpuwarden_model::device::DeviceRef;
 use gpuwarden_model::job::{JobId, SchedulerKind};
 
@@ -50,14 +50,14 @@ pub(super) fn read(folder: &Path, scheduler: SchedulerKind) -> Allocations {
         }
     };
 
-    let mut devices_by_job = BTreeMap::<JobId, Vec<DeviceRef>>::new();
+    let mut devices_by_job = BTreeMap::<JobId, Vec<HeldDevice>>::new();
     let mut problem = None;
     for (path, device) in files.iter().filter(|(path, _)| path.is_file()) {
         match job_ids(path) {
             Ok(ids) => {
                 for id in ids {
                     let job = JobId::new(scheduler, &id);
-                    devices_by_job.entry(job).or_default().push(device.clone());
+                    devices_by_job.entry(job).or_default().push(HeldDevice::whole(device.clone()));
                 }
             }
             // An epilog has just removed it.
@@ -67,7 +67,7 @@ pub(super) fn read(folder: &Path, scheduler: SchedulerKind) -> Allocations {
     }
 
     let jobs = devices_by_job.into_iter().map(|(job, devices)| {
-        Arc::new(Allocation { job, devices: Some(devices), ..Allocation::default() })
+        Arc::new(Allocation { job, devices, ..Allocation::default() })
     });
     Allocations::of(AllocationSource::Folder, jobs.collect(), problem)
 }
@@ -138,11 +138,11 @@ mod tests {
             ("README", b"9"),
         ]);
 
-        let jobs: Vec<_> = allocations
-            .jobs
-            .iter()
-            .map(|allocation| (&*allocation.job.id, allocation.devices.clone().unwrap()))
-            .collect();
+        let mut jobs = Vec::new();
+        for allocation in &allocations.jobs {
+            let devices = allocation.devices.iter().map(|held| held.device.clone());
+            jobs.push((&*allocation.job.id, devices.collect::<Vec<_>>()));
+        }
         let by_uuid = uuids.map(DeviceRef::Uuid);
         let whole = DeviceRef::Index((0, None));
         let instance = DeviceRef::Index((1, Some(3)));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 use gpuwarden_config::Config;
 use gpuwarden_model::allocation::{
-    Allocation, AllocationSource, Allocations, Coverage, JobDetails, Problem, label,
+    Allocation, AllocationSource, Allocations, Coverage, HeldDevice, JobDetails, Problem, label,
 };
 use gpuwarden_model::device::DeviceRef;
 use gpuwarden_model::job::{JobId, Owner, SchedulerKind};
@@ -72,9 +72,9 @@ impl SimulatedJob {
         let devices = self.workload.gpus().map(|index| DeviceRef::Index((index, None)));
         Arc::new(Allocation {
             job: self.job_id(),
-            aliases: Vec::new(),
-            devices: Some(devices.collect()),
+            devices: devices.map(HeldDevice::whole).collect(),
             details: details.into(),
+            ..Allocation::default()
         })
     }
 }

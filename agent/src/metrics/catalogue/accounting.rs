@@ -72,6 +72,12 @@ macro_rules! usage_counters {
             help: concat!("Energy used by the GPUs that the ", $holder, " has held. On a shared GPU, its share is an estimate."),
             read: |holder, emit| emit(&[], holder.usage.joules),
         },
+        Metric {
+            name: concat!("gpu_", $holder, "_carbon_grams_total"),
+            labels: &[],
+            help: concat!("Grams of CO2e caused by the energy of the GPUs that the ", $holder, " has held. The series is absent unless the cost.carbon_grams_per_kwh setting is set."),
+            read: |holder, emit| emit(&[], holder.usage.carbon_grams),
+        },
         $($further,)*
     ]};
 }

@@ -51,10 +51,4 @@ pub(super) const METRICS: &[Metric<PublishedSnapshot>] = &[
         help: "Always 1. The mode label is the reaper.mode setting, which says whether gpuwarden warns and ends idle jobs.",
         read: |published, emit| emit(&[published.snapshot.reaper.mode.as_str()], Some(1.0)),
     },
-    Metric {
-        name: "gpuwarden_reaper_recovered_seconds_total",
-        labels: &[],
-        help: "An estimate of the GPU-seconds that gpuwarden has freed by ending idle jobs.",
-        read: |published, emit| emit(&[], Some(published.snapshot.reaper.recovered_seconds)),
-    },
 ];

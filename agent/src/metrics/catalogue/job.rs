@@ -29,8 +29,10 @@ pub(super) const METRICS: &[Metric<JobSnapshot>] = &[
             "pod_name",
             "workload",
             "workload_kind",
+            "account",
+            "partition",
         ],
-        help: "Links a job to each GPU or MIG instance that it holds or uses, and is always 1. The workload label names the pod's controller or the Slurm job array.",
+        help: "Links a job to each GPU or MIG instance that it holds or uses, and is always 1. The workload label names the pod's topmost owner or the Slurm job array.",
         read: |job, emit| {
             let details = &job.details;
             let labels = [
@@ -41,6 +43,8 @@ pub(super) const METRICS: &[Metric<JobSnapshot>] = &[
                 details.pod_name.as_deref(),
                 details.workload.as_deref(),
                 details.workload_kind.as_deref(),
+                details.account.as_deref(),
+                details.partition.as_deref(),
             ];
             each_gpu(job, &labels.map(Option::unwrap_or_default), |_| Some(1.0), emit);
         },

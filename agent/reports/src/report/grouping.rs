@@ -1,0 +1,139 @@
+//! Adds the sums of each job on each GPU to the rows of a report.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
+use super::contents::{Grouping, ReportJob, ReportRow, RowKey};
+use super::phases::InactiveByPhase;
+use super::sums::UsageSums;
+
+/// The time of one job, or of nobody, on one GPU, for one team and in one currency.
+pub(super) struct Subtotal {
+    /// An index into `ReportBuilder::gpus`.
+    pub(super) gpu: usize,
+    pub(super) team: Option<String>,
+    /// An index into `ReportBuilder::currencies`.
+    pub(super) currency: Option<usize>,
+    pub(super) sums: UsageSums,
+    pub(super) inactive_by_phase: InactiveByPhase,
+}
+
+pub(super) struct RowGrouper<'a> {
+    groupings: &'a [Grouping],
+    low_utilization: f64,
+    /// Costs in any other currency are left out.
+    currency: Option<usize>,
+    rows: Vec<ReportRow>,
+    row_index_by_key: HashMap<RowKey, usize>,
+    total: ReportRow,
+}
+
+impl<'a> RowGrouper<'a> {
+    pub(super) fn new(
+        groupings: &'a [Grouping],
+        low_utilization: f64,
+        currency: Option<usize>,
+    ) -> Self {
+        Self {
+            groupings,
+            low_utilization,
+            currency,
+            rows: Vec::new(),
+            row_index_by_key: HashMap::new(),
+            total: ReportRow::default(),
+        }
+    }
+
+    /// Call it with all of one job's subtotals before the next job's.
+    pub(super) fn add_held(&mut self, subtotal: Subtotal, job: &ReportJob, job_index: usize) {
+        let sums = self.final_sums(&subtotal);
+        self.total.held.add(&sums);
+        add_phases(&mut self.total, &subtotal);
+
+        let row = self.row_with_key(self.key_of(&subtotal, job, job_index));
+        row.held.add(&sums);
+        add_phases(row, &subtotal);
+        if row.jobs.last() != Some(&job_index) {
+            row.jobs.push(job_index);
+        }
+    }
+
+    pub(super) fn add_unheld(&mut self, subtotal: Subtotal) {
+        let sums = self.final_sums(&subtotal);
+        self.total.unheld.add(&sums);
+        add_phases(&mut self.total, &subtotal);
+
+        if self.groupings.contains(&Grouping::Gpu) && !self.groupings.contains(&Grouping::Job) {
+            let row = self.row_with_key(RowKey { gpu: Some(subtotal.gpu), ..RowKey::default() });
+            row.unheld.add(&sums);
+            add_phases(row, &subtotal);
+        }
+    }
+
+    /// The rows, with the worst first, and their total.
+    pub(super) fn finish(mut self) -> (Vec<ReportRow>, ReportRow) {
+        sort_by_waste(&mut self.rows, &self.total);
+        (self.rows, self.total)
+    }
+
+    fn final_sums(&self, subtotal: &Subtotal) -> UsageSums {
+        let mut sums = subtotal.sums;
+        sums.count_underuse(self.low_utilization);
+        if subtotal.currency != self.currency {
+            sums.drop_costs();
+        }
+        sums
+    }
+
+    fn key_of(&self, subtotal: &Subtotal, job: &ReportJob, job_index: usize) -> RowKey {
+        let mut key = RowKey::default();
+        for grouping in self.groupings {
+            match grouping {
+                Grouping::Job => key.job = Some(job_index),
+                Grouping::Gpu => key.gpu = Some(subtotal.gpu),
+                Grouping::User => key.user.clone_from(&job.user),
+                Grouping::Team => key.team.clone_from(&subtotal.team),
+                Grouping::Namespace => key.namespace.clone_from(&job.pod_namespace),
+                Grouping::Account => key.account.clone_from(&job.account),
+                Grouping::Partition => key.partition.clone_from(&job.partition),
+                // Two namespaces can each have a workload of one name.
+                Grouping::Workload => {
+                    let (name, kind) = job.workload_or_itself();
+                    key.workload = Some(name.into());
+                    key.workload_kind = Some(kind.into());
+                    key.namespace.clone_from(&job.pod_namespace);
+                }
+            }
+        }
+        key
+    }
+
+    fn row_with_key(&mut self, key: RowKey) -> &mut ReportRow {
+        // Jobs come one after the other, so no earlier job's row is needed again.
+        if key.job.is_some() && self.rows.last().is_some_and(|row| row.key.job != key.job) {
+            self.row_index_by_key.clear();
+        }
+        let index = *self.row_index_by_key.entry(key.clone()).or_insert(self.rows.len());
+        if index == self.rows.len() {
+            self.rows.push(ReportRow { key, ..ReportRow::default() });
+        }
+        &mut self.rows[index]
+    }
+}
+
+fn add_phases(row: &mut ReportRow, subtotal: &Subtotal) {
+    for (phase, seconds) in subtotal.inactive_by_phase.iter() {
+        row.inactive_by_phase.add(phase, seconds);
+    }
+}
+
+/// The worst comes first. Money ranks the rows only if all the time has a price.
+fn sort_by_waste(rows: &mut [ReportRow], total: &ReportRow) {
+    let is_all_priced = total.held.unpriced_seconds + total.unheld.unpriced_seconds == 0.0;
+    rows.sort_by_cached_key(|row| {
+        let waste_cost = row.waste_cost().filter(|_| is_all_priced).unwrap_or(0.0);
+        let ranks = [waste_cost, row.waste_seconds(), row.held.amounts.seconds()];
+        // The bits of positive numbers sort as the numbers do.
+        Reverse(ranks.map(|rank| rank.abs().to_bits()))
+    });
+}
