@@ -4,11 +4,14 @@ use std::env::consts::ARCH;
 use std::path::{Path, PathBuf};
 
 /// A root's folders cannot simply go on `LD_LIBRARY_PATH`, since they hold another libc too.
-fn folders_under(root: &Path) -> [PathBuf; 6] {
+fn folders_under(root: &Path) -> [PathBuf; 8] {
     let debian = format!("usr/lib/{ARCH}-linux-gnu");
     // In Debian's packages the usual name is an absolute link, which leads out of the root.
     let alternative = format!("{debian}/nvidia/current");
-    ["usr/lib64", &debian, &alternative, "lib64", "usr/lib", "usr/local/lib"]
+    // Newer releases of these two use `usr/lib` and `usr/local/lib`.
+    let bottlerocket = "usr/lib/nvidia/tesla";
+    let talos = "usr/local/glibc/lib";
+    ["usr/lib64", &debian, &alternative, "lib64", "usr/lib", "usr/local/lib", bottlerocket, talos]
         .map(|folder| root.join(folder))
 }
 
@@ -41,4 +44,17 @@ pub(crate) fn load<Library>(
         }
     }
     Err(failure.expect("at least one name is given"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_drivers_of_bottlerocket_and_talos_are_sought_under_the_hosts_root() {
+        let folders = folders_to_search(&[PathBuf::from("/host")]);
+        for expected in ["/host/usr/lib/nvidia/tesla", "/host/usr/local/glibc/lib"] {
+            assert!(folders.contains(&PathBuf::from(expected)), "{expected} is not in {folders:?}");
+        }
+    }
 }
