@@ -126,3 +126,22 @@ tests:
           - {labels: '{alertname="GPUJobAboutToBeEnded",user="ann"}', value: 1}
           - {labels: '{alertname="GpuwardenReaperFailing"}', value: 1}
       - {expr: ALERTS, eval_time: 90m, exp_samples: []}
+
+  - name: an owner's alerts have the namespace of the pod and never the agent's, or else the Slurm account
+    interval: 1m
+    input_series:
+      - {series: 'gpu_job_info{instance="a",job_id="uid",namespace="agents",pod_namespace="vision"}', values: 1x10}
+      - {series: 'gpu_job_info{instance="a",job_id="7",namespace="agents",account="physics",partition="long"}', values: 1x10}
+      - {series: 'gpu_job_idle{instance="a",job_id="uid"}', values: 1x10}
+      - {series: 'gpu_job_idle{instance="a",job_id="7"}', values: 1x10}
+      - {series: 'gpu_job_reap_deadline_timestamp_seconds{instance="a",job_id="uid"}', values: 900x10}
+      - {series: 'gpu_job_reap_deadline_timestamp_seconds{instance="a",job_id="7"}', values: 900x10}
+      - {series: 'gpuwarden_reaper_info{instance="a",mode="enforce"}', values: 1x10}
+    promql_expr_test:
+      - expr: count by (alertname, namespace, pod_namespace, account, partition) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="GPUJobIdle",namespace="vision",pod_namespace="vision"}', value: 1}
+          - {labels: '{alertname="GPUJobAboutToBeEnded",namespace="vision",pod_namespace="vision"}', value: 1}
+          - {labels: '{alertname="GPUJobIdle",account="physics",partition="long"}', value: 1}
+          - {labels: '{alertname="GPUJobAboutToBeEnded",account="physics",partition="long"}', value: 1}

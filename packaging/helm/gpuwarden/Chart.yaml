@@ -1,5 +1,6 @@
 apiVersion: v2
 name: gpuwarden
 description: Telemetry agent for NVIDIA GPU nodes
-# `packaging/build chart` sets the versions, and adds prometheus/ and grafana/.
-version: 0.0.0
+# A test keeps both equal to the version in Cargo.toml.
+version: 0.1.0
+appVersion: "0.1.0"

@@ -1,6 +1,7 @@
 image:
-  repository: localhost/gpuwarden
+  repository: localhost/gpuwarden # where you have pushed the image
   tag: "" # the chart's appVersion
+  digest: "" # sha256:..., which pins the image whatever its tag
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -10,7 +11,9 @@ config:
   cordon:
     mode: enforce # with dry_run or "off", the agent gets no right to change a node
   reaper:
-    mode: dry_run # only with enforce does it get the right to evict
+    mode: dry_run # only with enforce does it get the rights to evict, and to stop the kinds in owner_kinds
+  state:
+    ledger_log: "-" # the ledger and incidents go to the pod's log, to outlive the node. With "", they do not
 
 # A Secret with web.yml and the files that it names, for TLS and basic auth.
 webConfigSecret: ""
@@ -60,16 +63,33 @@ gpuNodes:
 # And all of this. With nvidia.com/gpu.deploy.client: "true", a GPU Operator that sets that label
 # waits for the agent to stop.
 nodeSelector: {}
+# A pod's affinity. A node must match its required terms as well as gpuNodes.
+affinity: {}
 tolerations:
   - operator: Exists
 priorityClassName: system-node-critical
+
+# maxSurge is refused, since two agents cannot share a node's state.
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate: {maxUnavailable: 10%}
 
 # A few times what it takes on a fake driver. A CPU limit would make samples late.
 resources:
   requests: {cpu: 50m, memory: 64Mi}
   limits: {memory: 256Mi}
 
-# Lets an agent cordon only its own node, and evict only there. It needs Kubernetes 1.30.
+serviceAccount:
+  create: true # with false, the chart gives the agent's rights to an account that you have made
+  name: "" # the DaemonSet's name
+  annotations: {}
+
+rbac:
+  # More rules for the agent's ClusterRole. To let it read another kind of owner, add for example
+  # {apiGroups: [ray.io], resources: [rayjobs], verbs: [get]}.
+  extraRules: []
+
+# Lets an agent cordon only its own node, and stop only the pods there. It needs Kubernetes 1.30.
 admissionPolicy:
   enabled: true
 
@@ -81,12 +101,15 @@ podMonitor:
 prometheusRule:
   enabled: false
   labels: {}
+  disabled: {} # alerts to leave out, such as {GPUJobIdle: true}
 
 # A ConfigMap for Grafana's sidecar.
 dashboards:
   enabled: false
   labels: {grafana_dashboard: "1"}
 
+# Labels for every object of the chart, and for the pods.
+commonLabels: {}
 podAnnotations: {}
 podLabels: {}
 extraEnv: []

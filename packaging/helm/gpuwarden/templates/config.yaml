@@ -10,9 +10,14 @@
 {{- $_ := set $server "job_socket" "/run/gpuwarden/job.sock" }}
 {{- end }}
 {{- $defaults := dict "host" $host "server" $server "owners" (dict "scheduler" "kubernetes") }}
+{{- $config := mergeOverwrite $defaults (deepCopy (.Values.config | default dict)) }}
+{{- /* An empty text turns the log off, since a null does not survive every tool that merges values. */}}
+{{- if and $config.state (not $config.state.ledger_log) }}
+{{- $_ := unset $config.state "ledger_log" }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
-{{ include "gpuwarden.metadata" . }}
+{{ include "gpuwarden.metadata" (list .) }}
 data:
   config.toml: |
-    {{- include "gpuwarden.toml" (list "" (mergeOverwrite $defaults (.Values.config | default dict))) | trim | nindent 4 }}
+    {{- include "gpuwarden.toml" (list "" $config) | trim | nindent 4 }}

@@ -1,22 +1,23 @@
 apiVersion: apps/v1
 kind: DaemonSet
-{{ include "gpuwarden.metadata" . }}
+{{ include "gpuwarden.metadata" (list .) }}
 spec:
   selector:
     matchLabels:
       {{- include "gpuwarden.selector" . | nindent 6 }}
-  updateStrategy:
-    rollingUpdate: {maxUnavailable: 10%}
+  {{- if eq ((.Values.updateStrategy).type | default "") "OnDelete" }}
+  updateStrategy: {type: OnDelete}
+  {{- else }}
+  updateStrategy: {{ .Values.updateStrategy | default dict | toJson }}
+  {{- end }}
   template:
     metadata:
-      labels:
-        {{- include "gpuwarden.selector" . | nindent 8 }}
-        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      labels: {{ include "gpuwarden.labels" (list . .Values.podLabels) }}
       annotations:
         checksum/config: {{ include (print .Template.BasePath "/config.yaml") . | sha256sum | quote }}
         {{- with .Values.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
     spec:
-      serviceAccountName: {{ include "gpuwarden.name" . }}
+      serviceAccountName: {{ include "gpuwarden.serviceAccount" . | quote }}
       # NVML lists only the processes of its caller's PID namespace.
       hostPID: true
       hostNetwork: {{ .Values.hostNetwork }}
@@ -31,26 +32,11 @@ spec:
       imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
-      # The pod leaves while the GPU Operator upgrades the driver or changes MIG. A pause would not
-      # do, since the NVIDIA runtime brings the new libraries only into a new container.
       affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              {{- range .Values.gpuNodes | default (list dict) }}
-              - matchExpressions:
-                  {{- with . }}
-                  - {{ toJson . }}
-                  {{- end }}
-                  {{- range list "client" "device-plugin" "dcgm-exporter" }}
-                  - key: nvidia.com/gpu.deploy.{{ . }}
-                    operator: NotIn
-                    values: [paused-for-driver-upgrade, paused-for-mig-change]
-                  {{- end }}
-              {{- end }}
+        {{- include "gpuwarden.affinity" . | nindent 8 }}
       containers:
         - name: gpuwarden
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ include "gpuwarden.image" . | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           env:
             - name: NODE_NAME
@@ -121,7 +107,7 @@ spec:
 # Outside kube-system, GKE refuses pods of that priority unless a quota covers them.
 apiVersion: v1
 kind: ResourceQuota
-{{ include "gpuwarden.metadata" . }}
+{{ include "gpuwarden.metadata" (list .) }}
 spec:
   hard: {pods: 1G}
   scopeSelector:

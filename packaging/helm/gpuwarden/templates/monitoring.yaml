@@ -4,8 +4,7 @@
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
-{{ include "gpuwarden.metadata" . }}
-    {{- with .Values.podMonitor.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+{{ include "gpuwarden.metadata" (list . .Values.podMonitor.labels) }}
 spec:
   selector:
     matchLabels:
@@ -25,17 +24,31 @@ spec:
 {{- end }}
 
 {{- if .Values.prometheusRule.enabled }}
+{{- $disabled := .Values.prometheusRule.disabled | default dict }}
+{{- $alerts := list }}
+{{- $groups := list }}
+{{- range $path, $_ := .Files.Glob "prometheus/*.rules.yml" }}
+{{- range $group := ($.Files.Get $path | fromYaml).groups }}
+{{- $kept := list }}
+{{- range $rule := $group.rules }}
+{{- with $rule.alert }}{{ $alerts = append $alerts . }}{{ end }}
+{{- if not (get $disabled ($rule.alert | default "")) }}{{ $kept = append $kept $rule }}{{ end }}
+{{- end }}
+{{- if $kept }}{{ $groups = append $groups (set $group "rules" $kept) }}{{ end }}
+{{- end }}
+{{- end }}
+{{- range $name, $_ := $disabled }}
+{{- if not (has $name $alerts) }}
+{{- fail (printf "prometheusRule.disabled names %s, which is not an alert. The alerts are %s." $name (join ", " $alerts)) }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
-{{ include "gpuwarden.metadata" . }}
-    {{- with .Values.prometheusRule.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+{{ include "gpuwarden.metadata" (list . .Values.prometheusRule.labels) }}
 spec:
   groups:
-    {{- range $path, $_ := .Files.Glob "prometheus/*" }}
-    {{- ($.Files.Get $path | fromYaml).groups | toYaml | nindent 4 }}
-    {{- else }}{{ fail "The rules are only in the chart that `packaging/build chart` makes." }}
-    {{- end }}
+    {{- toYaml $groups | nindent 4 }}
 {{- end }}
 
 {{- if .Values.dashboards.enabled }}
@@ -45,10 +58,9 @@ kind: ConfigMap
 metadata:
   name: {{ include "gpuwarden.name" . }}-dashboards
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{ toJson .Values.dashboards.labels }}
+  labels: {{ include "gpuwarden.labels" (list . .Values.dashboards.labels) }}
 data:
-  {{- range $path, $_ := .Files.Glob "grafana/*" }}
+  {{- range $path, $_ := .Files.Glob "grafana/*.json" }}
   gpuwarden-{{ base $path }}: {{ $.Files.Get $path | quote }}
-  {{- else }}{{ fail "The dashboards are only in the chart that `packaging/build chart` makes." }}
   {{- end }}
 {{- end }}

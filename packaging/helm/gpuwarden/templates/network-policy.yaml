@@ -3,7 +3,7 @@
 # The kubelet's probes need no rule, since a pod can always be reached from its own node.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-{{ include "gpuwarden.metadata" . }}
+{{ include "gpuwarden.metadata" (list .) }}
 spec:
   podSelector:
     matchLabels:

@@ -1,23 +1,20 @@
 //! The chart and the image, on a real kubelet.
 
 use std::net::SocketAddr;
-use std::path::Path;
 
 use gpuwarden_harness::{
     CertificateAuthority, FakeNode, HttpClient, Scrape, assert_contains_all, get, poll, wait_until,
 };
 use serde_json::{Value, json};
 
-use crate::BINARY;
-use crate::artefacts::{artefact, checkout, sh};
+use super::WRONG_NODE;
+use crate::artefacts::artefact;
 use crate::kubernetes::{apply, pod};
 use crate::lab::Lab;
-use crate::prometheus::assert_promtool_accepts;
 
 const CORDON_PATCH: &str = r#"{"spec": {"unschedulable": true}}"#;
 
-// The admission policy gives these reasons.
-const WRONG_NODE: &str = "only on its own node";
+/// The admission policy gives this reason.
 const WRONG_FIELD: &str = "only the cordon";
 
 fn agent_address() -> SocketAddr {
@@ -104,6 +101,7 @@ fn the_chart_names_a_pod_cordons_only_its_own_node_and_makes_way_for_the_operato
     doctor_finds_the_rights_that_the_agent_needs(&lab);
     a_pod_marks_its_phase_through_the_job_socket(&lab);
     an_idle_pod_is_evicted(&lab);
+    the_ledger_goes_to_the_pods_log(&lab);
     an_ecc_storm_cordons_the_node(&lab, &node);
 
     add_a_second_node_with_a_lease(&lab, &node);
@@ -113,6 +111,7 @@ fn the_chart_names_a_pod_cordons_only_its_own_node_and_makes_way_for_the_operato
     node.gpus[1].ecc_corrected.set(0);
     the_agent_leaves_while_the_gpu_operator_pauses_the_node(&lab, &node);
     uncordon_works_from_the_agents_pod(&lab);
+    the_manual_cleans_up_after_an_uninstall_during_an_incident(&lab, &node);
 }
 
 fn a_pod_is_named_once_a_driver_container_mounts_the_driver(lab: &Lab, node: &FakeNode) {
@@ -157,6 +156,12 @@ fn an_idle_pod_is_evicted(lab: &Lab) {
     apply(lab, &pod);
     wait_for_series(r#"gpuwarden_actions_total{action="end",outcome="done"}"#);
     lab.sh("kubectl -n vision wait --for=delete pod/idle --timeout 1m");
+}
+
+fn the_ledger_goes_to_the_pods_log(lab: &Lab) {
+    wait_until("a row of the ledger is logged", || {
+        lab.sh("kubectl -n warden logs ds/gpuwarden").contains(r#""gpuwarden_ledger":"#)
+    });
 }
 
 fn an_ecc_storm_cordons_the_node(lab: &Lab, node: &FakeNode) {
@@ -209,8 +214,10 @@ fn the_agent_cannot_remove_other_pods_or_leases(lab: &Lab) {
 }
 
 fn the_agent_leaves_while_the_gpu_operator_pauses_the_node(lab: &Lab, node: &FakeNode) {
-    let set_label = "kubectl label --overwrite node node1 nvidia.com/gpu.deploy.device-plugin";
-    for reason in ["driver-upgrade", "mig-change"] {
+    // In DRA mode the operator sets `dra-validator`, and not `device-plugin`.
+    for (label, reason) in [("dra-validator", "driver-upgrade"), ("device-plugin", "mig-change")] {
+        let set_label =
+            format!("kubectl label --overwrite node node1 nvidia.com/gpu.deploy.{label}");
         lab.sh(&format!("{set_label}=paused-for-{reason}"));
         wait_until("the agent has left", || {
             lab.sh("kubectl -n warden get pods -o name").is_empty()
@@ -225,6 +232,28 @@ fn the_agent_leaves_while_the_gpu_operator_pauses_the_node(lab: &Lab, node: &Fak
 fn uncordon_works_from_the_agents_pod(lab: &Lab) {
     lab.sh("kubectl -n warden exec ds/gpuwarden -- gpuwarden uncordon");
     assert_eq!(lab.sh("kubectl get node node1 -o jsonpath={.spec.unschedulable}"), "");
+}
+
+fn the_manual_cleans_up_after_an_uninstall_during_an_incident(lab: &Lab, node: &FakeNode) {
+    let marks = ["unschedulable: true", "gpuwarden/cordon:", "GPUUnhealthy", "gpuwarden-cordon-0"];
+    let marks_left = || {
+        let objects =
+            lab.sh("kubectl get node node1 -o yaml; kubectl -n warden get leases -o name");
+        marks.into_iter().filter(|mark| objects.contains(mark)).collect::<Vec<_>>()
+    };
+
+    node.gpus[0].ecc_corrected.rise(17_700);
+    wait_until("the node is cordoned again", || marks_left() == marks);
+    lab.sh("helm -n warden uninstall gpuwarden");
+    wait_until("the agent has left", || lab.sh("kubectl -n warden get pods -o name").is_empty());
+    assert_eq!(marks_left(), marks);
+
+    let manual = include_str!("../../../docs/guides/kubernetes.md");
+    let section = manual.split_once("## Uninstall").unwrap().1;
+    let mut blocks = section.split("```sh\n").filter_map(|rest| rest.split("```").next());
+    let commands = blocks.find(|block| block.contains("kubectl uncordon gpu-17")).unwrap();
+    lab.sh(&commands.replace("gpu-17", "node1").replace("-n gpuwarden", "-n warden"));
+    assert_eq!(marks_left(), Vec::<&str>::new());
 }
 
 #[test]
@@ -277,132 +306,4 @@ fn the_plain_manifest_is_accepted_with_its_limits() {
     assert!(output.contains("daemonset.apps/gpuwarden created"), "{output}");
     assert!(output.contains("networkpolicy.networking.k8s.io/gpuwarden created"), "{output}");
     assert!(lab.sh("kubectl -n gpuwarden get ds -o yaml").contains("memory: 256Mi"));
-}
-
-fn install_from_checkout(lab: &Lab, flags: &str) {
-    let chart = checkout().join("packaging/helm/gpuwarden");
-    lab.sh(&format!("helm -n warden upgrade --install gpuwarden {chart:?} {flags}"));
-}
-
-fn installed_spec(lab: &Lab, kind: &str) -> Value {
-    let json = lab.sh(&format!("kubectl -n warden get {kind} gpuwarden -o json"));
-    let object: Value = serde_json::from_str(&json).unwrap();
-    object["spec"].clone()
-}
-
-/// The lab has no pod network, so the API server evaluates the policy's selectors in its place.
-#[test]
-#[ignore = "needs root, Kubernetes and Helm: run tests/system/run"]
-fn the_network_policy_selects_the_agents_and_admits_only_monitoring_namespaces() {
-    let lab = Lab::api_server(1);
-    lab.sh("for name in warden monitoring vision; do kubectl create namespace $name; done");
-
-    by_default_the_policy_admits_monitoring_namespaces_to_the_port(&lab);
-    other_peers_can_replace_the_namespaces(&lab);
-    the_policy_can_be_turned_off(&lab);
-}
-
-fn by_default_the_policy_admits_monitoring_namespaces_to_the_port(lab: &Lab) {
-    install_from_checkout(lab, "--set port=9500");
-    let policy = installed_spec(lab, "networkpolicy");
-    let daemonset = installed_spec(lab, "daemonset");
-    assert_eq!(policy["podSelector"], daemonset["selector"]);
-    assert_eq!(policy["policyTypes"], json!(["Ingress"]));
-
-    let [rule] = &policy["ingress"].as_array().unwrap()[..] else { panic!("{policy}") };
-    assert_eq!(rule["ports"], json!([{"protocol": "TCP", "port": 9500}]));
-    let [same_namespace, other_namespaces] = &rule["from"].as_array().unwrap()[..] else {
-        panic!("{policy}")
-    };
-    assert_eq!(*same_namespace, json!({"podSelector": {}}));
-
-    let term = &other_namespaces["namespaceSelector"]["matchExpressions"][0];
-    let names: Vec<String> = serde_json::from_value(term["values"].clone()).unwrap();
-    let selector = format!("{} in ({})", term["key"].as_str().unwrap(), names.join(","));
-    let admitted = lab.sh(&format!("kubectl get namespaces -o name -l '{selector}'"));
-    assert_eq!(admitted, "namespace/kube-system\nnamespace/monitoring");
-}
-
-fn other_peers_can_replace_the_namespaces(lab: &Lab) {
-    let block = json!({"ipBlock": {"cidr": "192.0.2.0/24"}});
-    let values = json!({"namespaces": [], "extraFrom": [block]});
-    install_from_checkout(lab, &format!("--set-json 'networkPolicy={values}'"));
-
-    let policy = installed_spec(lab, "networkpolicy");
-    assert_eq!(policy["ingress"][0]["from"], json!([{"podSelector": {}}, block]));
-}
-
-fn the_policy_can_be_turned_off(lab: &Lab) {
-    install_from_checkout(lab, "--set networkPolicy.enabled=false");
-    assert_eq!(lab.sh("kubectl -n warden get networkpolicies -o name"), "");
-}
-
-/// Returns the rendered chart, or Helm's error.
-fn render(folder: &Path, flags: &str) -> String {
-    sh(folder, &format!("helm template {} {flags} 2>&1 || true", artefact(".tgz")))
-}
-
-#[test]
-#[ignore = "needs Helm and the chart: run tests/system/run"]
-fn bad_values_are_named() {
-    let folder = tempfile::tempdir().unwrap();
-    for (flags, expected) in [
-        ("--set priviledged=false", "priviledged"),
-        ("--set config.cordon.mode=yes", "/config/cordon/mode"),
-        ("--set config.server.listen=:1", "listen"),
-        ("--set config.idle.aftr=1h", "aftr"),
-        ("--set config.idle.threshold=0.05", "/config/idle/threshold"),
-        ("--set config.health.severity.xid=false", "/config/health/severity/xid"),
-        ("--set networkPolicy.namespaces={Monitoring}", "/networkPolicy/namespaces/0"),
-        ("--set networkPolicy=null", "--reset-then-reuse-values"),
-        ("--kube-version 1.29.3-eks-1", "admissionPolicy.enabled=false"),
-    ] {
-        let output = render(folder.path(), flags);
-        assert!(output.starts_with("Error") && output.contains(expected), "{output}");
-    }
-}
-
-#[test]
-#[ignore = "needs Helm and the chart: run tests/system/run"]
-fn every_setting_that_the_chart_does_not_make_itself_is_passed_on() {
-    let folder = tempfile::tempdir().unwrap();
-    let commented_example = regex_lite::Regex::new(r"(?m)^# (\w+ = )").unwrap();
-    let defaults = sh(folder.path(), &format!("{BINARY} config default"));
-    let mut config: Value =
-        toml::from_str(&commented_example.replace_all(&defaults, "$1")).unwrap();
-    for (section, key) in [
-        ("server", "listen"),
-        ("server", "web_config"),
-        ("host", "node_name"),
-        ("host", "driver_roots"),
-        ("state", "dir"),
-    ] {
-        config[section].as_object_mut().unwrap().remove(key);
-    }
-    std::fs::write(folder.path().join("all.json"), json!({"config": config}).to_string()).unwrap();
-
-    let yaml = render(folder.path(), "-f all.json -s templates/config.yaml");
-    let config_map: Value = serde_saphyr::from_str(&yaml).unwrap();
-    let rendered: Value =
-        toml::from_str(config_map["data"]["config.toml"].as_str().unwrap()).unwrap();
-    assert_eq!(rendered["health"], config["health"]);
-}
-
-#[test]
-#[ignore = "needs Helm and the chart: run tests/system/run"]
-fn the_monitoring_objects_hold_our_rules_and_dashboards() {
-    let folder = tempfile::tempdir().unwrap();
-    let flags = "--set podMonitor.enabled=true,prometheusRule.enabled=true,dashboards.enabled=true";
-    sh(folder.path(), &format!("helm lint --strict {} {flags}", artefact(".tgz")));
-
-    let objects: Vec<Value> = serde_saphyr::from_multiple(&render(folder.path(), flags)).unwrap();
-    let find = |pointer| objects.iter().find_map(|object| object.pointer(pointer)).expect(pointer);
-    assert_eq!(find("/spec/podMetricsEndpoints/0/relabelings/0/targetLabel"), "node");
-    assert_eq!(find("/spec/podMetricsEndpoints/0/honorLabels"), true);
-    assert_eq!(find("/data/gpuwarden-job.json"), include_str!("../../packaging/grafana/job.json"));
-
-    let rules = json!({"groups": find("/spec/groups")}).to_string();
-    assert!(rules.contains("GPUCritical"));
-    assert!(rules.contains("\"record\""));
-    assert_promtool_accepts(&["check", "rules", "/dev/stdin"], &rules);
 }
