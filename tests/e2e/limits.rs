@@ -173,9 +173,9 @@ fn an_answer_of_prometheus_without_end_is_refused() {
     }
 }
 
-/// An agent whose `scontrol` and `squeue` are these scripts.
+/// An agent whose `scontrol` and `squeue` are these scripts. Its node is in no partition.
 fn start_with_slurm(node: &FakeNode, settings: &str, scontrol: &str, squeue: &str) -> Agent {
-    for (name, script) in [("scontrol", scontrol), ("squeue", squeue)] {
+    for (name, script) in [("scontrol", scontrol), ("squeue", squeue), ("sinfo", "")] {
         let tool = node.write(name, &format!("#!/bin/bash\ncd {:?}\n{script}", node.path()));
         fs::set_permissions(tool, Permissions::from_mode(0o755)).unwrap();
     }
@@ -210,7 +210,7 @@ fn slurms_tools_are_refused_past_their_limits_in_little_memory() {
     // The mark that ends each field is in the format that squeue is given.
     let jobs = r#"
         mark=$(grep -o '|[0-9a-f]*|' <<<"$*" | head -1)
-        yes "5$mark$(for _ in {1..19}; do printf %s "1$mark"; done)" | head -c 250M"#;
+        yes "5$mark$(for _ in {1..20}; do printf %s "1$mark"; done)" | head -c 250M"#;
     let lines = "yes $(printf %01000d 0) | head -c 250M";
     let one_line = "head -c 250M /dev/zero";
 

@@ -1,7 +1,7 @@
 //! Brings the node into the state that the engine wants in its scheduler, and keeps it there.
 
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gpuwarden_config::{Config, MaxNodes};
 use gpuwarden_model::allocation::Problem;
@@ -20,6 +20,9 @@ const STORE_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// With nothing to put right, a scheduler that is down is asked less often.
 const RETRY_SEARCH_WITHIN: Duration = Duration::from_mins(5);
+
+/// A node that the limit holds back waits up to as long as it has been held back, but at most this.
+const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_mins(5);
 
 const MAX_CONFLICTS: u32 = 8;
 
@@ -64,6 +67,7 @@ pub(crate) struct CordonLoop<Notify> {
     desired: DesiredState,
     max_nodes: MaxNodes,
     backoff: Backoff,
+    ordered_at: Instant,
     notify: Notify,
 }
 
@@ -78,6 +82,7 @@ impl<Notify: Fn(DesiredState, CordonOutcome)> CordonLoop<Notify> {
             desired: DesiredState::Untouched,
             max_nodes: config.cordon.max_nodes,
             backoff: Backoff::default(),
+            ordered_at: Instant::now(),
             notify,
         }
     }
@@ -133,7 +138,10 @@ impl<Notify: Fn(DesiredState, CordonOutcome)> CordonLoop<Notify> {
                 Some(self.backoff.next(RETRY_SEARCH_WITHIN))
             }
             CordonOutcome::Failed(_) => Some(self.backoff.next(RETRY_WITHIN)),
-            CordonOutcome::Blocked(_) => Some(RETRY_WITHIN.mul_f64(0.1 + 0.9 * fastrand::f64())),
+            CordonOutcome::Blocked(_) => {
+                let longest = self.ordered_at.elapsed().clamp(RETRY_WITHIN, LONGEST_WAIT_FOR_ROOM);
+                Some(longest.mul_f64(0.1 + 0.9 * fastrand::f64()))
+            }
             CordonOutcome::CordonedByUs
             | CordonOutcome::CordonedByOthers
             | CordonOutcome::Lifted
@@ -159,6 +167,7 @@ impl<Notify: Fn(DesiredState, CordonOutcome)> CordonLoop<Notify> {
         self.desired = order.desired;
         self.max_nodes = order.max_nodes;
         self.backoff = Backoff::default();
+        self.ordered_at = Instant::now();
         Ok(())
     }
 }

@@ -92,7 +92,7 @@ impl Leases {
         }
 
         // One node may always be cordoned, so the first need not wait for a count of the cluster.
-        let needs_count = matches!(max_nodes, MaxNodes::Percent(_)) && !held.is_empty();
+        let needs_count = !matches!(max_nodes, MaxNodes::Count(_)) && !held.is_empty();
         let is_counted = self.gpu_nodes.is_some_and(|counted| counted.incident == incident);
         if needs_count && !is_counted {
             let count = count_gpu_nodes(client).await?;

@@ -7,7 +7,7 @@ use gpuwarden_config::MaxNodes;
 use gpuwarden_model::allocation::Problem;
 use gpuwarden_model::cordon::{CordonMark, NodeState};
 
-/// The longest wait before another try, after a failure or at the limit of `cordon.max_nodes`.
+/// The longest wait before another try, after a failure.
 pub(crate) const RETRY_WITHIN: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]

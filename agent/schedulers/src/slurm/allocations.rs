@@ -8,17 +8,20 @@ use gpuwarden_config::Config;
 use gpuwarden_model::allocation::{AllocationSource, Allocations, Coverage, Problem};
 use tokio::time::MissedTickBehavior;
 
+use super::exits::ExitStates;
 use super::grant::Grant;
 use super::job::JobRecord;
-use super::numbering::Numbering;
 use super::tool::ToolError;
-use super::tracker::{ControllerQuery, ControllerReply, Tracker};
-use super::{client, private_data, tree};
+use super::tracker::{ControllerQuery, ControllerReply, GrantReply, JobLookup, Tracker};
+use super::{client, numbering, private_data, tree};
 use crate::backoff::Backoff;
 use crate::scheduler::Reporter;
 
 const SCAN_EVERY: Duration = Duration::from_secs(1);
 const RETRY_NODE_NAME_WITHIN: Duration = Duration::from_mins(1);
+
+/// The nodes of a job up to this size fetch the node table at once, if they must.
+const MAX_NODES_AT_ONCE: u32 = 4;
 
 pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
     let privacy = private_data::follow();
@@ -26,7 +29,7 @@ pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
 
     let began = Instant::now();
     let mut tracker = Tracker::new(node.clone());
-    let mut numbering = Numbering::default();
+    let mut exit_states = ExitStates::default();
     let mut scans = tokio::time::interval(SCAN_EVERY);
     scans.set_missed_tick_behavior(MissedTickBehavior::Delay);
 
@@ -35,26 +38,22 @@ pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
     loop {
         tokio::select! {
             _ = scans.tick() => {
-                tracker.scanned(began.elapsed(), tree::scan(&config.host.cgroup, node).as_ref());
+                tracker.scanned(began.elapsed(), tree::scan(&config.host.cgroup, node));
             }
-            (reply, newer_numbering) = &mut running_query => {
-                numbering = newer_numbering;
-                tracker.answered(began.elapsed(), reply);
-            }
+            reply = &mut running_query => tracker.answered(began.elapsed(), reply),
         }
 
         if running_query.is_terminated()
             && let Some(query) = tracker.next_query(began.elapsed())
         {
-            let mut numbering = numbering.clone();
-            let asking = async move {
-                let reply = ask(query, node, config, &mut numbering).await;
-                (reply, numbering)
-            };
-            running_query.set(asking.fuse());
+            running_query.set(ask(query, node, config).fuse());
         }
 
-        reporter.report(Allocations { hides_jobs: privacy.hides_jobs(), ..tracker.allocations() });
+        reporter.report(Allocations {
+            hides_jobs: privacy.hides_jobs(),
+            exits: exit_states.update(tracker.jobs_led_here()),
+            ..tracker.allocations()
+        });
     }
 }
 
@@ -79,34 +78,55 @@ async fn ask(
     query: ControllerQuery,
     node: &str,
     config: &Config,
-    numbering: &mut Numbering,
 ) -> Result<ControllerReply, Problem> {
     match query {
         ControllerQuery::Settings => Ok(ControllerReply::Settings(client::settings().await?)),
+        ControllerQuery::GpusInUse => {
+            Ok(ControllerReply::GpusInUse(client::node(node).await?.in_use))
+        }
         ControllerQuery::JobsOnNode => {
             Ok(ControllerReply::JobsOnNode(client::jobs_on(node).await?))
         }
         ControllerQuery::StillRunning(name) => {
             let record = client::job(&name).await?.map(Box::new);
-            Ok(ControllerReply::Job { name, record, grant: None })
+            Ok(ControllerReply::Job { name, record, grant: GrantReply::NotAsked })
         }
-        ControllerQuery::Job(name) => {
-            let record = client::job(&name).await?.map(Box::new);
-            let grant = match ask_for_grant(record.as_deref(), node).await? {
-                Some(grant) => numbering.with_devices(grant, node, &config.host.proc).await,
-                None => Err(Problem::new(
-                    format!("the controller does not say which GPUs job {name} has"),
-                    "See `scontrol --details show job`. With PrivateData=jobs, run the agent as root",
-                )),
+        ControllerQuery::Job(lookup) => {
+            let record = client::job(&lookup.name).await?.map(Box::new);
+            let grant = match &record {
+                Some(record) if record.is_holding => find_grant(record, &lookup, node, config).await?,
+                _ => no_answer(&lookup),
             };
-            Ok(ControllerReply::Job { name, record, grant: Some(grant) })
+            Ok(ControllerReply::Job { name: lookup.name, record, grant })
         }
     }
 }
 
-async fn ask_for_grant(record: Option<&JobRecord>, node: &str) -> Result<Option<Grant>, ToolError> {
-    match record {
-        Some(record) if record.is_holding => client::grant(record, node).await,
-        _ => Ok(None),
+async fn find_grant(
+    record: &JobRecord,
+    lookup: &JobLookup,
+    node: &str,
+    config: &Config,
+) -> Result<GrantReply, Problem> {
+    let node_record = client::node(node).await?;
+    let in_use = node_record.in_use.as_ref();
+    let mut grant =
+        in_use.and_then(|in_use| Grant::deduce(in_use, &lookup.of_others, record.least_gpus));
+    if grant.is_none() {
+        if record.node_count() > MAX_NODES_AT_ONCE && !lookup.has_waited {
+            return Ok(GrantReply::MustWait);
+        }
+        grant = client::grant(record, node).await?;
     }
+
+    let Some(grant) = grant else { return Ok(no_answer(lookup)) };
+    let grant = numbering::with_devices(grant, node, &node_record.gres, &config.host.proc);
+    Ok(grant.map_or_else(GrantReply::Unknown, GrantReply::Known))
+}
+
+fn no_answer(lookup: &JobLookup) -> GrantReply {
+    GrantReply::Unknown(Problem::new(
+        format!("the controller does not say which GPUs job {} has", lookup.name),
+        "See `scontrol --details show job`. With PrivateData=jobs, run the agent as root",
+    ))
 }

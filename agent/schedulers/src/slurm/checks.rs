@@ -13,7 +13,7 @@ pub(super) async fn allocations(config: &Config) -> Vec<Diagnosis> {
         Err(error) => return vec![Diagnosis::Broken(error.into())],
     };
 
-    let node_gres = client::node_gres(&node).await.map(|gres| format!("{node} has Gres={gres}"));
+    let node_gres = client::node(&node).await.map(|found| format!("{node} has Gres={}", found.gres));
     let gres_conf = GresConf::read(&node, &config.host.proc).map(|gres_conf| match gres_conf {
         GresConf::Listed(gpus) => format!("gres.conf lists {} devices", gpus.len()),
         GresConf::Detected(_) => "gres.conf lets Slurm detect the devices".into(),
@@ -22,7 +22,7 @@ pub(super) async fn allocations(config: &Config) -> Vec<Diagnosis> {
 
     if client::settings().await.is_ok_and(|settings| !settings.contains_jobs) {
         diagnoses.push(Diagnosis::Advice(Problem::new(
-            "a bare salloc has no cgroup, so every node lists its jobs every 5 minutes",
+            "a bare salloc has no cgroup, so it may take 5 minutes to be noticed",
             "Set PrologFlags=Contain in slurm.conf",
         )));
     }

@@ -7,6 +7,7 @@ use gpuwarden_model::allocation::Problem;
 
 use super::grant::Grant;
 use super::job::{self, JobRecord};
+use super::node::{self, NodeRecord};
 use super::rows::{RowFormat, wrong_format};
 use super::settings::SlurmSettings;
 use super::tool::{ToolError, output};
@@ -16,8 +17,6 @@ const MAX_KEPT_BYTES: usize = 16 << 20;
 
 /// How far the controller's clock may be ahead of this node's.
 const MAX_CLOCK_SKEW_SECONDS: u64 = 300;
-
-pub(super) const NODE_NAME_FIX: &str = "Set host.node_name to its NodeName";
 
 /// That the controller has forgotten a job is an answer, and not a failure.
 fn empty_if_unknown_job<T: Default>(outcome: Result<T, ToolError>) -> Result<T, ToolError> {
@@ -76,10 +75,13 @@ pub(super) async fn running_since(record: &JobRecord) -> Result<u64, Problem> {
     })
 }
 
+/// The controller sends the whole queue in any case. With `--nodelist`, it sends its node table too.
 pub(super) async fn jobs_on(node: &str) -> Result<Vec<JobRecord>, ToolError> {
-    squeue(&[&format!("--nodelist={node}")], |_| true).await
+    let states = "--states=RUNNING,SUSPENDED,STOPPED,CONFIGURING,RESIZING,SIGNALING";
+    squeue(&[states], |record| record.runs_on(node)).await
 }
 
+/// This fetches the node table.
 pub(super) async fn grant(record: &JobRecord, node: &str) -> Result<Option<Grant>, ToolError> {
     let shown = output("scontrol", &["--details", "--all", "show", "job", &record.exact_id]).await;
     Ok(record.grant(&empty_if_unknown_job(shown)?, node))
@@ -99,14 +101,9 @@ pub(super) async fn node_name(config: &Config) -> Result<String, ToolError> {
     Ok(config.host.node_name.as_deref().unwrap_or(alias).into())
 }
 
-/// The node's `Gres`, as in `gpu:h100:8(S:0-1)`.
-pub(super) async fn node_gres(node: &str) -> Result<String, Problem> {
-    let no_such_node = || Problem::new(format!("Slurm has no node {node}"), NODE_NAME_FIX);
-    let shown = match output("scontrol", &["--all", "show", "node", node]).await {
-        Ok(shown) => shown,
-        Err(error) if error.is_unknown_node() => return Err(no_such_node()),
-        Err(error) => return Err(error.into()),
-    };
-    let gres = shown.lines().find_map(|line| line.trim().strip_prefix("Gres="));
-    gres.map(String::from).ok_or_else(no_such_node)
+pub(super) async fn node(name: &str) -> Result<NodeRecord, Problem> {
+    node::read(name).await?.ok_or_else(|| {
+        let found = format!("{name} is not one node of Slurm's");
+        Problem::new(found, "Set host.node_name to its NodeName")
+    })
 }

@@ -1,20 +1,23 @@
 //! Drains the node in Slurm. To keep to `cordon.max_nodes`, it counts gpuwarden's drains in the
 //! cluster both before and after it drains this node.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::LocalBoxFuture;
 use gpuwarden_config::{Config, MaxNodes};
 use gpuwarden_model::allocation::Problem;
 use gpuwarden_model::cordon::{CordonMark, NodeState};
 
-use super::client::{self, NODE_NAME_FIX};
-use super::node::{NodeRecord, stream_nodes};
+use super::brake::{Brake, DrainCount};
+use super::client;
+use super::node::NodeRecord;
 use super::tool::output;
 use crate::backoff::jittered;
 use crate::scheduler::{CordonError, SchedulerNode};
 
-const READ_EVERY: Duration = Duration::from_secs(10);
+/// A node is read less often the longer it has been as it is.
+const READ_AT_MOST_EVERY: Duration = Duration::from_secs(10);
+const READ_AT_LEAST_EVERY: Duration = Duration::from_mins(1);
 const RIGHTS_FIX: &str = "Run the agent as root, or as a Slurm administrator";
 
 pub(super) struct SlurmNode<'a> {
@@ -22,28 +25,13 @@ pub(super) struct SlurmNode<'a> {
     /// `None` until Slurm has been asked for it.
     name: Option<String>,
     last_read: NodeRecord,
-}
-
-/// Over the whole cluster.
-struct DrainCount {
-    drained_by_us: usize,
-    limit: usize,
-}
-
-async fn count_drains(max_nodes: MaxNodes) -> Result<DrainCount, Problem> {
-    let mut drained_by_us = 0;
-    let mut with_gpus = 0;
-    let count = |node: NodeRecord| {
-        drained_by_us += usize::from(node.is_drained_by_us());
-        with_gpus += usize::from(node.has_gpus);
-    };
-    stream_nodes(None, count).await?;
-    Ok(DrainCount { drained_by_us, limit: max_nodes.of(with_gpus) })
+    changed_at: Instant,
+    brake: Brake,
 }
 
 impl<'a> SlurmNode<'a> {
     pub(super) fn new(config: &'a Config) -> Self {
-        Self { config, name: None, last_read: NodeRecord::default() }
+        Self { config, name: None, last_read: NodeRecord::default(), changed_at: Instant::now(), brake: Brake::default() }
     }
 
     fn name(&self) -> &str {
@@ -73,19 +61,10 @@ impl SchedulerNode for SlurmNode<'_> {
                 self.name = Some(client::node_name(self.config).await?);
             }
 
-            let mut count = 0;
-            let mut last = None;
-            let keep_last = |node| {
-                count += 1;
-                last = Some(node);
-            };
-            stream_nodes(Some(self.name()), keep_last).await?;
-
-            // A name such as `ALL` or `gpu[1-9]` would drain many.
-            let Some(node) = last.filter(|_| count == 1) else {
-                let found = format!("{} is not one node of Slurm's", self.name());
-                return Err(Problem::new(found, NODE_NAME_FIX));
-            };
+            let node = client::node(self.name()).await?;
+            if node.state != self.last_read.state {
+                self.changed_at = Instant::now();
+            }
             self.last_read = node;
             Ok(self.last_read.state.clone())
         })
@@ -98,10 +77,7 @@ impl SchedulerNode for SlurmNode<'_> {
     ) -> LocalBoxFuture<'a, Result<(), CordonError>> {
         Box::pin(async move {
             if !self.last_read.is_drained_by_us() {
-                let DrainCount { drained_by_us, limit } = count_drains(max_nodes).await?;
-                if drained_by_us >= limit {
-                    return Err(CordonError::LimitReached { cordoned: drained_by_us, limit });
-                }
+                self.brake.require_room(max_nodes).await?;
 
                 // Counting a large cluster takes long enough for a person to drain the node.
                 let state = self.read().await?;
@@ -113,13 +89,12 @@ impl SchedulerNode for SlurmNode<'_> {
             self.drain(mark).await?;
 
             // Other nodes may have drained themselves at the same time.
-            let DrainCount { drained_by_us, limit } = count_drains(max_nodes).await?;
-            if drained_by_us > limit {
+            let outcome = DrainCount::take().await?.check(max_nodes, 1);
+            if outcome.is_err() {
                 self.read().await?;
                 self.release().await?;
-                return Err(CordonError::LimitReached { cordoned: drained_by_us - 1, limit });
             }
-            Ok(())
+            outcome
         })
     }
 
@@ -148,7 +123,8 @@ impl SchedulerNode for SlurmNode<'_> {
     }
 
     fn changed(&mut self) -> LocalBoxFuture<'_, ()> {
-        Box::pin(async { tokio::time::sleep(jittered(READ_EVERY)).await })
+        let wait = (self.changed_at.elapsed() / 4).clamp(READ_AT_MOST_EVERY, READ_AT_LEAST_EVERY);
+        Box::pin(tokio::time::sleep(jittered(wait)))
     }
 
     fn check_rights(&self) -> LocalBoxFuture<'_, Result<String, Problem>> {

@@ -1,7 +1,7 @@
 //! `gres.conf`, which says what device each of Slurm's GPU indexes stands for.
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gpuwarden_io::decode;
 use gpuwarden_io::input::{self, Budget};
@@ -96,22 +96,11 @@ impl GresConf {
         }
     }
 
-    /// Whether a change to the node's `Gres` alone could renumber the devices.
-    pub(super) fn has_several_types(&self) -> bool {
-        match self {
-            Self::Listed(gpus) => gpus.iter().any(|gpu| gpu.gpu_type != gpus[0].gpu_type),
-            Self::Detected(_) => false,
-        }
-    }
-
     pub(super) fn read(node: &str, proc: &Path) -> Result<Self, Problem> {
-        let Some(folder) = settings::config_folder() else {
-            return Err(Problem::new("cannot find slurm.conf", FIX));
-        };
+        let path = path()?;
         let mig_minors = input::read(proc.join("driver/nvidia-caps/mig-minors"));
         let mig_minors = String::from_utf8(mig_minors.unwrap_or_default()).unwrap_or_default();
 
-        let path = folder.join("gres.conf");
         Self::parse(&load(&path)?, node, &mig_minors)
             .map_err(|error| Problem::new(format!("{}: {error}", path.display()), FIX))
     }
@@ -147,8 +136,13 @@ impl GresConf {
     }
 }
 
+pub(super) fn path() -> Result<PathBuf, Problem> {
+    let folder = settings::config_folder();
+    Ok(folder.ok_or_else(|| Problem::new("cannot find slurm.conf", FIX))?.join("gres.conf"))
+}
+
 /// Of the line's first `KEY=VALUE` with this key.
-fn value<'a>(line: &'a str, key: &str) -> Option<&'a str> {
+pub(super) fn value<'a>(line: &'a str, key: &str) -> Option<&'a str> {
     let mut pairs = line.split_whitespace().filter_map(|word| word.split_once('='));
     let (_, value) = pairs.find(|(name, _)| name.eq_ignore_ascii_case(key))?;
     Some(value.trim_matches('"'))
@@ -178,7 +172,7 @@ fn gpus_of_line(line: &str, mig_minors: &str) -> Result<Vec<ListedGpu>, GresConf
 }
 
 /// A MIG instance has its board's file, and those of its capabilities.
-fn device_number(files: &[String], mig_minors: &str) -> Option<DeviceNumber> {
+pub(super) fn device_number(files: &[String], mig_minors: &str) -> Option<DeviceNumber> {
     let first_number_after = |prefix: &str| -> Option<u32> {
         files.iter().find_map(|file| file.rsplit('/').next()?.strip_prefix(prefix)?.parse().ok())
     };
@@ -195,7 +189,7 @@ fn device_number(files: &[String], mig_minors: &str) -> Option<DeviceNumber> {
 }
 
 /// The text, with its lines joined, its comments dropped and its includes in place.
-fn load(path: &Path) -> Result<String, Problem> {
+pub(super) fn load(path: &Path) -> Result<String, Problem> {
     load_part(path, 0, &mut Budget::new("gres.conf with its includes", input::MAX_FILE_BYTES))
 }
 

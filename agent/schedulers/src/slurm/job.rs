@@ -1,16 +1,14 @@
 //! Reads jobs from the output of `squeue` and `scontrol`, in which users write freely.
 
-use std::time::Duration;
-
-use gpuwarden_model::allocation::{JobDetails, label};
-use gpuwarden_model::job::printable;
+use gpuwarden_model::allocation::{ARRAY_KIND, JobDetails, label};
+use gpuwarden_model::job::{MAX_LABEL_BYTES, printable};
 use gpuwarden_model::time::UnixTime;
 
 use super::grant::Grant;
 use super::hostlist;
 
 /// The columns that `squeue` is asked for, in the order in which `JobRecord::parse` takes them.
-pub(super) const FIELDS: [&str; 20] = [
+pub(super) const FIELDS: [&str; 21] = [
     "JobID",
     "State",
     "UserName",
@@ -27,7 +25,8 @@ pub(super) const FIELDS: [&str; 20] = [
     "HetJobOffset",
     "NodeList",
     "StartTime",
-    "TimeLeft",
+    "tres-per-node",
+    "tres-per-job",
     "admin_comment",
     "Name",
     "Comment",
@@ -47,13 +46,14 @@ pub(super) struct JobRecord {
     pub(super) id: String,
     /// Names this job alone. Its plain id may also be that of its whole array or heterogeneous job.
     pub(super) exact_id: String,
-    pub(super) is_running: bool,
+    pub(super) state: String,
     pub(super) is_heterogeneous: bool,
     node_list: String,
+    pub(super) first_node: Option<String>,
     /// In Unix seconds.
     started_at: Option<u64>,
-    /// `None` if it has no limit.
-    pub(super) time_left: Option<Duration>,
+    /// How many GPUs it has on each of its nodes at least.
+    pub(super) least_gpus: usize,
     pub(super) admin_comment: Option<String>,
     /// Whether its state is one in which it has its GPUs.
     pub(super) is_holding: bool,
@@ -65,14 +65,14 @@ pub(super) struct JobRecord {
     comment: String,
 }
 
-/// As in `2-03:04:05` or `4:05`.
-fn parse_duration(text: &str) -> Option<Duration> {
-    let mut seconds = 0;
-    for (part, unit_seconds) in text.rsplit([':', '-']).zip([1, 60, 3_600, 86_400]) {
-        let count: u32 = part.parse().ok()?;
-        seconds += u64::from(count) * unit_seconds;
-    }
-    Some(Duration::from_secs(seconds))
+/// The GPUs in a request such as `gres:gpu:h100:2` or `gres/gpu=2`. Where it names GPUs several times,
+/// one may replace another, so only the smallest count is certain.
+fn least_gpus(request: &str) -> usize {
+    let count_in = |item: &str| {
+        let mut parts = item.split([':', '/', '=']).skip_while(|&part| part == "gres");
+        (parts.next()? == "gpu").then(|| parts.last().and_then(|last| last.parse().ok()).unwrap_or(1))
+    };
+    request.split(',').filter_map(count_in).min().unwrap_or(0)
 }
 
 /// `None` where Slurm prints that a field is not set.
@@ -97,6 +97,18 @@ impl JobRecord {
         hostlist::expand(&self.node_list).unwrap_or_default()
     }
 
+    pub(super) fn runs_on(&self, node: &str) -> bool {
+        hostlist::contains(&self.node_list, node)
+    }
+
+    pub(super) fn node_count(&self) -> u32 {
+        self.details.nodes.unwrap_or(1)
+    }
+
+    pub(super) fn has_comment(&self) -> bool {
+        self.details.comment.is_some()
+    }
+
     pub(super) fn parse(row: &[&str; FIELDS.len()]) -> Option<Self> {
         let [
             id,
@@ -115,7 +127,8 @@ impl JobRecord {
             offset,
             node_list,
             start,
-            left,
+            per_node,
+            per_job,
             admin_comment,
             name,
             comment,
@@ -148,18 +161,19 @@ impl JobRecord {
             array_task,
             interactive: Some(is_interactive),
             workload: array_task.and(optional_label(array)),
-            workload_kind: array_task.map(|_| "Array".into()),
+            workload_kind: array_task.map(|_| ARRAY_KIND.into()),
             ..JobDetails::default()
         };
         Some(Self {
             exact_id,
             id,
             is_holding: HOLDING_STATES.contains(&state),
-            is_running: state == "RUNNING",
+            state: printable(state, MAX_LABEL_BYTES),
             is_heterogeneous,
             node_list: node_list.into(),
+            first_node: hostlist::expand(node_list).and_then(|nodes| nodes.into_iter().next()),
             started_at,
-            time_left: parse_duration(left),
+            least_gpus: least_gpus(per_node).max(if nodes == "1" { least_gpus(per_job) } else { 0 }),
             admin_comment: optional_label(admin_comment).map(|_| admin_comment.into()),
             batch_host: optional_label(batch_host).filter(|_| !is_interactive),
             details,
@@ -206,7 +220,6 @@ impl JobRecord {
 #[cfg(test)]
 mod tests {
     use gpuwarden_harness::damaged_text;
-    use gpuwarden_model::job::MAX_LABEL_BYTES;
     use proptest::prelude::*;
 
     use super::*;
@@ -248,7 +261,8 @@ mod tests {
             "N/A",
             "n[1-3]",
             "99",
-            "1-00:01:05",
+            "gres:gpu:2",
+            "N/A",
             "(null)",
             name,
             comment,
@@ -256,7 +270,7 @@ mod tests {
         let output = row.map(|field| format!("{field}{}", format.0)).concat() + "\n";
         let [first, second] = &parse(&format, &output.repeat(2)).unwrap()[..] else { panic!() };
         assert_eq!(first, second);
-        assert_eq!(first.time_left, Some(Duration::from_secs(86_465)));
+        assert_eq!(first.least_gpus, 2);
         first.clone()
     }
 
@@ -265,6 +279,21 @@ mod tests {
         assert_eq!(name_or_uid("nobody", 1_000), "1000");
         assert_eq!(name_or_uid("nobody", 65_534), "nobody");
         assert_eq!(name_or_uid("alice", 1_000), "alice");
+    }
+
+    #[test]
+    fn a_request_gives_the_fewest_gpus_that_the_job_can_have() {
+        for (request, expected) in [
+            ("N/A", 0),
+            ("gres:gpu", 1),
+            ("gres/gpu:h100", 1),
+            ("gres/gpu:h100:4", 4),
+            ("gres/gpu=8,gres/nic:2", 8),
+            ("gres/gpu:4,gres/gpu:1", 1),
+            ("gres/shard:2", 0),
+        ] {
+            assert_eq!(least_gpus(request), expected, "{request}");
+        }
     }
 
     fn shown(name: &str, folder: &str, comment: &str) -> String {
@@ -298,7 +327,7 @@ mod tests {
 
         #[test]
         fn fuzz_damaged_output_gives_a_plain_id_and_bounded_labels_or_nothing(
-            output in damaged_text(["6|RUNNING|u|a|p|q|3|1|n1|6|1|N/A|N/A|n[1-3]|99|1-00:01:05|(null)|x|y|\n"]),
+            output in damaged_text(["6|RUNNING|u|a|p|q|3|1|n1|6|1|N/A|N/A|n[1-3]|99|gres:gpu:2|N/A|(null)|x|y|\n"]),
             shown in damaged_text([shown("x", "/", "y"), "JobName=x\n   SuspendTime=7 ".into()]),
         ) {
             let good = record("x", "y");

@@ -1,9 +1,11 @@
 //! Slurm, through its cgroup tree and its command-line tools.
 
 mod allocations;
+mod brake;
 mod checks;
 mod client;
 mod cordon;
+mod exits;
 mod grant;
 mod gres_conf;
 mod hostlist;
@@ -14,6 +16,7 @@ mod private_data;
 mod reaper;
 mod rows;
 mod settings;
+mod shards;
 mod tool;
 mod tracker;
 mod tree;

@@ -1,51 +1,87 @@
-//! Reads nodes from the output of `scontrol show node`, in which only administrators write.
+//! Reads nodes from `sinfo` and from `scontrol show node`, in which only administrators write.
 
 use gpuwarden_io::input::too_large;
 use gpuwarden_model::cordon::{CordonMark, NodeState};
 
+use super::grant::{Grant, gres_items};
+use super::rows::RowFormat;
 use super::tool::{ToolError, stream_lines};
 
 const MAX_NODE_BYTES: usize = 1 << 20;
 
+const SINFO_FIELDS: [&str; 5] = ["NodeList", "StateComplete", "Reason", "Gres", "GresUsed"];
+
+/// How the reasons begin that Slurm puts in place of any other, on a node that is drained already.
+/// Those of an invalid registration outlast its flag.
+const OVERWRITING_REASONS: [&str; 10] = [
+    "Kill task failed",
+    "SlurmdSpoolDir is full",
+    "switch_g_job_postfini failed",
+    "Cannot collect energy data",
+    "NO NETWORK ADDRESS FOUND",
+    "gres/",
+    "Low RealMemory",
+    "Low TmpDisk",
+    "Low CPUs",
+    "Low socket",
+];
+
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct NodeRecord {
+    pub(super) name: String,
     pub(super) state: NodeState,
     pub(super) is_down: bool,
-    pub(super) has_gpus: bool,
+    pub(super) is_powered_down: bool,
+    /// As in `gpu:h100:8(S:0-1)`.
+    pub(super) gres: String,
+    /// All that jobs have been given there. `None` if Slurm does not say which GPUs those are.
+    pub(super) in_use: Option<Grant>,
 }
 
 impl NodeRecord {
-    pub(super) fn is_drained_by_us(&self) -> bool {
-        self.state.mark.is_some()
-    }
-
-    /// From one node's part of the output.
-    fn parse(text: &str) -> Option<Self> {
-        let flags = field(text, "State=")?.split(' ').next()?;
+    fn new(name: &str, flags: &str, reason: Option<&str>, gres: &str) -> Self {
         let has_flag = |flag| has_flag(flags, flag);
         let is_drained = has_flag("DRAIN");
         let is_down = has_flag("DOWN");
-        let reason = field(text, "Reason=").map(without_author);
 
         // A drain would overwrite the reason of someone's reboot.
         let has_others_reason = reason.is_some_and(|reason| CordonMark::parse(reason).is_none());
         let awaits_reboot =
             has_others_reason && (has_flag("REBOOT_REQUESTED") || has_flag("REBOOT_ISSUED"));
-
-        // Slurm's reason for a missing GPU outlasts the flag.
-        let is_missing_gpus =
-            has_flag("INVALID_REG") || reason.is_some_and(|reason| reason.starts_with("gres/gpu"));
+        let has_slurms_reason = has_flag("INVALID_REG")
+            || OVERWRITING_REASONS.iter().any(|start| reason.unwrap_or_default().starts_with(start));
 
         let state = NodeState {
             is_out_of_service: is_drained || is_down || has_flag("FAIL") || awaits_reboot,
             // A reason can outlast its drain.
             mark: reason.filter(|_| is_drained).and_then(CordonMark::parse),
-            is_overwritten: is_drained && is_missing_gpus,
+            is_overwritten: is_drained && has_slurms_reason,
             ..NodeState::default()
         };
-        let gres = field(text, "Gres=").unwrap_or_default();
-        let has_gpus = gres.split(',').any(|item| item.starts_with("gpu"));
-        Some(Self { state, is_down, has_gpus })
+        Self {
+            name: name.into(),
+            state,
+            is_down,
+            is_powered_down: has_flag("POWERED_DOWN"),
+            gres: gres.into(),
+            in_use: None,
+        }
+    }
+
+    pub(super) fn is_drained_by_us(&self) -> bool {
+        self.state.mark.is_some()
+    }
+
+    pub(super) fn has_gpus(&self) -> bool {
+        gres_items(&self.gres).any(|item| item.name == "gpu")
+    }
+
+    /// From one node's part of the output of `scontrol`.
+    fn parse(text: &str) -> Option<Self> {
+        let name = field(text, "NodeName=")?.split_whitespace().next()?;
+        let flags = field(text, "State=")?.split(' ').next()?;
+        let reason = field(text, "Reason=").map(without_author);
+        Some(Self::new(name, flags, reason, field(text, "Gres=").unwrap_or_default()))
     }
 }
 
@@ -54,10 +90,10 @@ fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| line.trim_start().strip_prefix(key))
 }
 
-/// `flags` is as in `DOWN*+DRAIN`.
+/// `flags` is as in `DOWN*+DRAIN` or `idle+drain`.
 fn has_flag(flags: &str, wanted: &str) -> bool {
     let is_suffix = |character: char| !character.is_alphabetic();
-    flags.split('+').any(|flag| flag.trim_end_matches(is_suffix) == wanted)
+    flags.split('+').any(|flag| flag.trim_end_matches(is_suffix).eq_ignore_ascii_case(wanted))
 }
 
 /// Slurm adds ` [user@time]` to a reason.
@@ -65,8 +101,42 @@ fn without_author(reason: &str) -> &str {
     reason.rsplit_once(" [").map_or(reason, |(reason, _author)| reason)
 }
 
-/// Gives `on_node` each node as it comes. With no name, that is the whole cluster.
-pub(super) async fn stream_nodes(
+/// `None` unless exactly one node has that name, which `ALL` and `gpu[1-9]` are not.
+pub(super) async fn read(name: &str) -> Result<Option<NodeRecord>, ToolError> {
+    let format = RowFormat::new();
+    let nodes = format!("--nodes={name}");
+    let fields = format.argument_for(&SINFO_FIELDS);
+    let arguments = ["--noheader", "--all", "--local", "--Node", &nodes, &fields];
+
+    // There is a row for each of the node's partitions.
+    let mut found = None;
+    let keep = |[node, flags, reason, gres, gres_used]: [&str; SINFO_FIELDS.len()]| {
+        if node.trim() == name {
+            let reason = Some(reason).filter(|&reason| reason != "none");
+            let in_use = Grant::parse(gres_used);
+            found = Some(NodeRecord { in_use, ..NodeRecord::new(name, flags, reason, gres) });
+        }
+        Ok(())
+    };
+    format.stream_rows("sinfo", &arguments, keep).await?;
+    if found.is_some() {
+        return Ok(found);
+    }
+
+    // sinfo leaves out a node that is in no partition.
+    let keep = |node: NodeRecord| {
+        if node.name == name {
+            found = Some(node);
+        }
+    };
+    match stream_table(Some(name), keep).await {
+        Err(error) if !error.is_unknown_node() => Err(error),
+        _ => Ok(found),
+    }
+}
+
+/// Gives `on_node` each node as it comes. Even with a name, the controller sends its whole table.
+pub(super) async fn stream_table(
     name: Option<&str>,
     mut on_node: impl FnMut(NodeRecord),
 ) -> Result<(), ToolError> {
@@ -115,7 +185,7 @@ mod tests {
              Reason={reason} [root@2026-01-01T00:00:00]\n\n"
         );
         let node = NodeRecord::parse(&shown).unwrap();
-        assert!(node.has_gpus);
+        assert!(node.has_gpus());
         match (node.state.is_out_of_service, node.is_drained_by_us()) {
             (false, false) => Seen::InService,
             (true, true) => Seen::OutByUs,
@@ -135,6 +205,15 @@ mod tests {
     fn a_node_that_is_not_drained_is_in_service_whatever_its_reason() {
         assert_eq!(read("IDLE+NOT_RESPONDING", OUR_REASON), Seen::InService);
         assert_eq!(read("IDLE+POWERED_DOWN", ""), Seen::InService);
+    }
+
+    #[test]
+    fn a_reason_that_slurm_has_put_in_place_of_ours_is_told_from_a_persons() {
+        let is_overwritten =
+            |reason| NodeRecord::new("n", "idle+drain", Some(reason), "").state.is_overwritten;
+        assert!(is_overwritten("Kill task failed"));
+        assert!(is_overwritten("Kill task failed (JobId=7 StepId=0)"));
+        assert!(!is_overwritten("new fans"));
     }
 
     #[test]

@@ -18,25 +18,33 @@ pub(crate) fn extend_command(id: &str) -> String {
     format!("scontrol update JobId={id} Comment={LIMIT_COMMENT}")
 }
 
+/// The same, for a job that has a comment to keep. The last limit in a comment counts.
+fn extend_command_after_comment(id: &str) -> String {
+    format!(r#"scontrol update JobId={id} Comment="$(squeue -h -j {id} -o %k) "{LIMIT_COMMENT}"#)
+}
+
 pub(super) async fn find_job(query: JobQuery<'_>) -> Result<Option<ReviewedJob>, Problem> {
     let id = &*query.request.job.id;
     let node = client::node_name(query.config).await?;
-    let Some(record) = client::job(id).await?.filter(|record| record.is_running) else {
+    let Some(record) = client::job(id).await?.filter(|record| record.state == "RUNNING") else {
         return Ok(None);
     };
-    let running_since = client::running_since(&record).await?;
-    if !record.nodes().contains(&node) {
+    if !record.runs_on(&node) {
         return Ok(None);
     }
+    let running_since = client::running_since(&record).await?;
 
     let other_nodes = other_nodes(&record, &node, query).await;
     let review = JobReview {
         details: record.details_on(&node),
         running_for: Some(time_since(running_since)),
-        time_left: record.time_left,
         other_nodes: other_nodes.clone().unwrap_or(None),
         obstacle: other_nodes.err(),
-        extend_command: extend_command(&record.exact_id),
+        extend_command: if record.has_comment() {
+            extend_command_after_comment(&record.exact_id)
+        } else {
+            extend_command(&record.exact_id)
+        },
     };
     Ok(Some(ReviewedJob { job: Box::new(SlurmJob { id: id.into(), record }), review }))
 }

@@ -20,8 +20,8 @@ const MAX_LINE_BYTES: usize = 1 << 20;
 const MAX_TEXT_BYTES: usize = 4 << 20;
 
 /// Variables with these prefixes would filter, reshape or redirect an answer.
-const IGNORED_VARIABLES: [&str; 5] =
-    ["SQUEUE_", "SCONTROL_", "SCANCEL_", "SACCT_", "SLURM_CLUSTERS"];
+const IGNORED_VARIABLES: [&str; 6] =
+    ["SQUEUE_", "SINFO_", "SCONTROL_", "SCANCEL_", "SACCT_", "SLURM_CLUSTERS"];
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum ToolError {

@@ -1,6 +1,6 @@
 //! The jobs in the node's cgroup tree. Looking costs the controller nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -22,6 +22,13 @@ pub(super) enum CgroupState {
 
 /// By job id or SLUID.
 pub(super) type JobCgroups = BTreeMap<String, CgroupState>;
+
+#[derive(Default)]
+pub(super) struct TreeScan {
+    pub(super) jobs: JobCgroups,
+    /// The jobs whose steps are all frozen. Slurm suspends a job so, but its owner can do that too.
+    pub(super) frozen: BTreeSet<String>,
+}
 
 /// The top folder of one of Slurm's trees.
 pub(super) struct TreeRoot {
@@ -50,22 +57,25 @@ fn v2_root(Subfolder { path, name }: Subfolder) -> Option<TreeRoot> {
 }
 
 /// `None` if Slurm has no tree there.
-pub(super) fn scan(mount: &Path, node: &str) -> Option<JobCgroups> {
+pub(super) fn scan(mount: &Path, node: &str) -> Option<TreeScan> {
     let mut roots = roots(mount);
     roots.retain(|root| root.node.is_empty() || root.node == node);
     if roots.is_empty() {
         return None;
     }
 
-    let mut jobs = JobCgroups::new();
+    let mut scan = TreeScan::default();
     for folder in roots.iter().flat_map(|root| job_folders(&root.path)) {
         let Some(id) = slurm_job_id(&folder.name) else { continue };
-        let state = jobs.entry(id.into()).or_insert(CgroupState::WithoutStepd);
+        let state = scan.jobs.entry(id.into()).or_insert(CgroupState::WithoutStepd);
         if *state == CgroupState::WithoutStepd && has_stepd(&folder.path) {
             *state = CgroupState::WithStepd;
         }
+        if is_frozen(&folder.path) {
+            scan.frozen.insert(id.into());
+        }
     }
-    Some(jobs)
+    Some(scan)
 }
 
 /// Under cgroup v1, each user's jobs are in a folder for that user.
@@ -84,6 +94,16 @@ fn job_folders(root: &Path) -> Vec<Subfolder> {
 /// A slurmstepd sits in the job's folder under v1, and in `step_*/slurm` under v2.
 fn has_stepd(job: &Path) -> bool {
     has_process(job) || subfolders(job).iter().any(|step| has_process(&step.path.join("slurm")))
+}
+
+fn is_frozen(job: &Path) -> bool {
+    let says = |file: PathBuf, word| std::fs::read_to_string(file).is_ok_and(|text| text.trim() == word);
+    let is_step_frozen = |step: &Subfolder| {
+        says(step.path.join("freezer.state"), "FROZEN")
+            || says(step.path.join("user/cgroup.freeze"), "1")
+    };
+    let steps = subfolders(job);
+    !steps.is_empty() && steps.iter().all(is_step_frozen)
 }
 
 fn has_process(cgroup: &Path) -> bool {
@@ -121,6 +141,23 @@ mod tests {
             ("4".into(), CgroupState::WithoutStepd),
             ("s5K1KKYAYG5D00".into(), CgroupState::WithStepd),
         ];
-        assert_eq!(scan(mount.path(), "n1").unwrap(), expected.into());
+        assert_eq!(scan(mount.path(), "n1").unwrap().jobs, expected.into());
+    }
+
+    #[test]
+    fn a_job_is_frozen_if_all_its_steps_are() {
+        let mount = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("freezer/slurm/uid_7/job_1/step_batch/freezer.state", "FROZEN\n"),
+            ("freezer/slurm/uid_7/job_2/step_batch/freezer.state", "THAWED\n"),
+            ("freezer/slurm/uid_7/job_2/step_0/freezer.state", "FROZEN\n"),
+            ("system.slice/slurmstepd.scope/job_3/step_0/user/cgroup.freeze", "1\n"),
+            ("system.slice/slurmstepd.scope/job_4/step_0/user/cgroup.freeze", "0\n"),
+        ] {
+            let file = mount.path().join(file);
+            std::fs::create_dir_all(file.parent().unwrap()).unwrap();
+            std::fs::write(file, text).unwrap();
+        }
+        assert_eq!(scan(mount.path(), "n1").unwrap().frozen, ["1".into(), "3".into()].into());
     }
 }

@@ -1,6 +1,7 @@
 //! Runs a tracker against a made-up controller and cgroup tree, second by second.
 
 use super::*;
+use crate::slurm::tree::{CgroupState, JobCgroups};
 
 #[derive(Clone, Copy, PartialEq)]
 enum JobKind {
@@ -24,6 +25,10 @@ struct Cluster {
     settings: SlurmSettings,
     is_controller_down: bool,
     is_tree_hidden: bool,
+    frozen: BTreeSet<String>,
+    /// Of every job.
+    state: &'static str,
+    listings: u32,
 }
 
 impl Cluster {
@@ -60,6 +65,7 @@ impl Cluster {
         let mut record = JobRecord::default();
         record.id = job.id.clone();
         record.is_holding = true;
+        record.state = self.state.into();
         record.batch_host = (job.kind == JobKind::Batch).then(|| "n".into());
         Some(record)
     }
@@ -70,17 +76,23 @@ impl Cluster {
         }
         Ok(match query {
             ControllerQuery::Settings => ControllerReply::Settings(self.settings),
+            ControllerQuery::GpusInUse => {
+                let whole = self.running.values().map(|job| job.gpu).collect();
+                ControllerReply::GpusInUse(Some(Grant { whole, ..Grant::default() }))
+            }
             ControllerQuery::JobsOnNode => {
                 let records = self.running.keys().filter_map(|name| self.record(name));
                 ControllerReply::JobsOnNode(records.collect())
             }
-            ControllerQuery::Job(name) => {
-                let job = self.running.get(&name);
-                let grant = job.map(|job| Ok(Grant { whole: vec![job.gpu], ..Grant::default() }));
+            ControllerQuery::Job(JobLookup { name, .. }) => {
+                let grant = self.running.get(&name).map_or(GrantReply::NotAsked, |job| {
+                    GrantReply::Known(Grant { whole: vec![job.gpu], ..Grant::default() })
+                });
                 ControllerReply::Job { record: self.record(&name).map(Box::new), name, grant }
             }
             ControllerQuery::StillRunning(name) => {
-                ControllerReply::Job { record: self.record(&name).map(Box::new), name, grant: None }
+                let record = self.record(&name).map(Box::new);
+                ControllerReply::Job { record, name, grant: GrantReply::NotAsked }
             }
         })
     }
@@ -90,9 +102,11 @@ impl Cluster {
         let mut queries = 0;
         for _ in 0..seconds {
             self.now += Duration::from_secs(1);
-            self.tracker.scanned(self.now, (!self.is_tree_hidden).then_some(&self.cgroups));
+            let scan = TreeScan { jobs: self.cgroups.clone(), frozen: self.frozen.clone() };
+            self.tracker.scanned(self.now, (!self.is_tree_hidden).then_some(scan));
             while let Some(query) = self.tracker.next_query(self.now) {
                 queries += 1;
+                self.listings += u32::from(query == ControllerQuery::JobsOnNode);
                 self.tracker.answered(self.now, self.reply(query));
             }
         }
@@ -147,7 +161,8 @@ fn a_controller_that_is_down_is_asked_ever_more_rarely_however_many_jobs_wait() 
 fn a_fleet_does_not_ask_in_step() {
     let tenths_of_seconds = (0..1_000).map(|_| {
         let mut tracker = Tracker::default();
-        tracker.scanned(Duration::ZERO, Some(&[("1".into(), CgroupState::WithStepd)].into()));
+        let jobs = [("1".into(), CgroupState::WithStepd)].into();
+        tracker.scanned(Duration::ZERO, Some(TreeScan { jobs, ..TreeScan::default() }));
         tracker.jobs["1"].ask_at.unwrap().as_millis() / 100
     });
     assert_eq!(tenths_of_seconds.collect::<std::collections::BTreeSet<_>>().len(), 20);
@@ -157,7 +172,7 @@ fn a_fleet_does_not_ask_in_step() {
 fn without_contain_a_bare_salloc_is_found_and_outlives_its_steps() {
     let mut cluster = Cluster::without_contain();
     cluster.allocate("1", 0, JobKind::Interactive);
-    assert_eq!(cluster.run(300), 2);
+    assert_eq!(cluster.run(300), 3);
     assert_eq!(cluster.jobs(), ["1"]);
     let mut queries = 0;
     for _ in 0..900 {
@@ -260,4 +275,38 @@ fn where_the_tree_cannot_be_seen_the_node_lists_its_jobs() {
     cluster.start("1", 0, JobKind::Batch);
     cluster.run(2);
     assert_eq!(cluster.jobs(), ["1"]);
+}
+
+#[test]
+fn without_contain_jobs_are_listed_only_while_a_gpu_has_no_known_holder() {
+    let mut cluster = Cluster::without_contain();
+    cluster.start("1", 0, JobKind::Batch);
+    cluster.allocate("2", 1, JobKind::Interactive);
+    cluster.run(3_600);
+    assert_eq!(cluster.jobs(), ["1", "2"]);
+    cluster.end("2");
+    cluster.run(3_600);
+    assert_eq!(cluster.jobs(), ["1"]);
+    assert_eq!(cluster.listings, 1);
+}
+
+/// Whether a job counts as suspended once its cgroup has frozen, and once it has thawed again.
+fn suspension_in(state: &'static str) -> [bool; 2] {
+    let mut cluster = Cluster::with_contain();
+    cluster.start("1", 0, JobKind::Batch);
+    cluster.run(3);
+    cluster.state = state;
+    cluster.frozen.insert("1".into());
+    assert_eq!(cluster.run(600), 1);
+    let while_frozen = cluster.tracker.allocations().jobs[0].is_suspended;
+
+    cluster.frozen.clear();
+    assert_eq!(cluster.run(600), 0);
+    [while_frozen, cluster.tracker.allocations().jobs[0].is_suspended]
+}
+
+#[test]
+fn a_frozen_job_is_suspended_only_if_the_controller_says_so() {
+    assert_eq!(suspension_in("SUSPENDED"), [true, false]);
+    assert_eq!(suspension_in("STOPPED"), [false, false]);
 }

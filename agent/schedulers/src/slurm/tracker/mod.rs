@@ -1,105 +1,29 @@
 //! Which jobs are on the node, and when the controller must be asked. It reads no clock or file.
 
-use std::collections::BTreeMap;
+mod job;
+mod query;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpuwarden_model::allocation::{Allocation, AllocationSource, Allocations, Coverage, Problem};
 use gpuwarden_model::job::{JobId, SchedulerKind};
 
+use self::job::{QUERY_SPREAD, RETRY_WITHIN, TrackedJob};
+pub(super) use self::query::{ControllerQuery, ControllerReply, GrantReply, JobLookup};
 use super::grant::Grant;
 use super::job::JobRecord;
 use super::settings::SlurmSettings;
-use super::tree::{CgroupState, JobCgroups};
+use super::tree::TreeScan;
 use crate::backoff::{Backoff, random_part_of};
 
-/// A wide job starts on all its nodes at once, so their queries are spread over this time.
-const QUERY_SPREAD: Duration = Duration::from_secs(2);
-
-/// Between listings of the node's jobs.
+/// Between looks for jobs that have no cgroup.
 const LIST_EVERY: Duration = Duration::from_mins(5);
 
-/// The longest wait before a query is repeated.
-const RETRY_WITHIN: Duration = Duration::from_mins(5);
-
-#[derive(Clone, Debug, PartialEq)]
-pub(super) enum ControllerQuery {
-    /// Does every job have a cgroup?
-    Settings,
-    JobsOnNode,
-    /// By job id or SLUID: whose is it, and which GPUs does it have?
-    Job(String),
-    StillRunning(String),
-}
-
-pub(super) enum ControllerReply {
-    Settings(SlurmSettings),
-    JobsOnNode(Vec<JobRecord>),
-    Job {
-        name: String,
-        /// `None` if the controller knows no such job.
-        record: Option<Box<JobRecord>>,
-        /// `None` if it was not asked for.
-        grant: Option<Result<Grant, Problem>>,
-    },
-}
-
-#[derive(Default)]
-struct TrackedJob {
-    /// `None` until the controller has described it.
-    record: Option<JobRecord>,
-    grant: Option<Grant>,
-    /// An ended job is kept until its cgroup goes, so that it is not asked about again.
-    has_ended: bool,
-    cgroup: CgroupState,
-    /// With some plugins no slurmstepd is ever seen.
-    had_stepd: bool,
-    /// Why it has no grant, although we have asked.
-    problem: Option<Problem>,
-    ask_at: Option<Duration>,
-    /// Each step of an `salloc` leaves the job without a cgroup, and there may be thousands.
-    backoff: Backoff,
-}
-
-impl TrackedJob {
-    fn to_ask_at(time: Duration) -> Self {
-        Self { ask_at: Some(time), ..Self::default() }
-    }
-
-    /// `name` is its key in the tracker, which may be a SLUID.
-    fn id<'a>(&'a self, name: &'a str) -> &'a str {
-        self.record.as_ref().map_or(name, |record| &record.id)
-    }
-
-    fn has_cgroup(&self) -> bool {
-        self.cgroup != CgroupState::Missing
-    }
-
-    fn has_stepd(&self) -> bool {
-        self.cgroup == CgroupState::WithStepd
-    }
-
-    fn runs_its_script_on(&self, node: &str) -> bool {
-        self.record.as_ref().is_some_and(|record| record.batch_host.as_deref() == Some(node))
-    }
-
-    fn ask_again_later(&mut self, now: Duration) {
-        self.ask_at = Some(now + self.backoff.next(RETRY_WITHIN));
-    }
-
-    /// Takes in what a scan has seen of its cgroup.
-    fn set_cgroup(&mut self, now: Duration, cgroup: CgroupState) {
-        let has_new_stepd = !self.has_stepd() && cgroup == CgroupState::WithStepd;
-        self.cgroup = cgroup;
-        self.had_stepd |= self.has_stepd();
-
-        // A requeued job may find the folder of its last run.
-        if self.has_ended && has_new_stepd {
-            *self = Self { cgroup, backoff: self.backoff, ..Self::default() };
-            self.ask_again_later(now);
-        }
-    }
-}
+/// The nodes of one job fetch the node table this far apart on average. With 5,000 nodes, it takes
+/// the controller about 16 ms to send.
+const TABLE_SPREAD_PER_NODE: Duration = Duration::from_millis(600);
 
 #[derive(Default)]
 pub(super) struct Tracker {
@@ -112,6 +36,8 @@ pub(super) struct Tracker {
     list_at: Duration,
     /// Whether we know of the jobs that have no cgroup.
     is_listed: bool,
+    /// Whether a GPU is in use whose holder is not known.
+    has_unknown_holder: bool,
     /// One for the whole node, so that more jobs bring no more queries to a controller that is down.
     backoff: Backoff,
     quiet_until: Duration,
@@ -147,9 +73,22 @@ impl Tracker {
         Arc::new(Allocation {
             job: JobId::new(SchedulerKind::Slurm, job.id(name)),
             aliases: vec![name.into()],
-            devices: job.grant.as_ref().map(|grant| grant.devices.clone()),
+            devices: job.grant.as_ref().map(|grant| grant.devices.clone()).unwrap_or_default(),
+            may_hold_more: job.grant.is_none(),
+            is_suspended: job.is_suspended,
             details: details.unwrap_or_default().into(),
         })
+    }
+
+    /// The ids of the jobs that have GPUs here, and whose first node this is.
+    pub(super) fn jobs_led_here(&self) -> BTreeSet<String> {
+        let may_have_gpus = |job: &&TrackedJob| {
+            job.grant.as_ref().is_none_or(|grant| grant.indexes().next().is_some())
+        };
+        let jobs = self.running().map(|(_, job)| job).filter(may_have_gpus);
+        let records = jobs.filter_map(|job| job.record.as_ref());
+        let led_here = records.filter(|record| record.first_node.as_ref() == Some(&self.node));
+        led_here.map(|record| record.id.clone()).collect()
     }
 
     fn running(&self) -> impl Iterator<Item = (&String, &TrackedJob)> {
@@ -168,11 +107,10 @@ impl Tracker {
         !self.contains_jobs() || !self.sees_tree
     }
 
-    /// `cgroups` is `None` if Slurm's tree was not found.
-    pub(super) fn scanned(&mut self, now: Duration, cgroups: Option<&JobCgroups>) {
-        self.sees_tree = cgroups.is_some();
-        let no_cgroups = JobCgroups::new();
-        let cgroups = cgroups.unwrap_or(&no_cgroups);
+    /// `scan` is `None` if Slurm's tree was not found.
+    pub(super) fn scanned(&mut self, now: Duration, scan: Option<TreeScan>) {
+        self.sees_tree = scan.is_some();
+        let TreeScan { jobs: cgroups, frozen } = scan.unwrap_or_default();
 
         for name in cgroups.keys() {
             let new_job = || TrackedJob::to_ask_at(now + random_part_of(QUERY_SPREAD));
@@ -185,6 +123,7 @@ impl Tracker {
             let cgroup = cgroups.get(name).copied().unwrap_or_default();
             let may_have_ended = cgroup < job.cgroup;
             job.set_cgroup(now, cgroup);
+            job.set_frozen(now, frozen.contains(name));
             if !may_have_ended {
                 continue;
             }
@@ -214,15 +153,28 @@ impl Tracker {
         if let Some((name, job)) = due.min_by_key(|(_, job)| job.ask_at) {
             return Some(match job.grant {
                 Some(_) => ControllerQuery::StillRunning(name.clone()),
-                None => ControllerQuery::Job(name.clone()),
+                None => ControllerQuery::Job(JobLookup {
+                    name: name.clone(),
+                    of_others: self.certainly_held(),
+                    has_waited: job.has_waited,
+                }),
             });
         }
 
-        if self.must_list() && now >= self.list_at {
+        if self.has_unknown_holder {
             return Some(ControllerQuery::JobsOnNode);
+        }
+        if self.must_list() && now >= self.list_at {
+            return Some(ControllerQuery::GpusInUse);
         }
         // With nothing else to ask, this finds out when the controller is back.
         self.problem.is_some().then_some(ControllerQuery::Settings)
+    }
+
+    /// The GPUs of the jobs that are seen to run.
+    fn certainly_held(&self) -> Vec<usize> {
+        let grants = self.running().filter(|(_, job)| job.has_stepd());
+        grants.flat_map(|(_, job)| &job.grant).flat_map(|grant| grant.whole.clone()).collect()
     }
 
     pub(super) fn answered(&mut self, now: Duration, reply: Result<ControllerReply, Problem>) {
@@ -235,6 +187,7 @@ impl Tracker {
 
         match reply {
             ControllerReply::Settings(settings) => self.settings = Some(settings),
+            ControllerReply::GpusInUse(in_use) => self.compare_with(now, in_use.as_ref()),
             ControllerReply::JobsOnNode(records) => self.listed(now, &records),
             ControllerReply::Job { name, record, grant } => {
                 self.described(now, &name, record.map(|record| *record), grant);
@@ -247,15 +200,37 @@ impl Tracker {
         self.problem = Some(problem);
         self.quiet_until = now + self.backoff.next(RETRY_WITHIN);
         self.is_listed = false;
+        self.has_unknown_holder = false;
         self.list_at = now;
         self.jobs.retain(|_, job| job.has_cgroup());
     }
 
-    fn listed(&mut self, now: Duration, records: &[JobRecord]) {
+    /// Lists the jobs only if a GPU is in use that no known job has.
+    fn compare_with(&mut self, now: Duration, in_use: Option<&Grant>) {
+        let grants = self.running().filter_map(|(_, job)| job.grant.as_ref());
+        let known: Vec<usize> = grants.flat_map(Grant::indexes).collect();
+        self.has_unknown_holder =
+            in_use.is_none_or(|in_use| in_use.indexes().any(|index| !known.contains(&index)));
+        if self.has_unknown_holder {
+            return;
+        }
+
+        self.note_listed(now);
+        for job in self.jobs.values_mut().filter(|job| !job.has_cgroup()) {
+            job.ask_at.get_or_insert(now);
+        }
+    }
+
+    fn note_listed(&mut self, now: Duration) {
         // The first wait is random, because nodes that started together would stay together.
         let wait = if self.is_listed { LIST_EVERY } else { random_part_of(LIST_EVERY) };
         self.list_at = now + wait;
         self.is_listed = true;
+    }
+
+    fn listed(&mut self, now: Duration, records: &[JobRecord]) {
+        self.note_listed(now);
+        self.has_unknown_holder = false;
 
         let holding = records.iter().filter(|record| record.is_holding);
         let ids: Vec<&str> = holding.map(|record| record.id.as_str()).collect();
@@ -272,10 +247,14 @@ impl Tracker {
         now: Duration,
         name: &str,
         record: Option<JobRecord>,
-        grant: Option<Result<Grant, Problem>>,
+        reply: GrantReply,
     ) {
-        let problem = grant.clone().and_then(Result::err);
-        let grant = grant.and_then(Result::ok);
+        let must_wait = matches!(reply, GrantReply::MustWait);
+        let (grant, problem) = match reply {
+            GrantReply::Known(grant) => (Some(grant), None),
+            GrantReply::Unknown(problem) => (None, Some(problem)),
+            GrantReply::NotAsked | GrantReply::MustWait => (None, None),
+        };
         self.end_replaced_jobs(name, record.as_ref(), grant.as_ref());
 
         let Some(job) = self.jobs.get_mut(name) else { return };
@@ -285,22 +264,27 @@ impl Tracker {
             None => !job.has_stepd(),
         };
         job.problem = problem;
-        if record.is_some() {
-            job.record = record;
+        if let Some(record) = record {
+            job.is_suspended = record.state == "SUSPENDED";
+            job.record = Some(record);
         }
         if grant.is_some() {
             job.grant = grant;
         }
 
-        // Its name may have changed between our two requests, and a cgroup that has lost its
-        // slurmstepd will not show the job's end.
-        let has_lost_stepd = job.cgroup == CgroupState::WithoutStepd && job.had_stepd;
         job.ask_at = None;
-        if !job.has_ended && (job.grant.is_none() || has_lost_stepd) {
+        if must_wait {
+            let nodes = job.record.as_ref().map_or(1, JobRecord::node_count);
+            job.ask_at = Some(now + random_part_of(TABLE_SPREAD_PER_NODE * nodes));
+            job.has_waited = true;
+        } else if !job.has_ended && (job.grant.is_none() || job.must_be_polled()) {
+            // It may have no grant because its name changed between our two requests.
             job.ask_again_later(now);
         }
         if job.has_ended && !job.has_cgroup() {
             self.jobs.remove(name);
+            // Another job that has no cgroup may have taken its GPUs since the last look.
+            self.list_at = self.list_at.min(now + LIST_EVERY / 10);
         }
     }
 
