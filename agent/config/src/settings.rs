@@ -14,7 +14,9 @@ use crate::dcgm_exporter::DcgmExporterSettings;
 use crate::prices::{Amount, PriceCondition};
 use crate::teams::Teams;
 use crate::url::HttpUrl;
-use crate::values::{DurationOrNeverText, DurationText, MaxNodes, address, duration, duration_or_never};
+use crate::values::{
+    DurationOrNeverText, DurationText, MaxNodes, address, duration, duration_or_never,
+};
 
 /// A longer gap between activity readings could hide a burst of work, so it is unknown time.
 /// The rule is one second; the rest lets a log taken once a second run late.

@@ -74,7 +74,8 @@ fn reaper_totals(actions: &[ActionRecord]) -> String {
     for (outcome, heading) in
         [("done", "Idle jobs ended"), ("recorded", "Idle jobs that a dry run would have ended")]
     {
-        let is_ending = |record: &&ActionRecord| record.action == "end" && record.outcome == outcome;
+        let is_ending =
+            |record: &&ActionRecord| record.action == "end" && record.outcome == outcome;
         let jobs = actions.iter().filter(is_ending).count();
         if jobs > 0 {
             lines.push(format!("{heading}: {jobs}."));

@@ -72,7 +72,11 @@ impl GpuUsage {
         }
     }
 
-    pub(crate) fn priced(self, gpu_hour_price: Option<f64>, grams_per_gpu_kwh: Option<f64>) -> Self {
+    pub(crate) fn priced(
+        self,
+        gpu_hour_price: Option<f64>,
+        grams_per_gpu_kwh: Option<f64>,
+    ) -> Self {
         let cost = gpu_hour_price.map(|price| {
             let cost_of = |seconds: f64| seconds * price / 3_600.0;
             GpuCost {

@@ -103,9 +103,6 @@ impl Reaper {
         watched.by_id.retain(|id, job| job.awaits_reply() || is_running(id));
 
         records.extend(outbox.actions.drain(..).map(AuditRecord::Action));
-        ReaperSnapshot {
-            mode: config.reaper.mode,
-            actions: outbox.action_counts.clone(),
-        }
+        ReaperSnapshot { mode: config.reaper.mode, actions: outbox.action_counts.clone() }
     }
 }

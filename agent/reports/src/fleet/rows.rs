@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwarden_model::finding::Finding;
 use gpuwarden_model::job::SchedulerKind;
-use gpuwarden_model::ledger::{Amounts, JOULES_PER_KILOWATT_HOUR, LedgerRow, add_known, add_to_phase};
+use gpuwarden_model::ledger::{
+    Amounts, JOULES_PER_KILOWATT_HOUR, LedgerRow, add_known, add_to_phase,
+};
 
 use super::counters::CounterIncrease;
 use super::series::{LabelSet, TimeSeries};

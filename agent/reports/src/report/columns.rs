@@ -6,7 +6,9 @@ use gpuwarden_model::finding::Finding;
 use gpuwarden_model::text::spreadsheet_text;
 use serde::{Serialize, Serializer};
 
-use super::contents::Grouping::{self, Account, Gpu, Job, Namespace, Partition, Team, User, Workload};
+use super::contents::Grouping::{
+    self, Account, Gpu, Job, Namespace, Partition, Team, User, Workload,
+};
 use super::contents::{Report, ReportGpu, ReportJob, ReportRow};
 use super::phases::InactiveByPhase;
 
@@ -67,7 +69,8 @@ impl<'a> RowView<'a> {
 
 impl Serialize for RowView<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.columns.iter().map(|column| (column.name, (column.read)(*self))))
+        serializer
+            .collect_map(self.columns.iter().map(|column| (column.name, (column.read)(*self))))
     }
 }
 

@@ -27,7 +27,11 @@ pub struct UsageSums {
 }
 
 impl UsageSums {
-    pub(super) fn new(amounts: Amounts, gpu_hour_price: Option<f64>, grams_per_gpu_kwh: Option<f64>) -> Self {
+    pub(super) fn new(
+        amounts: Amounts,
+        gpu_hour_price: Option<f64>,
+        grams_per_gpu_kwh: Option<f64>,
+    ) -> Self {
         let carbon_grams = carbon_grams(amounts.energy_joules, grams_per_gpu_kwh);
         let mut sums = Self { amounts, carbon_grams, ..Self::default() };
         let Some(gpu_hour_price) = gpu_hour_price else {

@@ -7,80 +7,99 @@ use std::time::{Duration, Instant};
 use gpuwarden_config::Config;
 use gpuwarden_model::allocation::{Allocations, Coverage, Problem};
 use kube::Client;
-use tokio::sync::watch::Receiver;
 
-use super::join::KubeletListing;
+use super::holders;
+use super::join::{JoinInput, KubeletListing};
 use super::kubelet::Kubelet;
+use super::lookups::Lookups;
 use super::pod::{Pod, PodName};
 use super::pod_cgroups::pod_cgroups;
-use super::slices::{self, ClaimedUuids};
+use super::pod_resources::PodResources;
 use super::watch::{self, WatchState};
-use crate::backoff::Backoff;
 use crate::scheduler::Reporter;
 
 /// The kubelet has no watch, so it is asked this often, and after each change to a pod.
 const LIST_EVERY: Duration = Duration::from_secs(2);
 const LIST_AT_MOST_EVERY: Duration = Duration::from_millis(250);
 
-const RETRY_SLICES_WITHIN: Duration = Duration::from_mins(5);
+/// The plugins' offer is asked for when a pod needs it, and this often while that does not help.
+const ASK_FOR_OFFER_EVERY: Duration = Duration::from_secs(30);
 
 pub(super) async fn follow(config: &Config, reporter: &mut Reporter) {
-    let node = config.node_name();
-    let mut follower = PodFollower {
-        watch_state: watch::spawn(&node, &config.owners.team_label),
-        kubelet: Kubelet::new(&config.host.kubelet_socket, &[]),
-        listing: KubeletListing::default(),
-        claims: ClaimCache::default(),
-        node,
-    };
-
+    let mut watch_state = watch::spawn(&config.node_name(), holders::pod_reading(&config.owners));
+    let mut reader = AllocationReader::new(config);
     loop {
-        reporter.report(follower.read(config).await);
+        let kubelet_answer = reader.kubelet.list().await;
+        let watched = WatchedPods::from(&*watch_state.borrow_and_update());
+        reporter.report(reader.read(config, kubelet_answer, watched).await);
 
         tokio::time::sleep(LIST_AT_MOST_EVERY).await;
-        let pod_change = follower.watch_state.changed();
-        let _ = tokio::time::timeout(LIST_EVERY - LIST_AT_MOST_EVERY, pod_change).await;
+        let _ = tokio::time::timeout(LIST_EVERY - LIST_AT_MOST_EVERY, watch_state.changed()).await;
     }
 }
 
-struct PodFollower {
-    node: String,
-    watch_state: Receiver<WatchState>,
-    kubelet: Kubelet,
-    listing: KubeletListing,
-    claims: ClaimCache,
-}
-
 /// The watch's state at one time. Keep it briefly: the watch has to copy a table that is shared.
-struct WatchedPods {
+pub(super) struct WatchedPods {
     /// `None` before the first list.
-    pods: Option<Arc<BTreeMap<PodName, Pod>>>,
-    problem: Option<Problem>,
-    client: Option<Client>,
+    pub(super) pods: Option<Arc<BTreeMap<PodName, Pod>>>,
+    pub(super) problem: Option<Problem>,
+    pub(super) client: Option<Client>,
 }
 
-impl PodFollower {
-    fn watched_pods(&mut self) -> WatchedPods {
-        let state = self.watch_state.borrow_and_update();
-        WatchedPods {
+impl From<&WatchState> for WatchedPods {
+    fn from(state: &WatchState) -> Self {
+        Self {
             pods: state.table.as_ref().map(|table| table.by_name.clone()),
             problem: state.problem.clone(),
             client: state.client.clone(),
         }
     }
+}
 
-    async fn read(&mut self, config: &Config) -> Allocations {
-        let kubelet_answer = self.kubelet.list().await;
-        let watched = self.watched_pods();
-        let is_listed = watched.pods.is_some();
-        let pods = watched.pods.unwrap_or_default();
+pub(super) struct AllocationReader {
+    pub(super) kubelet: Kubelet,
+    listing: KubeletListing,
+    lookups: Lookups,
+    offer_asked_at: Instant,
+    /// The UIDs of the pods that needed the offer then.
+    offer_asked_for: BTreeSet<String>,
+}
+
+impl AllocationReader {
+    pub(super) fn new(config: &Config) -> Self {
+        Self {
+            kubelet: Kubelet::new(&config.host.kubelet_socket, &[]),
+            listing: KubeletListing::default(),
+            lookups: Lookups::new(&config.node_name(), &config.owners.team_label),
+            offer_asked_at: Instant::now(),
+            offer_asked_for: BTreeSet::new(),
+        }
+    }
+
+    pub(super) async fn read(
+        &mut self,
+        config: &Config,
+        kubelet_answer: Result<Vec<PodResources>, Problem>,
+        watched: WatchedPods,
+    ) -> Allocations {
+        // The first list comes a moment before the client, without which teams would be wrong.
+        let is_listed =
+            watched.pods.is_some() && (watched.client.is_some() || watched.problem.is_some());
+        let pods = watched.pods.filter(|_| is_listed).unwrap_or_default();
 
         let mut kubelet_problem = None;
         match kubelet_answer {
-            Ok(resources) => self.listing.renew(resources, &pods),
+            Ok(resources) => {
+                self.listing.renew(resources, &pods);
+                self.update_offer().await;
+            }
             Err(problem) => kubelet_problem = Some(problem),
         }
-        self.claims.update(self.listing.claimants(), watched.client, &self.node).await;
+        if let Some(client) = &watched.client
+            && watched.problem.is_none()
+        {
+            self.lookups.update(client, &self.listing.admitted(&pods)).await;
+        }
 
         // While either source is down, the cgroups show which pods still run.
         let with_cgroup = if kubelet_problem.is_some() {
@@ -91,44 +110,29 @@ impl PodFollower {
             None
         };
 
-        let problem = kubelet_problem.or(watched.problem).or(self.claims.problem.clone());
-        let mut allocations =
-            self.listing.join(&pods, &self.claims.uuids, with_cgroup.as_ref(), problem);
+        let mut allocations = self.listing.join(JoinInput {
+            pods: &pods,
+            lookups: &self.lookups,
+            kai_namespaces: &config.owners.kai_namespaces,
+            with_cgroup,
+            problem: kubelet_problem.or(watched.problem),
+        });
         if !is_listed {
             allocations.coverage = Coverage::Partial;
         }
         allocations
     }
-}
 
-/// The ResourceSlices are read when a pod with a claim comes, and at no other time.
-#[derive(Default)]
-struct ClaimCache {
-    uuids: ClaimedUuids,
-    /// The UIDs of the pods that were there when the slices were read.
-    read_for: BTreeSet<String>,
-    problem: Option<Problem>,
-    backoff: Backoff,
-    quiet_until: Option<Instant>,
-}
-
-impl ClaimCache {
-    async fn update(&mut self, claimants: BTreeSet<String>, client: Option<Client>, node: &str) {
-        if claimants.is_subset(&self.read_for) {
-            self.read_for = claimants;
-            self.problem = None;
-            return;
-        }
-        let Some(client) = client else { return };
-        if self.quiet_until.is_some_and(|quiet_until| Instant::now() <= quiet_until) {
-            return;
-        }
-
-        match slices::fetch(&client, node).await {
-            Ok(uuids) => *self = Self { uuids, read_for: claimants, ..Self::default() },
-            Err(problem) => {
-                self.problem = Some(problem);
-                self.quiet_until = Some(Instant::now() + self.backoff.next(RETRY_SLICES_WITHIN));
+    /// Without an answer, the adapters say which GPUs that leaves in doubt.
+    async fn update_offer(&mut self) {
+        let awaiting = self.listing.awaiting_offer();
+        let is_due = !awaiting.is_subset(&self.offer_asked_for)
+            || (!awaiting.is_empty() && self.offer_asked_at.elapsed() > ASK_FOR_OFFER_EVERY);
+        if is_due {
+            self.offer_asked_at = Instant::now();
+            self.offer_asked_for = awaiting;
+            if let Ok(offer) = self.kubelet.offer().await {
+                self.listing.offer.update(offer);
             }
         }
     }

@@ -12,6 +12,9 @@ use kube::{Client, Config};
 use serde::de::DeserializeOwned;
 use tower::BoxError;
 
+/// The name under which the API server records the fields that the agent has set.
+pub(super) const FIELD_MANAGER: &str = "gpuwarden";
+
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Of an answer that is read whole, such as a Node or a refusal.

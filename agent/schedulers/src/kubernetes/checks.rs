@@ -1,21 +1,35 @@
-//! What `doctor` says about the allocations in Kubernetes, and about evicting pods.
+//! What `doctor` says about the allocations in Kubernetes, and about ending pods.
 
 use gpuwarden_config::Config;
 use gpuwarden_model::allocation::Problem;
 
+use super::allocations::{AllocationReader, WatchedPods};
 use super::api::connect;
-use super::kubelet::Kubelet;
 use super::pod_cgroups::pod_cgroups;
 use super::pod_resources::PodResources;
-use super::rights::{self, REAPER_FIX, Right, pods_problem};
-use super::{slices, watch};
+use super::rights::{self, PODS_FIX, REAPER_FIX, Right, pods_problem};
+use super::stop::STOPPABLE_KINDS;
+use super::{holders, watch};
 use crate::diagnosis::Diagnosis;
 
 pub(super) async fn allocations(config: &Config) -> Vec<Diagnosis> {
-    let kubelet_pods = Kubelet::new(&config.host.kubelet_socket, &[]).list().await;
-    let api_server = api_server(&config.node_name(), kubelet_pods.as_deref().unwrap_or(&[])).await;
-    let kubelet = kubelet_pods.map(|pods| format!("the kubelet lists {} pods", pods.len()));
-    let mut diagnoses = vec![Diagnosis::of(kubelet), Diagnosis::of(api_server)];
+    let mut reader = AllocationReader::new(config);
+    let kubelet_pods = reader.kubelet.list().await;
+    let kubelet =
+        kubelet_pods.as_ref().map(|pods| format!("the kubelet lists {} pods", pods.len()));
+    let mut diagnoses = vec![Diagnosis::of(kubelet.map_err(Problem::clone))];
+
+    match list_pods(config, kubelet_pods.as_deref().unwrap_or(&[])).await {
+        Ok((summary, watched)) => {
+            diagnoses.push(Diagnosis::Fine(summary));
+            diagnoses.extend(owner_rights().await.err().map(Diagnosis::Advice));
+            if kubelet_pods.is_ok() {
+                let problem = reader.read(config, kubelet_pods, watched).await.problem;
+                diagnoses.extend(problem.map(Diagnosis::Broken));
+            }
+        }
+        Err(problem) => diagnoses.push(Diagnosis::Broken(problem)),
+    }
 
     if pod_cgroups(&config.host.cgroup).is_none() {
         let mount = config.host.cgroup.display();
@@ -27,32 +41,60 @@ pub(super) async fn allocations(config: &Config) -> Vec<Diagnosis> {
     diagnoses
 }
 
-async fn api_server(node: &str, kubelet_pods: &[PodResources]) -> Result<String, Problem> {
+async fn list_pods(
+    config: &Config,
+    kubelet_pods: &[PodResources],
+) -> Result<(String, WatchedPods), Problem> {
+    let node = config.node_name();
     let client = connect().await?;
-    let count_pod = |count: &mut usize, _pod| {
-        *count += 1;
-        Ok(())
-    };
-    let (count, _version) = watch::list(&client, node, count_pod)
+    let (table, _version) = watch::list_table(&client, &node, holders::pod_reading(&config.owners))
         .await
         .map_err(|error| pods_problem("list this node's pods", &error))?;
 
+    let count = table.by_name.len();
     if count == 0 && !kubelet_pods.is_empty() {
         let fix = "Set NODE_NAME or host.node_name to the Node's name";
         return Err(Problem::new(format!("the API server lists no pod on {node}"), fix));
     }
-    if kubelet_pods.iter().any(PodResources::has_claimed_gpus) {
-        slices::fetch(&client, node).await?;
-    }
-    Ok(format!("the API server lists {count} pods on {node}"))
+    let watched = WatchedPods { pods: Some(table.by_name), problem: None, client: Some(client) };
+    Ok((format!("the API server lists {count} pods on {node}"), watched))
 }
 
-pub(super) async fn reaper() -> Result<String, Problem> {
+/// Without them, a pod's workload is only its nearest owner.
+async fn owner_rights() -> Result<(), Problem> {
+    let get = |group, resource| Right { verbs: &["get"], group, resource, namespace: "" };
     let needed = [
-        Right { verbs: &["get"], group: "batch", resource: "jobs", namespace: "" },
+        get("apps", "replicasets"),
+        get("apps", "deployments"),
+        get("apps", "statefulsets"),
+        get("batch", "jobs"),
+    ];
+    rights::require(&connect().await?, &needed, PODS_FIX).await
+}
+
+pub(super) async fn reaper(config: &Config) -> Diagnosis {
+    let mut needed = vec![
         Right { verbs: &["create"], group: "", resource: "events", namespace: "" },
         Right { verbs: &["create"], group: "", resource: "pods/eviction", namespace: "" },
     ];
-    rights::require(&connect().await?, &needed, REAPER_FIX).await?;
-    Ok("the agent can evict idle pods".into())
+    let mut unknown_kinds = Vec::new();
+    for listed in &config.reaper.owner_kinds {
+        match STOPPABLE_KINDS.iter().find(|known| known.kind.eq_ignore_ascii_case(listed)) {
+            Some(known) => needed.push(known.right()),
+            None => unknown_kinds.push(listed.as_str()),
+        }
+    }
+
+    if let Err(problem) =
+        async { rights::require(&connect().await?, &needed, REAPER_FIX).await }.await
+    {
+        Diagnosis::Broken(problem)
+    } else if !unknown_kinds.is_empty() {
+        Diagnosis::Advice(Problem::new(
+            format!("the agent knows no way to stop a {}", unknown_kinds.join(" or a ")),
+            "Its pods are never ended. Take it out of reaper.owner_kinds",
+        ))
+    } else {
+        Diagnosis::Fine("the agent can evict idle pods, and stop the owners that are listed".into())
+    }
 }

@@ -14,7 +14,7 @@ use super::kubelet::Kubelet;
 use super::pod::{PodName, PodObject};
 use super::pod_resources::{ClaimedDevice, PodResources};
 use super::rights::pods_problem;
-use super::slices::{self, ClaimedUuids};
+use super::slices::{self, SliceDevices};
 use super::watch;
 use crate::backoff::Backoff;
 
@@ -78,7 +78,7 @@ pub struct ContainerReader {
     node: String,
     wanted: ContainerOptions,
     metadata: BTreeMap<PodName, PodMetadata>,
-    uuids: ClaimedUuids,
+    slices: SliceDevices,
     last_request: Option<ApiRequest>,
     backoff: Backoff,
     /// Why the last request failed.
@@ -99,7 +99,7 @@ impl ContainerReader {
             node,
             wanted,
             metadata: BTreeMap::new(),
-            uuids: ClaimedUuids::new(),
+            slices: SliceDevices::new(),
             last_request: None,
             backoff: Backoff::default(),
             problem: None,
@@ -138,7 +138,10 @@ impl ContainerReader {
             gpus.push(describe(gpu.container, gpu.id, None));
         }
         for gpu in pod.claimed_gpus() {
-            let Some(uuid) = self.uuids.get(gpu.device) else { continue };
+            let Some(uuid) = self.slices.get(gpu.device).and_then(|device| device.uuid.as_ref())
+            else {
+                continue;
+            };
             let ClaimedDevice { driver, pool, name } = gpu.device.clone();
             let claim = DraClaim { name: gpu.claim.into(), driver, pool, device: name };
             gpus.push(describe(gpu.container, uuid, Some(claim)));
@@ -178,7 +181,7 @@ impl ContainerReader {
     ) -> Result<(), Problem> {
         let client = connect().await?;
         if needs_uuids {
-            self.uuids = slices::fetch(&client, &self.node).await?;
+            self.slices = slices::fetch(&client, &self.node).await?;
         }
         if self.wanted.metadata {
             self.metadata = list_metadata(&client, &self.node, pods.clone()).await?;

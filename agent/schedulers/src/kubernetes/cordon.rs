@@ -14,7 +14,7 @@ use kube::api::{Patch, PatchParams, WatchEvent, WatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 
-use super::api::{connect, has_status, in_time, is_denied};
+use super::api::{FIELD_MANAGER, connect, has_status, in_time, is_denied};
 use super::events::{self, EventType, NODE_EVENTS_NAMESPACE, NewEvent, timestamp_now};
 use super::leases::{self, Leases};
 use super::rights::{self, CORDON_FIX, Right, cordon_problem};
@@ -51,13 +51,26 @@ fn our_condition(node: &Node) -> Option<&NodeCondition> {
     conditions.iter().find(|condition| condition.type_ == CONDITION)
 }
 
+/// Our annotation stays on a node that a person uncordons and someone else then cordons. Only the managed
+/// fields show that, and a Node need not have any.
+fn is_cordon_someone_elses(node: &Node) -> bool {
+    let entries = node.managed_fields().iter().filter(|entry| {
+        let fields = entry.fields_v1.as_ref();
+        fields.is_some_and(|fields| fields.0.pointer("/f:spec/f:unschedulable").is_some())
+    });
+    let managers: Vec<Option<&str>> = entries.map(|entry| entry.manager.as_deref()).collect();
+    !managers.is_empty() && !managers.contains(&Some(FIELD_MANAGER))
+}
+
 fn state_of(node: &Node) -> NodeState {
     let annotation = node.annotations().get(CORDON_KEY);
+    let is_out_of_service = node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true);
+    let is_taken_over = is_out_of_service && is_cordon_someone_elses(node);
     NodeState {
         is_overwritten: false,
         is_blank: annotation.is_none() && our_condition(node).is_none(),
-        is_out_of_service: node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true),
-        mark: annotation.and_then(|text| CordonMark::parse(text)),
+        is_out_of_service,
+        mark: annotation.filter(|_| !is_taken_over).and_then(|text| CordonMark::parse(text)),
         is_exempt: node.labels().get(CORDON_KEY).is_some_and(|value| value == "never"),
     }
 }
@@ -90,7 +103,10 @@ impl KubernetesNode {
     /// Fails with a conflict if anyone has changed the node since it was read.
     async fn write(&mut self, mark: Option<&CordonMark>, is_out: bool) -> kube::Result<()> {
         let before = self.state();
-        if before.mark.as_ref() == mark && before.is_out_of_service == is_out {
+        let written = self.last_read().node.annotations().get(CORDON_KEY);
+        if written.and_then(|text| CordonMark::parse(text)).as_ref() == mark
+            && before.is_out_of_service == is_out
+        {
             return Ok(());
         }
 
@@ -104,7 +120,7 @@ impl KubernetesNode {
             "spec": {"unschedulable": is_out.then_some(true)},
         }));
         let params =
-            PatchParams { field_manager: Some("gpuwarden".into()), ..PatchParams::default() };
+            PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..PatchParams::default() };
         let node = in_time(self.api().patch(&self.name, &params, &patch)).await?;
         self.last_read = Some(LastRead { client: self.last_read().client.clone(), node });
 

@@ -1,4 +1,4 @@
-//! The kubelet's pod-resources socket, to which the agent makes one unary gRPC call.
+//! The kubelet's pod-resources socket, to which the agent makes two kinds of unary gRPC call.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -12,8 +12,10 @@ use hyper::{HeaderMap, Request};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::UnixStream;
 
-use super::kubelet_decoder::{DecodeError, Decoder, FRAME_BYTES};
+use super::kubelet_decoder::{Decoder, add_to_offer};
+use super::offer::Offer;
 use super::pod_resources::PodResources;
+use super::protobuf::{DecodeError, FRAME_BYTES, ItemStream};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -44,7 +46,24 @@ impl Kubelet {
     }
 
     pub(super) async fn list(&mut self) -> Result<Vec<PodResources>, Problem> {
-        let outcome = tokio::time::timeout(TIMEOUT, self.call()).await;
+        let gpu_resources = self.gpu_resources.clone();
+        let mut decoder = Decoder::new(&gpu_resources);
+        self.ask("List", |pod| decoder.add_pod(pod)).await?;
+        Ok(decoder.pods)
+    }
+
+    pub(super) async fn offer(&mut self) -> Result<Offer, Problem> {
+        let mut offer = Offer::default();
+        self.ask("GetAllocatableResources", |devices| add_to_offer(&mut offer, devices)).await?;
+        Ok(offer)
+    }
+
+    async fn ask(
+        &mut self,
+        method: &str,
+        on_item: impl FnMut(&[u8]) -> Result<(), DecodeError>,
+    ) -> Result<(), Problem> {
+        let outcome = tokio::time::timeout(TIMEOUT, self.call(method, on_item)).await;
         outcome.unwrap_or(Err(KubeletError::TimedOut)).map_err(|error| {
             Problem::new(
                 format!("cannot ask the kubelet at {}: {error}", self.socket.display()),
@@ -54,27 +73,31 @@ impl Kubelet {
     }
 
     /// Keeps the connection only if all goes well.
-    async fn call(&mut self) -> Result<Vec<PodResources>, KubeletError> {
+    async fn call(
+        &mut self,
+        method: &str,
+        mut on_item: impl FnMut(&[u8]) -> Result<(), DecodeError>,
+    ) -> Result<(), KubeletError> {
         let mut connection = match self.connection.take() {
             Some(connection) if !connection.is_closed() => connection,
             _ => connect(&self.socket).await?,
         };
-        let (head, mut body) = connection.send_request(list_request()).await?.into_parts();
+        let (head, mut body) = connection.send_request(request(method)).await?.into_parts();
 
         // A call that fails at once has its status in the head, and any other in the trailers.
         let mut status_headers = head.headers;
-        let mut decoder = Decoder::new(&self.gpu_resources);
+        let mut items = ItemStream::new();
         while let Some(frame) = body.frame().await {
             match frame?.into_trailers() {
                 Ok(trailers) => status_headers = trailers,
-                Err(frame) => decoder.add(&frame.into_data().unwrap_or_default())?,
+                Err(frame) => items.add(&frame.into_data().unwrap_or_default(), &mut on_item)?,
             }
         }
         check_status(&status_headers)?;
 
-        let pods = decoder.finish()?;
+        items.finish()?;
         self.connection = Some(connection);
-        Ok(pods)
+        Ok(())
     }
 }
 
@@ -86,8 +109,8 @@ async fn connect(socket: &Path) -> Result<SendRequest<Full<Bytes>>, KubeletError
 }
 
 /// Its message is empty.
-fn list_request() -> Request<Full<Bytes>> {
-    Request::post("http://localhost/v1.PodResourcesLister/List")
+fn request(method: &str) -> Request<Full<Bytes>> {
+    Request::post(format!("http://localhost/v1.PodResourcesLister/{method}"))
         .header("content-type", "application/grpc")
         .header("te", "trailers")
         .body(Full::from(&[0; FRAME_BYTES][..]))

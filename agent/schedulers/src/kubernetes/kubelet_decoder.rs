@@ -3,102 +3,36 @@
 //! Some plugins have a device for each mebibyte of a GPU, so a pod is not decoded whole. The field
 //! numbers are those of `podresources/v1/api.proto`.
 
-use std::io;
-use std::str::Utf8Error;
+use gpuwarden_io::input::{Budget, footprint};
 
-use gpuwarden_io::input::{Budget, footprint, too_large};
-use prost::encoding::{WireType, decode_key, decode_varint};
-
+use super::offer::Offer;
 use super::pod_resources::{
     ClaimedDevice, ContainerResources, PluginDevices, PodResources, ResourceClaim,
 };
+use super::protobuf::{Result, fields};
 
-const MAX_REPLY_BYTES: usize = 64 << 20;
-const MAX_POD_BYTES: usize = 16 << 20;
 const MAX_KEPT_BYTES: usize = 8 << 20;
 
-/// Each gRPC message follows a byte for its compression and four for its length.
-pub(super) const FRAME_BYTES: usize = 5;
-
-/// A field's key and length take no more than this.
-const MAX_FIELD_HEAD_BYTES: usize = 15;
-
-#[derive(Debug, thiserror::Error)]
-pub(super) enum DecodeError {
-    #[error(transparent)]
-    TooLarge(#[from] io::Error),
-    #[error(transparent)]
-    NotText(#[from] Utf8Error),
-    #[error("its answer is damaged")]
-    Damaged,
-    #[error("its answer is empty or cut short")]
-    CutShort,
-}
-
-type Result<T> = std::result::Result<T, DecodeError>;
+/// Of one container and one resource that is not NVIDIA's. More than that are units of memory.
+const MAX_OTHER_IDS: usize = 64;
 
 pub(super) struct Decoder<'a> {
     /// Further names of resources that mean GPUs.
     gpu_resources: &'a [String],
-    unread: Vec<u8>,
-    /// Whether the bytes before the message have been skipped.
-    has_begun: bool,
-    received: Budget,
     kept: Budget,
-    pods: Vec<PodResources>,
+    pub(super) pods: Vec<PodResources>,
 }
 
 impl<'a> Decoder<'a> {
     pub(super) fn new(gpu_resources: &'a [String]) -> Self {
-        Self {
-            gpu_resources,
-            unread: Vec::new(),
-            has_begun: false,
-            received: Budget::new("its answer", MAX_REPLY_BYTES),
-            kept: Budget::new("its list of pods and GPUs", MAX_KEPT_BYTES),
-            pods: Vec::new(),
-        }
+        let kept = Budget::new("its list of pods and GPUs", MAX_KEPT_BYTES);
+        Self { gpu_resources, kept, pods: Vec::new() }
     }
 
-    pub(super) fn add(&mut self, chunk: &[u8]) -> Result<()> {
-        self.received.spend(chunk.len())?;
-        let mut unread = std::mem::take(&mut self.unread);
-        unread.extend_from_slice(chunk);
-        let mut rest = &unread[..];
-
-        if !self.has_begun && rest.len() >= FRAME_BYTES {
-            self.has_begun = true;
-            rest = &rest[FRAME_BYTES..];
-        }
-        if self.has_begun {
-            self.take_pods(&mut rest)?;
-        }
-        if rest.len() > MAX_POD_BYTES {
-            return Err(too_large("one pod of its answer", MAX_POD_BYTES).into());
-        }
-
-        let used = unread.len() - rest.len();
-        unread.drain(..used);
-        self.unread = unread;
+    pub(super) fn add_pod(&mut self, message: &[u8]) -> Result<()> {
+        let pod = self.pod(message)?;
+        self.pods.push(pod);
         Ok(())
-    }
-
-    /// Takes the pods that have wholly arrived off `bytes`.
-    fn take_pods(&mut self, bytes: &mut &[u8]) -> Result<()> {
-        while let Some(field) = take_field(bytes)? {
-            if let (1, message) = field {
-                let pod = self.pod(message)?;
-                self.pods.push(pod);
-            }
-        }
-        Ok(())
-    }
-
-    pub(super) fn finish(self) -> Result<Vec<PodResources>> {
-        if !self.has_begun || !self.unread.is_empty() {
-            return Err(DecodeError::CutShort);
-        }
-        Ok(self.pods)
     }
 
     fn text(&mut self, bytes: &[u8]) -> Result<String> {
@@ -128,7 +62,7 @@ impl<'a> Decoder<'a> {
         for field in fields(message) {
             match field? {
                 (1, value) => name = value,
-                (2, devices) => container.devices.extend(self.plugin_devices(devices)?),
+                (2, devices) => self.add_devices(&mut container.devices, devices)?,
                 (5, claim) => container.claims.push(self.claim(claim)?),
                 _ => {}
             }
@@ -140,21 +74,28 @@ impl<'a> Decoder<'a> {
         Ok(Some(container))
     }
 
-    fn plugin_devices(&mut self, message: &[u8]) -> Result<Option<PluginDevices>> {
-        let resource = fields(message).flatten().find(|(number, _)| *number == 1);
-        let resource = resource.map_or(&[][..], |(_, name)| name);
-        let may_be_gpu = resource.starts_with(b"nvidia.com/")
+    /// The kubelet sends each device as an entry of its own. `kept` has one for each resource.
+    fn add_devices(&mut self, kept: &mut Vec<PluginDevices>, message: &[u8]) -> Result<()> {
+        let resource = resource_name(message);
+        let is_known = resource.starts_with(b"nvidia.com/")
             || self.gpu_resources.iter().any(|name| name.as_bytes() == resource);
-        if !may_be_gpu {
-            return Ok(None);
-        }
-        let mut ids = Vec::new();
+
         for field in fields(message) {
-            if let (2, id) = field? {
-                ids.push(self.text(id)?);
+            let (2, id) = field? else { continue };
+            if !(is_known || id.starts_with(b"GPU-") || id.starts_with(b"MIG-")) {
+                continue;
+            }
+            let devices = match kept.iter().position(|kept| kept.resource.as_bytes() == resource) {
+                Some(position) => &mut kept[position],
+                None => {
+                    kept.push_mut(PluginDevices { resource: self.text(resource)?, ids: Vec::new() })
+                }
+            };
+            if is_known || devices.ids.len() < MAX_OTHER_IDS {
+                devices.ids.push(self.text(id)?);
             }
         }
-        Ok(Some(PluginDevices { resource: self.text(resource)?, ids }))
+        Ok(())
     }
 
     fn claim(&mut self, message: &[u8]) -> Result<ResourceClaim> {
@@ -185,53 +126,27 @@ impl<'a> Decoder<'a> {
     }
 }
 
-/// The fields of a whole message, each as its number and its bytes. It ends after an error.
-fn fields(mut message: &[u8]) -> impl Iterator<Item = Result<(u32, &[u8])>> {
-    std::iter::from_fn(move || {
-        if message.is_empty() {
-            return None;
-        }
-        if let Ok(Some(field)) = take_field(&mut message) {
-            return Some(Ok(field));
-        }
-        message = &[];
-        Some(Err(DecodeError::Damaged))
-    })
+/// The name in a `ContainerDevices`.
+fn resource_name(message: &[u8]) -> &[u8] {
+    let name = fields(message).flatten().find(|(number, _)| *number == 1);
+    name.map_or(&[], |(_, name)| name)
 }
 
-/// Takes the first field off `bytes`. `None`, with nothing taken, if not all of it is there yet.
-fn take_field<'a>(bytes: &mut &'a [u8]) -> Result<Option<(u32, &'a [u8])>> {
-    let mut rest = *bytes;
-    let (number, length) = match take_field_head(&mut rest) {
-        Some(head) => head,
-        None if bytes.len() < MAX_FIELD_HEAD_BYTES => return Ok(None),
-        None => return Err(DecodeError::Damaged),
-    };
-    let Some((value, rest)) = rest.split_at_checked(length) else { return Ok(None) };
-    *bytes = rest;
-    Ok(Some((number, value)))
-}
-
-/// The field's number, and how many of its bytes follow.
-fn take_field_head(bytes: &mut &[u8]) -> Option<(u32, usize)> {
-    let (number, wire_type) = decode_key(bytes).ok()?;
-    let length = match wire_type {
-        WireType::LengthDelimited => decode_varint(bytes).ok()?.try_into().ok()?,
-        WireType::Varint => {
-            decode_varint(bytes).ok()?;
-            0
+/// Counts one `ContainerDevices` of those that the plugins offer.
+pub(super) fn add_to_offer(offer: &mut Offer, message: &[u8]) -> Result<()> {
+    let resource = str::from_utf8(resource_name(message))?;
+    for field in fields(message) {
+        if let (2, id) = field? {
+            offer.add(resource, str::from_utf8(id)?);
         }
-        WireType::SixtyFourBit => 8,
-        WireType::ThirtyTwoBit => 4,
-        // proto3 has no groups.
-        WireType::StartGroup | WireType::EndGroup => return None,
-    };
-    Some((number, length))
+    }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kubernetes::protobuf::{FRAME_BYTES, ItemStream};
 
     fn field(number: u32, value: impl AsRef<[u8]>) -> Vec<u8> {
         let mut bytes = Vec::new();
@@ -241,10 +156,12 @@ mod tests {
 
     fn decode(message: &[u8], chunk_bytes: usize) -> Result<Vec<PodResources>> {
         let mut decoder = Decoder::new(&[]);
+        let mut stream = ItemStream::new();
         for chunk in [&[0; FRAME_BYTES], message].concat().chunks(chunk_bytes) {
-            decoder.add(chunk)?;
+            stream.add(chunk, |pod| decoder.add_pod(pod))?;
         }
-        decoder.finish()
+        stream.finish()?;
+        Ok(decoder.pods)
     }
 
     fn pod_with_other_devices(count: usize) -> Vec<u8> {

@@ -20,12 +20,13 @@ pub(super) struct Metadata {
     owner_references: Vec<OwnerReference>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct OwnerReference {
     pub(super) api_version: String,
     pub(super) kind: String,
     pub(super) name: String,
+    pub(super) uid: String,
     controller: Option<bool>,
 }
 

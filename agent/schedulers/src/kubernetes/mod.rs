@@ -3,23 +3,32 @@
 mod allocations;
 pub mod api;
 mod checks;
+mod claims;
 pub mod containers;
 mod cordon;
 mod events;
+mod holders;
 mod join;
 mod kubelet;
 mod kubelet_decoder;
 mod labels;
 mod leases;
+mod lookups;
 mod metadata;
+mod namespaces;
+mod offer;
+mod owners;
 mod pod;
 mod pod_cgroups;
 mod pod_resources;
 mod pod_state;
+mod protobuf;
+mod quantity;
 mod read;
 mod reaper;
 mod rights;
 mod slices;
+mod stop;
 mod watch;
 
 use futures_util::future::LocalBoxFuture;
@@ -76,7 +85,7 @@ impl Scheduler for Kubernetes {
         Box::pin(reaper::find_pod(query))
     }
 
-    fn check_reaper<'a>(&'a self, _: &'a Config) -> LocalBoxFuture<'a, Diagnosis> {
-        Box::pin(async { Diagnosis::of(checks::reaper().await) })
+    fn check_reaper<'a>(&'a self, config: &'a Config) -> LocalBoxFuture<'a, Diagnosis> {
+        Box::pin(checks::reaper(config))
     }
 }

@@ -1,18 +1,33 @@
 //! The little that we keep of a pod.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, LazyLock};
 
 use gpuwarden_io::input::{MAP_NODE_BYTES, footprint};
 use gpuwarden_model::allocation::{JobDetails, label};
 use gpuwarden_model::time::UnixTime;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 
-use super::metadata::Metadata;
+use super::metadata::{Metadata, OwnerReference};
 
 const OUR_ANNOTATIONS: &str = "gpuwarden/";
 const MAX_ANNOTATIONS: usize = 8;
+
+/// Of the labels, and of the annotations, in which a plugin records what it has given the pod.
+const MAX_SHARING_KEYS: usize = 16;
+const MAX_SHARING_BYTES: usize = 4_096;
+
+/// Their GPUs are not NVIDIA's.
+const OTHER_VENDORS: [&str; 2] = ["amd.com/", "gpu.intel.com/"];
+
+/// Which of a pod's labels and annotations are kept.
+#[derive(Clone)]
+pub(super) struct PodReading {
+    pub(super) team_label: String,
+    pub(super) user_label: Option<String>,
+    /// For `Pod::sharing`.
+    pub(super) is_wanted_key: fn(&str) -> bool,
+}
 
 /// As the API server sends it. Its commands and environment are never read.
 #[derive(Debug, Deserialize)]
@@ -27,13 +42,21 @@ pub(super) struct PodObject {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct PodSpec {
-    init_containers: Vec<InitContainer>,
-    resource_claims: Vec<IgnoredAny>,
+    init_containers: Vec<ContainerSpec>,
+    containers: Vec<ContainerSpec>,
+    resource_claims: Vec<ClaimReference>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ClaimReference {
+    /// A claim from a template has its name only in the pod's status.
+    resource_claim_name: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
-struct InitContainer {
+struct ContainerSpec {
     resources: ResourceLimits,
 }
 
@@ -43,7 +66,21 @@ struct ResourceLimits {
     limits: BTreeMap<String, String>,
 }
 
-impl InitContainer {
+/// By its name alone.
+fn may_mean_gpus(resource: &str) -> bool {
+    let name = resource.to_lowercase();
+    let is_other_vendors = OTHER_VENDORS.iter().any(|vendor| name.starts_with(vendor));
+    let is_network = ["nic", "rdma", "network"].iter().any(|word| name.contains(word));
+    let has_gpu_word = ["gpu", "cuda", "nvidia.com/mig-"].iter().any(|word| name.contains(word));
+    has_gpu_word && !is_other_vendors && !is_network
+}
+
+impl ContainerSpec {
+    fn gpu_resources(&self) -> impl Iterator<Item = &String> {
+        let limits = self.resources.limits.iter();
+        limits.filter(|(name, count)| may_mean_gpus(name) && *count != "0").map(|(name, _)| name)
+    }
+
     fn gpus(&self) -> usize {
         let limits = self.resources.limits.iter();
         let nvidia_limits = limits.filter(|(name, _)| name.starts_with("nvidia.com/"));
@@ -60,6 +97,9 @@ struct PodStatus {
     start_time: Option<String>,
     container_statuses: Vec<ContainerStatus>,
     init_container_statuses: Vec<ContainerStatus>,
+    resource_claim_statuses: Vec<ClaimReference>,
+    /// The claim that stands for a limit such as `nvidia.com/gpu`, where DRA serves those.
+    extended_resource_claim_status: Option<ClaimReference>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -84,12 +124,22 @@ pub(super) struct Pod {
     pub(super) has_started: bool,
     /// The kubelet never lists what only an init container has. Zero once those are done.
     pub(super) init_gpus: usize,
-    /// Before 1.34, it lists claims only behind a feature gate.
-    pub(super) has_claims: bool,
+    /// The resources that its containers ask for and that may be GPUs.
+    pub(super) gpu_resources: BTreeSet<String>,
+    /// The names of its ResourceClaims.
+    pub(super) claims: Vec<String>,
+    /// The labels and annotations in which a plugin has recorded what it has given the pod.
+    pub(super) sharing: BTreeMap<String, String>,
+    pub(super) controller: Option<Box<OwnerReference>>,
     pub(super) details: Arc<JobDetails>,
 }
 
 impl Pod {
+    pub(super) fn may_use_gpus(&self) -> bool {
+        let has_request = self.init_gpus > 0 || !self.gpu_resources.is_empty();
+        has_request || !self.claims.is_empty() || !self.sharing.is_empty()
+    }
+
     /// About how much memory it takes, with its name and its allocation.
     pub(super) fn footprint(&self, pod_name: &PodName) -> usize {
         let names =
@@ -99,16 +149,25 @@ impl Pod {
             return size_of::<Self>() + name_bytes;
         }
 
-        let JobDetails { team_label, workload, workload_kind, annotations, .. } = &*self.details;
-        let labels = [team_label, workload, workload_kind].into_iter().flatten();
-        let texts = labels.chain(annotations.keys()).chain(annotations.values());
+        let JobDetails { team_label, user, workload, workload_kind, annotations, .. } =
+            &*self.details;
+        let labels = [team_label, user, workload, workload_kind].into_iter().flatten();
+        let entries = annotations.iter().chain(&self.sharing).flat_map(|(key, value)| [key, value]);
+        let controller = self
+            .controller
+            .iter()
+            .flat_map(|owner| [&owner.api_version, &owner.kind, &owner.name, &owner.uid]);
+        let texts =
+            labels.chain(entries).chain(controller).chain(&self.gpu_resources).chain(&self.claims);
         let text_bytes: usize = texts.map(|text| footprint(text)).sum();
-        let map_bytes = if annotations.is_empty() { 0 } else { MAP_NODE_BYTES };
+        let are_empty =
+            [annotations.is_empty(), self.sharing.is_empty(), self.gpu_resources.is_empty()];
+        let map_bytes = MAP_NODE_BYTES * are_empty.iter().filter(|is_empty| !**is_empty).count();
         size_of::<Self>() + size_of::<JobDetails>() + map_bytes + 2 * name_bytes + text_bytes
     }
 }
 
-/// The controller that a person made.
+/// The topmost owner, as far as the pod itself shows it.
 struct PodWorkload<'a> {
     kind: &'a str,
     name: &'a str,
@@ -124,7 +183,7 @@ impl PodObject {
         PodName { namespace: self.metadata.namespace.clone(), name: self.metadata.name.clone() }
     }
 
-    pub(super) fn summarize(&self, team_label: &str) -> Pod {
+    pub(super) fn summarize(&self, reading: &PodReading) -> Pod {
         let uid = self.metadata.uid.clone();
         // A node can have thousands of these, and they hold nothing.
         if self.has_ended() {
@@ -139,21 +198,58 @@ impl PodObject {
             has_started: !container_ids.is_empty(),
             aliases: self.static_pod_hash().into_iter().chain(container_ids).collect(),
             init_gpus: self.init_gpus(),
-            has_claims: !self.spec.resource_claims.is_empty(),
-            details: self.details(team_label).into(),
+            gpu_resources: self.gpu_resources(),
+            claims: self.claims(),
+            sharing: self.sharing(reading),
+            controller: self
+                .metadata
+                .controller()
+                .filter(|_| !self.is_static())
+                .cloned()
+                .map(Box::new),
+            details: self.details(reading).into(),
         }
     }
 
-    pub(super) fn details(&self, team_label: &str) -> JobDetails {
+    fn gpu_resources(&self) -> BTreeSet<String> {
+        self.spec.containers.iter().flat_map(ContainerSpec::gpu_resources).cloned().collect()
+    }
+
+    fn claims(&self) -> Vec<String> {
+        let status = &self.status;
+        let generated =
+            status.resource_claim_statuses.iter().chain(&status.extended_resource_claim_status);
+        let references = self.spec.resource_claims.iter().chain(generated);
+        let names: BTreeSet<_> =
+            references.filter_map(|claim| claim.resource_claim_name.clone()).collect();
+        names.into_iter().collect()
+    }
+
+    fn sharing(&self, reading: &PodReading) -> BTreeMap<String, String> {
+        let mut kept = self.metadata.annotations.select(MAX_SHARING_KEYS, reading.is_wanted_key);
+        kept.extend(self.metadata.labels.select(MAX_SHARING_KEYS, reading.is_wanted_key));
+        let mut bytes = 0;
+        kept.retain(|_, value| {
+            bytes += value.len();
+            bytes <= MAX_SHARING_BYTES
+        });
+        kept
+    }
+
+    fn details(&self, reading: &PodReading) -> JobDetails {
         let Metadata { namespace, name, labels, annotations, .. } = &self.metadata;
         let workload = self.workload();
         let for_us = annotations.select(MAX_ANNOTATIONS, |key| key.starts_with(OUR_ANNOTATIONS));
         let for_us = for_us.iter().filter_map(|(key, value)| label(key).zip(label(value)));
+        // A label cannot hold a name such as ann@example.org, so JupyterHub has that in an annotation.
+        let user =
+            reading.user_label.as_ref().and_then(|key| annotations.get(key).or(labels.get(key)));
 
         JobDetails {
             namespace: label(namespace),
             pod_name: label(name),
-            team_label: labels.get(team_label).and_then(|team| label(&team)),
+            team_label: labels.get(&reading.team_label).and_then(|team| label(&team)),
+            user: user.and_then(|user| label(&user)),
             annotations: for_us.collect(),
             workload: workload.as_ref().and_then(|workload| label(workload.name)),
             workload_kind: workload.and_then(|workload| label(workload.kind)),
@@ -162,7 +258,7 @@ impl PodObject {
         }
     }
 
-    fn has_ended(&self) -> bool {
+    pub(super) fn has_ended(&self) -> bool {
         matches!(&*self.status.phase, "Succeeded" | "Failed")
     }
 
@@ -192,7 +288,7 @@ impl PodObject {
         if self.status.phase != "Pending" {
             return 0;
         }
-        self.spec.init_containers.iter().map(InitContainer::gpus).max().unwrap_or(0)
+        self.spec.init_containers.iter().map(ContainerSpec::gpus).max().unwrap_or(0)
     }
 
     fn workload(&self) -> Option<PodWorkload<'_>> {
@@ -227,7 +323,9 @@ mod tests {
             },
             "status": {"containerStatuses": [{"containerID": "containerd://c0de"}, {}]},
         });
-        serde_json::from_value::<PodObject>(object).unwrap().summarize("team")
+        let reading =
+            PodReading { team_label: "team".into(), user_label: None, is_wanted_key: |_| false };
+        serde_json::from_value::<PodObject>(object).unwrap().summarize(&reading)
     }
 
     #[test]

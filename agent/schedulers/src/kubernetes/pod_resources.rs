@@ -52,6 +52,10 @@ pub(super) struct ClaimedGpu<'a> {
     pub(super) device: &'a ClaimedDevice,
 }
 
+fn has_uuid_form(id: &str) -> bool {
+    id.starts_with("GPU-") || id.starts_with("MIG-")
+}
+
 impl PluginDevices {
     /// Sites rename the resource, and NVIDIA's NICs share its prefix, so the id counts too.
     fn is_gpu(&self, id: &str, other_gpu_resources: &[String]) -> bool {
@@ -60,7 +64,7 @@ impl PluginDevices {
         }
         let Some(name) = self.resource.strip_prefix("nvidia.com/") else { return false };
         let has_gpu_name = name == "gpu" || name.starts_with("gpu.") || name.starts_with("mig-");
-        has_gpu_name || id.starts_with("GPU-") || id.starts_with("MIG-")
+        has_gpu_name || has_uuid_form(id)
     }
 }
 
@@ -97,9 +101,13 @@ impl PodResources {
         gpus
     }
 
-    /// Of any driver.
-    pub(super) fn has_claims(&self) -> bool {
-        self.containers.iter().any(|container| !container.claims.is_empty())
+    /// The resource and the id of every device that is a GPU or a part of one, from any plugin.
+    pub(super) fn gpu_ids(&self) -> impl Iterator<Item = (&str, &str)> {
+        let devices = self.containers.iter().flat_map(|container| &container.devices);
+        devices.flat_map(|devices| {
+            let is_gpu = |id: &&String| devices.is_gpu(id, &[]) || has_uuid_form(id);
+            devices.ids.iter().filter(is_gpu).map(|id| (&*devices.resource, id.as_str()))
+        })
     }
 
     pub(super) fn has_claimed_gpus(&self) -> bool {
@@ -107,7 +115,7 @@ impl PodResources {
     }
 
     pub(super) fn has_gpus(&self) -> bool {
-        !self.plugin_gpus(&[]).is_empty() || self.has_claimed_gpus()
+        self.gpu_ids().next().is_some() || self.has_claimed_gpus()
     }
 
     /// A pod of the namespace `lab`, with one container.

@@ -23,6 +23,10 @@ const GROUP_KEYS: [&str; 11] = [
     "leaderworkerset.sigs.k8s.io/name",
 ];
 
+const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+const PREFER_NO_EVICTION: &str = "descheduler.alpha.kubernetes.io/prefer-no-eviction";
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct PodState {
@@ -34,7 +38,6 @@ pub(super) struct PodState {
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct PodSpec {
-    active_deadline_seconds: Option<u64>,
     workload_ref: Option<IgnoredAny>,
     scheduling_group: Option<IgnoredAny>,
 }
@@ -97,18 +100,70 @@ impl PodState {
         Some(container_ages.fold(since_initialized, Duration::min))
     }
 
-    /// `None` if it has no deadline.
-    pub(super) fn time_left(&self) -> Option<Duration> {
-        let deadline = Duration::from_secs(self.spec.active_deadline_seconds?);
-        Some(deadline.saturating_sub(age(self.status.start_time.as_deref())?))
-    }
-
-    pub(super) fn is_grouped(&self) -> bool {
-        let has_group_key =
-            |map: &StringMap| !map.select(1, |key| GROUP_KEYS.contains(&key)).is_empty();
-        has_group_key(&self.metadata.labels)
-            || has_group_key(&self.metadata.annotations)
+    /// KAI and Volcano put every pod into a group. One that is named after the pod or one of its owners,
+    /// whose UIDs these are, ties it to nothing else.
+    pub(super) fn is_grouped(&self, own_uids: &[&str]) -> bool {
+        let names_group = |map: &StringMap| {
+            let groups = map.select(GROUP_KEYS.len(), |key| GROUP_KEYS.contains(&key));
+            groups.values().any(|group| !own_uids.iter().any(|uid| group.ends_with(uid)))
+        };
+        names_group(&self.metadata.labels)
+            || names_group(&self.metadata.annotations)
             || self.spec.workload_ref.is_some()
             || self.spec.scheduling_group.is_some()
+    }
+
+    /// The annotation with which it asks an autoscaler or the descheduler not to disrupt it.
+    pub(super) fn protection(&self) -> Option<&'static str> {
+        let value = |key| self.metadata.annotations.get(key);
+        // Karpenter also takes a time, which counts from the pod's start.
+        let is_kept_by_karpenter = value(DO_NOT_DISRUPT).is_some_and(|value| {
+            let age = age(self.status.start_time.as_deref());
+            value == "true" || humantime::parse_duration(&value).is_ok_and(|time| age < Some(time))
+        });
+
+        if is_kept_by_karpenter {
+            Some(DO_NOT_DISRUPT)
+        } else if value(SAFE_TO_EVICT).as_deref() == Some("false") {
+            Some(SAFE_TO_EVICT)
+        } else {
+            value(PREFER_NO_EVICTION).map(|_| PREFER_NO_EVICTION)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn annotated(key: &str, value: &str) -> PodState {
+        let pod = json!({
+            "metadata": {"annotations": {key: value}},
+            "status": {"startTime": "2020-01-01T00:00:00Z"},
+        });
+        serde_json::from_value(pod).unwrap()
+    }
+
+    #[test]
+    fn a_pod_is_protected_for_as_long_as_it_asks_to_be() {
+        for (key, value, is_protected) in [
+            (DO_NOT_DISRUPT, "true", true),
+            (DO_NOT_DISRUPT, "900000h", true),
+            (DO_NOT_DISRUPT, "5m", false),
+            (DO_NOT_DISRUPT, "false", false),
+            (SAFE_TO_EVICT, "false", true),
+            (SAFE_TO_EVICT, "true", false),
+            (PREFER_NO_EVICTION, "", true),
+        ] {
+            assert_eq!(annotated(key, value).protection().is_some(), is_protected, "{key}={value}");
+        }
+    }
+
+    #[test]
+    fn a_group_that_is_named_after_the_pods_owner_is_no_gang() {
+        assert!(!annotated("pod-group-name", "pg-notebook-1234").is_grouped(&["99", "1234"]));
+        assert!(annotated("pod-group-name", "training").is_grouped(&["99", "1234"]));
     }
 }

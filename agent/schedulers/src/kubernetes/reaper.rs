@@ -1,4 +1,5 @@
-//! Warns and evicts pods. They are never deleted, so that disruption budgets hold.
+//! Warns pods, and ends them: a bare pod by an eviction, and any other through its owner. Disruption
+//! budgets hold for both.
 
 use futures_util::future::LocalBoxFuture;
 use gpuwarden_model::allocation::{JobDetails, Problem};
@@ -7,22 +8,22 @@ use hyper::StatusCode;
 use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::api::{ListParams, PostParams};
 use kube::{Api, Client};
-use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::api::{connect, in_time};
 use super::events::{self, EventType, NewEvent};
-use super::metadata::Metadata;
+use super::owners::{self, PodOwner};
 use super::pod::PodObject;
 use super::pod_state::PodState;
-use super::read;
 use super::rights::reaper_problem;
+use super::stop::{OwnerStop, StoppableKind, is_only_pod};
+use super::{holders, namespaces, read};
 use crate::scheduler::{JobNotice, JobQuery, LastCheck, ReapableJob, ReviewedJob};
 
-/// With these the API server says that it has not evicted the pod: the pod has gone, another has its
-/// name, or a disruption budget forbids it.
-const NOT_EVICTED: [StatusCode; 3] =
+/// With these the API server says that it has done nothing: the object has gone or changed, or a
+/// disruption budget forbids it.
+const NOT_DONE: [StatusCode; 3] =
     [StatusCode::NOT_FOUND, StatusCode::CONFLICT, StatusCode::TOO_MANY_REQUESTS];
 
 struct RunningPod {
@@ -31,18 +32,8 @@ struct RunningPod {
     namespace: String,
     name: String,
     uid: String,
-}
-
-/// What the reaper reads of a `batch/v1` Job.
-#[derive(Deserialize)]
-struct BatchJob {
-    metadata: Metadata,
-    spec: BatchJobSpec,
-}
-
-#[derive(Deserialize)]
-struct BatchJobSpec {
-    parallelism: Option<i64>,
+    /// `None` for a pod that has no owner.
+    stop: Option<OwnerStop>,
 }
 
 pub(super) async fn find_pod(query: JobQuery<'_>) -> Result<Option<ReviewedJob>, Problem> {
@@ -58,16 +49,30 @@ pub(super) async fn find_pod(query: JobQuery<'_>) -> Result<Option<ReviewedJob>,
     let Some((object, state)) = listed else { return Ok(None) };
     let Some(running_for) = state.running_for() else { return Ok(None) };
 
-    let pod = RunningPod { client, node, namespace, name: state.metadata.name.clone(), uid };
-    let details = object.details(&config.owners.team_label);
-    let time_left = state.time_left();
-    let why_spared = pod.why_spared(&state, &details, &config.reaper.owner_kinds).await?;
+    let summary = object.summarize(&holders::pod_reading(&config.owners));
+    let owners = owners::chain(&client, &namespace, summary.controller.as_deref())
+        .await
+        .map_err(|error| reaper_problem("read the pod's owner", &error))?;
+    let mut details = JobDetails::clone(&summary.details);
+    details.namespace_team =
+        namespaces::team(&client, &namespace, &config.owners.team_label).await?;
+    owners::set_workload(&mut details, owners::topmost(&owners));
+
+    let name = state.metadata.name.clone();
+    let mut pod = RunningPod { client, node, namespace, name, uid, stop: None };
+    let mut obstacle = pod.why_spared(&state, &owners).map(ReaperObstacle::Spared);
+    if obstacle.is_none() && !owners.is_empty() {
+        match pod.plan_stop(&owners, &config.reaper.owner_kinds).await {
+            Ok(stop) => pod.stop = Some(stop),
+            Err(found) => obstacle = Some(found),
+        }
+    }
+
     let review = JobReview {
         details,
         running_for: Some(running_for),
-        time_left,
         other_nodes: None,
-        obstacle: why_spared.map(ReaperObstacle::Spared),
+        obstacle,
         extend_command: pod.extend_command(),
     };
     Ok(Some(ReviewedJob { job: Box::new(pod), review }))
@@ -96,71 +101,120 @@ async fn find_running(
     Ok(found)
 }
 
-fn kind_not_listed(kind: &str) -> String {
-    format!("it belongs to a {kind}, which is not in reaper.owner_kinds")
-}
-
 impl RunningPod {
     fn extend_command(&self) -> String {
         let Self { namespace, name, .. } = self;
         format!("kubectl -n {namespace} annotate --overwrite pod {name} {LIMIT_ANNOTATION}=")
     }
 
-    /// Why it must not be evicted: others may depend on it, or its controller would bring it back.
-    async fn why_spared(
+    /// Why the pod itself must not be ended.
+    fn why_spared(&self, state: &PodState, owners: &[PodOwner]) -> Option<String> {
+        let mut own_uids = vec![self.uid.as_str()];
+        own_uids.extend(owners.iter().map(|owner| owner.reference.uid.as_str()));
+
+        if let Some(annotation) = state.protection() {
+            Some(format!("it asks not to be disrupted, with {annotation}"))
+        } else if state.is_grouped(&own_uids) {
+            Some("it is in a pod group".into())
+        } else if owners.is_empty() && state.metadata.controller().is_some() {
+            Some("it is a static pod".into())
+        } else {
+            None
+        }
+    }
+
+    async fn plan_stop(
         &self,
-        state: &PodState,
-        details: &JobDetails,
+        owners: &[PodOwner],
         owner_kinds: &[String],
-    ) -> Result<Option<String>, Problem> {
-        if state.is_grouped() {
-            return Ok(Some("it is in a pod group".into()));
-        }
-        let Some(controller) = state.metadata.controller() else { return Ok(None) };
+    ) -> Result<OwnerStop, ReaperObstacle> {
+        let topmost = owners.last().expect("the pod has an owner");
+        let name = &topmost.reference.kind;
+        let spared = |why: &str| ReaperObstacle::Spared(format!("it belongs to a {name}, {why}"));
+        let unread =
+            || ReaperObstacle::Unknown(format!("its {name} has gone, or the agent may not get it"));
 
-        let is_listed =
-            |kind: &str| owner_kinds.iter().any(|listed| listed.eq_ignore_ascii_case(kind));
-        let workload_kind = details.workload_kind.as_deref().unwrap_or(&controller.kind);
-        if is_listed(&controller.kind) || is_listed(workload_kind) {
-            return Ok(None);
+        let kind = StoppableKind::of(&topmost.reference)
+            .ok_or_else(|| spared("which gpuwarden knows no way to stop"))?;
+        if topmost.object.is_none() {
+            return Err(unread());
         }
-        if controller.kind != "Job" || controller.api_version != "batch/v1" {
-            return Ok(Some(kind_not_listed(workload_kind)));
+        if !owner_kinds.iter().any(|listed| listed.eq_ignore_ascii_case(name)) {
+            return Err(spared("which is not in reaper.owner_kinds"));
         }
-
-        let job = self.read_job(&controller.name).await?;
-        if let Some(owner) = job.metadata.controller()
-            && owner.kind != "CronJob"
-            && !is_listed(&owner.kind)
-        {
-            return Ok(Some(kind_not_listed(&owner.kind)));
+        match is_only_pod(&self.client, &self.namespace, owners, &self.uid).await {
+            Ok(true) => OwnerStop::new(kind, &self.namespace, owners).ok_or_else(unread),
+            Ok(false) => Err(spared("which may have other pods")),
+            Err(error) => Err(ReaperObstacle::Unknown(
+                reaper_problem("list its owner's pods", &error).to_string(),
+            )),
         }
-        if job.spec.parallelism != Some(1) {
-            return Ok(Some("its Job runs several pods at once".into()));
-        }
-        Ok(None)
     }
 
-    async fn read_job(&self, name: &str) -> Result<BatchJob, Problem> {
-        let path = format!("/apis/batch/v1/namespaces/{}/jobs", self.namespace);
-        let job = read::get(&self.client, &path, name).await;
-        job.map_err(|error| reaper_problem("read its Job", &error))
-    }
-
-    async fn record_event(&self, event: NewEvent<'_>) -> Result<(), Problem> {
-        let subject = ObjectReference {
+    fn subject(&self) -> ObjectReference {
+        ObjectReference {
             api_version: Some("v1".into()),
             kind: Some("Pod".into()),
             namespace: Some(self.namespace.clone()),
             name: Some(self.name.clone()),
             uid: Some(self.uid.clone()),
             ..ObjectReference::default()
-        };
-        let recorded = events::record(&self.client, &self.node, &subject, event).await;
+        }
+    }
+
+    async fn record_event(
+        &self,
+        subject: &ObjectReference,
+        event: NewEvent<'_>,
+    ) -> Result<(), Problem> {
+        let recorded = events::record(&self.client, &self.node, subject, event).await;
         recorded.map_err(|error| reaper_problem("record an Event", &error))
     }
 
-    async fn evict(&self) -> kube::Result<()> {
+    /// The pod has been ended, so a failure here is only logged.
+    async fn announce(&self, subject: &ObjectReference, reason: &str, message: &str) {
+        let event = NewEvent { event_type: EventType::Warning, reason, message };
+        if let Err(problem) = self.record_event(subject, event).await {
+            tracing::warn!("{problem}");
+        }
+    }
+
+    async fn end_by_eviction(&self, message: &str, last_check: LastCheck<'_>) -> ReaperReply {
+        if let Err(reason) = last_check() {
+            return ReaperReply::Blocked(reason.to_string());
+        }
+        if let Err(error) = self.evict(&PostParams::default()).await {
+            return reply_to_failure("evict it", &error);
+        }
+        self.announce(&self.subject(), "GPUIdleEvicted", message).await;
+        ReaperReply::Done
+    }
+
+    async fn end_through_owner(
+        &self,
+        stop: &OwnerStop,
+        message: &str,
+        last_check: LastCheck<'_>,
+    ) -> ReaperReply {
+        // A change to the owner pays no heed to disruption budgets, and an eviction's dry run does.
+        if let Err(error) = self.evict(&PostParams { dry_run: true, field_manager: None }).await {
+            return reply_to_failure("check its disruption budget", &error);
+        }
+        if let Err(reason) = last_check() {
+            return ReaperReply::Blocked(reason.to_string());
+        }
+        if let Err(error) = stop.apply(&self.client).await {
+            return reply_to_failure("stop its owner", &error);
+        }
+
+        let message = format!("{message}. To start it again, run: {}", stop.restart_command());
+        for subject in [stop.subject(), self.subject()] {
+            self.announce(&subject, "GPUIdleStopped", &message).await;
+        }
+        ReaperReply::Done
+    }
+
+    async fn evict(&self, params: &PostParams) -> kube::Result<()> {
         // A StatefulSet uses its names again, so the UID must match too.
         let eviction = json!({
             "apiVersion": "policy/v1",
@@ -169,21 +223,20 @@ impl RunningPod {
             "deleteOptions": {"preconditions": {"uid": self.uid}},
         });
         let pods = Api::<Pod>::namespaced(self.client.clone(), &self.namespace);
-        let params = PostParams::default();
         let request =
-            pods.create_subresource::<_, Value>("eviction", &self.name, &params, &eviction);
+            pods.create_subresource::<_, Value>("eviction", &self.name, params, &eviction);
         in_time(request).await?;
         Ok(())
     }
 }
 
-fn reply_to_failed_eviction(error: &kube::Error) -> ReaperReply {
+fn reply_to_failure(action: &str, error: &kube::Error) -> ReaperReply {
     match error {
-        kube::Error::Api(status) if NOT_EVICTED.iter().any(|code| *code == status.code) => {
+        kube::Error::Api(status) if NOT_DONE.iter().any(|code| *code == status.code) => {
             let problem = Problem::new(status.message.trim_end_matches('.'), "It is tried again");
             ReaperReply::Blocked(problem.to_string())
         }
-        _ => ReaperReply::Failed(reaper_problem("evict it", error).to_string()),
+        _ => ReaperReply::Failed(reaper_problem(action, error).to_string()),
     }
 }
 
@@ -202,7 +255,7 @@ impl ReapableJob for RunningPod {
             }
         };
         Box::pin(async move {
-            self.record_event(event).await?;
+            self.record_event(&self.subject(), event).await?;
             Ok(ReaperReply::Done)
         })
     }
@@ -213,19 +266,10 @@ impl ReapableJob for RunningPod {
         last_check: LastCheck<'a>,
     ) -> LocalBoxFuture<'a, ReaperReply> {
         Box::pin(async move {
-            if let Err(reason) = last_check() {
-                return ReaperReply::Blocked(reason.to_string());
+            match &self.stop {
+                Some(stop) => self.end_through_owner(stop, message, last_check).await,
+                None => self.end_by_eviction(message, last_check).await,
             }
-            if let Err(error) = self.evict().await {
-                return reply_to_failed_eviction(&error);
-            }
-
-            let event =
-                NewEvent { event_type: EventType::Warning, reason: "GPUIdleEvicted", message };
-            if let Err(problem) = self.record_event(event).await {
-                tracing::warn!("{problem}");
-            }
-            ReaperReply::Done
         })
     }
 }

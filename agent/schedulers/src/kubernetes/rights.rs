@@ -9,8 +9,8 @@ use serde_json::json;
 
 use super::api::{in_time, object_from_json, request_problem};
 
-const PODS_FIX: &str =
-    "Let the agent's account list and watch pods, and for DRA list resourceslices";
+pub(super) const PODS_FIX: &str =
+    "Give the agent's account the rights that the manual lists under Kubernetes";
 pub(super) const CORDON_FIX: &str =
     "Give the agent's account the rights that the manual lists under Cordon";
 pub(super) const REAPER_FIX: &str =

@@ -1,4 +1,4 @@
-//! DRA: the kubelet names a claim's pool and device, and only the ResourceSlices have their UUIDs.
+//! DRA: a claim names a pool and a device, and only the ResourceSlices have their UUIDs.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,13 +12,24 @@ use serde::Deserialize;
 
 use super::api::has_status;
 use super::pod_resources::{ClaimedDevice, DRA_DRIVER};
+use super::quantity::Quantity;
 use super::read;
 use super::rights::pods_problem;
 
 /// The newest first. Each came with a release from 1.32 to 1.34.
 const VERSIONS: [&str; 3] = ["v1", "v1beta2", "v1beta1"];
 
-pub(super) type ClaimedUuids = BTreeMap<ClaimedDevice, String>;
+pub(super) type SliceDevices = BTreeMap<ClaimedDevice, SliceDevice>;
+
+#[derive(Debug, Default)]
+pub(super) struct SliceDevice {
+    /// A MIG instance that is made on demand has only its board's.
+    pub(super) uuid: Option<String>,
+    pub(super) parent_uuid: Option<String>,
+    /// Whether it is given to a virtual machine.
+    pub(super) is_passed_through: bool,
+    pub(super) capacity: BTreeMap<String, f64>,
+}
 
 const MAX_KEPT_BYTES: usize = 4 << 20;
 
@@ -31,7 +42,7 @@ struct ResourceSlice {
 struct SliceSpec {
     pool: Pool,
     #[serde(default)]
-    devices: Vec<SliceDevice>,
+    devices: Vec<ListedDevice>,
 }
 
 #[derive(Deserialize)]
@@ -42,17 +53,27 @@ struct Pool {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct SliceDevice {
+struct ListedDevice {
     name: String,
     attributes: Attributes,
-    /// v1beta1 has the attributes in here.
-    basic: Option<Box<SliceDevice>>,
+    capacity: BTreeMap<String, Capacity>,
+    /// v1beta1 has all but the name in here.
+    basic: Option<Box<ListedDevice>>,
+}
+
+#[derive(Deserialize)]
+struct Capacity {
+    value: Quantity,
 }
 
 #[derive(Default, Deserialize)]
 struct Attributes {
     #[serde(alias = "gpu.nvidia.com/uuid")]
     uuid: Option<Attribute>,
+    #[serde(rename = "parentUUID", alias = "gpu.nvidia.com/parentUUID")]
+    parent_uuid: Option<Attribute>,
+    #[serde(rename = "type", alias = "gpu.nvidia.com/type")]
+    kind: Option<Attribute>,
 }
 
 #[derive(Deserialize)]
@@ -60,32 +81,56 @@ struct Attribute {
     string: Option<String>,
 }
 
-pub(super) async fn fetch(client: &Client, node: &str) -> Result<ClaimedUuids, Problem> {
-    let params =
-        ListParams::default().fields(&format!("spec.nodeName={node},spec.driver={DRA_DRIVER}"));
-    let list = async |version| {
-        let path = format!("/apis/resource.k8s.io/{version}/resourceslices");
-        read::list(client, &path, &params, NewestDevices::new(), NewestDevices::add).await
-    };
-
-    let mut outcome = list(VERSIONS[0]).await;
-    for version in &VERSIONS[1..] {
-        if outcome.as_ref().is_err_and(|error| has_status(error, StatusCode::NOT_FOUND)) {
-            outcome = list(version).await;
+impl From<ListedDevice> for SliceDevice {
+    fn from(listed: ListedDevice) -> Self {
+        if let Some(basic) = listed.basic {
+            return Self::from(*basic);
+        }
+        let text = |attribute: Option<Attribute>| attribute?.string;
+        let capacities = listed.capacity.into_iter();
+        Self {
+            uuid: text(listed.attributes.uuid),
+            parent_uuid: text(listed.attributes.parent_uuid),
+            is_passed_through: text(listed.attributes.kind).as_deref() == Some("vfio"),
+            capacity: capacities.map(|(name, capacity)| (name, capacity.value.0)).collect(),
         }
     }
-    let (devices, _) =
-        outcome.map_err(|error| pods_problem("list this node's ResourceSlices", &error))?;
-    Ok(devices.uuids())
 }
 
-struct UuidInPool {
-    uuid: String,
+/// Calls `request` with the path of each version of DRA's API, until the server has that version.
+pub(super) async fn in_served_version<T>(
+    request: impl AsyncFn(String) -> kube::Result<T>,
+) -> kube::Result<T> {
+    let path = |version| format!("/apis/resource.k8s.io/{version}");
+    let mut outcome = request(path(VERSIONS[0])).await;
+    for &version in &VERSIONS[1..] {
+        if outcome.as_ref().is_err_and(|error| has_status(error, StatusCode::NOT_FOUND)) {
+            outcome = request(path(version)).await;
+        }
+    }
+    outcome
+}
+
+pub(super) async fn fetch(client: &Client, node: &str) -> Result<SliceDevices, Problem> {
+    let params =
+        ListParams::default().fields(&format!("spec.nodeName={node},spec.driver={DRA_DRIVER}"));
+    let list = async |api: String| {
+        let path = format!("{api}/resourceslices");
+        read::list(client, &path, &params, NewestDevices::new(), NewestDevices::add).await
+    };
+    let (devices, _) = in_served_version(list)
+        .await
+        .map_err(|error| pods_problem("list this node's ResourceSlices", &error))?;
+    Ok(devices.finish())
+}
+
+struct DeviceInPool {
+    device: SliceDevice,
     generation: i64,
 }
 
 struct NewestDevices {
-    newest: BTreeMap<ClaimedDevice, UuidInPool>,
+    newest: BTreeMap<ClaimedDevice, DeviceInPool>,
     budget: Budget,
 }
 
@@ -97,23 +142,24 @@ impl NewestDevices {
 
     fn add(&mut self, slice: ResourceSlice) -> io::Result<()> {
         let SliceSpec { pool, devices } = slice.spec;
-        for SliceDevice { name, attributes, basic } in devices {
-            let attributes = basic.map_or(attributes, |basic| basic.attributes);
-            let Some(uuid) = attributes.uuid.and_then(|uuid| uuid.string) else { continue };
-            self.budget
-                .spend([DRA_DRIVER, &pool.name, &name, &uuid].map(footprint).iter().sum())?;
+        for listed in devices {
+            let name = listed.name.clone();
+            let device = SliceDevice::from(listed);
+            let Some(uuid) = device.uuid.as_ref().or(device.parent_uuid.as_ref()) else { continue };
+            let texts = [&pool.name, &name, uuid].into_iter().chain(device.capacity.keys());
+            self.budget.spend(texts.map(|text| footprint(text)).sum())?;
 
-            let device = ClaimedDevice { driver: DRA_DRIVER.into(), pool: pool.name.clone(), name };
+            let name = ClaimedDevice { driver: DRA_DRIVER.into(), pool: pool.name.clone(), name };
             // While a pool is being renewed, its newer slices count.
-            if self.newest.get(&device).is_none_or(|known| known.generation <= pool.generation) {
-                self.newest.insert(device, UuidInPool { uuid, generation: pool.generation });
+            if self.newest.get(&name).is_none_or(|known| known.generation <= pool.generation) {
+                self.newest.insert(name, DeviceInPool { device, generation: pool.generation });
             }
         }
         Ok(())
     }
 
-    fn uuids(self) -> ClaimedUuids {
-        self.newest.into_iter().map(|(device, newest)| (device, newest.uuid)).collect()
+    fn finish(self) -> SliceDevices {
+        self.newest.into_iter().map(|(name, newest)| (name, newest.device)).collect()
     }
 }
 
@@ -140,6 +186,8 @@ mod tests {
         for slice in items {
             devices.add(serde_json::from_value(slice).unwrap()).unwrap();
         }
-        assert_eq!(devices.uuids().values().collect::<Vec<_>>(), ["GPU-new", "MIG-b"]);
+        let uuids: Vec<_> =
+            devices.finish().into_values().filter_map(|device| device.uuid).collect();
+        assert_eq!(uuids, ["GPU-new", "MIG-b"]);
     }
 }

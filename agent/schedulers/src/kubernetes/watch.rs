@@ -13,7 +13,7 @@ use kube::api::{ListParams, WatchParams};
 use tokio::sync::watch::{self, Receiver, Sender};
 
 use super::api::{connect, has_status};
-use super::pod::{Pod, PodName, PodObject};
+use super::pod::{Pod, PodName, PodObject, PodReading};
 use super::read::{self, EventStream, WatchUpdate};
 use super::rights::pods_problem;
 use crate::backoff::{Backoff, jittered};
@@ -67,17 +67,16 @@ pub(super) struct WatchState {
 }
 
 /// Watches for as long as the current runtime lasts.
-pub(super) fn spawn(node: &str, team_label: &str) -> Receiver<WatchState> {
+pub(super) fn spawn(node: &str, reading: PodReading) -> Receiver<WatchState> {
     let (state, receiver) = watch::channel(WatchState::default());
-    let watcher =
-        PodWatcher { node: node.into(), team_label: team_label.into(), state, version: None };
+    let watcher = PodWatcher { node: node.into(), reading, state, version: None };
     tokio::spawn(watcher.run());
     receiver
 }
 
 struct PodWatcher {
     node: String,
-    team_label: String,
+    reading: PodReading,
     state: Sender<WatchState>,
     /// From which the next watch goes on. Without one, the pods are listed first.
     version: Option<String>,
@@ -103,11 +102,7 @@ impl PodWatcher {
 
     /// Replaces the table, and returns the list's version.
     async fn list_again(&self, client: &Client) -> kube::Result<String> {
-        let team_label = self.team_label.clone();
-        let keep = move |table: &mut PodTable, object: PodObject| {
-            table.insert(object.name(), object.summarize(&team_label))
-        };
-        let (table, version) = list(client, &self.node, keep).await?;
+        let (table, version) = list_table(client, &self.node, self.reading.clone()).await?;
         self.state.send_modify(|state| state.table = Some(table));
         Ok(version)
     }
@@ -156,7 +151,7 @@ impl PodWatcher {
     fn apply(&self, update: WatchUpdate<PodObject>) -> kube::Result<String> {
         let object = match update {
             WatchUpdate::Changed(object) => {
-                let pod = object.summarize(&self.team_label);
+                let pod = object.summarize(&self.reading);
                 let mut inserted = Ok(());
                 self.state.send_modify(|state| {
                     inserted = state.table.get_or_insert_default().insert(object.name(), pod);
@@ -178,6 +173,17 @@ impl PodWatcher {
 
 fn node_selector(node: &str) -> String {
     format!("spec.nodeName={node}")
+}
+
+pub(super) async fn list_table(
+    client: &Client,
+    node: &str,
+    reading: PodReading,
+) -> kube::Result<(PodTable, String)> {
+    let keep = move |table: &mut PodTable, object: PodObject| {
+        table.insert(object.name(), object.summarize(&reading))
+    };
+    list(client, node, keep).await
 }
 
 /// Gives each of the node's pods to `keep`. Returns what it has kept, and the list's version.

@@ -66,9 +66,9 @@ pub(super) fn read(folder: &Path, scheduler: SchedulerKind) -> Allocations {
         }
     }
 
-    let jobs = devices_by_job.into_iter().map(|(job, devices)| {
-        Arc::new(Allocation { job, devices, ..Allocation::default() })
-    });
+    let jobs = devices_by_job
+        .into_iter()
+        .map(|(job, devices)| Arc::new(Allocation { job, devices, ..Allocation::default() }));
     Allocations::of(AllocationSource::Folder, jobs.collect(), problem)
 }
 

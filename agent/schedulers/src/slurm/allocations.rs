@@ -94,7 +94,9 @@ async fn ask(
         ControllerQuery::Job(lookup) => {
             let record = client::job(&lookup.name).await?.map(Box::new);
             let grant = match &record {
-                Some(record) if record.is_holding => find_grant(record, &lookup, node, config).await?,
+                Some(record) if record.is_holding => {
+                    find_grant(record, &lookup, node, config).await?
+                }
                 _ => no_answer(&lookup),
             };
             Ok(ControllerReply::Job { name: lookup.name, record, grant })

@@ -13,7 +13,8 @@ pub(super) async fn allocations(config: &Config) -> Vec<Diagnosis> {
         Err(error) => return vec![Diagnosis::Broken(error.into())],
     };
 
-    let node_gres = client::node(&node).await.map(|found| format!("{node} has Gres={}", found.gres));
+    let node_gres =
+        client::node(&node).await.map(|found| format!("{node} has Gres={}", found.gres));
     let gres_conf = GresConf::read(&node, &config.host.proc).map(|gres_conf| match gres_conf {
         GresConf::Listed(gpus) => format!("gres.conf lists {} devices", gpus.len()),
         GresConf::Detected(_) => "gres.conf lets Slurm detect the devices".into(),

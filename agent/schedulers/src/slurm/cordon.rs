@@ -31,7 +31,13 @@ pub(super) struct SlurmNode<'a> {
 
 impl<'a> SlurmNode<'a> {
     pub(super) fn new(config: &'a Config) -> Self {
-        Self { config, name: None, last_read: NodeRecord::default(), changed_at: Instant::now(), brake: Brake::default() }
+        Self {
+            config,
+            name: None,
+            last_read: NodeRecord::default(),
+            changed_at: Instant::now(),
+            brake: Brake::default(),
+        }
     }
 
     fn name(&self) -> &str {

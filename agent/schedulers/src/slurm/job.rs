@@ -70,7 +70,8 @@ pub(super) struct JobRecord {
 fn least_gpus(request: &str) -> usize {
     let count_in = |item: &str| {
         let mut parts = item.split([':', '/', '=']).skip_while(|&part| part == "gres");
-        (parts.next()? == "gpu").then(|| parts.last().and_then(|last| last.parse().ok()).unwrap_or(1))
+        (parts.next()? == "gpu")
+            .then(|| parts.last().and_then(|last| last.parse().ok()).unwrap_or(1))
     };
     request.split(',').filter_map(count_in).min().unwrap_or(0)
 }
@@ -173,7 +174,11 @@ impl JobRecord {
             node_list: node_list.into(),
             first_node: hostlist::expand(node_list).and_then(|nodes| nodes.into_iter().next()),
             started_at,
-            least_gpus: least_gpus(per_node).max(if nodes == "1" { least_gpus(per_job) } else { 0 }),
+            least_gpus: least_gpus(per_node).max(if nodes == "1" {
+                least_gpus(per_job)
+            } else {
+                0
+            }),
             admin_comment: optional_label(admin_comment).map(|_| admin_comment.into()),
             batch_host: optional_label(batch_host).filter(|_| !is_interactive),
             details,

@@ -49,7 +49,9 @@ impl NodeRecord {
         let awaits_reboot =
             has_others_reason && (has_flag("REBOOT_REQUESTED") || has_flag("REBOOT_ISSUED"));
         let has_slurms_reason = has_flag("INVALID_REG")
-            || OVERWRITING_REASONS.iter().any(|start| reason.unwrap_or_default().starts_with(start));
+            || OVERWRITING_REASONS
+                .iter()
+                .any(|start| reason.unwrap_or_default().starts_with(start));
 
         let state = NodeState {
             is_out_of_service: is_drained || is_down || has_flag("FAIL") || awaits_reboot,

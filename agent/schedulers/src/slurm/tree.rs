@@ -97,7 +97,8 @@ fn has_stepd(job: &Path) -> bool {
 }
 
 fn is_frozen(job: &Path) -> bool {
-    let says = |file: PathBuf, word| std::fs::read_to_string(file).is_ok_and(|text| text.trim() == word);
+    let says =
+        |file: PathBuf, word| std::fs::read_to_string(file).is_ok_and(|text| text.trim() == word);
     let is_step_frozen = |step: &Subfolder| {
         says(step.path.join("freezer.state"), "FROZEN")
             || says(step.path.join("user/cgroup.freeze"), "1")
