@@ -33,6 +33,7 @@ mod recovery;
 mod released;
 mod replay;
 mod report;
+mod report_groups;
 mod store;
 mod systemd;
 mod web_config;

@@ -125,7 +125,7 @@ fn the_four_classes_of_waste_and_the_rest_add_up_over_nodes() {
         "unhealthy 0.50 10% 1.00 unallocated 0.50 10% 1.00 idle 1.00 20% 2.00 \
          underused 0.75 15% 1.50 all waste 2.75 55% 5.50 \
          used 2.25 45% - unknown 0.00 0% - total 5.00 100% 8.00",
-        "ended: 1, which recovered up to 2.50 GPU-hours",
+        "Idle jobs ended: 1.",
         "by how many jobs: 2h (1)",
         "prices in EUR are left out",
     ] {

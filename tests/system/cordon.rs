@@ -418,3 +418,20 @@ fn an_uncordon_leaves_nothing_behind(lab: &Lab, node: &FakeNode) {
     assert_eq!(cordon_signs(lab), IN_SERVICE);
     assert_eq!(lab.sh("kubectl -n warden get leases -o name"), "");
 }
+
+#[test]
+#[ignore = "needs root and Kubernetes: run tests/system/run"]
+fn a_cordon_that_someone_made_anew_while_the_agent_was_down_is_theirs() {
+    let lab = Lab::api_server(1);
+    let node = FakeNode::new(1);
+    let mut agent = Agent::start(&mut lab.enforcer(&node, "n0", ""));
+    inject_fault(&node);
+    agent.wait_for(CORDONED, 1.0);
+    agent.stop(Signal::SIGTERM);
+
+    lab.sh("kubectl uncordon n0; kubectl cordon n0");
+    let agent = Agent::start(&mut lab.enforcer(&node, "n0", ""));
+    agent.wait_for_log("someone else has the node out");
+    assert!(uncordon(&node, &[]).is_some());
+    wait_for_signs(&lab, CORDONED_BY_A_PERSON);
+}

@@ -11,6 +11,7 @@ use crate::enforcing::{
     uncordon,
 };
 use crate::lab::Lab;
+use crate::sdiag::{NODE_TABLE, request_count};
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Drain {
@@ -41,9 +42,8 @@ fn wait_for_reason(lab: &Lab, reason: &str) {
     });
 }
 
-/// The controller's counts of requests for nodes, as text.
-fn node_requests(lab: &Lab) -> String {
-    lab.sh("sdiag | grep -o 'REQUEST_NODE_INFO.*count:[0-9]*' | sort")
+fn node_requests(lab: &Lab) -> u64 {
+    request_count(lab, "REQUEST_NODE_INFO_SINGLE")
 }
 
 #[test]
@@ -124,22 +124,22 @@ fn of_twenty_nodes_that_fail_at_once_three_are_drained() {
     at_most_three_of_twenty_nodes_are_cordoned(&lab, "3", drained_nodes, resume);
 }
 
-/// Puts an `scontrol` in the node's folder that runs the real one and counts down `calls_left` for
+/// Puts a `tool` in the node's folder that runs the real one and counts down `calls_left` for
 /// each call about a node. It kills the agent after the last call, or at once if none was left.
 /// A negative count never kills.
-fn install_killing_scontrol(lab: &Lab, node: &FakeNode, calls_left: &Path) {
-    let scontrol = lab.sh("command -v scontrol");
+fn install_killing_tool(tool: &str, lab: &Lab, node: &FakeNode, calls_left: &Path) {
+    let real_tool = lab.sh(&format!("command -v {tool}"));
     let calls_left = calls_left.display();
     let script = format!(
         r#"#!/bin/sh
-case "$*" in *'show node'* | update*) ;; *) exec {scontrol} "$@" ;; esac
+case "$*" in *'show node'* | *--Node* | update*) ;; *) exec {real_tool} "$@" ;; esac
 left=$(cat {calls_left})
 echo $((left - 1)) >{calls_left}
-[ $left = 0 ] || {scontrol} "$@" || exit
+[ $left = 0 ] || {real_tool} "$@" || exit
 [ $left -gt 1 ] || [ $left -lt 0 ] || kill -KILL $PPID
 "#
     );
-    let wrapper = node.path().join("scontrol");
+    let wrapper = node.path().join(tool);
     fs::write(&wrapper, script).unwrap();
     fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o755)).unwrap();
 }
@@ -150,7 +150,9 @@ fn a_kill_at_any_request_of_a_drain_or_a_resume_is_made_good() {
     let lab = Lab::slurm_controller(2);
     let node = FakeNode::new(1);
     let calls_left = node.path().join("calls-left");
-    install_killing_scontrol(&lab, &node, &calls_left);
+    for tool in ["scontrol", "sinfo"] {
+        install_killing_tool(tool, &lab, &node, &calls_left);
+    }
     let start = || {
         fs::write(&calls_left, "-1").unwrap();
         let path = format!("{}:{}", node.path().display(), std::env::var("PATH").unwrap());
@@ -194,8 +196,8 @@ fn a_resume_ends_the_incident_although_slurm_has_put_its_own_reason_in_place_of_
     inject_fault(&node);
     agent.wait_for(CORDONED, 1.0);
 
-    // Slurm does this from 23.02 on, when a drained node registers with a GPU missing.
-    let reason = "gres/gpu count reported lower than configured (3 < 4)";
+    // slurmstepd does this when it cannot kill a task, as on a GPU that has hung.
+    let reason = "Kill task failed";
     lab.sh(&format!("scontrol update NodeName=node1 State=DRAIN Reason='{reason}'"));
     let before = node_requests(&lab);
     wait_until("the agent has looked", || node_requests(&lab) != before);
@@ -203,4 +205,32 @@ fn a_resume_ends_the_incident_although_slurm_has_put_its_own_reason_in_place_of_
     lab.sh("scontrol update NodeName=node1 State=RESUME");
     agent.wait_for(INCIDENT, None);
     assert_eq!(drains(&lab), []);
+}
+
+#[test]
+#[ignore = "needs root and Slurm: run tests/system/run"]
+fn by_default_three_of_sixteen_nodes_go_out_and_then_none_fetches_the_node_table() {
+    let cloud = "PrologFlags=Contain\n\
+        PrivateData=cloud\n\
+        SuspendProgram=/bin/true\nResumeProgram=/bin/true\nSuspendTime=99999\n\
+        NodeName=cloud[0-2] State=CLOUD CPUs=1 Gres=gpu:1";
+    let lab = Lab::slurm_controller_with(12, cloud);
+    lab.sh("scontrol update NodeName=cloud[0-2] State=DRAIN Reason='gpuwarden: GPU 0 xid:79 (incident 1)'");
+    assert_eq!(drains(&lab).len(), 3);
+
+    let nodes = [(); 4].map(|()| FakeNode::new(1));
+    let mut agents = Vec::new();
+    for (number, node) in nodes.iter().enumerate() {
+        let agent = Agent::start(&mut lab.enforcer(node, &format!("n{number}"), ""));
+        inject_fault(node);
+        agent.wait_for(if number < 3 { CORDONED } else { "gpuwarden_cordon_blocked" }, 1.0);
+        agents.push(agent);
+    }
+
+    lab.sh("sdiag --reset");
+    wait_until("each has looked again", || node_requests(&lab) >= 12);
+    assert_eq!(request_count(&lab, NODE_TABLE), 0);
+
+    lab.sh("scontrol update NodeName=n1 State=RESUME");
+    agents[3].wait_for(CORDONED, 1.0);
 }

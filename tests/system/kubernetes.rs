@@ -12,7 +12,9 @@ pub fn prepare(lab: &Lab) {
     lab.sh("kubectl create serviceaccount warden
         kubectl create clusterrole pods --verb=list,watch --resource=pods
         kubectl create clusterrole slices --verb=list --resource=resourceslices
-        for role in pods slices; do
+        kubectl create clusterrole lookups --verb=get \
+          --resource=namespaces,resourceclaims,replicasets,deployments,statefulsets,jobs,cronjobs
+        for role in pods slices lookups; do
           kubectl create clusterrolebinding $role --clusterrole=$role --serviceaccount=default:warden
         done
         secrets=/run/secrets/kubernetes.io/serviceaccount
@@ -92,37 +94,61 @@ pub fn pid(lab: &Lab, name: &str) -> u32 {
     lab.sh(&oldest).parse().unwrap()
 }
 
-/// Starts the pod `claimant`, which has that GPU through DRA.
-pub fn claim(lab: &Lab, uuid: &str) {
+/// Publishes one device of a DRA driver, and a DeviceClass of that name for it.
+pub fn offer_through_dra(lab: &Lab, class: &str, driver: &str, device: Value) {
     let create = |kind: &str, spec: Value| {
         let object = json!({
             "apiVersion": "resource.k8s.io/v1",
             "kind": kind,
-            "metadata": {"name": "gpu"},
+            "metadata": {"name": class},
             "spec": spec,
         });
         apply(lab, &object);
     };
-    let attributes = json!({"type": {"string": "gpu"}, "uuid": {"string": uuid}});
     let slice = json!({
-        "driver": "gpu.nvidia.com",
+        "driver": driver,
         "nodeName": "node1",
         "pool": {"name": "node1", "generation": 1, "resourceSliceCount": 1},
-        "devices": [{"name": "gpu-a", "attributes": attributes}],
+        "devices": [device],
     });
-    let request = json!({"name": "gpu", "exactly": {"deviceClassName": "gpu"}});
-    create("DeviceClass", json!({}));
+    let selector = json!({"cel": {"expression": format!("device.driver == '{driver}'")}});
+    create("DeviceClass", json!({"selectors": [selector]}));
     create("ResourceSlice", slice);
-    create("ResourceClaim", json!({"devices": {"requests": [request]}}));
 
     // The kubelet reports only the devices that it has handed to the runtime.
     let edits = json!({"name": "a", "containerEdits": {"env": ["GPU=a"]}});
     let cdi = json!({"cdiVersion": "0.5.0", "kind": "lab/gpu", "devices": [edits]});
     lab.sh(&format!("mkdir -p /run/cdi; echo '{cdi}' >/run/cdi/lab.json"));
+}
 
-    let mut claimant = pod("claimant", json!({}), json!({"claims": [{"name": "gpu"}]}));
-    claimant["spec"]["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": "gpu"}]);
-    apply(lab, &claimant);
+pub fn offer_gpu_through_dra(lab: &Lab, uuid: &str) {
+    let attributes = json!({"type": {"string": "gpu"}, "uuid": {"string": uuid}});
+    offer_through_dra(
+        lab,
+        "gpu",
+        "gpu.nvidia.com",
+        json!({"name": "gpu-a", "attributes": attributes}),
+    );
+}
+
+pub fn claiming_pod(name: &str, claim: &str) -> Value {
+    let mut claimant = pod(name, json!({}), json!({"claims": [{"name": "gpu"}]}));
+    claimant["spec"]["resourceClaims"] = json!([{"name": "gpu", "resourceClaimName": claim}]);
+    claimant
+}
+
+/// Starts the pod `claimant`, which has that GPU through DRA.
+pub fn claim(lab: &Lab, uuid: &str) {
+    offer_gpu_through_dra(lab, uuid);
+    let request = json!({"name": "gpu", "exactly": {"deviceClassName": "gpu"}});
+    let claim = json!({
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaim",
+        "metadata": {"name": "gpu"},
+        "spec": {"devices": {"requests": [request]}},
+    });
+    apply(lab, &claim);
+    apply(lab, &claiming_pod("claimant", "gpu"));
 }
 
 #[test]
@@ -180,18 +206,6 @@ fn use_of_an_unallocated_gpu_is_an_anomaly(lab: &Lab, node: &FakeNode, agent: &A
     node.gpus[3].add_process(ProcessKind::Compute, pid(lab, "sneak"), MIB);
     agent.wait_for(r#"gpu_anomaly{gpu="3",kind="unallocated_use"}"#, 1.0);
     wait_for_gpus(agent, r#"pod_name="sneak""#, &[3]);
-}
-
-#[test]
-#[ignore = "needs root and Kubernetes: run tests/system/run"]
-fn a_claim_is_resolved_through_its_resource_slice() {
-    let lab = Lab::up("kubelet", &[]);
-    let node = FakeNode::new(4);
-    let agent = start(&lab, &node, "health.misuse_after = '1s'");
-    claim(&lab, &FakeDriverState::uuid(3));
-    wait_for_gpus(&agent, r#"pod_name="claimant""#, &[3]);
-    lab.sh("kubectl -n vision delete pod claimant");
-    wait_for_gpus(&agent, "", &[]);
 }
 
 #[test]

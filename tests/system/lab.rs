@@ -8,7 +8,7 @@ use std::process::Command;
 use std::str::FromStr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gpuwarden_harness::{Agent, FakeNode, poll};
+use gpuwarden_harness::{Agent, FakeNode, Scrape, poll};
 use nix::sched::{CloneFlags, setns, unshare};
 use serde_json::{Value, json};
 
@@ -88,12 +88,17 @@ impl Lab {
 
     /// Starts Slurm with further GPU nodes, named from `n0` on. No slurmd runs on those.
     pub fn slurm_controller(node_count: usize) -> Self {
+        Self::slurm_controller_with(node_count, "PrologFlags=Contain")
+    }
+
+    pub fn slurm_controller_with(node_count: usize, settings: &str) -> Self {
         let last = node_count - 1;
         let last_port = 7000 + last;
         let slurm_conf = format!(
-            "PrologFlags=Contain\n\
+            "{settings}\n\
              SlurmdTimeout=0\n\
-             NodeName=n[0-{last}] NodeAddr=192.0.2.10 Port=[7000-{last_port}] CPUs=1 Gres=gpu:1"
+             NodeName=n[0-{last}] NodeAddr=192.0.2.10 Port=[7000-{last_port}] CPUs=1 Gres=gpu:1\n\
+             PartitionName=many Nodes=n[0-{last}]"
         );
         let lab = Self::up("slurm", &[("LAB_SLURM_CONF", &slurm_conf)]);
         lab.sh(&format!(
@@ -246,4 +251,22 @@ pub fn job_status(agent: &Agent, field: &str, text: &str) -> Value {
     let status = agent.get("/api/v1/status").json();
     let jobs = status["jobs"].as_array().unwrap();
     jobs.iter().find(|job| job[field] == text).expect(text).clone()
+}
+
+/// The GPU-seconds that the job is billed for each second, once it has been billed at all.
+pub fn billed_share(agent: &Agent, job_id: &str) -> f64 {
+    let of_job = format!(r#"gpu_job_seconds_total{{job_id="{job_id}"}}"#);
+    let sum = |scrape: &Scrape, series: &str| scrape.values(series).iter().sum::<f64>();
+    let clock = |scrape: &Scrape| sum(scrape, r#"gpu_state_seconds_total{gpu="0"}"#);
+
+    let before = agent.scrape_until("it is billed", |scrape| sum(scrape, &of_job) > 0.0);
+    let after =
+        agent.scrape_until("a second passes", |scrape| clock(scrape) > clock(&before) + 1.0);
+    (sum(&after, &of_job) - sum(&before, &of_job)) / (clock(&after) - clock(&before))
+}
+
+#[track_caller]
+pub fn assert_billed(agent: &Agent, job_id: &str, expected: f64) {
+    let share = billed_share(agent, job_id);
+    assert!((share - expected).abs() < 1e-3, "job {job_id} pays for {share}");
 }

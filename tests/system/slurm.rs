@@ -2,12 +2,13 @@
 //!
 //! Slurm's index N is `/dev/nvidiaN`, which on the fake node is NVML's GPU 3 - N.
 
-use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind, Scrape, TestProcess};
+use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind, Scrape, TestProcess, poll, wait_until};
 use serde_json::json;
 
 use crate::BINARY;
-use crate::lab::{Lab, job_status, wait_for_gpus};
+use crate::lab::{Lab, assert_billed, billed_share, job_status, wait_for_gpus};
 use crate::prometheus::assert_valid_metrics;
+use crate::sdiag::{NODE_TABLE, request_count};
 
 const CONTAIN: (&str, &str) = ("LAB_SLURM_CONF", "PrologFlags=Contain");
 
@@ -29,16 +30,6 @@ fn sbatch(lab: &Lab, options: &str) -> SubmittedJob {
     SubmittedJob { id, label }
 }
 
-/// How many requests for jobs the controller has counted.
-fn job_requests(lab: &Lab) -> u32 {
-    let count_in = |line: &str| {
-        let (_, rest) = line.split_once("count:")?;
-        rest.split(' ').next()?.parse::<u32>().ok()
-    };
-    let statistics = lab.sh("sdiag");
-    statistics.lines().filter(|line| line.contains("REQUEST_JOB_INFO")).filter_map(count_in).sum()
-}
-
 #[test]
 #[ignore = "needs root and Slurm: run tests/system/run"]
 fn a_sleeping_job_appears_on_its_gpus_turns_idle_and_goes() {
@@ -51,9 +42,21 @@ fn a_sleeping_job_appears_on_its_gpus_turns_idle_and_goes() {
     a_sleeping_job_is_shown_as_idle(&agent, &job);
     a_cancelled_job_frees_its_gpus_and_keeps_its_totals(&lab, &agent, &job);
 
-    agent.check_during_samples(4 * 30, |_| {});
-    assert_eq!(job_requests(&lab), 2, "one squeue and one scontrol");
+    the_ledger_has_what_slurm_says_of_the_job(&node, &job);
+    assert_eq!(request_count(&lab, NODE_TABLE), 0);
+    assert!(request_count(&lab, "REQUEST_JOB_INFO_SINGLE") <= 3);
     assert!(!lab.doctor(&node).contains("PrologFlags"));
+}
+
+fn the_ledger_has_what_slurm_says_of_the_job(node: &FakeNode, job: &SubmittedJob) {
+    let ended = || {
+        let output =
+            node.command(BINARY, "report").args(["--format=json", "--job", &job.id]).output();
+        let rows: serde_json::Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();
+        rows.get(0).filter(|row| row["exit_state"] == "CANCELLED").cloned()
+    };
+    let row = poll(ended).expect("its exit state is stored");
+    assert_eq!((&row["account"], &row["partition"]), (&json!("vision"), &json!("gpu")));
 }
 
 fn a_sleeping_job_is_shown_as_idle(agent: &Agent, job: &SubmittedJob) {
@@ -93,6 +96,7 @@ fn arrays_exclusive_jobs_and_forged_fields_are_read_rightly() {
     a_name_or_comment_cannot_forge_other_fields(&lab, &node, &agent);
     each_task_of_an_array_is_a_job(&lab, &agent);
     an_exclusive_job_holds_every_gpu(&lab, &agent);
+    a_job_is_billed_unless_slurm_has_suspended_it(&lab, &agent);
 }
 
 fn a_name_or_comment_cannot_forge_other_fields(lab: &Lab, node: &FakeNode, agent: &Agent) {
@@ -121,6 +125,22 @@ fn each_task_of_an_array_is_a_job(lab: &Lab, agent: &Agent) {
     // The last task has the id of the whole array.
     wait_for_gpus(agent, &array.label, &[1]);
     assert_eq!(job_status(agent, "job_id", &array.id)["array_task"], 2);
+}
+
+fn a_job_is_billed_unless_slurm_has_suspended_it(lab: &Lab, agent: &Agent) {
+    lab.sh("scancel --user=root");
+    let job = sbatch(lab, "--gres=gpu:1 --wrap 'srun sleep 999'");
+    assert_billed(agent, &job.id, 1.0);
+
+    lab.sh(&format!("scontrol suspend {}", job.id));
+    wait_until("it is not billed", || billed_share(agent, &job.id) == 0.0);
+    lab.sh(&format!("scontrol resume {}", job.id));
+    wait_until("it is billed again", || billed_share(agent, &job.id) > 0.999);
+
+    // Its owner can freeze it too.
+    lab.sh(&format!("scancel --signal=STOP {}", job.id));
+    agent.check_during_samples(4 * 40, |_| {});
+    assert_billed(agent, &job.id, 1.0);
 }
 
 fn an_exclusive_job_holds_every_gpu(lab: &Lab, agent: &Agent) {
@@ -180,6 +200,7 @@ fn shards_and_mig_instances_are_placed() {
     for _ in 0..2 {
         let shard_job = sbatch(&lab, "--gres=shard:1 --wrap 'sleep 99'");
         wait_for_gpus(&agent, &shard_job.label, &[0]);
+        assert_billed(&agent, &shard_job.id, 0.25);
     }
 }
 

@@ -1,8 +1,9 @@
 """The fake driver's GPUs, offered to a real kubelet. Run by kubelet.sh.
 
 GPUs 0 and 1 are nvidia.com/gpu, GPU 2 is two replicas of nvidia.com/gpu.shared, GPU 3
-is left to DRA, and the rest of LAB_GPUS are nvidia.com/gpu.more. The few messages are
-encoded by hand, so only grpcio is needed.
+is left to DRA, and the rest of LAB_GPUS are nvidia.com/gpu.more. With LAB_SHARING, it
+also imitates the device ids of other plugins, and has a NIC for DRA. The few messages
+are encoded by hand, so only grpcio is needed.
 """
 
 import os
@@ -46,8 +47,8 @@ def serve(socket, service, streams=None, **calls):
     servers.append(server)
 
 
-def offer(name, device_ids):
-    """Registers a device plugin for the resource nvidia.com/NAME."""
+def offer(name, device_ids, domain="nvidia.com"):
+    """Registers a device plugin for the resource DOMAIN/NAME."""
 
     def list_and_watch(_request, context):
         done = threading.Event()
@@ -68,7 +69,7 @@ def offer(name, device_ids):
     kubelet = grpc.insecure_channel(KUBELET + "device-plugins/kubelet.sock", options)
     register = kubelet.unary_unary("/v1beta1.Registration/Register")
     endpoint = f"{name}.sock".encode()
-    resource = f"nvidia.com/{name}".encode()
+    resource = f"{domain}/{name}".encode()
     register(message(b"v1beta1", endpoint, resource), wait_for_ready=True)
 
 
@@ -82,12 +83,13 @@ def answer_claims(device):
     return answer
 
 
-def offer_through_dra():
+def offer_through_dra(driver, device):
     pool = field(2, b"node1")
-    device_name = field(3, b"gpu-a")
+    device_name = field(3, device)
     cdi_id = field(4, b"lab/gpu=a")
+    socket = f"{driver}.sock"
     serve(
-        "dra.sock",
+        socket,
         "k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin",
         NodePrepareResources=answer_claims(field(1, pool + device_name + cdi_id)),
         NodeUnprepareResources=answer_claims(b""),
@@ -95,12 +97,12 @@ def offer_through_dra():
 
     plugin_info = message(
         b"DRAPlugin",
-        b"gpu.nvidia.com",
-        b"/var/lib/kubelet/dra.sock",
+        driver.encode(),
+        f"/var/lib/kubelet/{socket}".encode(),
         b"v1.DRAPlugin",
     )
     serve(
-        "plugins_registry/dra.sock",
+        f"plugins_registry/{socket}",
         "pluginregistration.Registration",
         GetInfo=lambda *_: plugin_info,
         NotifyRegistrationStatus=lambda *_: b"",
@@ -110,5 +112,13 @@ def offer_through_dra():
 offer("gpu", UUIDS[:2])
 offer("gpu.shared", [UUIDS[2] + b"::0", UUIDS[2] + b"::1"])
 offer("gpu.more", UUIDS[4:])
-offer_through_dra()
+offer_through_dra("gpu.nvidia.com", b"gpu-a")
+if os.environ.get("LAB_SHARING"):
+    slots = [UUIDS[0] + b"-%d" % number for number in range(10)]
+    memory = [UUIDS[2] + b"-memory-%d" % number for number in range(8)]
+    offer("gpu.hami", slots)
+    offer("vgpu-number", slots, "volcano.sh")
+    offer("vgpu-memory", memory, "volcano.sh")
+    offer("vgpu", [b"slot-0"], "example.com")
+    offer_through_dra("nic.example.com", b"nic-a")
 servers[0].wait_for_termination()
