@@ -21,7 +21,7 @@ use gpuwarden_harness::{Agent, FakeNode, report_targets};
 
 use self::enforcing::{CORDONED, inject_fault};
 use self::lab::Lab;
-use self::sdiag::{NODE_TABLE, request_count, requests};
+use self::sdiag::{NODE_TABLE, figure_by_request, request_count};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_gpuwarden");
 
@@ -102,9 +102,12 @@ fn share_of_time_as_a_job_starts(lab: &Lab, fleet: &[FleetNode]) -> f64 {
     sleep(JOB_START + Duration::from_secs(5));
 
     let mut total = Duration::ZERO;
-    for (name, request) in requests(lab).iter().filter(|(name, _)| name.contains("_INFO")) {
-        println!("{name}: {} requests, {:.1?} in all", request.count, request.time);
-        total += request.time;
+    for (name, microseconds) in figure_by_request(lab, "total_time:") {
+        if name.contains("_INFO") && !name.contains("STATS") {
+            let time = Duration::from_micros(microseconds);
+            println!("{name}: {} requests, {time:.1?} in all", request_count(lab, &name));
+            total += time;
+        }
     }
     total.as_secs_f64() * NODES_PER_AGENT as f64 / began.elapsed().as_secs_f64()
 }

@@ -1,6 +1,6 @@
 //! Pods on a real kubelet are attributed to the GPUs of `lab/gpu_plugin.py`.
 
-use gpuwarden_harness::{Agent, FakeDriverState, FakeNode, MIB, ProcessKind};
+use gpuwarden_harness::{Agent, FakeNode, MIB, ProcessKind};
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, job_status, wait_for_gpus};
