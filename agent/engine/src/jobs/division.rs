@@ -14,12 +14,12 @@ use crate::ledger::GpuUsage;
 /// more than the whole GPU are the shares scaled down to fit. Jobs that were given nothing divide
 /// the rest equally.
 pub(super) fn billed_shares(occupancy: &GpuOccupancy) -> Vec<f64> {
-    let running = || occupancy.jobs.values().filter(|job| !job.is_suspended);
+    let running = || occupancy.jobs.values().filter(|job| !job.is_held_up);
     let given: f64 = running().filter(|job| job.allocated).map(|job| job.share).sum();
     let guests = running().filter(|job| !job.allocated).count();
 
     let share_of = |job: &JobOnGpu| {
-        if job.is_suspended {
+        if job.is_held_up {
             0.0
         } else if job.allocated {
             job.share / given.max(1.0)

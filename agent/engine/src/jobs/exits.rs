@@ -1,6 +1,6 @@
 //! Adds to the ledger how each job has ended. Its scheduler knows that only after the job has gone.
 
-use std::collections::VecDeque;
+use std::time::Duration;
 
 use gpuwarden_model::allocation::JobExit;
 use gpuwarden_model::job::JobId;
@@ -9,27 +9,36 @@ use gpuwarden_model::ledger::LedgerRow;
 use crate::ledger::Ledger;
 
 const MAX_WAITING_JOBS: usize = 64;
+const LONGEST_WAIT: Duration = Duration::from_mins(4);
 
-/// A row of each job that has ended lately, and whose exit state has not come. The oldest is first.
+struct AwaitedExit {
+    job: JobId,
+    ended_at: Duration,
+    row: LedgerRow,
+}
+
+/// The jobs that have ended lately, and whose exit state has not come. The oldest is first.
 #[derive(Default)]
-pub(super) struct AwaitedExits(VecDeque<(JobId, LedgerRow)>);
+pub(super) struct AwaitedExits(Vec<AwaitedExit>);
 
 impl AwaitedExits {
-    pub(super) fn add(&mut self, job: JobId, last_row: &LedgerRow) {
+    pub(super) fn add(&mut self, now: Duration, job: JobId, last_row: &LedgerRow) {
         // A requeued job ends more than once.
-        self.0.retain(|(other, _)| *other != job);
+        self.0.retain(|awaited| awaited.job != job);
         if self.0.len() == MAX_WAITING_JOBS {
-            self.0.pop_front();
+            self.0.remove(0);
         }
-        self.0.push_back((job, last_row.at_its_end()));
+        self.0.push(AwaitedExit { job, ended_at: now, row: last_row.at_its_end() });
     }
 
-    pub(super) fn record(&mut self, exits: &[JobExit], ledger: &mut Ledger) {
+    pub(super) fn record(&mut self, now: Duration, exits: &[JobExit], ledger: &mut Ledger) {
         for exit in exits {
-            let position = self.0.iter().position(|(job, _)| *job == exit.job);
-            if let Some((_, row)) = position.and_then(|position| self.0.remove(position)) {
+            for AwaitedExit { row, .. } in self.0.extract_if(.., |awaited| awaited.job == exit.job)
+            {
                 ledger.add(LedgerRow { exit_state: Some(exit.state.clone()), ..row });
             }
         }
+        self.0.retain(|awaited| now < awaited.ended_at + LONGEST_WAIT);
+        self.0.shrink_to(2 * self.0.len());
     }
 }

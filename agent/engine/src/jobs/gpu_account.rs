@@ -180,7 +180,7 @@ pub(super) fn has_critical_anomaly(board: &GpuSnapshot) -> bool {
 
 /// Whether the board is lost or needs a reset. An anomaly can outlast the repair, until a person
 /// acknowledges it, so the board's readings must agree.
-fn is_unusable(board: &GpuSnapshot) -> bool {
+pub(super) fn is_unusable(board: &GpuSnapshot) -> bool {
     let request = board.readings.value(Signal::RecoveryAction).map(RecoveryRequest::from_value);
     let may_need_reset = !matches!(request, Some(RecoveryRequest::Nothing));
     board.anomalies.iter().any(|anomaly| {
@@ -235,11 +235,7 @@ impl GpuAccount {
             let occupancy = occupancies.get_mut(&part.key);
             let is_free = occupancy.as_ref().is_some_and(|occupancy| occupancy.is_free);
             if let Some(occupancy) = occupancy.filter(|occupancy| !occupancy.jobs.is_empty()) {
-                let job_shares = if is_unusable {
-                    vec![0.0; occupancy.jobs.len()]
-                } else {
-                    billed_shares(occupancy)
-                };
+                let job_shares = billed_shares(occupancy);
                 let billed = usage.times(job_shares.iter().sum::<f64>().min(1.0));
                 uncharged.add_seconds(usage.held() - billed.held(), is_free || is_unusable);
 

@@ -42,7 +42,9 @@ pub(super) struct JobOnGpu {
     pub(super) allocated: bool,
     /// How much of the GPU the scheduler gave it, from 0 to 1.
     pub(super) share: f64,
-    pub(super) is_suspended: bool,
+    /// Whether it cannot work here, because it is suspended or the GPU is unusable. It is then neither
+    /// billed nor idle.
+    pub(super) is_held_up: bool,
     pub(super) pids: Vec<u32>,
     pub(super) memory_bytes: Option<u64>,
     pub(super) utilization: Option<f64>,
@@ -139,7 +141,7 @@ impl GpuOccupancy {
             job.inactive_for += observed;
             let may_be_this_job =
                 !can_tell_jobs_apart || (is_explained && job.activity == Activity::Active);
-            if job.is_suspended {
+            if job.is_held_up {
                 job.inactive_for = Duration::ZERO;
             } else if stays_unexplained || had_long_gap {
                 job.assume_it_may_have_worked(clock);
@@ -189,12 +191,13 @@ impl GpuOccupancy {
         for job in self.jobs.values_mut() {
             job.memory_bytes = None;
             job.utilization = None;
+            job.is_held_up = false;
         }
 
         for (id, claim) in &claims.jobs {
             let job = self.jobs.entry(id.clone()).or_default();
             job.allocated = !claim.shares.is_empty();
-            job.is_suspended = claim.is_suspended;
+            job.is_held_up = claim.is_suspended;
             let fractions = claim.shares.iter().map(|share| share.fraction(memory_bytes));
             // While the size of the memory cannot be read, the last share stands.
             if let Some(share) = fractions.sum::<Option<f64>>() {
@@ -233,7 +236,7 @@ impl GpuOccupancy {
     }
 
     pub(super) fn activity(&self, job: &JobOnGpu, of_gpu: Activity) -> Activity {
-        if job.is_suspended || (!job.allocated && self.listed_at.is_none()) {
+        if job.is_held_up || (!job.allocated && self.listed_at.is_none()) {
             return Activity::Unknown;
         }
         match of_gpu {

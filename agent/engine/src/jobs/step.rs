@@ -12,7 +12,7 @@ use gpuwarden_sampler::{Signal, XidClass};
 use super::carryover::{SavedJobs, stored_name};
 use super::claims::Claims;
 use super::context::StepContext;
-use super::gpu_account::has_critical_anomaly;
+use super::gpu_account::{has_critical_anomaly, is_unusable};
 use super::job::RunningJob;
 use super::misuse;
 use super::state::Jobs;
@@ -37,6 +37,9 @@ impl Jobs {
         for board in &mut boards {
             self.bill_board(context, board);
             self.find_holders(context, board);
+            if is_unusable(board) {
+                self.hold_up_jobs_on(board);
+            }
         }
         self.drop_removed_gpus(context);
         if now > MAX_UNKNOWN {
@@ -75,6 +78,15 @@ impl Jobs {
         } else {
             Some(false)
         };
+    }
+
+    fn hold_up_jobs_on(&mut self, board: &GpuSnapshot) {
+        for part in board.allocatable_units() {
+            let Some(occupancy) = self.occupancies.get_mut(&part.key) else { continue };
+            for job in occupancy.jobs.values_mut() {
+                job.is_held_up = true;
+            }
+        }
     }
 
     /// `part` is an undivided board or a MIG instance.
@@ -162,10 +174,10 @@ impl Jobs {
             if let Some(row) = job.release_gpus(is_held, now, config, &mut self.ledger)
                 && job.rows.is_empty()
             {
-                self.awaited_exits.add(id.clone(), &row);
+                self.awaited_exits.add(now, id.clone(), &row);
             }
         }
-        self.awaited_exits.record(&self.placements.allocations.exits, &mut self.ledger);
+        self.awaited_exits.record(now, &self.placements.allocations.exits, &mut self.ledger);
 
         let holds_a_gpu = |id: &JobId| self.occupancies.values().any(|occupancy| occupancy.has(id));
         for (_, job) in self.running.extract_if(.., |id, _| !holds_a_gpu(id)) {
