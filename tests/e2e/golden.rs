@@ -35,6 +35,7 @@ const SETTINGS: &str = "\
     health.ecc_corrected_warning = 3\n\
     idle.after = '1s'\n\
     cost.gpu_hour.H100 = 3.5\n\
+    cost.carbon_grams_per_kwh = 380\n\
     state.ledger_log = '-'";
 
 /// Replaces whatever differs from run to run in a line of the scrape.
@@ -61,6 +62,9 @@ fn scrape_with_every_metric() -> Scrape {
     let [whole, divided, old, hung, ..] = &node.gpus;
     whole.ecc_corrected.set(0);
     whole.nvlinks_down.set(1);
+    // A job on a GPU that asks for a reset would not be billed.
+    whole.recovery_action.set(0);
+    divided.recovery_action.set(4);
     divided.mig_mode.set(1);
     let instance = divided.create_instance(0, 1, 3);
     instance.memory_used_bytes.set(5_000 * MIB);

@@ -165,7 +165,17 @@ fn the_database_goes_on_while_the_ledgers_log_is_a_full_pipe_and_the_log_catches
     // The log now gives the same report as the database.
     let mut from_log = gpuwarden(["report", "--from"]);
     from_log.arg(node.write("collected.jsonl", &log));
-    assert_eq!(report_rows(from_log, ""), stored);
+    assert_eq!(rounded(report_rows(from_log, "")), rounded(stored));
+}
+
+/// A number can change in its last digit on the way through JSON.
+fn rounded(mut rows: Vec<serde_json::Value>) -> Vec<serde_json::Value> {
+    for field in rows.iter_mut().flat_map(|row| row.as_object_mut().unwrap().values_mut()) {
+        if let Some(number) = field.as_f64() {
+            *field = (number as f32).into();
+        }
+    }
+    rows
 }
 
 #[test]

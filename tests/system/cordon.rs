@@ -423,6 +423,11 @@ fn an_uncordon_leaves_nothing_behind(lab: &Lab, node: &FakeNode) {
 #[ignore = "needs root and Kubernetes: run tests/system/run"]
 fn a_cordon_that_someone_made_anew_while_the_agent_was_down_is_theirs() {
     let lab = Lab::api_server(1);
+    // A kubelet's Node has managed fields from the start. This gives ours some.
+    let metadata = json!({"name": "n0", "labels": {"zone": "a"}});
+    let object = json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata});
+    lab.sh(&format!("kubectl apply --server-side -f - <<<'{object}'"));
+
     let node = FakeNode::new(1);
     let mut agent = Agent::start(&mut lab.enforcer(&node, "n0", ""));
     inject_fault(&node);
@@ -431,7 +436,7 @@ fn a_cordon_that_someone_made_anew_while_the_agent_was_down_is_theirs() {
 
     lab.sh("kubectl uncordon n0; kubectl cordon n0");
     let agent = Agent::start(&mut lab.enforcer(&node, "n0", ""));
-    agent.wait_for_log("someone else has the node out");
+    agent.wait_for_log("someone else has taken over gpuwarden's cordon");
     assert!(uncordon(&node, &[]).is_some());
     wait_for_signs(&lab, CORDONED_BY_A_PERSON);
 }

@@ -35,6 +35,7 @@ fn sbatch(lab: &Lab, options: &str) -> SubmittedJob {
 fn a_sleeping_job_appears_on_its_gpus_turns_idle_and_goes() {
     let lab = Lab::up("slurm", &[CONTAIN]);
     let node = FakeNode::new(4);
+    lab.sh("sdiag --reset");
     let agent = start(&lab, &node, "");
     let job =
         sbatch(&lab, "--uid=nobody --account=vision --job-name=nap --gres=gpu:2 --wrap 'sleep 99'");

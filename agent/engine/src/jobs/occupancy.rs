@@ -236,7 +236,8 @@ impl GpuOccupancy {
     }
 
     pub(super) fn activity(&self, job: &JobOnGpu, of_gpu: Activity) -> Activity {
-        if job.is_held_up || (!job.allocated && self.listed_at.is_none()) {
+        let is_waiting = job.is_held_up && of_gpu != Activity::Active;
+        if is_waiting || (!job.allocated && self.listed_at.is_none()) {
             return Activity::Unknown;
         }
         match of_gpu {
