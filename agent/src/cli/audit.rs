@@ -10,9 +10,10 @@ use gpuwarden_reports::audit::{Audit, GpuNow, MissingData};
 use gpuwarden_reports::fleet::Prometheus;
 use gpuwarden_reports::report::{Grouping, ReportBuilder};
 
+use super::client;
+use super::flags::AgentAddressFlags;
 use super::ledgers::{LedgerSource, PeriodFlags, bounded_period};
 use super::output::print;
-use super::{AgentAddressFlags, client};
 use crate::http::STATUS_ROUTE;
 
 #[derive(Args)]

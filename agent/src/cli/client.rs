@@ -13,7 +13,7 @@ use hyper::{Method, Request, Response, StatusCode, header};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 
-use super::AgentAddressFlags;
+use super::flags::AgentAddressFlags;
 use crate::daemon::PAUSE_TIMEOUT;
 use crate::http::ControlRequest;
 

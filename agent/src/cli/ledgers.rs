@@ -17,7 +17,8 @@ use gpuwarden_store::state_dir::CONTROL_SOCKET;
 use jiff::Timestamp;
 use jiff::tz::Offset;
 
-use super::{AgentFlags, UsageError, client};
+use super::client;
+use super::flags::{AgentFlags, UsageError};
 use crate::http::{LedgerPage, SAVE_ROUTE};
 
 const DAY_SECONDS: f64 = 86_400.0;

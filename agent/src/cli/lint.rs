@@ -15,7 +15,7 @@ use gpuwarden_model::text::plain;
 use gpuwarden_schedulers::user_name;
 use nix::unistd::getuid;
 
-use super::UsageError;
+use super::flags::UsageError;
 use super::ledgers::LedgerSource;
 use super::output::print;
 

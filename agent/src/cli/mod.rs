@@ -27,4 +27,3 @@ mod top;
 mod uncordon;
 
 pub use self::command_line::run;
-use self::flags::{AgentAddressFlags, AgentFlags, UsageError};

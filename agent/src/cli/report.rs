@@ -12,7 +12,7 @@ use gpuwarden_reports::report::{Grouping, OwnerFilter, Report, ReportBuilder, ht
 use strum::VariantNames;
 use tracing::warn;
 
-use super::UsageError;
+use super::flags::UsageError;
 use super::ledgers::{LedgerSource, PeriodFlags};
 use super::output::{grid, print, write};
 

@@ -10,8 +10,9 @@ use gpuwarden_net::runtime;
 use gpuwarden_reports::remote::RemoteServer;
 use tokio::time::timeout;
 
+use super::client;
+use super::flags::{AgentAddressFlags, UsageError};
 use super::ledgers::CredentialFlags;
-use super::{AgentAddressFlags, UsageError, client};
 
 #[derive(Args)]
 pub(super) struct Options {

@@ -210,7 +210,7 @@ fn create_notebook(lab: &Lab) {
     );
 
     let uid = lab.sh("kubectl -n vision get notebook book -o 'jsonpath={.metadata.uid}'");
-    let mut set = stateful_set("book", json!({}));
+    let mut set = stateful_set("book", json!({"notebook-name": "book"}));
     set["metadata"]["ownerReferences"] = json!([
         {"apiVersion": "kubeflow.org/v1", "kind": "Notebook", "name": "book", "uid": uid, "controller": true},
     ]);

@@ -105,12 +105,17 @@ impl KubeletListing {
             }));
         }
 
+        let pods = running().map(|(_, pod)| pod);
+        let tenants = pods.filter(|pod| !holders::is_reservation(pod, input.kai_namespaces));
+        doubtful.extend(reservations.without_sharers(tenants));
+
         let mut allocations = Allocations::of(AllocationSource::Kubernetes, jobs, input.problem);
         if self.has_unknown_pods {
             allocations.coverage = Coverage::Partial;
         }
         // These cast doubt only on the GPUs of the pods concerned.
-        let problem = allocations.problem.take().or(input.lookups.problem()).or(pod_problem);
+        let problem =
+            allocations.problem.take().or(input.lookups.problem(input.pods)).or(pod_problem);
         Allocations { doubtful, problem, ..allocations }
     }
 

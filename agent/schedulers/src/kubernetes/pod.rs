@@ -15,7 +15,7 @@ const MAX_ANNOTATIONS: usize = 8;
 
 /// Of the labels, and of the annotations, in which a plugin records what it has given the pod.
 const MAX_SHARING_KEYS: usize = 16;
-const MAX_SHARING_BYTES: usize = 4_096;
+const MAX_SHARING_VALUE_BYTES: usize = 4_096;
 
 /// Their GPUs are not NVIDIA's.
 const OTHER_VENDORS: [&str; 2] = ["amd.com/", "gpu.intel.com/"];
@@ -25,8 +25,9 @@ const OTHER_VENDORS: [&str; 2] = ["amd.com/", "gpu.intel.com/"];
 pub(super) struct PodReading {
     pub(super) team_label: String,
     pub(super) user_label: Option<String>,
-    /// For `Pod::sharing`.
-    pub(super) is_wanted_key: fn(&str) -> bool,
+    /// These two choose the keys for `Pod::sharing`.
+    pub(super) is_sharing_label: fn(&str) -> bool,
+    pub(super) is_sharing_annotation: fn(&str) -> bool,
 }
 
 /// As the API server sends it. Its commands and environment are never read.
@@ -226,13 +227,10 @@ impl PodObject {
     }
 
     fn sharing(&self, reading: &PodReading) -> BTreeMap<String, String> {
-        let mut kept = self.metadata.annotations.select(MAX_SHARING_KEYS, reading.is_wanted_key);
-        kept.extend(self.metadata.labels.select(MAX_SHARING_KEYS, reading.is_wanted_key));
-        let mut bytes = 0;
-        kept.retain(|_, value| {
-            bytes += value.len();
-            bytes <= MAX_SHARING_BYTES
-        });
+        let Metadata { labels, annotations, .. } = &self.metadata;
+        let mut kept = annotations.select(MAX_SHARING_KEYS, reading.is_sharing_annotation);
+        kept.retain(|_, value| value.len() <= MAX_SHARING_VALUE_BYTES);
+        kept.extend(labels.select(MAX_SHARING_KEYS, reading.is_sharing_label));
         kept
     }
 
@@ -323,8 +321,12 @@ mod tests {
             },
             "status": {"containerStatuses": [{"containerID": "containerd://c0de"}, {}]},
         });
-        let reading =
-            PodReading { team_label: "team".into(), user_label: None, is_wanted_key: |_| false };
+        let reading = PodReading {
+            team_label: "team".into(),
+            user_label: None,
+            is_sharing_label: |_| false,
+            is_sharing_annotation: |_| false,
+        };
         serde_json::from_value::<PodObject>(object).unwrap().summarize(&reading)
     }
 

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use super::api::{connect, in_time};
 use super::events::{self, EventType, NewEvent};
 use super::owners::{self, PodOwner};
-use super::pod::PodObject;
+use super::pod::{self, PodObject};
 use super::pod_state::PodState;
 use super::rights::reaper_problem;
 use super::stop::{OwnerStop, StoppableKind, is_only_pod};
@@ -60,7 +60,7 @@ pub(super) async fn find_pod(query: JobQuery<'_>) -> Result<Option<ReviewedJob>,
 
     let name = state.metadata.name.clone();
     let mut pod = RunningPod { client, node, namespace, name, uid, stop: None };
-    let mut obstacle = pod.why_spared(&state, &owners).map(ReaperObstacle::Spared);
+    let mut obstacle = pod.why_spared(&summary, &state, &owners).map(ReaperObstacle::Spared);
     if obstacle.is_none() && !owners.is_empty() {
         match pod.plan_stop(&owners, &config.reaper.owner_kinds).await {
             Ok(stop) => pod.stop = Some(stop),
@@ -108,12 +108,19 @@ impl RunningPod {
     }
 
     /// Why the pod itself must not be ended.
-    fn why_spared(&self, state: &PodState, owners: &[PodOwner]) -> Option<String> {
+    fn why_spared(
+        &self,
+        summary: &pod::Pod,
+        state: &PodState,
+        owners: &[PodOwner],
+    ) -> Option<String> {
         let mut own_uids = vec![self.uid.as_str()];
         own_uids.extend(owners.iter().map(|owner| owner.reference.uid.as_str()));
 
         if let Some(annotation) = state.protection() {
             Some(format!("it asks not to be disrupted, with {annotation}"))
+        } else if holders::may_be_reservation(summary) {
+            Some("it may reserve its GPU for other pods".into())
         } else if state.is_grouped(&own_uids) {
             Some("it is in a pod group".into())
         } else if owners.is_empty() && state.metadata.controller().is_some() {
@@ -142,8 +149,9 @@ impl RunningPod {
         if !owner_kinds.iter().any(|listed| listed.eq_ignore_ascii_case(name)) {
             return Err(spared("which is not in reaper.owner_kinds"));
         }
-        match is_only_pod(&self.client, &self.namespace, owners, &self.uid).await {
-            Ok(true) => OwnerStop::new(kind, &self.namespace, owners).ok_or_else(unread),
+        let stop = OwnerStop::new(kind, &self.namespace, owners).ok_or_else(unread)?;
+        match is_only_pod(&self.client, &stop, owners, &self.uid).await {
+            Ok(true) => Ok(stop),
             Ok(false) => Err(spared("which may have other pods")),
             Err(error) => Err(ReaperObstacle::Unknown(
                 reaper_problem("list its owner's pods", &error).to_string(),

@@ -18,6 +18,8 @@ use super::rights::Right;
 
 /// Kubeflow stops a Notebook that has this annotation.
 const NOTEBOOK_STOPPED: &str = "kubeflow-resource-stopped";
+/// The label of a Notebook's pod.
+const NOTEBOOK_NAME: &str = "notebook-name";
 
 #[derive(Clone, Copy, PartialEq)]
 enum StopMethod {
@@ -79,23 +81,31 @@ struct PodSelector {
     match_labels: BTreeMap<String, String>,
 }
 
+fn spec_of(owner: &PodOwner) -> kube::Result<OwnerSpec> {
+    let spec = owner.object.as_ref().and_then(|object| object.spec.as_ref());
+    serde_json::from_str(spec.map_or("{}", |spec| spec.get())).map_err(kube::Error::SerdeError)
+}
+
 /// Whether the pod with that UID is all that its owners run, or are meant to.
 pub(super) async fn is_only_pod(
     client: &Client,
-    namespace: &str,
+    stop: &OwnerStop,
     owners: &[PodOwner],
     uid: &str,
 ) -> kube::Result<bool> {
-    // The topmost selector also finds the pods of a Deployment's other ReplicaSets.
+    // Anyone can name another's object as an owner, so the pods are found from the owner that would change.
     let mut labels = BTreeMap::new();
-    for spec in owners.iter().filter_map(|owner| owner.object.as_ref()?.spec.as_ref()) {
-        let spec: OwnerSpec = serde_json::from_str(spec.get()).map_err(kube::Error::SerdeError)?;
+    for owner in owners {
+        let spec = spec_of(owner)?;
         if spec.replicas > Some(1) {
             return Ok(false);
         }
-        if !spec.selector.match_labels.is_empty() {
+        if owner.reference == stop.owner {
             labels = spec.selector.match_labels;
         }
+    }
+    if stop.method == StopMethod::AnnotateNotebook {
+        labels = [(NOTEBOOK_NAME.into(), stop.owner.name.clone())].into();
     }
     if labels.is_empty() {
         return Ok(false);
@@ -110,7 +120,7 @@ pub(super) async fn is_only_pod(
         }
         Ok(())
     };
-    let path = format!("/api/v1/namespaces/{namespace}/pods");
+    let path = format!("/api/v1/namespaces/{}/pods", stop.namespace);
     let (uids, _) = read::list(client, &path, &params, Vec::new(), keep).await?;
     Ok(uids == [uid])
 }

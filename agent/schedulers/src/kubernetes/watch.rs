@@ -44,7 +44,15 @@ impl Default for PodTable {
 }
 
 impl PodTable {
-    fn insert(&mut self, name: PodName, pod: Pod) -> io::Result<()> {
+    fn insert(&mut self, name: PodName, mut pod: Pod) -> io::Result<()> {
+        // What a plugin recorded as the pod was bound stands, whatever the pod's maker writes later.
+        if let Some(earlier) = self.by_name.get(&name)
+            && earlier.uid == pod.uid
+            && !pod.has_ended
+            && !earlier.sharing.is_empty()
+        {
+            pod.sharing.clone_from(&earlier.sharing);
+        }
         self.remove(&name);
         self.budget.spend(pod.footprint(&name))?;
         Arc::make_mut(&mut self.by_name).insert(name, pod);

@@ -5,6 +5,7 @@ use gpuwarden_model::device::DeviceRef;
 
 use super::holding::{Evidence, Holding, positive};
 
+pub(super) const RESOURCE: &str = "aliyun.com/gpu-mem";
 const MINOR: &str = "ALIYUN_COM_GPU_MEM_IDX";
 const OF_POD: &str = "ALIYUN_COM_GPU_MEM_POD";
 const OF_GPU: &str = "ALIYUN_COM_GPU_MEM_DEV";

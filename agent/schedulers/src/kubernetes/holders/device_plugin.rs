@@ -4,12 +4,9 @@
 use gpuwarden_model::allocation::Share;
 use gpuwarden_model::device::DeviceRef;
 
-use super::holding::{Evidence, Holding};
+use super::holding::{Evidence, GPU_UUID_BYTES, Holding};
 use crate::kubernetes::offer::replicated_device;
 use crate::kubernetes::pod_resources::PodResources;
-
-/// `GPU-` and 36 characters.
-const GPU_UUID_BYTES: usize = 40;
 
 /// Plugins such as HAMi's append a number to a UUID, which need not be that of the GPU they give out.
 fn names_a_gpu(id: &str) -> bool {

@@ -13,7 +13,10 @@ pub(super) fn read(evidence: &Evidence) -> Holding {
     if evidence.pod.claims.is_empty() {
         return holding;
     }
-    let Some(claimed) = evidence.claimed else { return with_unread_claims(evidence) };
+    let Some(claimed) = evidence.claimed else {
+        // The kubelet starts no pod whose claims are missing.
+        return if evidence.pod.has_started { with_unread_claims(evidence) } else { holding };
+    };
 
     for result in claimed.iter().filter(|result| result.is_gpu_for_work()) {
         match evidence.slices.and_then(|slices| slices.get(&result.device())) {

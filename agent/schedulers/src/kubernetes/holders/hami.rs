@@ -3,11 +3,19 @@
 use gpuwarden_model::allocation::Share;
 use gpuwarden_model::device::DeviceRef;
 
-use super::holding::{Evidence, Holding, MEBIBYTE, positive};
+use super::holding::{Evidence, GPU_UUID_BYTES, Holding, MEBIBYTE, positive};
 
 const DEVICES: &str = "hami.io/vgpu-devices-allocated";
 
 pub(super) const KEYS: [&str; 1] = [DEVICES];
+
+/// The operator chooses the resource's name, but its ids are always a UUID and a number.
+pub(super) fn has_served(evidence: &Evidence) -> bool {
+    evidence.resources.gpu_ids().any(|(_, id)| {
+        let number = id.get(GPU_UUID_BYTES..).and_then(|rest| rest.strip_prefix('-'));
+        number.is_some_and(|number| number.parse::<u32>().is_ok())
+    })
+}
 
 pub(super) fn read(evidence: &Evidence) -> Option<Holding> {
     let in_mebibytes = |_: &str, size| Some(Share::MemoryBytes(size * MEBIBYTE));

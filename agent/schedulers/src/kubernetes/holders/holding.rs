@@ -11,6 +11,9 @@ use crate::kubernetes::slices::SliceDevices;
 
 pub(super) const MEBIBYTE: f64 = 1_048_576.0;
 
+/// `GPU-` and 36 characters.
+pub(super) const GPU_UUID_BYTES: usize = 40;
+
 pub(in crate::kubernetes) struct Evidence<'a> {
     pub(in crate::kubernetes) pod: &'a Pod,
     /// What the kubelet lists for it.

@@ -13,19 +13,23 @@ use gpuwarden_model::allocation::Problem;
 
 pub(super) use self::device_plugin::needs_offer;
 pub(super) use self::holding::{Evidence, Holding};
-pub(super) use self::kai::{Reservations, is_reservation};
+pub(super) use self::kai::{Reservations, is_reservation, may_be_reservation};
 use super::pod::PodReading;
 
 pub(super) fn pod_reading(owners: &OwnersSettings) -> PodReading {
     let OwnersSettings { team_label, user_label, .. } = owners.clone();
-    PodReading { team_label, user_label, is_wanted_key }
+    PodReading {
+        team_label,
+        user_label,
+        is_sharing_label: kai::is_group_label,
+        is_sharing_annotation,
+    }
 }
 
-/// Whether an adapter reads the label or annotation with this key.
-fn is_wanted_key(key: &str) -> bool {
-    let mut prefixes =
-        [&alibaba::KEYS[..], &hami::KEYS, &kai::KEYS, &volcano::KEYS].into_iter().flatten();
-    prefixes.any(|prefix| key.starts_with(prefix))
+/// Whether an adapter reads the annotation with this key.
+fn is_sharing_annotation(key: &str) -> bool {
+    let of_adapters = [&alibaba::KEYS[..], &hami::KEYS, &kai::KEYS, &volcano::KEYS];
+    of_adapters.iter().any(|keys| keys.contains(&key))
 }
 
 /// Notes what one of KAI's reservation pods has from the device plugin.
@@ -43,11 +47,23 @@ pub(super) fn read(evidence: &Evidence, reservations: &Reservations) -> Holding 
     let has_unnamed_gpus = device_plugin::has_opaque_ids(evidence)
         || (!evidence.pod.gpu_resources.is_empty() && holding.is_empty());
     if has_unnamed_gpus {
-        let adapters = [hami::read, volcano::read, alibaba::read];
-        let recorded = adapters.iter().find_map(|read| read(evidence));
-        holding.merge(recorded.unwrap_or_else(|| unreadable(evidence)));
+        holding.merge(recorded(evidence).unwrap_or_else(|| unreadable(evidence)));
     }
     holding
+}
+
+/// Only the annotation of the plugin that has served the pod is read, since no other is overwritten.
+fn recorded(evidence: &Evidence) -> Option<Holding> {
+    let has_resource = |name| evidence.pod.gpu_resources.contains(name);
+    if has_resource(volcano::RESOURCE) {
+        volcano::read(evidence)
+    } else if has_resource(alibaba::RESOURCE) {
+        alibaba::read(evidence)
+    } else if hami::has_served(evidence) {
+        hami::read(evidence)
+    } else {
+        None
+    }
 }
 
 fn unreadable(evidence: &Evidence) -> Holding {

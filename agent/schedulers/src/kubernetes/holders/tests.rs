@@ -8,7 +8,7 @@ use super::holding::MEBIBYTE;
 use super::*;
 use crate::kubernetes::claims::ClaimResult;
 use crate::kubernetes::offer::Offer;
-use crate::kubernetes::pod::{Pod, PodObject, PodReading};
+use crate::kubernetes::pod::{Pod, PodObject};
 use crate::kubernetes::pod_resources::{ClaimedDevice, PodResources};
 use crate::kubernetes::slices::{SliceDevice, SliceDevices};
 
@@ -25,14 +25,15 @@ struct Case {
 }
 
 impl Case {
-    /// A running pod that has asked for `resource`, and that the kubelet lists with these ids.
-    fn new(resource: &str, ids: &[&str], annotations: Value) -> Self {
+    /// A running pod that has asked for `resource`, and that the kubelet lists with these ids. It has
+    /// `keys` both as labels and as annotations.
+    fn new(resource: &str, ids: &[&str], keys: Value) -> Self {
         let object = json!({
-            "metadata": {"namespace": "lab", "annotations": annotations},
+            "metadata": {"namespace": "lab", "labels": keys, "annotations": keys},
             "spec": {"containers": [{"resources": {"limits": {resource: "1"}}}]},
             "status": {"containerStatuses": [{"containerID": "containerd://c0de"}]},
         });
-        let reading = PodReading { team_label: "team".into(), user_label: None, is_wanted_key };
+        let reading = pod_reading(&OwnersSettings::default());
         let pod = serde_json::from_value::<PodObject>(object).unwrap().summarize(&reading);
         Self { pod, resources: PodResources::with("pod", resource, ids), ..Self::default() }
     }
@@ -146,6 +147,47 @@ fn under_kai_a_pod_holds_its_part_of_its_groups_reserved_gpu() {
     let by_memory = json!({"runai-gpu-group/g": "g", "gpu-memory": "2000"});
     assert_holds(holding(by_memory), &[(A, MemoryBytes(2_000.0 * MEBIBYTE))]);
     assert_holds(holding(json!({"runai-gpu-group": "other", "gpu-fraction": "0.5"})), &[]);
+}
+
+#[test]
+fn under_kai_a_reserved_gpu_whose_sharers_are_not_seen_is_not_free() {
+    let unexplained = |keys| {
+        let mut reservations = Reservations::default();
+        let reservation = Case::new("nvidia.com/gpu", &[A], json!({"runai-gpu-group": "g"}));
+        add_reservation(&mut reservations, &reservation.evidence());
+        reservations.without_sharers([&Case::new("cpu", &[], keys).pod].into_iter()).count()
+    };
+    assert_eq!(unexplained(json!({})), 1);
+    assert_eq!(unexplained(json!({"runai-gpu-group": "g"})), 0);
+}
+
+#[test]
+fn a_label_does_not_stand_for_an_annotation_nor_does_padding_push_one_out() {
+    let metadata = json!({
+        "labels": {"runai-gpu-group": "g", "gpu-fraction": "0.001"},
+        "annotations": {"gpu-fraction": "0.9", "gpu-fraction-x": "x".repeat(5_000)},
+    });
+    let object: PodObject = serde_json::from_value(json!({"metadata": metadata})).unwrap();
+    let sharing = object.summarize(&pod_reading(&OwnersSettings::default())).sharing;
+    assert_eq!(json!(sharing), json!({"gpu-fraction": "0.9", "runai-gpu-group": "g"}));
+}
+
+#[test]
+fn the_annotation_of_another_plugin_than_the_pods_is_not_believed() {
+    let forged = json!({"hami.io/vgpu-devices-allocated": format!("{A},NVIDIA,1,0:")});
+    for case in [
+        Case::new("volcano.sh/vgpu-number", &[&format!("{A}-0")], forged.clone()),
+        Case::new("example.com/vgpu", &[], forged),
+    ] {
+        assert_eq!(case.holding().devices, []);
+    }
+}
+
+#[test]
+fn a_pod_that_waits_for_a_claim_that_cannot_be_read_holds_nothing_yet() {
+    let mut case = without_gpus().with_claim(None);
+    case.pod.has_started = false;
+    assert_holds(case.holding(), &[]);
 }
 
 #[test]

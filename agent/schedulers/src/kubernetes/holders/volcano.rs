@@ -5,6 +5,7 @@ use gpuwarden_model::allocation::Share;
 use super::hami::read_devices;
 use super::holding::{Evidence, Holding};
 
+pub(super) const RESOURCE: &str = "volcano.sh/vgpu-number";
 const DEVICES: &str = "volcano.sh/vgpu-ids-new";
 
 /// The plugin offers one of these for each unit of a GPU's memory.

@@ -24,6 +24,8 @@ pub(super) struct TrackedJob {
     pub(super) has_ended: bool,
     pub(super) cgroup: CgroupState,
     is_frozen: bool,
+    /// Whether it has frozen while a query was planned or under way, whose answer may be from before.
+    has_just_frozen: bool,
     pub(super) is_suspended: bool,
     /// Whether it has waited for its turn to fetch the node table.
     pub(super) has_waited: bool,
@@ -69,16 +71,24 @@ impl TrackedJob {
         }
         self.is_frozen = is_frozen;
         if is_frozen {
+            self.has_just_frozen = self.ask_at.is_some();
             self.ask_at.get_or_insert(now + random_part_of(QUERY_SPREAD));
         } else {
             self.is_suspended = false;
         }
     }
 
-    /// Whether its cgroup cannot be relied on to show its next change.
-    pub(super) fn must_be_polled(&self) -> bool {
+    /// Plans the next query after an answer, unless its cgroup will show its next change.
+    pub(super) fn plan_next_query(&mut self, now: Duration) {
         let has_lost_stepd = self.cgroup == CgroupState::WithoutStepd && self.had_stepd;
-        has_lost_stepd || (self.is_suspended && !self.is_frozen)
+        let may_resume_unseen = self.is_suspended && !self.is_frozen;
+        let may_be_suspended = self.has_just_frozen && !self.is_suspended;
+        self.has_just_frozen = false;
+
+        // It may have no grant because its name changed between our two requests.
+        if self.grant.is_none() || has_lost_stepd || may_resume_unseen || may_be_suspended {
+            self.ask_again_later(now);
+        }
     }
 
     /// Takes in what a scan has seen of its cgroup.

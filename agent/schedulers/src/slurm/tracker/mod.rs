@@ -277,9 +277,8 @@ impl Tracker {
             let nodes = job.record.as_ref().map_or(1, JobRecord::node_count);
             job.ask_at = Some(now + random_part_of(TABLE_SPREAD_PER_NODE * nodes));
             job.has_waited = true;
-        } else if !job.has_ended && (job.grant.is_none() || job.must_be_polled()) {
-            // It may have no grant because its name changed between our two requests.
-            job.ask_again_later(now);
+        } else if !job.has_ended {
+            job.plan_next_query(now);
         }
         if job.has_ended && !job.has_cgroup() {
             self.jobs.remove(name);
