@@ -35,6 +35,10 @@ const DAEMONS: [&str; 6] = [
     "Xorg",
 ];
 
+/// The kinds of owner through which the reaper can stop a pod.
+pub const OWNER_KINDS: [&str; 6] =
+    ["Notebook", "StatefulSet", "Deployment", "ReplicaSet", "Job", "CronJob"];
+
 /// The second is the name before KAI 0.6.
 const KAI_NAMESPACES: [&str; 2] = ["kai-resource-reservation", "runai-reservation"];
 
@@ -270,11 +274,23 @@ impl CostSettings {
 }
 
 impl Config {
-    /// A warning about settings that are allowed, but may not be meant.
-    pub fn caution(&self) -> Option<&'static str> {
-        (self.sampling.interval > MAX_ACTIVITY_GAP).then_some(
-            "sampling.interval is over a second, which is too coarse to ever call a GPU idle",
-        )
+    /// Warnings about settings that are allowed, but may not be meant.
+    pub fn cautions(&self) -> Vec<String> {
+        let mut cautions = Vec::new();
+        if self.sampling.interval > MAX_ACTIVITY_GAP {
+            let caution =
+                "sampling.interval is over a second, which is too coarse to ever call a GPU idle";
+            cautions.push(caution.into());
+        }
+        for kind in &self.reaper.owner_kinds {
+            if !OWNER_KINDS.iter().any(|known| known.eq_ignore_ascii_case(kind)) {
+                let known = OWNER_KINDS.join(", ");
+                cautions.push(format!(
+                    "reaper.owner_kinds has {kind:?}, whose pods are never ended. The kinds are {known}"
+                ));
+            }
+        }
+        cautions
     }
 
     /// The simulator's GPUs are in no kernel's log.

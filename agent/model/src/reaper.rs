@@ -79,6 +79,7 @@ pub struct JobEvidence {
     pub scheduler: String,
     pub job_id: String,
     pub job_name: Option<String>,
+    pub pod_namespace: Option<String>,
     pub user: Option<String>,
     pub team: String,
     /// On all its nodes, if they are like this one.

@@ -11,7 +11,7 @@ use super::output::{print, table};
 pub(super) struct Options {
     #[command(flatten)]
     agent: AgentFlags,
-    /// Show only the actions on this job: a Slurm job id, or a pod's UID or name
+    /// Show only the actions on this job: a Slurm job id, or a pod's NAMESPACE/NAME, name or UID
     #[arg(long, value_name = "ID")]
     job: Option<String>,
     /// Print JSON instead of a table
@@ -38,7 +38,18 @@ impl Options {
 
 fn is_on_job(action: &ActionRecord, id_or_pod_name: &str) -> bool {
     let Some(job) = &action.job else { return false };
-    job.job_id == id_or_pod_name || pod_name(action) == Some(id_or_pod_name)
+    job.job_id == id_or_pod_name
+        || pod_name(action) == Some(id_or_pod_name)
+        || pod_with_namespace(action).as_deref() == Some(id_or_pod_name)
+}
+
+/// A record of version 0.1.0 has no namespace.
+fn pod_with_namespace(action: &ActionRecord) -> Option<String> {
+    let name = pod_name(action)?;
+    Some(match &action.job.as_ref()?.pod_namespace {
+        Some(namespace) => format!("{namespace}/{name}"),
+        None => name.into(),
+    })
 }
 
 fn pod_name(action: &ActionRecord) -> Option<&str> {
@@ -63,7 +74,10 @@ pub(super) fn actions_table(actions: &[ActionRecord]) -> String {
 /// The job or the incident that the action is about.
 fn subject(action: &ActionRecord) -> Option<String> {
     match &action.job {
-        Some(job) => Some(format!("job {}", pod_name(action).unwrap_or(&job.job_id))),
+        Some(job) => Some(match pod_with_namespace(action) {
+            Some(pod) => format!("pod {pod}"),
+            None => format!("job {}", job.job_id),
+        }),
         None => action.incident.map(|id| format!("incident {id}")),
     }
 }

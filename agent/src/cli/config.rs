@@ -36,7 +36,7 @@ fn check(file: Option<&Path>) -> anyhow::Result<()> {
     let config = load(file, AnomalyKind::NAMES)?;
     PortAccess::load(config.server.web_config.as_deref())?;
     crate::dcgm_exporter::check(&config)?;
-    if let Some(caution) = config.caution() {
+    for caution in config.cautions() {
         tracing::warn!("{caution}");
     }
 

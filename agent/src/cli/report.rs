@@ -75,7 +75,9 @@ impl Options {
             && report.rows.is_empty()
         {
             // That is no failure, since Slurm drains a node whose epilog fails.
-            warn!("the ledger has no job {id} that you may see. It may have held no GPU here");
+            warn!(
+                "the ledger has no job {id} that you may see. It may have held no GPU here. Give a pod as NAMESPACE/NAME"
+            );
         } else if report.rows.is_empty() && self.owners() != OwnerFilter::default() {
             warn!("no job that you may see has that user, team or namespace in that time");
         }

@@ -133,7 +133,7 @@ impl<'a> RunningAgent<'a> {
         // Reading files can hang. Until the handlers below are installed, a signal ends the process.
         let config = (options.load_config)()?;
         let config = (options.apply_flags)(config).without_actions_on_made_up_data();
-        if let Some(caution) = config.caution() {
+        for caution in config.cautions() {
             warn!("{caution}");
         }
         let extra_exporter = (options.make_extra_exporter)(&config)?;

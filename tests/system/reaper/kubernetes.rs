@@ -276,7 +276,7 @@ fn an_idle_pod_is_stopped_through_its_owner_once_and_billed_to_its_namespaces_te
     assert!(notebook.contains("kubeflow-resource-stopped"), "{notebook}");
 
     the_report_names_the_workload(&node);
-    assert_eq!(history(&node, "lab-0"), ENDED);
+    assert_eq!(history(&node, "vision/lab-0"), ENDED);
     the_events_command_starts_it_again(&lab, &agent);
 }
 

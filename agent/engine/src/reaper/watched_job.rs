@@ -363,6 +363,7 @@ impl WatchedJob {
             scheduler: totals.job.scheduler.as_str().into(),
             job_id: totals.job.id.to_string(),
             job_name: details.name.clone().or(details.pod_name.clone()),
+            pod_namespace: details.namespace.clone(),
             user: totals.user.clone(),
             team: totals.team.to_string(),
             gpus: share * f64::from(details.nodes.unwrap_or(1)),

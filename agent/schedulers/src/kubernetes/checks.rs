@@ -92,7 +92,7 @@ pub(super) async fn reaper(config: &Config) -> Diagnosis {
     } else if !unknown_kinds.is_empty() {
         Diagnosis::Advice(Problem::new(
             format!("the agent knows no way to stop a {}", unknown_kinds.join(" or a ")),
-            "Its pods are never ended. Take it out of reaper.owner_kinds",
+            "Its pods are never ended. Correct reaper.owner_kinds: `gpuwarden config check` lists the kinds",
         ))
     } else {
         Diagnosis::Fine("the agent can evict idle pods, and stop the owners that are listed".into())

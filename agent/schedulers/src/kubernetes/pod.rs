@@ -44,7 +44,8 @@ pub(super) struct PodObject {
 #[serde(default, rename_all = "camelCase")]
 struct PodSpec {
     init_containers: Vec<ContainerSpec>,
-    containers: Vec<ContainerSpec>,
+    /// The pod in a watch's bookmark has `null` here.
+    containers: Option<Vec<ContainerSpec>>,
     resource_claims: Vec<ClaimReference>,
 }
 
@@ -213,7 +214,13 @@ impl PodObject {
     }
 
     fn gpu_resources(&self) -> BTreeSet<String> {
-        self.spec.containers.iter().flat_map(ContainerSpec::gpu_resources).cloned().collect()
+        self.spec
+            .containers
+            .iter()
+            .flatten()
+            .flat_map(ContainerSpec::gpu_resources)
+            .cloned()
+            .collect()
     }
 
     fn claims(&self) -> Vec<String> {
@@ -346,6 +353,14 @@ mod tests {
     fn only_a_static_pod_goes_by_its_hash() {
         assert_eq!(owned_by("Node", "n1").aliases, ["ab12", "c0de"]);
         assert_eq!(owned_by("Job", "train").aliases, ["c0de"]);
+    }
+
+    #[test]
+    fn the_empty_pod_of_a_watchs_bookmark_is_read() {
+        let bookmark = r#"{"kind":"Pod","apiVersion":"v1","metadata":{"resourceVersion":"687"},
+            "spec":{"containers":null},"status":{}}"#;
+        let object: PodObject = serde_json::from_str(bookmark).unwrap();
+        assert_eq!(object.metadata.resource_version, "687");
     }
 
     #[test]

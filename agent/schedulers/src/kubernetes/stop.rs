@@ -196,3 +196,20 @@ impl OwnerStop {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use gpuwarden_config::{Config, OWNER_KINDS};
+
+    use super::*;
+
+    #[test]
+    fn the_settings_warn_of_just_the_kinds_that_cannot_be_stopped() {
+        assert_eq!(STOPPABLE_KINDS.each_ref().map(|known| known.kind), OWNER_KINDS);
+
+        let mut config = Config::default();
+        config.reaper.owner_kinds = vec!["statefulset".into(), "StatefulSets".into()];
+        let [caution] = &config.cautions()[..] else { panic!() };
+        assert!(caution.contains("StatefulSets"), "{caution}");
+    }
+}
