@@ -287,7 +287,7 @@ fn without_privileges_and_behind_tls_it_still_names_a_pod_and_says_what_is_lost(
         client.get("/metrics", &[]).unwrap().text().contains(r#"pod_name="train""#)
     });
 
-    let lost = ["NVSwitch faults", "sram_threshold_exceeded", "in a pod as privileged"];
+    let lost = ["NVSwitch faults", "sram_threshold_exceeded", "A pod must be privileged"];
     assert_contains_all(&doctor(&lab), &lost);
     an_agent_that_enforces_nothing_cannot_cordon_or_evict(&lab);
 }
