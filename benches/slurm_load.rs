@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use gpuwarden_harness::{Agent, FakeNode, report_targets};
+use gpuwarden_harness::{Agent, FakeNode, report_targets, wait_until};
 
 use self::enforcing::{CORDONED, inject_fault};
 use self::lab::Lab;
@@ -64,6 +64,24 @@ impl FleetNode {
     }
 }
 
+/// Slurm gives jobs to a node that has no slurmd only while that is a cloud node which is starting.
+/// There is no `PrologFlags=Contain`, so that resting nodes ask too.
+fn start_slurm() -> Lab {
+    let nodes = format!("n[0-{}]", NODES - 1);
+    let slurm_conf = format!(
+        "SuspendProgram=/bin/true\nResumeProgram=/bin/true\nSuspendTime=9999\n\
+         ResumeTimeout=9999\nResumeRate=0\nPrivateData=cloud\n\
+         NodeName={nodes} State=CLOUD CPUs=1 Gres=gpu:1\n\
+         PartitionName=many Nodes={nodes}"
+    );
+    let lab = Lab::up("slurm", &[("LAB_SLURM_CONF", &slurm_conf)]);
+    lab.sh(&format!("scontrol update NodeName={nodes} State=POWER_UP"));
+    wait_until("every node is starting", || {
+        !lab.sh("sinfo -h -p many -O StateComplete:99").contains("powered_down")
+    });
+    lab
+}
+
 fn drain(lab: &Lab, fleet: &[FleetNode]) {
     let without_agent = DRAINED.filter(|number| number % NODES_PER_AGENT != 0);
     let names: Vec<String> = without_agent.map(|number| format!("n{number}")).collect();
@@ -91,8 +109,9 @@ fn tables_in_steady_state(lab: &Lab) -> u64 {
 fn share_of_time_as_a_job_starts(lab: &Lab, fleet: &[FleetNode]) -> f64 {
     let size = IN_THE_JOB.len();
     let last = IN_THE_JOB.end - 1;
-    lab.sh(&format!("salloc --no-shell -p many --nodelist=n[0-{last}] -N{size} --gpus={size}"));
-    let id = lab.sh("squeue -ho %i");
+    let options = format!("-p many --nodelist=n[0-{last}] -N{size} --gpus={size}");
+    let id = lab.sh(&format!("sbatch --parsable {options} --wrap 'sleep 9999'"));
+    wait_until("the job has its nodes", || lab.sh("squeue -ho %T") == "CONFIGURING");
 
     lab.sh("sdiag --reset");
     let began = Instant::now();
@@ -103,7 +122,7 @@ fn share_of_time_as_a_job_starts(lab: &Lab, fleet: &[FleetNode]) -> f64 {
 
     let mut total = Duration::ZERO;
     for (name, microseconds) in figure_by_request(lab, "total_time:") {
-        if name.contains("_INFO") && !name.contains("STATS") {
+        if name != "REQUEST_STATS_INFO" {
             let time = Duration::from_micros(microseconds);
             println!("{name}: {} requests, {time:.1?} in all", request_count(lab, &name));
             total += time;
@@ -113,8 +132,7 @@ fn share_of_time_as_a_job_starts(lab: &Lab, fleet: &[FleetNode]) -> f64 {
 }
 
 fn main() -> ExitCode {
-    // Without Contain, resting nodes ask too.
-    let lab = Lab::slurm_controller_with(NODES, "");
+    let lab = start_slurm();
     let numbers = (0..NODES).step_by(NODES_PER_AGENT);
     let fleet: Vec<_> = numbers.map(|number| FleetNode::start(&lab, number)).collect();
     drain(&lab, &fleet);
