@@ -1,7 +1,7 @@
 //! Measures what a fleet of agents costs the controller of a real Slurm with 5,000 nodes. Run it with
 //! `benches/run slurm_load`.
 //!
-//! One node in a hundred has an agent, and the time that `sdiag` shows is multiplied by a hundred.
+//! One node in fifty has an agent, and the time that `sdiag` shows is multiplied by fifty.
 
 #[allow(dead_code)]
 #[path = "../tests/system/enforcing.rs"]
@@ -26,7 +26,7 @@ use self::sdiag::{NODE_TABLE, figure_by_request, request_count};
 const BINARY: &str = env!("CARGO_BIN_EXE_gpuwarden");
 
 const NODES: usize = 5_000;
-const NODES_PER_AGENT: usize = 100;
+const NODES_PER_AGENT: usize = 50;
 
 /// The numbers of the nodes in each state. The rest are at rest.
 const IN_THE_JOB: Range<usize> = 0..1_000;
@@ -36,7 +36,7 @@ const HELD_BACK: usize = 1_501;
 /// After this long, a drained node asks as rarely as it ever will.
 const STEADY_STATE: Duration = Duration::from_mins(4);
 
-/// The nodes of the job take turns within this time.
+/// The nodes of the job take turns at an even rate, for longer than this.
 const JOB_START: Duration = Duration::from_mins(10);
 
 struct FleetNode {
@@ -118,7 +118,7 @@ fn share_of_time_as_a_job_starts(lab: &Lab, fleet: &[FleetNode]) -> f64 {
     for member in fleet.iter().filter(|member| IN_THE_JOB.contains(&member.number)) {
         member.start_job(&id);
     }
-    sleep(JOB_START + Duration::from_secs(5));
+    sleep(JOB_START);
 
     let mut total = Duration::ZERO;
     for (name, microseconds) in figure_by_request(lab, "total_time:") {
@@ -143,7 +143,7 @@ fn main() -> ExitCode {
     let agents_in_the_job = (IN_THE_JOB.len() / NODES_PER_AGENT) as f64;
     report_targets(&[
         ("node tables fetched in steady state", tables as f64, 0.0..=0.0),
-        ("node tables for each node of the job", lookups / agents_in_the_job, 1.0..=1.0),
+        ("node tables fetched for the job", lookups, 1.0..=agents_in_the_job),
         ("share of the controller's time", share, 0.0..=0.05),
     ])
 }

@@ -22,8 +22,8 @@ use crate::backoff::{Backoff, random_part_of};
 const LIST_EVERY: Duration = Duration::from_mins(5);
 
 /// The nodes of one job fetch the node table this far apart on average. With 5,000 nodes, it takes
-/// the controller about 16 ms to send.
-const TABLE_SPREAD_PER_NODE: Duration = Duration::from_millis(600);
+/// the controller about 18 ms to send.
+const TABLE_SPREAD_PER_NODE: Duration = Duration::from_millis(1_500);
 
 #[derive(Default)]
 pub(super) struct Tracker {
