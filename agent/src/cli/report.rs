@@ -20,6 +20,8 @@ use super::output::{grid, print, write};
 const BATCH_ROWS: usize = 256;
 const QUEUED_BATCHES: usize = 4;
 
+const PURGE_DELAY_MILLISECONDS: std::ffi::c_long = 1_000;
+
 #[derive(Args)]
 pub(super) struct Options {
     /// What to show one row for. With several, as in team,user, there is one for each combination
@@ -63,6 +65,9 @@ fn grouping_parser() -> impl TypedValueParser<Value = Grouping> {
 
 impl Options {
     pub(super) fn run(self) -> anyhow::Result<()> {
+        // The agent returns free memory at once, which would double the time of a large report.
+        mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, PURGE_DELAY_MILLISECONDS);
+
         let config = self.source.load_config()?;
         let filter = self.period.filter(&self.source, self.job.clone())?;
         ensure!(
