@@ -165,7 +165,8 @@ impl Pod {
         let are_empty =
             [annotations.is_empty(), self.sharing.is_empty(), self.gpu_resources.is_empty()];
         let map_bytes = MAP_NODE_BYTES * are_empty.iter().filter(|is_empty| !**is_empty).count();
-        size_of::<Self>() + size_of::<JobDetails>() + map_bytes + 2 * name_bytes + text_bytes
+        // Its allocation may have details of its own, with its Namespace's team.
+        size_of::<Self>() + 2 * size_of::<JobDetails>() + map_bytes + 3 * name_bytes + text_bytes
     }
 }
 

@@ -22,7 +22,7 @@ const RETRY_WITHIN: Duration = Duration::from_mins(1);
 
 const PODS_PATH: &str = "/api/v1/pods";
 
-/// A finished pod takes about 300 bytes of this, and a running one about 1,500.
+/// A finished pod takes about 400 bytes of this, and a running one about 2,500.
 const MAX_KEPT_BYTES: usize = 16 << 20;
 
 /// The client gives a silent watch up just after this.
